@@ -1,0 +1,1 @@
+"""Serve Hugging Face language models on Triton Inference Server."""

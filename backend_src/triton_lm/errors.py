@@ -1,0 +1,38 @@
+"""The two kinds of failure that users see."""
+
+import difflib
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+Code = Literal["INVALID_ARG", "UNAVAILABLE", "CANCELLED", "INTERNAL"]  # Triton's names
+
+
+class SetupError(Exception):
+    """A model cannot be stamped, loaded or served. The message is one line with the remedy."""
+
+
+class RequestError(Exception):
+    """One request failed, and no other."""
+
+    def __init__(self, field: str, problem: str, code: Code = "INVALID_ARG") -> None:
+        super().__init__(f"{field}: {problem}" if field else problem)
+        self.field, self.problem, self.code = field, problem, code
+
+    def renamed(self, names: Mapping[str, str]) -> "RequestError":
+        """The same error, with the field as the client spells it."""
+        return RequestError(names.get(self.field, self.field), self.problem, self.code)
+
+
+def brief(value: object) -> str:
+    """A value as it appears in an error: quoted, escaped and short."""
+    return reprlib.repr(value)
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(name[:64], sorted(known), n=1, cutoff=0)
+    return f"the nearest known name is {nearest[0]}"
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,1 @@
+"""An OpenAI-compatible endpoint in front of Triton. Not copied into stamps."""

@@ -1,0 +1,1 @@
+"""Which tokens each step computes, and the pages that hold them. No torch."""

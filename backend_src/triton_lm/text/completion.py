@@ -1,0 +1,97 @@
+"""Follows one sequence's generated tokens: their text, and when to finish."""
+
+import codecs
+import copy
+
+from ..output import Output, Token
+from .planning import Plan
+from .stops import StopMatcher
+from .vocabulary import Vocabulary
+
+
+def split_utf8(data: bytes) -> tuple[str, bytes]:
+    """The whole characters in `data`, and the bytes of an unfinished last one."""
+    text, used = codecs.utf_8_decode(data, "replace", False)
+    return text, data[used:]
+
+
+class Completion:
+    def __init__(self, plan: Plan, vocabulary: Vocabulary) -> None:
+        self._plan, self._vocabulary = plan, vocabulary
+        self._stops = StopMatcher(plan.stop_words)
+        self._opening = vocabulary.special_ids.issuperset(plan.prompt)  # no text comes before
+        # A prompt of ids can end inside a character, which the next token completes.
+        self._partial = split_utf8(vocabulary.join(plan.prompt[-4:]))[1]
+        self._recent: tuple[int, ...] = ()  # as many ids as the longest stop sequence
+        self._num_recent = max(map(len, plan.request.stop_sequences), default=0)
+        # Tokens after a whole stop, while an earlier stop may still complete and claim them.
+        self._undecided: tuple[Token, ...] = ()
+        self._news = Output(plan.num_input_tokens, text=plan.echo)
+        self.count = 0
+        self.finished = False
+        if plan.score_prompt:
+            self.score(Token(plan.prompt[0]))
+
+    def score(self, token: Token) -> None:
+        """Record a prompt token's probability."""
+        self._news.prompt.append(token)
+        self._describe(token)
+
+    def push(self, token: Token) -> None:
+        """Record a generated token."""
+        plan, stops = self._plan, self._stops
+        self.count += 1
+        active = self.count >= plan.request.min_tokens
+        ended = token.id in plan.eos_ids
+        match = stops.match
+        if not ended:
+            self._news.text += stops.push(self._decode(token.id), active)
+        self._undecided += (token,)
+        if match is None or stops.match != match:
+            for decided in self._undecided:
+                self._news.tokens.append(decided)
+                self._news.cum_log_prob += decided.log_prob
+                self._describe(decided)
+            self._undecided = ()
+        if ended or stops.stopped or (self._ends_with_stop_sequence(token.id) and active):
+            self.finish("stop")
+        elif self.count == plan.max_tokens:
+            self.finish("length" if stops.match is None else "stop")
+
+    def finish(self, reason: str) -> None:
+        # An unfinished character is dropped: a replacement for it would not be the model's.
+        self._news.text += self._stops.flush()
+        self._news.finish_reason = reason
+        self.finished = True
+
+    def take(self) -> Output:
+        """What is new since the last call."""
+        news, self._news = self._news, self._news.blank()
+        return news
+
+    def fork(self) -> "Completion":
+        twin = copy.copy(self)
+        twin._stops = copy.copy(self._stops)
+        twin._news = self._news.blank()
+        twin._news.extend(self._news)
+        return twin
+
+    def _decode(self, token: int) -> str:
+        vocabulary = self._vocabulary
+        if token in vocabulary.special_ids:
+            return ""
+        piece = vocabulary.opening_piece(token) if self._opening else vocabulary.piece(token)
+        self._opening = False
+        text, self._partial = split_utf8(self._partial + piece)
+        return text
+
+    def _ends_with_stop_sequence(self, token: int) -> bool:
+        if not self._num_recent:
+            return False
+        self._recent = (*self._recent, token)[-self._num_recent :]
+        return any(self._recent[-len(ids) :] == ids for ids in self._plan.request.stop_sequences)
+
+    def _describe(self, token: Token) -> None:
+        if self._plan.request.describe_tokens:
+            for each in (token.id, *(other for other, _ in token.top)):
+                self._news.pieces[each] = self._vocabulary.piece(each)

@@ -1,0 +1,177 @@
+"""Resolves a request against one checkpoint: its tokenizer, limits and generation config."""
+
+import secrets
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..errors import RequestError
+from ..request import MAX_PROMPT_BYTES, Ids, Request
+from .prompts import PromptEncoder
+from .vocabulary import Vocabulary
+
+DEFAULT_MAX_TOKENS = 256
+PROMPT_BYTES_PER_TOKEN = 32  # real text has about 4; more than this is refused untokenized
+_LOWEST_TEMPERATURE = 1e-5  # below it, dividing would overflow and the choice is greedy anyway
+
+
+class Sampling(NamedTuple):
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+
+@dataclass(eq=False)
+class Plan:
+    """A request with nothing left to look up, and nothing in it that can harm the engine."""
+
+    request: Request
+    prompt: list[int]  # what the decoder starts from
+    encoder_prompt: list[int]  # empty unless the model is an encoder-decoder
+    echo: str
+    max_tokens: int
+    score_prompt: bool
+    sampling: Sampling
+    seed: int
+    repetition_penalty: float
+    eos_ids: frozenset[int]  # end the text and are not printed; stop token ids are among them
+    stop_words: tuple[str, ...]
+    banned: dict[int, dict[Ids, list[int]]]  # length -> preceding tokens -> what may not follow
+    guide: Any = None  # a decoding.guides.Guide, in its starting state
+
+    @property
+    def num_input_tokens(self) -> int:
+        return len(self.encoder_prompt or self.prompt)
+
+
+class Planner:
+    def __init__(
+        self,
+        tokenizer: Any,
+        generation: Mapping[str, Any],
+        vocab_size: int,
+        context: int,
+        encoder_decoder: bool,
+    ) -> None:
+        self.vocabulary = Vocabulary(tokenizer)
+        self.vocab_size, self.context = vocab_size, context
+        self._generation = {name: value for name, value in generation.items() if value is not None}
+        self._encoder_decoder = encoder_decoder
+        max_bytes = min(MAX_PROMPT_BYTES, max(64 << 10, PROMPT_BYTES_PER_TOKEN * context))
+        self._prompts = PromptEncoder(tokenizer, max_bytes)
+        self._bos = self._generation.get("bos_token_id", tokenizer.bos_token_id)
+        eos = self._generation.get("eos_token_id", tokenizer.eos_token_id)
+        listed = eos if isinstance(eos, list) else [eos]
+        self.eos_ids = [token for token in listed if token is not None and 0 <= token < vocab_size]
+
+    def plan(self, request: Request) -> Plan:
+        text = self._prompts.render(request)
+        ids = list(request.input_ids or ()) if text is None else self._prompts.encode(request, text)
+        if not ids:
+            if self._bos is None:
+                problem = "is empty, and this checkpoint has no BOS token to start from"
+                raise RequestError(request.prompt_field, problem)
+            ids = [self._bos]
+        max_tokens = self._max_tokens(request, len(ids))
+        self._check_ids(request.prompt_field, ids)
+        self._check_ids("logit_bias", request.logit_bias or ())
+        if text is None and not request.exclude_input_in_output:
+            text = self.vocabulary.join(ids).decode(errors="ignore")
+        score_prompt = request.return_prompt_log_probs or max_tokens == 0
+        if score_prompt and self._encoder_decoder:
+            name = "return_prompt_log_probs" if max_tokens else "max_tokens"
+            raise RequestError(name, "an encoder-decoder gives no probabilities for its prompt")
+        start = self._generation.get("decoder_start_token_id", self._bos)
+        penalty = request.repetition_penalty
+        if penalty is None:
+            penalty = self._generation.get("repetition_penalty")
+        return Plan(
+            request=request,
+            prompt=[start] if self._encoder_decoder else ids,
+            encoder_prompt=ids if self._encoder_decoder else [],
+            echo="" if request.exclude_input_in_output else text or "",
+            max_tokens=max_tokens,
+            score_prompt=score_prompt,
+            sampling=self._sampling(request),
+            seed=secrets.randbits(64) if request.seed is None else request.seed,
+            repetition_penalty=max(penalty or 1.0, 1e-6),
+            eos_ids=self._eos_ids(request),
+            stop_words=self._stop_words(request),
+            banned=self._banned(request),
+        )
+
+    def _check_ids(self, name: str, ids: Iterable[int]) -> None:
+        if (largest := max(ids, default=0)) >= self.vocab_size:
+            problem = f"token ids must be from 0 to {self.vocab_size - 1}, got {largest}"
+            raise RequestError(name, problem)
+
+    def _max_tokens(self, request: Request, num_prompt: int) -> int:
+        # An encoder's prompt has a context of its own, and the decoder starts with one token.
+        room = self.context - (1 if self._encoder_decoder else num_prompt)
+        wanted = request.max_tokens
+        if wanted is None:
+            wanted = max(1, min(DEFAULT_MAX_TOKENS, room), request.min_tokens)
+        if wanted > room or num_prompt > self.context:
+            raise RequestError(
+                "max_tokens" if num_prompt < self.context else request.prompt_field,
+                f"{num_prompt} prompt tokens plus max_tokens {wanted} "
+                f"exceed the context of {self.context} tokens",
+            )
+        if request.min_tokens > wanted:
+            problem = f"must be from 0 to max_tokens ({wanted}), got {request.min_tokens}"
+            raise RequestError("min_tokens", problem)
+        return wanted
+
+    def _sampling(self, request: Request) -> Sampling:
+        given = {n: v for n in Sampling._fields if (v := getattr(request, n)) is not None}
+        samples = self._generation.get("do_sample", False)
+        if request.beam_width > 1 or not (given or samples):
+            return Sampling()
+        values = {"temperature": 1.0, **(self._generation if samples else {}), **given}
+        if values["temperature"] < _LOWEST_TEMPERATURE or values.get("top_k") == 1:
+            return Sampling()
+        top_k = values.get("top_k", 0)
+        return Sampling(
+            values["temperature"],
+            top_k if 0 < top_k < self.vocab_size else 0,
+            values.get("top_p") or 1.0,
+            values.get("min_p", 0.0),
+        )
+
+    def _eos_ids(self, request: Request) -> frozenset[int]:
+        self._check_ids("stop_token_ids", request.stop_token_ids)
+        self._check_ids("end_id", [request.end_id or 0])
+        eos = self.eos_ids if request.end_id is None else [request.end_id]
+        # Special tokens are never printed, so a stop word that names one must match by id.
+        named = [self.vocabulary.special_by_text.get(word, -1) for word in request.stop_words]
+        single = [ids[0] for ids in request.stop_sequences if len(ids) == 1]
+        special = [token for token in single if token in self.vocabulary.special_ids]
+        ids = [*([] if request.ignore_eos else eos), *request.stop_token_ids, *named, *special]
+        return frozenset(token for token in ids if 0 <= token < self.vocab_size)
+
+    def _stop_words(self, request: Request) -> tuple[str, ...]:
+        """Stops sent as ids also match as text, so that ")" ends a completion at the token "()"."""
+        words = list(request.stop_words)
+        for ids in request.stop_sequences:
+            self._check_ids("stop_sequences", ids)
+            if self.vocabulary.special_ids.isdisjoint(ids):
+                with suppress(UnicodeDecodeError):
+                    words.append(b"".join(map(self.vocabulary.piece, ids)).decode())
+        return tuple(dict.fromkeys(filter(None, words)))
+
+    def _banned(self, request: Request) -> dict[int, dict[Ids, list[int]]]:
+        phrases: list[Any] = [*request.bad_sequences]
+        for word in request.bad_words:  # a word has other tokens after a space
+            spellings = {word, " " + word} if word == word.lstrip() else {word}
+            phrases += map(self._prompts.plain, spellings)
+        name = "bad_sequences" if request.bad_sequences else "bad_words"
+        self._check_ids(name, (token for phrase in phrases for token in phrase))
+        phrases += self._generation.get("bad_words_ids", [])
+        phrases += [[token] for token in self._generation.get("suppress_tokens", [])]
+        banned: dict[int, dict[Ids, list[int]]] = {}
+        for *before, last in filter(None, phrases):
+            if last < self.vocab_size:
+                banned.setdefault(len(before), {}).setdefault(tuple(before), []).append(last)
+        return banned
