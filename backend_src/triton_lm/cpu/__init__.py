@@ -1,0 +1,1 @@
+"""Native kernels for fp32 arithmetic on x86 CPUs."""

@@ -1,0 +1,109 @@
+"""The kernels as functions of fp32 CPU tensors. Callers first check that `load()` works."""
+
+import ctypes
+from ctypes import c_int64, c_void_p
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .library import call, load
+
+INT8_GROUP = 32  # inputs that share a scale
+_PANEL = 16
+_KINDS = [torch.float32, torch.bfloat16, torch.float16, torch.int8]
+
+
+class _Matrix(ctypes.Structure):
+    _fields_ = [(name, c_int64) for name in ("kind", "inputs", "outputs")] + [
+        (name, c_void_p) for name in ("weights", "scales", "bias")
+    ]
+
+
+def address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+def _dense(x: Tensor, width: int) -> Tensor:
+    """The kernels read raw memory, so anything unexpected must stop here."""
+    if x.dtype is not torch.float32 or x.shape[-1] != width or not x.is_cpu:
+        raise TypeError(f"expected fp32 [..., {width}] on the CPU, got {x.dtype} {x.shape}")
+    return x.contiguous()
+
+
+def _narrowest(weight: Tensor) -> Tensor:
+    """The weight in 16 bits if that loses nothing, as when the checkpoint was stored so."""
+    for dtype in (torch.bfloat16, torch.float16):
+        if weight.is_floating_point() and torch.equal((narrow := weight.to(dtype)).float(), weight):
+            return narrow
+    return weight
+
+
+def _panels(matrix: Tensor) -> Tensor:
+    """[outputs, n] -> [panels, n, 16], padded to a multiple of 4 panels."""
+    padded = pad(matrix, (0, 0, 0, -len(matrix) % (4 * _PANEL)))
+    return padded.unflatten(0, (-1, _PANEL)).transpose(1, 2).contiguous()
+
+
+class Matrix:
+    """x -> x @ weight.T + bias, for an fp32 weight, or an int8 one with its groups' scales."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, scales: Tensor | None = None) -> None:
+        self._outputs, self._inputs = weight.shape
+        panels = _panels(_narrowest(weight))
+        if panels.dtype == torch.bfloat16:
+            panels = panels.unflatten(2, (2, 8)).transpose(2, 3).contiguous()
+        self.tensors = (  # owned here, pointed to from C
+            panels,
+            None if scales is None else _panels(scales.float()),
+            None if bias is None else _panels(bias[:, None].float()),
+        )
+        kind = _KINDS.index(panels.dtype)
+        self._struct = _Matrix(kind, self._inputs, self._outputs, *map(address, self.tensors))
+        self._address, self._kernel = ctypes.addressof(self._struct), load().linear
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = _dense(x, self._inputs)
+        y = x.new_empty((*x.shape[:-1], self._outputs))
+        call(self._kernel, self._address, x.data_ptr(), y.data_ptr(), x.numel() // self._inputs)
+        return y
+
+
+def silu_gate(x: Tensor) -> Tensor:
+    """[..., 2n] -> [..., n]: silu of the first half times the second. 8 divides n."""
+    *shape, width = x.shape
+    x, y = _dense(x, width // 16 * 16), x.new_empty((*shape, width // 2))
+    call(load().silu_gate, x.data_ptr(), y.data_ptr(), x.numel() // width, width // 2)
+    return y
+
+
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """`weight` is dense fp32, and 8 divides its size."""
+    size = weight.numel()
+    x = _dense(x, size)
+    y = torch.empty_like(x)
+    rows = x.numel() // size
+    call(load().rms_norm, x.data_ptr(), weight.data_ptr(), y.data_ptr(), rows, size, epsilon)
+    return y
+
+
+def can_rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
+    return (
+        q.ndim == k.ndim == 4
+        and cos.shape == sin.shape == (len(q), *q.shape[2:]) == (1, *k.shape[2:])
+        and q.dtype is k.dtype is cos.dtype is sin.dtype is torch.float32
+        and q.is_cpu
+        and q.stride(3) == k.stride(3) == 1
+        and cos.is_contiguous()
+        and sin.is_contiguous()
+    )
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotary embedding of x [1, heads, tokens, size] by dense cos and sin [1, tokens, size]."""
+    _, heads, tokens, size = shape = x.shape
+    _, head, token, _ = x.stride()
+    y = x.new_empty(shape)
+    call(load().rotate, x.data_ptr(), head, token, cos.data_ptr(), sin.data_ptr(), y.data_ptr(), heads, tokens, size
+    )
+    return y
