@@ -1,0 +1,71 @@
+"""Guided decoding: which tokens a grammar allows next. llguidance does the work."""
+
+import json
+from functools import cached_property, lru_cache
+from typing import Any
+
+import llguidance
+import llguidance.hf
+import numpy as np
+from llguidance import LLMatcher
+from numpy.typing import NDArray
+
+from ..errors import RequestError, first_line
+from ..rules import json_object
+
+_FIELD = "guided_decoding_guide"
+# With free whitespace, a model can pad a value until max_tokens.
+_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Guide:
+    def __init__(self, matcher: LLMatcher, vocab_size: int) -> None:
+        self._matcher, self._vocab_size = matcher, vocab_size
+
+    def copy(self) -> "Guide":
+        return Guide(self._matcher.deep_copy(), self._vocab_size)
+
+    def mask(self) -> NDArray[np.int32]:
+        """A bit for each token that may come next. EOS is allowed only where the text is whole."""
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
+        return bits[: -(-self._vocab_size // 32)]
+
+    def advance(self, token: int) -> None:
+        if not self._matcher.consume_token(token) or self._matcher.is_error():
+            problem = first_line(Exception(self._matcher.get_error()))
+            raise RequestError(_FIELD, f"failed while decoding: {problem}")
+
+
+class GuideCompiler:
+    def __init__(self, tokenizer: Any, vocab_size: int, eos_ids: list[int]) -> None:
+        self._source, self._vocab_size, self._eos_ids = tokenizer, vocab_size, eos_ids
+        self.compile = lru_cache(maxsize=64)(self._compile)
+
+    @cached_property
+    def _tokenizer(self) -> llguidance.LLTokenizer:
+        size = max(self._vocab_size, len(self._source))
+        try:
+            return llguidance.hf.from_tokenizer(self._source, size, self._eos_ids or None)
+        except ValueError as error:
+            problem = f"is not available for this tokenizer: {first_line(error)}"
+            raise RequestError("guided_decoding_guide_type", problem) from None
+
+    def _compile(self, kind: str, guide: str) -> Guide:
+        try:
+            if kind == "regex":
+                grammar = LLMatcher.grammar_from_regex(guide)
+            elif kind == "ebnf_grammar":
+                grammar = llguidance.grammar_from("gbnf" if "::=" in guide else "lark", guide)
+            else:
+                schema = json_object(_FIELD, guide) if guide else {"type": "object"}
+                grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), _JSON_STYLE)
+        except RequestError:
+            raise
+        except Exception as error:  # the GBNF reader raises bare Exceptions
+            raise RequestError(_FIELD, f"is not a valid {kind}: {first_line(error)}") from None
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
+        matcher.compute_bitmask()  # an empty or oversized language shows here
+        if matcher.is_error():
+            problem = " ".join(matcher.get_error().split())[:300]
+            raise RequestError(_FIELD, f"is not a usable {kind}: {problem}")
+        return Guide(matcher, self._vocab_size)

@@ -1,0 +1,1 @@
+"""The decoding loop. Synchronous, with no threads and no Triton."""

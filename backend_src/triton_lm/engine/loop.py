@@ -1,0 +1,200 @@
+"""`add`, `abort` and `step`."""
+
+import logging
+from collections import Counter
+from typing import NamedTuple
+
+import torch
+
+from ..decoding import generation
+from ..decoding.beams import BeamSearch
+from ..decoding.generation import Generation
+from ..decoding.guides import GuideCompiler
+from ..decoding.sampler import Result, Sampler
+from ..errors import RequestError
+from ..output import Output
+from ..request import Request
+from ..runners.probe import Runner
+from ..scheduling.scheduler import Scheduler
+from ..scheduling.sequence import Batch, Chunk
+from ..settings import Settings
+from ..text.planning import Plan, Planner
+from ..transfer import Upload
+
+log = logging.getLogger("triton_lm")
+
+# Up to this many rows a step waits on memory, so drafts cost little. Beyond it they cost in full.
+_DRAFT_ROWS = {"cpu": 12, "cuda": 64}
+_CALM_STEPS = 64  # without running out of memory, before a lowered budget is doubled
+
+
+class Event(NamedTuple):
+    """News of one sequence, or the error that ended its whole request."""
+
+    plan: Plan
+    sequence: int
+    news: Output | RequestError
+
+
+class Engine:
+    def __init__(
+        self,
+        runner: Runner,
+        scheduler: Scheduler[Generation],
+        planner: Planner,
+        guides: GuideCompiler,
+        settings: Settings,
+    ) -> None:
+        self.runner, self.scheduler, self.planner = runner, scheduler, planner
+        self._guides, self._settings = guides, settings
+        self._full_budget, self._calm_steps = scheduler.budget, 0
+        self._sequences: dict[Plan, list[Generation]] = {}  # the unfinished ones
+        self._searches: dict[Plan, BeamSearch] = {}
+        self.drafts: Counter[str] = Counter()  # proposed, accepted
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._sequences)
+
+    def plan(self, request: Request) -> Plan:
+        """Tokenize, check and compile. Unlike the other methods, this may run on another thread."""
+        plan = self.planner.plan(request)
+        if kind := request.guided_decoding_guide_type:
+            plan.guide = self._guides.compile(kind, request.guided_decoding_guide)
+            plan.eos_ids |= frozenset(self.planner.eos_ids)  # a guide ends through them
+        return plan
+
+    def add(self, plan: Plan) -> None:
+        sequences = generation.start(plan, self.planner.vocabulary, self._settings.prefix_cache)
+        self._sequences[plan] = sequences
+        if plan.request.beam_width > 1:
+            self._searches[plan] = BeamSearch(sequences, self.scheduler)
+        for sequence in sequences:
+            self.scheduler.add(sequence)
+
+    def abort(self, plan: Plan) -> None:
+        self._searches.pop(plan, None)
+        for sequence in self._sequences.pop(plan, ()):
+            self.scheduler.remove(sequence)
+
+    @torch.inference_mode()
+    def step(self) -> list[Event]:
+        """One forward. Raises only if the engine itself is broken."""
+        self._draft()
+        batch = self.scheduler.schedule()
+        if not batch.chunks:
+            return []
+        try:
+            upload = Upload(self.runner.loaded.device)
+            sampler = Sampler(batch, upload, self.planner.vocab_size)
+            results = iter(sampler.run(self.runner.forward(batch, upload)))
+        except (MemoryError, RuntimeError) as error:
+            if not _is_out_of_memory(error):
+                raise
+            return self._shrink(batch)
+        self._calm_steps += 1
+        if self._calm_steps % _CALM_STEPS == 0:
+            self.scheduler.budget = min(self._full_budget, 2 * self.scheduler.budget)
+
+        events: list[Event] = []
+        work = [(chunk, [next(results) for _ in chunk.logit_positions]) for chunk in batch.chunks]
+        for chunk, rows in work:
+            plan = chunk.sequence.plan
+            try:
+                if plan in self._sequences:  # a sibling may have just failed it
+                    events += self._advance(chunk, rows)
+            except RequestError as error:
+                self.abort(plan)
+                events.append(Event(plan, 0, error))
+        return events
+
+    def _draft(self) -> None:
+        scheduler = self.scheduler
+        most = 0
+        if scheduler.paged and scheduler.running and not scheduler.waiting:
+            rows = _DRAFT_ROWS[self.runner.loaded.device.type] // len(scheduler.running)
+            most = min(self._settings.speculative_tokens, rows - 1)
+        for each in scheduler.running:
+            count = min(most, each.plan.max_tokens - each.completion.count - 1)
+            decoding = each.num_computed == each.next_logit == len(each.tokens) - 1
+            free = not each.guide and each.plan not in self._searches
+            each.drafts = each.drafter.propose(each.tokens, count) if count > 0 and decoding and free else []
+
+    def _advance(self, chunk: Chunk[Generation], rows: list[Result]) -> list[Event]:
+        """Take a chunk's results. The cache then counts only positions whose tokens proved right."""
+        sequence = chunk.sequence
+        plan, completion, known = sequence.plan, sequence.completion, len(sequence.tokens)
+        drafts = sequence.drafts[: max(0, chunk.end - known)]
+        sequence.num_computed = min(chunk.end, known)
+        for position, row in zip(chunk.logit_positions, rows, strict=True):
+            self._check(sequence, row)
+            sequence.num_computed = sequence.next_logit = position + 1
+            if position + 1 < len(plan.prompt):
+                completion.score(row.token)
+            elif plan.max_tokens == 0:
+                completion.finish("length")
+            elif plan in self._searches:
+                return self._search(sequence, row)
+            else:
+                if not row.allowed:
+                    raise _nothing_allowed()
+                if sequence.guide and row.token.id not in plan.eos_ids:
+                    sequence.guide.advance(row.token.id)
+                sequence.tokens.append(row.token.id)
+                completion.push(row.token)
+                guess = drafts[position + 1 - known :][:1]
+                if completion.finished or guess != [row.token.id]:
+                    break
+        if drafts:
+            accepted = len(sequence.tokens) - known - 1
+            sequence.drafter.learn(accepted)
+            self.drafts.update(proposed=len(drafts), accepted=accepted)
+        if completion.finished:
+            self.scheduler.remove(sequence)
+            self._sequences[plan].remove(sequence)
+            if not self._sequences[plan]:
+                del self._sequences[plan]
+        elif len(sequence.tokens) == known:
+            return []
+        return [Event(plan, sequence.index, completion.take())]
+
+    def _check(self, sequence: Generation, row: Result) -> None:
+        if not row.finite:
+            self.scheduler.pool.withdraw(sequence.pages)  # nobody else may start from them
+            precision = self.runner.loaded.precision.name
+            problem = f"the model's logits are not finite in {precision}; try a wider precision"
+            raise RequestError("", problem, "INTERNAL")
+
+    def _search(self, beam: Generation, row: Result) -> list[Event]:
+        plan = beam.plan
+        best = self._searches[plan].report(beam, row.candidates)
+        if best is None:
+            return []
+        if len(best) < plan.request.num_outputs:
+            raise _nothing_allowed()
+        self.abort(plan)
+        return [Event(plan, index, output) for index, output in enumerate(best)]
+
+    def _shrink(self, batch: Batch[Generation]) -> list[Event]:
+        """Retry a step that ran out of memory with half the tokens, until only one request is left."""
+        scheduler = self.scheduler
+        scheduler.undo(batch)
+        self._calm_steps = 0
+        if len(batch.chunks) > 1 or (scheduler.paged and batch.num_tokens > 1):
+            scheduler.budget = max(1, min(scheduler.budget, batch.num_tokens) // 2)
+            log.warning("out of memory; retrying with %d tokens a step", scheduler.budget)
+            return []
+        plan = batch.chunks[0].sequence.plan
+        self.abort(plan)
+        scheduler.budget = self._full_budget
+        problem = "this request ran out of memory on its own; shorten it"
+        return [Event(plan, 0, RequestError(plan.request.prompt_field, problem, "INTERNAL"))]
+
+
+def _nothing_allowed() -> RequestError:
+    return RequestError("bad_words", "together with min_tokens and any guide, they leave no token")
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return typed or "can't allocate memory" in str(error)  # torch's CPU allocator

@@ -1,0 +1,1 @@
+"""Loading a checkpoint and running its forward pass."""

@@ -1,0 +1,100 @@
+"""Decode steps recorded once for each batch size and replayed: CUDA graphs, or tapes on the CPU."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..attention.step import Step, lay_out
+from ..cpu import tape
+from ..scheduling.sequence import Batch, Sequence
+
+Forward = Callable[[], Tensor]
+
+CUDA_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+CPU_BUCKETS = (1, 2, 3, 4, 5, 6)  # above these the arithmetic dwarfs the Python
+
+
+def host_reads(forward: Forward) -> set[str]:
+    """The operations in `forward` that bring a value to the host. A replay would skip them."""
+    found: set[str] = set()
+
+    class Methods(TorchFunctionMode):
+        def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if op in (Tensor.tolist, Tensor.numpy, Tensor.cpu):
+                found.add(op.__name__)
+            return op(*args, **(kwargs or {}))
+
+    class Operators(TorchDispatchMode):
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags}
+            if op is torch.ops.aten.index.Tensor:  # only a mask gives it a shape from the data
+                reads = reads if any(i is not None and i.dtype == torch.bool for i in args[1]) else set()
+            if reads or op.overloadpacket in (torch.ops.aten.item, torch.ops.aten.is_nonzero):
+                found.add(str(op))
+            return op(*args, **(kwargs or {}))
+
+    with Methods(), Operators():
+        forward()
+    return found
+
+
+def _cuda_recorder(device: torch.device) -> Callable[[Forward], Forward]:
+    pool = torch.cuda.graph_pool_handle()
+
+    def record(forward: Forward) -> Forward:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.device(device), torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+            result = forward()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+    return record
+
+
+class Graphs:
+    def __init__(
+        self,
+        run: Callable[[Step], Tensor],
+        device: torch.device,
+        buckets: list[int],
+        scratch_page: int,
+        pages_per_sequence: int,
+    ) -> None:
+        self.buckets = buckets
+        # One input buffer serves every bucket: seven numbers and a page table for each row.
+        size = buckets[-1] * (7 + pages_per_sequence) + 1
+        self._input = torch.zeros(size, dtype=torch.int64, device=device)
+        self._replays: dict[int, Forward] = {}
+        record = _cuda_recorder(device) if device.type == "cuda" else tape.record
+        for bucket in reversed(buckets):  # largest first, so that the rest fit in its memory
+            layout = lay_out(Batch(()), bucket, scratch_page)
+            self._input[: len(layout.flat)] = torch.from_numpy(layout.flat)
+
+            def forward(layout: Any = layout) -> Tensor:
+                return run(Step(layout, self._input))
+
+            forward()  # compiles kernels, which cannot happen during a recording
+            if not self._replays and (reads := host_reads(forward)):
+                raise RuntimeError(f"the model reads values on the host ({', '.join(sorted(reads))})")
+            self._replays[bucket] = record(forward)
+
+    def bucket_for(self, batch: Batch[Sequence]) -> int:
+        """The rows to pad the batch to, or 0 if no graph runs it. Graphs give every token's logits."""
+        index = bisect_left(self.buckets, batch.num_tokens)
+        if index == len(self.buckets) or any(c.start < c.sequence.next_logit for c in batch.chunks):
+            return 0
+        return self.buckets[index]
+
+    def replay(self, bucket: int, flat: Tensor) -> Tensor:
+        """The logits [bucket, vocab], valid until the next replay."""
+        self._input[: len(flat)] = flat
+        return self._replays[bucket]()

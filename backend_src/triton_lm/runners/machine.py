@@ -1,0 +1,55 @@
+"""The memory and CPUs that this process may use, within its container's limits."""
+
+import ctypes
+import gc
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def _numbers(*files: Path) -> list[int]:
+    """The numbers in these files, or none if one is missing or says "max"."""
+    try:
+        return [int(word) for file in files for word in file.read_text("ascii").split()]
+    except (OSError, ValueError):
+        return []
+
+
+def cpu_limit(root: Path = CGROUP) -> int:
+    cores = len(os.sched_getaffinity(0))
+    quota = _numbers(root / "cpu.max") or _numbers(
+        root / "cpu/cpu.cfs_quota_us", root / "cpu/cpu.cfs_period_us"
+    )
+    return min(cores, math.ceil(quota[0] / quota[1])) if quota and quota[0] > 0 else cores
+
+
+def host_memory(root: Path = CGROUP) -> int:
+    free = psutil.virtual_memory().available
+    for folder, limit, used in (
+        (root, "memory.max", "anon"),
+        (root / "memory", "memory.limit_in_bytes", "total_rss"),
+    ):
+        if limits := _numbers(folder / limit):
+            # The kernel's own usage figure counts file cache, which it gives back on demand.
+            with suppress(OSError):
+                words = (folder / "memory.stat").read_text("ascii").split()
+                limits[0] -= int(dict(zip(words[::2], words[1::2], strict=True)).get(used, 0))
+            free = min(free, limits[0])
+    return max(0, free)
+
+
+def free_memory(device: torch.device) -> int:
+    return int(torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else host_memory()
+
+
+def give_back_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+    with suppress(AttributeError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,95 @@
+"""Readies a chosen runner for traffic: sizes its cache and records its graphs."""
+
+import logging
+
+import torch
+
+from ..attention.reference import attend as reference
+from ..attention.step import Step, lay_out
+from ..errors import first_line
+from ..scheduling.scheduler import MAX_SCORED
+from ..scheduling.sequence import PAGE_SIZE, Batch, Chunk, Sequence, pages_for
+from ..settings import Settings
+from ..transfer import Upload
+from .choosing import Choice
+from .graphs import CPU_BUCKETS, CUDA_BUCKETS, Graphs
+from .machine import free_memory, give_back_memory
+from .packed import PackedRunner
+from .placement import count_pages, devices_of
+from .probe import relative_error
+
+log = logging.getLogger("triton_lm")
+
+_SAMPLER_COPIES = 8  # of the fp32 logits that sampling may hold at once, sort buffers included
+
+
+def prepare(choice: Choice, settings: Settings, budget: int) -> int:
+    """Returns the number of pages in the cache."""
+    runner = choice.runner
+    give_back_memory()
+    free = {device: free_memory(device) for device in runner.page_bytes}
+    if runner.loaded.device.type == "cuda":
+        rows = min(budget, settings.max_sequences + MAX_SCORED)
+        if isinstance(runner, PackedRunner):
+            # torch keeps what the step needed at its peak, so that no longer counts as free.
+            runner.forward(largest_batch(budget, rows, runner.loaded.context), Upload(runner.loaded.device))
+            free = {device: free_memory(device) for device in free}
+        if runner.loaded.device in free:
+            free[runner.loaded.device] -= rows * choice.vocab_size * 4 * _SAMPLER_COPIES
+    pages = count_pages(settings, runner.page_bytes, free, runner.loaded.context)
+    if isinstance(runner, PackedRunner):
+        runner.cache.resize(pages)
+        if reason := _why_no_graphs(runner, settings):
+            log.info("decode graphs are off: %s", reason)
+        else:
+            record_graphs(runner, choice.vocab_size, budget)
+    return pages
+
+
+def largest_batch(budget: int, rows: int, context: int) -> Batch[Sequence]:
+    """`budget` tokens, `rows` of them with logits, at the end of full contexts that all use page 0."""
+    chunks = []
+    while budget:
+        count = min(budget, context)
+        wanted = min(rows, count)
+        sequence = Sequence([0] * context, context - wanted, pages=[0] * pages_for(context))
+        chunks.append(Chunk(sequence, context - count, context))
+        budget, rows = budget - count, rows - wanted
+    return Batch(tuple(chunks))
+
+
+def _why_no_graphs(runner: PackedRunner, settings: Settings) -> str:
+    places = devices_of(runner.loaded.model)
+    if settings.eager:
+        return "eager is set"
+    if runner.loaded.precision.name == "int8":
+        return "bitsandbytes int8 reads a flag on the host in every layer"
+    if len(places) > 1 or "disk" in places:
+        return "the weights are offloaded or on several devices"
+    if reference in runner.cache.attends:
+        return "no attention kernel covers this model here"
+    return ""
+
+
+def record_graphs(runner: PackedRunner, vocab_size: int, budget: int) -> None:
+    """Give the runner graphs, if each one repeats what the eager step computes."""
+    loaded, cache = runner.loaded, runner.cache
+    sizes = CUDA_BUCKETS if loaded.device.type == "cuda" else CPU_BUCKETS
+    buckets = [size for size in sizes if size <= budget]
+    try:
+        graphs = Graphs(runner.run, loaded.device, buckets, cache.num_pages, pages_for(loaded.context))
+        generator = torch.Generator().manual_seed(0)
+        for bucket in buckets:
+            count = min(bucket, loaded.context, cache.num_pages * PAGE_SIZE)
+            tokens = torch.randint(min(vocab_size, 2000), (count,), generator=generator).tolist()
+            sequence = Sequence(tokens, 0, pages=list(range(pages_for(count))))
+            batch = Batch((Chunk(sequence, 0, count),))
+            padded, plain = lay_out(batch, bucket, cache.num_pages), lay_out(batch)
+            got = graphs.replay(bucket, torch.from_numpy(padded.flat).to(loaded.device))[:count]
+            expected = runner.run(Step(plain, torch.from_numpy(plain.flat).to(loaded.device)))
+            if (error := relative_error(got, expected)) > loaded.precision.noise:
+                raise RuntimeError(f"the graph for {bucket} rows is off by {error:.2g}")
+    except Exception as error:
+        log.warning("decode graphs are off: %s", first_line(error))
+    else:
+        runner.graphs = graphs
