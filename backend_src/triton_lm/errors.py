@@ -2,6 +2,7 @@
 
 import difflib
 import reprlib
+import traceback
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
@@ -36,3 +37,9 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def describe_crash(error: BaseException) -> str:
+    """For logs. Most exceptions quote the value at fault, which may be a user's text."""
+    detail = f": {first_line(error)}" if isinstance(error, RuntimeError | OSError) else ""
+    return f"{type(error).__name__}{detail}\n{''.join(traceback.format_tb(error.__traceback__))}"

@@ -16,6 +16,7 @@ class Output:
     """What one sequence has produced since its last Output. Outputs add up through `extend`."""
 
     num_input_tokens: int
+    end_id: int = 0  # the EOS in force, for contracts that pad with it
     text: str = ""
     tokens: list[Token] = field(default_factory=list)
     prompt: list[Token] = field(default_factory=list)  # if scored; the first has no log_prob
@@ -33,7 +34,7 @@ class Output:
 
     def blank(self) -> "Output":
         """An Output that follows this one and adds nothing."""
-        return Output(self.num_input_tokens, cum_log_prob=self.cum_log_prob)
+        return Output(self.num_input_tokens, self.end_id, cum_log_prob=self.cum_log_prob)
 
 
 Grid = list[list[Output]]  # [row][sequence]
@@ -44,3 +45,10 @@ class Update(NamedTuple):
 
     grid: Grid
     final: bool
+
+    def after(self, earlier: "Update") -> "Update":
+        """Both as one. `earlier` is used up."""
+        for row, more in zip(earlier.grid, self.grid, strict=True):
+            for output, later in zip(row, more, strict=True):
+                output.extend(later)
+        return Update(earlier.grid, self.final)

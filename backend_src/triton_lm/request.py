@@ -1,6 +1,6 @@
 """What a client asks for, whichever contract it speaks. Building a Request validates it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
@@ -119,10 +119,10 @@ class Request:
         self._check_guide()
 
     @classmethod
-    def of(cls, values: Mapping[str, Any]) -> "Request":
+    def of(cls, values: Mapping[str, Any], also_known: Iterable[str] = ()) -> "Request":
         """Build from untrusted names. None leaves a field at its default."""
         for name in values.keys() - _RULES.keys():
-            raise RequestError(name[:64], f"is not a known input; {suggest(name, _RULES)}")
+            raise RequestError(name[:64], f"is not a known input; {suggest(name, [*_RULES, *also_known])}")
         return cls(**{name: value for name, value in values.items() if value is not None})
 
     def changed(self) -> dict[str, Any]:

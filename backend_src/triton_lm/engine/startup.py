@@ -91,7 +91,7 @@ def build_engine(checkpoint: Checkpoint, settings: Settings) -> Engine:
 def complete(engine: Engine, requests: list[Request]) -> list[list[Output]]:
     """Run requests to their end on an otherwise idle engine. Raises the first error."""
     plans = [engine.plan(request) for request in requests]
-    outputs = {p: [Output(p.num_input_tokens) for _ in range(p.request.num_outputs)] for p in plans}
+    outputs = {p: [p.blank() for _ in range(p.request.num_outputs)] for p in plans}
     for plan in plans:
         engine.add(plan)
     while engine.busy:

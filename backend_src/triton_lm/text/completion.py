@@ -26,7 +26,8 @@ class Completion:
         self._num_recent = max(map(len, plan.request.stop_sequences), default=0)
         # Tokens after a whole stop, while an earlier stop may still complete and claim them.
         self._undecided: tuple[Token, ...] = ()
-        self._news = Output(plan.num_input_tokens, text=plan.echo)
+        self._news = plan.blank()
+        self._news.text = plan.echo
         self.count = 0
         self.finished = False
         if plan.score_prompt:

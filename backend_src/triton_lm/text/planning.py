@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..errors import RequestError
+from ..output import Output
 from ..request import MAX_PROMPT_BYTES, Ids, Request
 from .prompts import PromptEncoder
 from .vocabulary import Vocabulary
@@ -36,14 +37,15 @@ class Plan:
     sampling: Sampling
     seed: int
     repetition_penalty: float
+    end_id: int
     eos_ids: frozenset[int]  # end the text and are not printed; stop token ids are among them
     stop_words: tuple[str, ...]
     banned: dict[int, dict[Ids, list[int]]]  # length -> preceding tokens -> what may not follow
     guide: Any = None  # a decoding.guides.Guide, in its starting state
 
-    @property
-    def num_input_tokens(self) -> int:
-        return len(self.encoder_prompt or self.prompt)
+    def blank(self) -> Output:
+        """A sequence's output before it has begun."""
+        return Output(len(self.encoder_prompt or self.prompt), self.end_id)
 
 
 class Planner:
@@ -97,6 +99,7 @@ class Planner:
             sampling=self._sampling(request),
             seed=secrets.randbits(64) if request.seed is None else request.seed,
             repetition_penalty=max(penalty or 1.0, 1e-6),
+            end_id=next(i for i in (request.end_id, *self.eos_ids, 0) if i is not None and i >= 0),
             eos_ids=self._eos_ids(request),
             stop_words=self._stop_words(request),
             banned=self._banned(request),

@@ -1,0 +1,152 @@
+"""What every contract is made of: tensor tables, and helpers to read and write them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import RequestError, brief
+from ..output import Grid, Output
+from ..request import MAX_PROMPT_BYTES, MAX_PROMPT_TOKENS, MAX_ROWS, Request, check_call
+from ..rules import integer
+
+Arrays = dict[str, NDArray[Any]]
+
+DTYPES: dict[str, type] = {
+    "STRING": object,
+    "BOOL": np.bool_,
+    "INT32": np.int32,
+    "UINT32": np.uint32,
+    "UINT64": np.uint64,
+    "FP32": np.float32,
+}
+# Triton's own parameters, and the headers that tracing forwards as parameters.
+_FOREIGN_NAMES = {"id", "priority", "timeout", "binary_data_output", "headers"}
+_FOREIGN_PREFIXES = ("triton_", "sequence_", "trace", "baggage", "b3", "x-", "ot-", "uber-", "grpc-")
+
+
+class Tensor(NamedTuple):
+    name: str
+    dtype: str
+    dims: tuple[int, ...] = (1,)  # without the batch axis
+
+
+def table(dtype: str, names: str, dims: tuple[int, ...] = (1,)) -> tuple[Tensor, ...]:
+    return tuple(Tensor(name, dtype, dims) for name in names.split())
+
+
+@dataclass(frozen=True)
+class Message:
+    """A Triton request as plain values."""
+
+    tensors: Arrays
+    parameters: dict[str, Any] = field(default_factory=dict)
+    named_outputs: frozenset[str] = frozenset()  # empty if the client takes them all
+
+    def settings(self) -> dict[str, Any]:
+        """The parameters that are meant for the model."""
+        return {
+            name: value
+            for name, value in self.parameters.items()
+            if name not in _FOREIGN_NAMES and not name.lower().startswith(_FOREIGN_PREFIXES)
+        }
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """A call's requests, and how to answer them. No requests: stop the call that has this id."""
+
+    requests: list[Request]
+    encode: Callable[[Grid], dict[str, Any]]  # values for the output tensors, as nested lists
+    names: Mapping[str, str] = field(default_factory=dict)  # Request field -> the client's name
+    text_only: bool = False  # send no chunk that lacks text
+
+
+@dataclass(frozen=True)
+class Contract:
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    decode: Callable[[Message], Decoded]
+    batched: bool = True  # Triton adds the batch axis; if not, the dims are whole
+
+    def arrays(self, values: Mapping[str, Any]) -> Arrays:
+        """Outputs in their declared dtype and rank, which Triton does not check."""
+        arrays = {}
+        for name, dtype, dims in self.outputs:
+            if name in values:
+                array: NDArray[Any] = np.array(values[name], DTYPES[dtype])
+                missing = len(dims) + self.batched - array.ndim  # an empty list has no inner axes
+                arrays[name] = array.reshape(array.shape + (0,) * missing)
+        return arrays
+
+
+def read_rows(tensors: Arrays, inputs: Sequence[Tensor]) -> list[dict[str, Any]]:
+    """Each row's values as Python objects. The first axis is the batch."""
+    scalars = {tensor.name for tensor in inputs if tensor.dims == (1,)}
+    size = max(map(len, tensors.values()), default=1)
+    rows: list[dict[str, Any]] = [{} for _ in range(min(size, MAX_ROWS))]
+    text_bytes = 0
+    for name, array in tensors.items():
+        if not 1 <= len(array) == size <= MAX_ROWS:
+            problem = f"has {len(array)} rows; all inputs need the same number, from 1 to {MAX_ROWS}"
+            raise RequestError(name, problem)
+        if array.size > MAX_PROMPT_TOKENS:
+            raise RequestError(name, f"has {array.size} values; the limit is {MAX_PROMPT_TOKENS}")
+        if name in scalars and array.size != size:
+            raise RequestError(name, f"needs one value a row, got the shape {list(array.shape)}")
+        if array.dtype == object and (text_bytes := text_bytes + sum(map(len, array.flat))) > MAX_PROMPT_BYTES:
+            problem = f"brings the request's text to {text_bytes} bytes; the limit is {MAX_PROMPT_BYTES}"
+            raise RequestError(name, problem)
+        if array.dtype == np.float32:  # by way of text, so that 0.7 stays 0.7
+            array = array.astype(str).astype(float)
+        for row, value in zip(rows, (array.reshape(size) if name in scalars else array).tolist(), strict=True):
+            row[name] = value
+    return rows
+
+
+def trim_ids(row: dict[str, Any]) -> None:
+    """Cut `input_ids` to `input_lengths`."""
+    if (length := row.pop("input_lengths", None)) is not None:
+        if "input_ids" not in row:
+            raise RequestError("input_lengths", "needs input_ids")
+        del row["input_ids"][integer(0, len(row["input_ids"]))("input_lengths", length) :]
+
+
+def require_neutral(values: dict[str, Any], neutral: Mapping[str, Any]) -> None:
+    """Take out inputs that clients send and we lack, unless one asks for something."""
+    for name, off in neutral.items():
+        if (value := values.pop(name, None)) not in (None, off):
+            raise RequestError(name, f"is not supported: it must be {off!r}, got {brief(value)}")
+
+
+def build(
+    rows: list[dict[str, Any]], aliases: Mapping[str, str], defaults: Mapping[str, Any] | None = None
+) -> tuple[list[Request], dict[str, str]]:
+    """Requests from rows in a client's names, and those names by Request field."""
+    names: dict[str, str] = {}
+    requests = []
+    try:
+        for row in rows:
+            values: dict[str, Any] = {}
+            for name, value in row.items():
+                target = aliases.get(name, name)
+                if values.setdefault(target, value) is not value and values[target] != value:
+                    raise RequestError(name, f"contradicts {names.pop(target)}; send one of them")
+                names[target] = name
+            requests.append(Request.of({**(defaults or {}), **values}, also_known=aliases))
+        check_call(requests)
+    except RequestError as error:
+        raise error.renamed(names) from None
+    return requests, names
+
+
+def each(grid: Grid, value: Callable[[Output], Any]) -> list[list[Any]]:
+    return [[value(output) for output in row] for row in grid]
+
+
+def padded(rows: list[list[list[Any]]], fill: Any) -> list[list[list[Any]]]:
+    """[row][sequence][token] lists, filled on the right to one length."""
+    width = max(len(items) for row in rows for items in row)
+    return [[items + [fill] * (width - len(items)) for items in row] for row in rows]

@@ -1,0 +1,135 @@
+"""The native contract: a superset of TensorRT-LLM's text tensors."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import RequestError, brief, suggest
+from ..output import Grid, Token
+from ..request import MAX_TOP, Request
+from ..rules import flag, integer
+from .base import Contract, Decoded, Message, Tensor, build, each, padded, read_rows, table, trim_ids
+
+LIST = (-1,)
+INPUTS = (
+    *table("STRING", "text_input messages suffix"),
+    *table("INT32", "input_ids", LIST),
+    *table("INT32", "input_lengths max_tokens min_tokens min_length top_k end_id pad_id"),
+    *table("FP32", "temperature top_p min_p repetition_penalty presence_penalty frequency_penalty"),
+    *table("UINT64", "seed random_seed"),
+    *table("STRING", "logit_bias"),
+    *table("STRING", "stop_words stop bad_words", LIST),
+    *table("INT32", "stop_token_ids", LIST),
+    *table("BOOL", "ignore_eos stream exclude_input_in_output"),
+    *table("BOOL", "return_log_probs return_prompt_log_probs"),
+    *table("BOOL", "return_num_input_tokens return_num_output_tokens"),
+    *table("INT32", "num_top_log_probs num_return_sequences beam_width"),
+    *table("FP32", "length_penalty timeout_seconds"),
+    *table("STRING", "guided_decoding_guide_type guided_decoding_guide cache_salt"),
+)
+OUTPUTS = (
+    Tensor("text_output", "STRING", (-1,)),  # [sequences]
+    Tensor("output_ids", "INT32", (-1, -1)),  # [sequences, tokens]
+    Tensor("finish_reason", "STRING", (-1,)),
+    Tensor("num_input_tokens", "INT32"),
+    Tensor("num_output_tokens", "INT32", (-1,)),
+    Tensor("output_log_probs", "FP32", (-1, -1)),
+    Tensor("cum_log_probs", "FP32", (-1,)),
+    Tensor("top_ids", "INT32", (-1, -1, -1)),  # [sequences, tokens, K]
+    Tensor("top_log_probs", "FP32", (-1, -1, -1)),
+    Tensor("prompt_log_probs", "FP32", (-1,)),  # [prompt - 1]
+    Tensor("prompt_top_ids", "INT32", (-1, -1)),
+    Tensor("prompt_top_log_probs", "FP32", (-1, -1)),
+)
+ALIASES = {
+    "random_seed": "seed",
+    "min_length": "min_tokens",
+    "stop": "stop_words",
+    # These arrive as request parameters, which is what /generate makes of unknown keys.
+    "max_new_tokens": "max_tokens",
+    "max_completion_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "n": "num_return_sequences",
+    "num_beams": "beam_width",
+    "top_logprobs": "num_top_log_probs",
+    "logprobs": "return_log_probs",
+    "echo": "exclude_input_in_output",
+}
+
+
+def _parameters(message: Message) -> dict[str, Any]:
+    """Request parameters as the values of a row."""
+    values, tensors = message.settings(), {tensor.name: tensor for tensor in INPUTS}
+    known = {*tensors, *ALIASES, "do_sample"}
+    for name in values:
+        if name not in known:
+            raise RequestError(name[:64], f"is not a known input; {suggest(name, known)}")
+        if name in message.tensors:
+            raise RequestError(name, "was sent both as an input and as a parameter")
+        if name in tensors and tensors[name].dims == LIST:
+            values[name] = [values[name]]
+    if type(count := values.get("logprobs", False)) is not bool:  # OpenAI's count of alternatives
+        values["logprobs"] = True
+        values.setdefault("top_logprobs", integer(0, MAX_TOP)("logprobs", count))
+    if "echo" in values:
+        values["echo"] = not flag("echo", values["echo"])
+    return values
+
+
+def decode(message: Message, defaults: Mapping[str, Any] | None = None) -> Decoded:
+    parameters = _parameters(message)
+    rows = [row | parameters for row in read_rows(message.tensors, INPUTS)]
+    fills = [integer(-(2**31), 2**31 - 1)("pad_id", row.pop("pad_id", -1)) for row in rows]
+    for row in rows:
+        trim_ids(row)
+        for name in ("return_num_input_tokens", "return_num_output_tokens"):
+            flag(name, row.pop(name, True))  # the counts are always there
+        if "do_sample" in row:
+            _apply_do_sample(row)
+    # Naming an output asks for it, so that an ensemble's next step never gets an empty tensor.
+    asked = {
+        "return_log_probs": bool(message.named_outputs & {"output_log_probs", "cum_log_probs"}),
+        "return_prompt_log_probs": "prompt_log_probs" in message.named_outputs,
+    }
+    requests, names = build(rows, ALIASES, {**asked, **(defaults or {})})
+    return Decoded(requests, lambda grid: encode(grid, requests, fills), names)
+
+
+def _apply_do_sample(row: dict[str, Any]) -> None:
+    sampling = flag("do_sample", row.pop("do_sample"))
+    if bool(row.setdefault("temperature", int(sampling))) != sampling:
+        problem = f"{sampling} contradicts temperature {brief(row['temperature'])}"
+        raise RequestError("do_sample", problem)
+
+
+def encode(grid: Grid, requests: list[Request], fills: list[int]) -> dict[str, Any]:
+    """Every output is always there. One that was not asked for is empty."""
+    top = max(request.num_top_log_probs for request in requests)
+    log_probs = top or any(request.return_log_probs for request in requests)
+    nothing: list[list[Any]] = [[] for _ in grid]
+    tokens = padded(each(grid, lambda output: output.tokens), Token(-1))
+    prompts = [row[0] for row in padded([[row[0].prompt[1:]] for row in grid], Token(-1))]
+
+    def alternatives(sequence: list[Token], part: int) -> list[list[float]]:
+        fill = [(-1, 0.0)] * top
+        return [[pair[part] for pair in [*token.top, *fill][:top]] for token in sequence if top]
+
+    return {
+        "text_output": each(grid, lambda output: output.text),
+        "output_ids": [
+            [[token.id if token.id >= 0 else fill for token in sequence] for sequence in row]
+            for row, fill in zip(tokens, fills, strict=True)
+        ],
+        "finish_reason": each(grid, lambda output: output.finish_reason),
+        "num_input_tokens": [[row[0].num_input_tokens] for row in grid],
+        "num_output_tokens": each(grid, lambda output: len(output.tokens)),
+        "output_log_probs": [[[t.log_prob for t in s if log_probs] for s in row] for row in tokens],
+        "cum_log_probs": each(grid, lambda output: output.cum_log_prob) if log_probs else nothing,
+        "top_ids": [[alternatives(sequence, 0) for sequence in row] for row in tokens],
+        "top_log_probs": [[alternatives(sequence, 1) for sequence in row] for row in tokens],
+        "prompt_log_probs": [[token.log_prob for token in prompt] for prompt in prompts],
+        "prompt_top_ids": [alternatives(prompt, 0) for prompt in prompts],
+        "prompt_top_log_probs": [alternatives(prompt, 1) for prompt in prompts],
+    }
+
+
+CONTRACT = Contract(INPUTS, OUTPUTS, decode)

@@ -1,0 +1,66 @@
+"""How forwarding models and the gateway reach an engine: our own types as JSON.
+
+A call to the engine's model carries the parameter `relay` with a verb, and JSON in `text_input`.
+Each reply is JSON in `text_output`. Errors travel that way too, because in decoupled BLS an error
+after the first response is lost or reaches another request, and error codes are dropped.
+"""
+
+import json
+from typing import Any
+
+from ..errors import RequestError
+from ..output import Output, Token, Update
+from ..request import MAX_PROMPT_BYTES, MAX_ROWS, Request, check_call
+from ..rules import json_object, many, parse_json, text
+
+PARAMETER = "relay"
+GENERATE, CANCEL, HEALTH = "generate", "cancel", "health"
+
+Reply = Update | RequestError | None  # None acknowledges a call
+
+
+def _dump(value: Any) -> bytes:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="surrogatepass")
+
+
+def pack_call(ticket: str, requests: list[Request]) -> bytes:
+    """`ticket` is an unguessable name for the call, which a CANCEL repeats."""
+    return _dump({"ticket": ticket, "requests": [request.changed() for request in requests]})
+
+
+def unpack_call(data: bytes) -> tuple[str, list[Request]]:
+    """Any client can send this, so nothing in it is trusted."""
+    call = json_object(PARAMETER, parse_json(PARAMETER, data, 3 * MAX_PROMPT_BYTES))
+    rows = many(json_object, MAX_ROWS)(PARAMETER, call.get("requests"))
+    requests = [Request.of(row) for row in rows]
+    if requests:
+        check_call(requests)
+    return text(128)(PARAMETER, call.get("ticket")), requests
+
+
+def pack_reply(reply: Reply) -> bytes:
+    if isinstance(reply, RequestError):
+        return _dump({"error": [reply.field, reply.problem, reply.code]})
+    if reply is None:
+        return _dump({})
+    grid = [
+        [vars(out) | {"pieces": {i: piece.hex() for i, piece in out.pieces.items()}} for out in row]
+        for row in reply.grid
+    ]
+    return _dump({"grid": grid, "final": reply.final})
+
+
+def unpack_reply(data: bytes) -> Reply:
+    reply = json.loads(data)
+    if "error" in reply:
+        return RequestError(*reply["error"])
+    if not reply:
+        return None
+    return Update([[_output(each) for each in row] for row in reply["grid"]], reply["final"])
+
+
+def _output(values: dict[str, Any]) -> Output:
+    for name in ("tokens", "prompt"):
+        values[name] = [Token(i, p, tuple(map(tuple, top)), rank) for i, p, top, rank in values[name]]
+    values["pieces"] = {int(i): bytes.fromhex(piece) for i, piece in values["pieces"].items()}
+    return Output(**values)

@@ -1,0 +1,46 @@
+"""TensorRT-LLM's `ensemble`: the native tensors with that system's defaults and ranks."""
+
+from dataclasses import replace
+from typing import Any
+
+from ..output import Grid
+from . import native
+from .base import Contract, Decoded, Message, Tensor
+
+# The batch axis is written out, because Triton would also add it to the rank-1 `text_output`.
+INPUTS = (
+    *(t._replace(dims=(-1, *t.dims)) for t in native.INPUTS if t.name != "stop"),
+    Tensor("request_output_len", "UINT32", (-1, 1)),
+    Tensor("stop", "BOOL", (-1, 1)),  # stops the earlier request that has the same id
+)
+OUTPUTS = (
+    Tensor("text_output", "STRING", (-1,)),
+    *(t._replace(dims=(-1, *t.dims)) for t in native.OUTPUTS[1:]),
+)
+
+
+def decode(message: Message) -> Decoded:
+    tensors, parameters = dict(message.tensors), dict(message.parameters)
+    if "stop" in tensors and tensors.pop("stop").any():
+        return Decoded([], lambda grid: {})
+    if "request_output_len" in tensors:
+        parameters["max_new_tokens"] = int(tensors.pop("request_output_len").max(initial=0))
+    streaming = "stream" in tensors and bool(tensors["stream"].any())
+    sampling = {"temperature", "top_k", "top_p", "min_p"} & {*tensors, *parameters}
+    defaults = {
+        "exclude_input_in_output": streaming,
+        "temperature": 1 if sampling else 0,
+        "top_k": 0,
+        "top_p": 1,
+        "min_p": 0,
+        "repetition_penalty": 1,
+    }
+    decoded = native.decode(replace(message, tensors=tensors, parameters=parameters), defaults)
+
+    def encode(grid: Grid) -> dict[str, Any]:
+        return decoded.encode(grid) | {"text_output": [out.text for row in grid for out in row]}
+
+    return replace(decoded, encode=encode, text_only=True)
+
+
+CONTRACT = Contract(INPUTS, OUTPUTS, decode, batched=False)

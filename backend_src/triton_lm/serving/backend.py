@@ -1,0 +1,126 @@
+"""The class that Triton's Python backend loads."""
+
+import json
+import logging
+import os
+import threading
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+from ..contracts import CONTRACTS
+from ..errors import SetupError, describe_crash, suggest
+from ..settings import Settings, Stamp
+from .forwarder import Forwarder
+from .intake import Intake
+from .metrics import Metrics
+from .responder import Responder
+from .source import Source
+from .stats import Stats
+
+log = logging.getLogger("triton_lm")
+
+_EXPORT_SECONDS = 0.25
+
+
+class _TritonLog(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        logger = pb_utils.Logger
+        levels = {logging.INFO: logger.log_info, logging.WARNING: logger.log_warn}
+        message = self.format(record).encode(errors="backslashreplace").decode()
+        levels.get(record.levelno, logger.log_error)(message)
+
+
+class TritonPythonModel:
+    def initialize(self, args: dict[str, str]) -> None:
+        handler = _TritonLog()
+        handler.setFormatter(logging.Formatter(f"{args['model_name'].replace('%', '%%')}: %(message)s"))
+        log.handlers, log.propagate = [handler], False
+        log.setLevel(logging.INFO)
+        try:
+            with ExitStack() as resources:
+                self._start(args, resources)
+                self._resources = resources.pop_all()
+        except (SetupError, ModuleNotFoundError) as error:
+            missing = isinstance(error, ModuleNotFoundError)
+            remedy = "; install triton-lm in the Python that Triton uses" if missing else ""
+            log.error("cannot load: %s%s", error, remedy)
+            raise pb_utils.TritonModelException(f"{error}{remedy}") from None
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            self._intake.take(request)
+
+    def is_ready(self) -> bool:
+        """Called by Triton 26.03 and later."""
+        try:
+            self._source.check()
+        except Exception:
+            return False
+        return True
+
+    def finalize(self) -> None:
+        self._resources.close()
+
+    def _start(self, args: dict[str, str], resources: ExitStack) -> None:
+        _check_numpy()
+        config = json.loads(args["model_config"])
+        stamp = Stamp.from_parameters({k: v["string_value"] for k, v in config["parameters"].items()})
+        if stamp.contract not in CONTRACTS:
+            raise SetupError(f"unknown contract; {suggest(stamp.contract, CONTRACTS)}")
+        stats = Stats()
+        responder = resources.enter_context(closing(Responder(stats)))
+        source: Source
+        if isinstance(stamp.source, Settings):
+            source = _start_engine(stamp.source, args, stats)
+            _export_metrics(stats, args, resources)
+        else:
+            source = Forwarder(stamp.source)
+        self._source = resources.enter_context(closing(source))
+        decoupled = pb_utils.using_decoupled_model_transaction_policy(config)
+        self._intake = Intake(CONTRACTS[stamp.contract], source, responder, decoupled)
+
+
+def _check_numpy() -> None:
+    """With numpy 2, the stub of Triton 2.51 and older corrupts tensors without a word."""
+    sent = np.array([1, 2, 3], np.int32)
+    try:
+        intact = np.array_equal(np.from_dlpack(pb_utils.Tensor("check", sent)), sent)
+    except Exception:
+        intact = False
+    if not intact and not np.__version__.startswith("1."):
+        raise SetupError(f"this Triton cannot use numpy {np.__version__}; pip install 'numpy<2'")
+
+
+def _start_engine(settings: Settings, args: dict[str, str], stats: Stats) -> Source:
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    from .worker import Worker  # imports torch, which a forwarding model must not
+
+    if settings.device_map == "auto" and args["model_instance_kind"] in ("GPU", "CPU"):
+        gpu = args["model_instance_kind"] == "GPU"
+        settings = replace(settings, device_map=args["model_instance_device_id"] if gpu else "cpu")
+    return Worker(settings, args["model_repository"], stats)
+
+
+def _export_metrics(stats: Stats, args: dict[str, str], resources: ExitStack) -> None:
+    try:
+        metrics = Metrics(stats, args["model_name"], args["model_version"])
+    except pb_utils.TritonModelException as error:
+        log.warning("serving without metrics: %s", error)
+        return
+    done = threading.Event()
+
+    def export() -> None:
+        while not done.wait(_EXPORT_SECONDS):
+            try:
+                metrics.export()
+            except Exception as error:
+                log.error("metrics could not be exported: %s", describe_crash(error))
+
+    thread = threading.Thread(target=export, daemon=True)
+    thread.start()
+    for step in (metrics.close, thread.join, done.set):  # run in reverse
+        resources.callback(step)

@@ -1,0 +1,126 @@
+"""Reads a Triton request, hands it to the source, and says how to answer it."""
+
+import json
+import logging
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from ..contracts import relay
+from ..contracts.base import Arrays, Contract, Decoded, Message
+from ..errors import RequestError, describe_crash
+from ..output import Update
+from ..request import MAX_BAD_WORDS, MAX_ROWS, Request
+from ..rules import choice
+from .responder import Call, Responder
+from .source import Source
+
+log = logging.getLogger("triton_lm")
+
+_MAX_STRINGS = MAX_ROWS * MAX_BAD_WORDS
+
+
+class _Renderer:
+    """Writes a call's replies in its contract."""
+
+    def __init__(self, contract: Contract, wanted: set[str]) -> None:
+        self._contract, self._wanted = contract, wanted
+        self.decoded = Decoded([], lambda grid: {})
+        self._held: Update | None = None
+
+    def __call__(self, reply: relay.Reply) -> Arrays | RequestError | None:
+        if not isinstance(reply, Update):
+            return reply and reply.renamed(self.decoded.names)
+        update, self._held = reply.after(self._held) if self._held else reply, None
+        if not self.decoded.requests:
+            return None
+        silent = not any(output.text for row in update.grid for output in row)
+        if self.decoded.text_only and silent and not update.final:
+            self._held = update
+            return None
+        values = self.decoded.encode(update.grid)
+        return self._contract.arrays({n: v for n, v in values.items() if n in self._wanted})
+
+
+def _render_relayed(reply: relay.Reply) -> Arrays:
+    return {"text_output": np.array([[relay.pack_reply(reply)]], object)}
+
+
+class Intake:
+    def __init__(self, contract: Contract, source: Source, responder: Responder, decoupled: bool) -> None:
+        self._contract, self._source, self._responder = contract, source, responder
+        self._decoupled = decoupled
+        self._all_outputs = {tensor.name for tensor in contract.outputs}
+
+    def take(self, request: Any) -> None:
+        """Never raises, and sees to it that the request gets exactly one final response."""
+        wanted = set(request.requested_output_names()) or self._all_outputs
+        renderer = _Renderer(self._contract, wanted)
+        call = Call(request.get_response_sender(), renderer)
+        try:
+            message = self._read(request, wanted)
+            if relay.PARAMETER in message.parameters:
+                self._take_relayed(call, message)
+                return
+            renderer.decoded = self._contract.decode(message)
+            if renderer.decoded.requests:
+                self._submit(call, f"id {request.request_id()}", renderer.decoded.requests)
+            else:
+                self._stop(call, request.request_id() and f"id {request.request_id()}")
+        except RequestError as error:
+            self._responder.send(call, error.with_traceback(None))
+        except Exception as error:
+            log.error("a request could not be read: %s", describe_crash(error))
+            problem = f"the request could not be read ({type(error).__name__})"
+            self._responder.send(call, RequestError("", problem, "INTERNAL"))
+
+    def _read(self, request: Any, wanted: set[str]) -> Message:
+        tensors = {}
+        for tensor in request.inputs():
+            # Triton unpacks strings one by one in Python.
+            strings = any(t.name == tensor.name() and t.dtype == "STRING" for t in self._contract.inputs)
+            if strings and (count := prod(tensor.shape())) > _MAX_STRINGS:
+                raise RequestError(tensor.name(), f"has {count} items; the limit is {_MAX_STRINGS}")
+            tensors[tensor.name()] = tensor.as_numpy()
+        try:
+            parameters = json.loads(request.parameters() or "{}")
+        except ValueError:
+            raise RequestError("parameters", "must be valid UTF-8 and finite numbers") from None
+        return Message(tensors, parameters, frozenset(() if wanted == self._all_outputs else wanted))
+
+    def _submit(self, call: Call, name: str, requests: list[Request]) -> None:
+        if requests[0].stream and not self._decoupled:
+            raise RequestError("stream", "must be false: this model is not decoupled")
+        call.cancel = self._source.submit(requests, partial(self._responder.send, call))
+        call.name = name
+        self._responder.watch(call)
+
+    def _stop(self, call: Call, name: str) -> None:
+        call.counted = False
+        self._responder.cancel_named(name)
+        self._responder.send(call, Update([], final=True))
+
+    def _take_relayed(self, call: Call, message: Message) -> None:
+        verbs = choice(relay.GENERATE, relay.CANCEL, relay.HEALTH)
+        verb = verbs(relay.PARAMETER, message.parameters[relay.PARAMETER])
+        if verb == relay.HEALTH:  # a failure is a plain Triton error, so that curl can probe
+            call.counted, call.render = False, lambda r: r if isinstance(r, RequestError) else _OK
+            self._source.check()
+            self._responder.send(call, Update([], final=True))
+            return
+        call.render = _render_relayed
+        payload = message.tensors.get("text_input")
+        if payload is None or payload.size != 1:
+            raise RequestError("text_input", "must hold one relayed call")
+        ticket, requests = relay.unpack_call(payload.item())
+        if verb == relay.CANCEL or not requests:
+            self._stop(call, f"ticket {ticket}")
+            return
+        self._submit(call, f"ticket {ticket}", requests)
+        if self._decoupled:  # BLS holds only 32 requests that await their first response
+            self._responder.send(call, None)
+
+
+_OK = {"text_output": np.array([["ok"]], object)}

@@ -1,0 +1,49 @@
+"""Asks a running server over HTTP what it serves, and whether its engines work."""
+
+import json
+import urllib.error
+import urllib.request
+from http.client import HTTPException
+from typing import Any
+from urllib.parse import quote
+
+from ..contracts import relay
+from ..errors import SetupError
+
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def call(url: str, body: Any = None, timeout: float = 10) -> Any:
+    data = None if body is None else json.dumps(body).encode()
+    try:
+        with _DIRECT.open(url, data, timeout) as response:
+            return json.loads(response.read() or "null")
+    except urllib.error.HTTPError as error:
+        raise SetupError(f"{url} answered {error.code}: {error.read().decode(errors='replace')}") from None
+    except (OSError, ValueError, HTTPException) as error:
+        raise SetupError(f"{url} did not answer: {error}") from None
+
+
+def is_ready(url: str) -> bool:
+    try:
+        call(f"{url}/v2/health/ready")
+    except SetupError:
+        return False
+    return True
+
+
+def engines(url: str) -> list[str]:
+    """The loaded models that hold an engine."""
+    names = [model["name"] for model in call(f"{url}/v2/repository/index", {"ready": True})]
+    configs = {name: call(f"{url}/v2/models/{quote(name)}/config") for name in names}
+    needed = {"format_version", "checkpoint"}
+    return [name for name, config in configs.items() if needed <= config["parameters"].keys()]
+
+
+def check_engines(url: str) -> list[str]:
+    """Raise unless the server and all its engines can serve. It does not wait in their queues."""
+    call(f"{url}/v2/health/ready")
+    names = engines(url)
+    for name in names:
+        call(f"{url}/v2/models/{quote(name)}/generate", {relay.PARAMETER: relay.HEALTH, "text_input": ""})
+    return names

@@ -1,0 +1,145 @@
+"""Runs tritonserver as a child, and leaves nothing of it behind."""
+
+import ctypes
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import IO
+
+import psutil
+
+from ..checkpoint import ascii_alias
+from ..errors import SetupError
+from .binaries import tritonserver
+from .health import is_ready
+
+_DRAIN_SECONDS = 30  # Triton's own default for requests in flight
+# From the most telling line to the least.
+_CAUSES = (r"cannot load: (.*?)\"?$", r"(failed to load '.*?)\"?$", r"^E\d.*?\] (.*)", r"(.+)")
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str = "127.0.0.1"
+    http_port: int = 8000
+    grpc_port: int = 8001
+    metrics_port: int = 8002
+
+    def target(self, port: int) -> str:
+        """Where a client on this machine finds the port."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+    @property
+    def url(self) -> str:
+        return f"http://{self.target(self.http_port)}"
+
+
+def require_free(host: str, ports: dict[str, int]) -> None:
+    """`ports` is by flag."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with ExitStack() as held:
+        for flag, port in ports.items():
+            try:
+                held.enter_context(socket.create_server((host, port), family=family))
+            except (OSError, OverflowError) as error:
+                reason = str(error).split(" (while")[0]
+                raise SetupError(f"cannot listen on {host} port {port} ({reason}); change {flag} or --host") from None
+
+
+class Server:
+    def __init__(self, process: "subprocess.Popen[str]", address: Address, log: IO[str]) -> None:
+        self.process, self.address = process, address
+        self._causes: dict[str, str] = {}
+        self._reader = threading.Thread(target=self._copy_log, args=(log,), daemon=True)
+        self._reader.start()
+
+    def wait_until_ready(self) -> None:
+        while not is_ready(self.address.url):
+            self.check()
+            time.sleep(0.1)
+
+    def check(self) -> None:
+        """Raise if the server, or the process of one of its models, has died."""
+        if (status := self.process.poll()) is not None:
+            self._reader.join(2)
+            cause = next((self._causes[key] for key in _CAUSES if key in self._causes), "no output")
+            raise SetupError(f"tritonserver exited with status {status}: {cause}")
+
+    def dead_models(self) -> set[int]:
+        """Stubs that have died. Triton reaps one that it unloads, and does not notice the others."""
+        dead = set()
+        with suppress(psutil.Error):
+            for child in psutil.Process(self.process.pid).children():
+                if child.status() == psutil.STATUS_ZOMBIE:
+                    dead.add(child.pid)
+        return dead
+
+    def stop(self, drain_seconds: float) -> None:
+        self.process.terminate()
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(drain_seconds)
+        finally:  # a second Ctrl-C ends the wait
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+            self._reader.join(2)
+
+    def _copy_log(self, log: IO[str]) -> None:
+        for line in self.process.stdout or ():
+            with suppress(OSError, ValueError):  # keep reading, or the server blocks on the pipe
+                print(line, end="", file=log, flush=True)
+            for pattern in _CAUSES:
+                if match := re.search(pattern, line.rstrip()):
+                    keep = self._causes.get(pattern) if pattern in _CAUSES[:2] else None
+                    self._causes[pattern] = keep or match[1].replace('\\"', '"')
+
+
+@contextmanager
+def run_server(
+    repository: Path, address: Address, extra: list[str], log: IO[str] = sys.stderr
+) -> Iterator[Server]:
+    """A server that is ready. It drains on the way out, unless it is left by an error."""
+    # The stub cannot import from a path that is not ASCII.
+    with TemporaryDirectory(prefix="triton-lm-") as scratch, ascii_alias(repository.absolute()) as path:
+        command, environment = tritonserver(Path(scratch))
+        command.append(f"--model-repository={path}")
+        for service in ("http", "grpc", "metrics"):
+            host = f"[{address.host}]" if service == "grpc" and ":" in address.host else address.host
+            command.append(f"--{service}-address={host}")
+            command.append(f"--{service}-port={getattr(address, f'{service}_port')}")
+        prctl = ctypes.CDLL(None).prctl
+        process = subprocess.Popen(
+            command + extra,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+            start_new_session=True,  # its own group, which Ctrl-C misses and `stop` kills whole
+            preexec_fn=lambda: prctl(1, int(signal.SIGTERM)),  # PR_SET_PDEATHSIG: if we are killed
+        )
+        server, drain = Server(process, address, log), 0
+        try:
+            server.wait_until_ready()
+            yield server
+            drain = _drain_seconds(extra) + 10
+        finally:
+            server.stop(drain)
+
+
+def _drain_seconds(extra: list[str]) -> int:
+    given = re.search(r"--exit-timeout-secs[= ](\d+)", " ".join(extra))
+    return int(given[1]) if given else _DRAIN_SECONDS
