@@ -41,7 +41,9 @@ def fetch(source: str, revision: str = "", model_dir: str = "") -> Path:
     if is_folder(source):
         folder = native_path(os.path.join(model_dir, source))
         if not folder.is_dir():
-            raise SetupError(f"the folder {source!r} does not exist; stamp with --bundle to move it")
+            raise SetupError(
+                f"the folder {source!r} does not exist; stamp with --bundle to move it"
+            )
         return folder.absolute()
 
     from huggingface_hub import snapshot_download

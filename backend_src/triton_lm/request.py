@@ -122,7 +122,9 @@ class Request:
     def of(cls, values: Mapping[str, Any], also_known: Iterable[str] = ()) -> "Request":
         """Build from untrusted names. None leaves a field at its default."""
         for name in values.keys() - _RULES.keys():
-            raise RequestError(name[:64], f"is not a known input; {suggest(name, [*_RULES, *also_known])}")
+            raise RequestError(
+                name[:64], f"is not a known input; {suggest(name, [*_RULES, *also_known])}"
+            )
         return cls(**{name: value for name, value in values.items() if value is not None})
 
     def changed(self) -> dict[str, Any]:
@@ -146,7 +148,9 @@ class Request:
         given = [name for name in _PROMPTS if getattr(self, name) is not None]
         if len(given) != 1:
             got = " and ".join(given) or "none"
-            raise RequestError("text_input", f"send exactly one of {', '.join(_PROMPTS)}, got {got}")
+            raise RequestError(
+                "text_input", f"send exactly one of {', '.join(_PROMPTS)}, got {got}"
+            )
         if self.suffix and self.text_input is None:
             raise RequestError("suffix", "needs a text prompt")
 

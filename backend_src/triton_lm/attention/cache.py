@@ -27,7 +27,7 @@ class Unsupported(Exception):
 
 
 class PagedCache:
-    """Layers are learnt from the first forward, and known after that by the order of their calls."""
+    """Layers are learnt from the first forward, and then known by the order of their calls."""
 
     def __init__(self, num_pages: int) -> None:
         self.layers: list[Layer] = []

@@ -18,19 +18,19 @@ _MAX_SPLITS = 16
 _VARYING = ["query_starts", "lengths", "table_starts", "tables", "num_sequences", "num_tokens"]
 
 
-# fmt: off
 @triton.jit(do_not_specialize=[*_VARYING, "q_head", "q_token"])  # type: ignore[untyped-decorator]
 def paged_attention(
-    q: Any, keys: Any, values: Any, sinks: Any, out: Any, log_sums: Any,
-    query_starts: Any, lengths: Any, table_starts: Any, tables: Any,
-    num_sequences: Any, num_tokens: Any, q_head: Any, q_token: Any, scale: Any, softcap: Any,
+    q: tl.tensor, keys: tl.tensor, values: tl.tensor, sinks: tl.tensor,
+    out: tl.tensor, log_sums: tl.tensor,
+    query_starts: tl.tensor, lengths: tl.tensor, table_starts: tl.tensor, tables: tl.tensor,
+    num_sequences: tl.tensor, num_tokens: tl.tensor, q_head: tl.tensor, q_token: tl.tensor,
+    scale: tl.tensor, softcap: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr,
     KEY: tl.constexpr, VALUE: tl.constexpr, KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr,
     KEY_SLOT: tl.constexpr, KEY_DIM: tl.constexpr, WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr, SINKS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, SPLITS: tl.constexpr,
-):
-    # fmt: on
+) -> None:  # fmt: skip
     """One program takes ROWS (token, head) pairs of one sequence and key head, over one split."""
     block, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     # Sequence i owns the blocks from query_starts[i] * GROUP // ROWS + i. Bisect for ours.

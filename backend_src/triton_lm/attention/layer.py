@@ -29,7 +29,9 @@ class Layer:
         """Left unfilled, so the OS backs only pages in use. Unwritten slots may hold NaN."""
 
         def pool(*shape: int) -> Tensor:
-            return torch.empty(num_pages, self.kv_heads, *shape, dtype=self.dtype, device=self.device)
+            return torch.empty(
+                num_pages, self.kv_heads, *shape, dtype=self.dtype, device=self.device
+            )
 
         self.values = pool(PAGE_SIZE, self.value_size)
         if self.device.type == "cpu":  # the CPU kernel scores a page's 16 keys at once

@@ -28,7 +28,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layer: Layer, step: Step) -> Tensor:
         for start in range(first, last, _QUERY_BLOCK):
             end = min(last, start + _QUERY_BLOCK)
             seen = base + end - origin
-            block = _attend_dense(q[0, :, start:end].float(), keys[:, :seen], values[:, :seen], layer)
+            block = _attend_dense(
+                q[0, :, start:end].float(), keys[:, :seen], values[:, :seen], layer
+            )
             out[0, start:end] = block.transpose(0, 1)
     return out
 

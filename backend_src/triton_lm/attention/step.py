@@ -54,7 +54,9 @@ def lay_out(batch: Batch[Sequence], pad_to: int = 0, scratch_page: int = 0) -> L
         spans.append((row, row + 1, 1, len(tables)))
         tables.append(scratch_page)
     _, ends, lengths, table_starts = zip(*spans, strict=True)
-    arrays = chain(token_ids, positions, slots, logit_rows, [0], ends, lengths, table_starts, tables)
+    arrays = chain(
+        token_ids, positions, slots, logit_rows, [0], ends, lengths, table_starts, tables
+    )
     return Layout(np.fromiter(arrays, np.int64), len(token_ids), len(logit_rows), spans)
 
 

@@ -24,7 +24,17 @@ DTYPES: dict[str, type] = {
 }
 # Triton's own parameters, and the headers that tracing forwards as parameters.
 _FOREIGN_NAMES = {"id", "priority", "timeout", "binary_data_output", "headers"}
-_FOREIGN_PREFIXES = ("triton_", "sequence_", "trace", "baggage", "b3", "x-", "ot-", "uber-", "grpc-")
+_FOREIGN_PREFIXES = (
+    "triton_",
+    "sequence_",
+    "trace",
+    "baggage",
+    "b3",
+    "x-",
+    "ot-",
+    "uber-",
+    "grpc-",
+)
 
 
 class Tensor(NamedTuple):
@@ -90,18 +100,27 @@ def read_rows(tensors: Arrays, inputs: Sequence[Tensor]) -> list[dict[str, Any]]
     text_bytes = 0
     for name, array in tensors.items():
         if not 1 <= len(array) == size <= MAX_ROWS:
-            problem = f"has {len(array)} rows; all inputs need the same number, from 1 to {MAX_ROWS}"
+            problem = (
+                f"has {len(array)} rows; all inputs need the same number, from 1 to {MAX_ROWS}"
+            )
             raise RequestError(name, problem)
         if array.size > MAX_PROMPT_TOKENS:
             raise RequestError(name, f"has {array.size} values; the limit is {MAX_PROMPT_TOKENS}")
         if name in scalars and array.size != size:
             raise RequestError(name, f"needs one value a row, got the shape {list(array.shape)}")
-        if array.dtype == object and (text_bytes := text_bytes + sum(map(len, array.flat))) > MAX_PROMPT_BYTES:
-            problem = f"brings the request's text to {text_bytes} bytes; the limit is {MAX_PROMPT_BYTES}"
+        if (
+            array.dtype == object
+            and (text_bytes := text_bytes + sum(map(len, array.flat))) > MAX_PROMPT_BYTES
+        ):
+            problem = (
+                f"brings the request's text to {text_bytes} bytes; the limit is {MAX_PROMPT_BYTES}"
+            )
             raise RequestError(name, problem)
         if array.dtype == np.float32:  # by way of text, so that 0.7 stays 0.7
             array = array.astype(str).astype(float)
-        for row, value in zip(rows, (array.reshape(size) if name in scalars else array).tolist(), strict=True):
+        for row, value in zip(
+            rows, (array.reshape(size) if name in scalars else array).tolist(), strict=True
+        ):
             row[name] = value
     return rows
 
@@ -122,7 +141,9 @@ def require_neutral(values: dict[str, Any], neutral: Mapping[str, Any]) -> None:
 
 
 def build(
-    rows: list[dict[str, Any]], aliases: Mapping[str, str], defaults: Mapping[str, Any] | None = None
+    rows: list[dict[str, Any]],
+    aliases: Mapping[str, str],
+    defaults: Mapping[str, Any] | None = None,
 ) -> tuple[list[Request], dict[str, str]]:
     """Requests from rows in a client's names, and those names by Request field."""
     names: dict[str, str] = {}

@@ -115,7 +115,11 @@ def token_contract(integer: str, seed: str) -> Contract:
             width = max(row[0].num_input_tokens + (ask.max_tokens or 0) for ask, row in pairs)
             ids = [
                 [
-                    [*(ask.input_ids or [out.end_id]), *(t.id for t in out.tokens), *[out.end_id] * width][:width]
+                    [
+                        *(ask.input_ids or [out.end_id]),
+                        *(t.id for t in out.tokens),
+                        *[out.end_id] * width,
+                    ][:width]
                     for out in row
                 ]
                 for ask, row in pairs

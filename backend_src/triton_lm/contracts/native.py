@@ -7,7 +7,18 @@ from ..errors import RequestError, brief, suggest
 from ..output import Grid, Token
 from ..request import MAX_TOP, Request
 from ..rules import flag, integer
-from .base import Contract, Decoded, Message, Tensor, build, each, padded, read_rows, table, trim_ids
+from .base import (
+    Contract,
+    Decoded,
+    Message,
+    Tensor,
+    build,
+    each,
+    padded,
+    read_rows,
+    table,
+    trim_ids,
+)
 
 LIST = (-1,)
 INPUTS = (

@@ -14,17 +14,23 @@ from ..request import MAX_PROMPT_BYTES, MAX_ROWS, Request, check_call
 from ..rules import json_object, many, parse_json, text
 
 PARAMETER = "relay"
-GENERATE, CANCEL, HEALTH = "generate", "cancel", "health"
+GENERATE = "generate"  # answered by an acknowledgement, any chunks, and the ending
+START = "start"  # the same, but the chunks wait for PULLs; the ending brings what is left
+PULL = "pull"  # answered by one chunk, or by a final Update once there will be no more
+CANCEL = "cancel"
+HEALTH = "health"
 
 Reply = Update | RequestError | None  # None acknowledges a call
 
 
 def _dump(value: Any) -> bytes:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="surrogatepass")
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(
+        errors="surrogatepass"
+    )
 
 
 def pack_call(ticket: str, requests: list[Request]) -> bytes:
-    """`ticket` is an unguessable name for the call, which a CANCEL repeats."""
+    """`ticket` is an unguessable name for the call, which a PULL or CANCEL repeats."""
     return _dump({"ticket": ticket, "requests": [request.changed() for request in requests]})
 
 
@@ -61,6 +67,8 @@ def unpack_reply(data: bytes) -> Reply:
 
 def _output(values: dict[str, Any]) -> Output:
     for name in ("tokens", "prompt"):
-        values[name] = [Token(i, p, tuple(map(tuple, top)), rank) for i, p, top, rank in values[name]]
+        values[name] = [
+            Token(i, p, tuple(map(tuple, top)), rank) for i, p, top, rank in values[name]
+        ]
     values["pieces"] = {int(i): bytes.fromhex(piece) for i, piece in values["pieces"].items()}
     return Output(**values)

@@ -37,7 +37,9 @@ _NEUTRAL = {
     "detokenize": True,
     "include_stop_str_in_output": False,
     "early_stopping": False,
-    **dict.fromkeys(["prompt_logprobs", "truncate_prompt_tokens", "allowed_token_ids", "lora_name"]),
+    **dict.fromkeys(
+        ["prompt_logprobs", "truncate_prompt_tokens", "allowed_token_ids", "lora_name"]
+    ),
 }
 _GUIDES = ("guided_decoding", "structured_outputs")
 _TEXTS = ("stop", "cache_salt", "lora_name")

@@ -22,7 +22,17 @@ log = logging.getLogger("triton_lm")
 
 _SOURCE = Path(__file__).with_name("kernels.c")
 # torch has loaded libgomp by now, so the kernels share its threads and its thread count.
-_FLAGS = ["-O2", "-ftree-vectorize", "-mavx2", "-mfma", "-mf16c", "-fopenmp", "-shared", "-fPIC", "-lm"]
+_FLAGS = [
+    "-O2",
+    "-ftree-vectorize",
+    "-mavx2",
+    "-mfma",
+    "-mf16c",
+    "-fopenmp",
+    "-shared",
+    "-fPIC",
+    "-lm",
+]
 _POINTER, _INT = [c_void_p], [c_int64]
 _HEADS = _POINTER + 2 * _INT
 _SIGNATURES: dict[str, list[Any]] = {
@@ -57,7 +67,9 @@ def call(kernel: Any, *arguments: Any) -> None:
     if kernel(*arguments):
         raise MemoryError("a CPU kernel could not get its scratch memory")
     if (calls := recording.get()) is not None:
-        typed = (kind.from_param(each) for kind, each in zip(kernel.argtypes, arguments, strict=True))
+        typed = (
+            kind.from_param(each) for kind, each in zip(kernel.argtypes, arguments, strict=True)
+        )
         # Indexing gives a function with no argtypes, which takes converted arguments as they are.
         calls.append((functools.partial(load()[kernel.__name__], *typed), arguments))
 

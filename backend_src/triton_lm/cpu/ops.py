@@ -41,8 +41,8 @@ def _narrowest(weight: Tensor) -> Tensor:
 
 def _panels(matrix: Tensor) -> Tensor:
     """[outputs, n] -> [panels, n, 16], padded to a multiple of 4 panels."""
-    padded = pad(matrix, (0, 0, 0, -len(matrix) % (4 * _PANEL)))
-    return padded.unflatten(0, (-1, _PANEL)).transpose(1, 2).contiguous()
+    padded: Tensor = pad(matrix, (0, 0, 0, -len(matrix) % (4 * _PANEL)))
+    return padded.reshape(-1, _PANEL, matrix.shape[1]).transpose(1, 2).contiguous()
 
 
 class Matrix:
@@ -104,6 +104,16 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     _, heads, tokens, size = shape = x.shape
     _, head, token, _ = x.stride()
     y = x.new_empty(shape)
-    call(load().rotate, x.data_ptr(), head, token, cos.data_ptr(), sin.data_ptr(), y.data_ptr(), heads, tokens, size
+    call(
+        load().rotate,
+        x.data_ptr(),
+        head,
+        token,
+        cos.data_ptr(),
+        sin.data_ptr(),
+        y.data_ptr(),
+        heads,
+        tokens,
+        size,
     )
     return y

@@ -13,7 +13,10 @@ from .library import recording
 
 aten = torch.ops.aten
 _UNFILLED = (aten.empty, aten.empty_like, aten.new_empty)  # a kernel writes these
-_WITH_OUT: dict[Any, Callable[..., Tensor]] = {aten.add.Tensor: torch.add, aten.mul.Tensor: torch.mul}
+_WITH_OUT: dict[Any, Callable[..., Tensor]] = {
+    aten.add.Tensor: torch.add,
+    aten.mul.Tensor: torch.mul,
+}
 
 
 def _tensors(tree: Any) -> list[Tensor]:
@@ -24,7 +27,7 @@ class _Recorder(TorchDispatchMode):
     """Keeps every tensor alive, so that each has a fixed address and views need no replay."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.calls: list[tuple[Callable[[], Any], Any]] = []
         self.kept: list[Any] = []
 

@@ -22,7 +22,9 @@ class BeamSearch:
         self._reports: dict[Generation, list[tuple[float, Token]]] = {}
         self._finished: list[tuple[float, Generation]] = []  # best first
 
-    def report(self, beam: Generation, candidates: list[tuple[float, Token]]) -> list[Output] | None:
+    def report(
+        self, beam: Generation, candidates: list[tuple[float, Token]]
+    ) -> list[Output] | None:
         """Take one beam's continuations. Returns the best sequences once the search has ended."""
         self._reports[beam] = candidates
         if len(self._reports) < len(self._beams):

@@ -33,7 +33,9 @@ class Sampler:
         self._upload, self._vocab_size = upload, vocab_size
         self._rows = [(c.sequence, p) for c in batch.chunks for p in c.logit_positions]
         edits = Edits(vocab_size)
-        lists: dict[str, list[int]] = {n: [] for n in ("scored", "given", "drawn", "beams", "guided")}
+        lists: dict[str, list[int]] = {
+            n: [] for n in ("scored", "given", "drawn", "beams", "guided")
+        }
         for row, (generation, position) in enumerate(self._rows):
             plan = generation.plan
             if position + 1 < len(plan.prompt):
@@ -48,7 +50,9 @@ class Sampler:
             if generation.guide:
                 lists["guided"].append(row)
         self._drawn = [self._rows[row] for row in lists["drawn"]]
-        self._width = max((num_candidates(self._rows[r][0].plan) for r in lists["beams"]), default=0)
+        self._width = max(
+            (num_candidates(self._rows[r][0].plan) for r in lists["beams"]), default=0
+        )
         for name, values in lists.items():
             if values:
                 upload.put(name, values)

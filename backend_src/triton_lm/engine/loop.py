@@ -118,10 +118,12 @@ class Engine:
             count = min(most, each.plan.max_tokens - each.completion.count - 1)
             decoding = each.num_computed == each.next_logit == len(each.tokens) - 1
             free = not each.guide and each.plan not in self._searches
-            each.drafts = each.drafter.propose(each.tokens, count) if count > 0 and decoding and free else []
+            each.drafts = (
+                each.drafter.propose(each.tokens, count) if count > 0 and decoding and free else []
+            )
 
     def _advance(self, chunk: Chunk[Generation], rows: list[Result]) -> list[Event]:
-        """Take a chunk's results. The cache then counts only positions whose tokens proved right."""
+        """Take a chunk's results. The cache keeps only positions whose tokens proved right."""
         sequence = chunk.sequence
         plan, completion, known = sequence.plan, sequence.completion, len(sequence.tokens)
         drafts = sequence.drafts[: max(0, chunk.end - known)]
@@ -176,7 +178,7 @@ class Engine:
         return [Event(plan, index, output) for index, output in enumerate(best)]
 
     def _shrink(self, batch: Batch[Generation]) -> list[Event]:
-        """Retry a step that ran out of memory with half the tokens, until only one request is left."""
+        """Out of memory: retry with half the tokens, and fail only a step that cannot shrink."""
         scheduler = self.scheduler
         scheduler.undo(batch)
         self._calm_steps = 0

@@ -35,7 +35,6 @@ _NOT_APPLIED = {
     "min_length": 0,
     "min_new_tokens": 0,
     "typical_p": 1,
-    "forced_bos_token_id": None,
     "forced_eos_token_id": None,
     "begin_suppress_tokens": None,
     "sequence_bias": None,
@@ -108,7 +107,9 @@ def _warm_up(engine: Engine) -> None:
     """Take the first request's one-time costs: the tokenizer, the sampler and the allocator."""
     planner = engine.planner
     planner.vocabulary.join([planner.vocab_size - 1])
-    prompt = tuple(i % planner.vocab_size for i in range(4, 4 + max(1, min(24, planner.context - 3))))
+    prompt = tuple(
+        i % planner.vocab_size for i in range(4, 4 + max(1, min(24, planner.context - 3)))
+    )
     request = Request(
         input_ids=prompt,
         max_tokens=min(3, planner.context - len(prompt)),

@@ -39,7 +39,9 @@ def choose_runner(checkpoint: Checkpoint, eager: bool, rewrites: bool = True) ->
     # With several places, accelerate's hooks hold on to the modules that rewrites would replace.
     if rewrites and not eager and len(places) == 1 and "disk" not in places:
         try:
-            rewrite(loaded.model, torch.empty(0, dtype=loaded.precision.dtype, device=loaded.device))
+            rewrite(
+                loaded.model, torch.empty(0, dtype=loaded.precision.dtype, device=loaded.device)
+            )
             _require_match(runner, probe)
         except Exception as error:
             log.warning("loading again without fused modules: %s", first_line(error))
@@ -53,7 +55,9 @@ def choose_runner(checkpoint: Checkpoint, eager: bool, rewrites: bool = True) ->
 
 def _require_match(runner: Runner, probe: Probe) -> None:
     if (error := probe.error(runner)) > runner.loaded.precision.noise:
-        raise Unsupported(f"the logits differ from the stock model's by {error:.2g} of their spread")
+        raise Unsupported(
+            f"the logits differ from the stock model's by {error:.2g} of their spread"
+        )
 
 
 def _packed(loaded: Loaded, probe: Probe) -> PackedRunner | None:
@@ -102,5 +106,7 @@ def use_kernels(runner: PackedRunner, probe: Probe) -> None:
         cache.attends = [_kernel_for(layer) for layer in cache.layers]
         _require_match(runner, probe)
     except Exception as error:
-        log.warning("serving on the reference attention, as the kernel failed: %s", first_line(error))
+        log.warning(
+            "serving on the reference attention, as the kernel failed: %s", first_line(error)
+        )
         cache.attends = [reference for _ in cache.layers]

@@ -44,7 +44,9 @@ class FallbackRunner:
         logits = []
         for chunk in batch.chunks:
             sequence, start, wanted = chunk.sequence, chunk.start, len(chunk.logit_positions)
-            if self._continuation == "none" or start <= self._rope_limit < chunk.end and self._rope_limit:
+            if self._continuation == "none" or (
+                start <= self._rope_limit < chunk.end and self._rope_limit
+            ):
                 start, sequence.state = 0, None
             tokens = sequence.tokens[start : chunk.end]
             if start and self._continuation == "one":

@@ -24,21 +24,29 @@ def host_reads(forward: Forward) -> set[str]:
     found: set[str] = set()
 
     class Methods(TorchFunctionMode):
-        def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def __torch_function__(
+            self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
             if op in (Tensor.tolist, Tensor.numpy, Tensor.cpu):
                 found.add(op.__name__)
             return op(*args, **(kwargs or {}))
 
     class Operators(TorchDispatchMode):
-        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def __torch_dispatch__(
+            self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
             reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags}
             if op is torch.ops.aten.index.Tensor:  # only a mask gives it a shape from the data
-                reads = reads if any(i is not None and i.dtype == torch.bool for i in args[1]) else set()
+                reads = (
+                    reads
+                    if any(i is not None and i.dtype == torch.bool for i in args[1])
+                    else set()
+                )
             if reads or op.overloadpacket in (torch.ops.aten.item, torch.ops.aten.is_nonzero):
                 found.add(str(op))
             return op(*args, **(kwargs or {}))
 
-    with Methods(), Operators():
+    with Methods(), Operators():  # type: ignore[no-untyped-call]
         forward()
     return found
 
@@ -48,7 +56,10 @@ def _cuda_recorder(device: torch.device) -> Callable[[Forward], Forward]:
 
     def record(forward: Forward) -> Forward:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(device), torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+        with (
+            torch.cuda.device(device),
+            torch.cuda.graph(graph, pool, capture_error_mode="thread_local"),
+        ):
             result = forward()
 
         def replay() -> Tensor:
@@ -84,11 +95,13 @@ class Graphs:
 
             forward()  # compiles kernels, which cannot happen during a recording
             if not self._replays and (reads := host_reads(forward)):
-                raise RuntimeError(f"the model reads values on the host ({', '.join(sorted(reads))})")
+                raise RuntimeError(
+                    f"the model reads values on the host ({', '.join(sorted(reads))})"
+                )
             self._replays[bucket] = record(forward)
 
     def bucket_for(self, batch: Batch[Sequence]) -> int:
-        """The rows to pad the batch to, or 0 if no graph runs it. Graphs give every token's logits."""
+        """The rows to pad the batch to, or 0 for no graph. A graph gives every token's logits."""
         index = bisect_left(self.buckets, batch.num_tokens)
         if index == len(self.buckets) or any(c.start < c.sequence.next_logit for c in batch.chunks):
             return 0

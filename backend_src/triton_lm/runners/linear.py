@@ -35,12 +35,14 @@ def _dequantize(codes: Tensor, scales: Tensor) -> Tensor:
 
 
 class Int8Linear(nn.Module):
-    """Weights as int8 with a scale per 32 inputs. Activations are not quantized, so rows stay apart."""
+    """int8 weights with a scale per 32 inputs. Activations stay floats, so rows stay apart."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         inputs = weight.shape[1]
-        groups = pad(weight.float(), (0, -inputs % ops.INT8_GROUP)).unflatten(1, (-1, ops.INT8_GROUP))
+        groups = pad(weight.float(), (0, -inputs % ops.INT8_GROUP)).unflatten(
+            1, (-1, ops.INT8_GROUP)
+        )
         scales = (groups.abs().amax(2) / 127).to(weight.dtype)
         codes = (groups / scales[..., None]).nan_to_num(0).round().clamp(-127, 127)
         self.codes = nn.Buffer(codes.flatten(1)[:, :inputs].to(torch.int8))
@@ -56,7 +58,7 @@ class Int8Linear(nn.Module):
 
 
 def is_linear(module: Any) -> bool:
-    """By exact type: a subclass, such as a router or a bitsandbytes layer, computes something else."""
+    """By exact type: a subclass, such as a router or a bitsandbytes layer, does other work."""
     return type(module) in (nn.Linear, Conv1D, Int8Linear)
 
 

@@ -77,7 +77,9 @@ class Checkpoint:
         _require_whole(report)
         places = devices_of(model)
         if "disk" in places and not settings.offload_folder:
-            raise SetupError("the weights only just fit; raise --max-memory or add --offload-folder")
+            raise SetupError(
+                "the weights only just fit; raise --max-memory or add --offload-folder"
+            )
         if len(places) > 1 and precision.name == "int8-weights":
             raise SetupError("int8-weights needs one device; change --device-map or --precision")
         if "disk" in places or (gpus and "cpu" in places):
@@ -107,7 +109,9 @@ class Checkpoint:
         limits = (getattr(text, key, None) for key in _CONTEXT_KEYS)
         limit = next((each for each in limits if isinstance(each, int) and each > 0), 0)
         if limit and asked > limit:
-            raise SetupError(f"max_model_len is {asked} and the checkpoint's limit is {limit}; lower it")
+            raise SetupError(
+                f"max_model_len is {asked} and the checkpoint's limit is {limit}; lower it"
+            )
         return asked or limit or _DEFAULT_CONTEXT
 
     def _merge_adapter(self, model: Any) -> Any:

@@ -43,9 +43,11 @@ class PackedRunner:
         self.cache = PagedCache(num_pages)
         self.graphs: Graphs | None = None
         config._attn_implementation = IMPLEMENTATION
+        # Nothing is padded, and looking for padding reads the ids on the host.
+        self._model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
 
     def check_layers(self) -> None:
-        """After a forward: every layer came to us once, with the window that its mask would have."""
+        """After a forward: each layer came to us once, with the window that its mask would have."""
         if self.cache.calls != len(self._windows):
             layers = len(self._windows)
             raise Unsupported(f"its {layers} layers make {self.cache.calls} attention calls")

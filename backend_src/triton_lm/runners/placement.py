@@ -24,7 +24,11 @@ def gpus_for(settings: Settings) -> list[int]:
     device_map = parse_device_map(settings.device_map)
     if isinstance(device_map, str) and not settings.max_memory:
         return list(present)
-    named = parse_max_memory(settings.max_memory) if isinstance(device_map, str) else device_map.values()
+    named = (
+        parse_max_memory(settings.max_memory)
+        if isinstance(device_map, str)
+        else device_map.values()
+    )
     gpus = sorted({device for device in named if isinstance(device, int)})
     if gpus and gpus[-1] not in present:
         raise SetupError(
@@ -39,7 +43,8 @@ def weight_bytes(skeleton: Any, precision: Precision) -> int:
     linear = {id(m.weight) for m in skeleton.modules() if is_linear(m) and m is not head}
     return int(
         sum(
-            each.numel() * (precision.linear_bytes if id(each) in linear else precision.dtype.itemsize)
+            each.numel()
+            * (precision.linear_bytes if id(each) in linear else precision.dtype.itemsize)
             for each in skeleton.parameters()
         )
     )
@@ -90,7 +95,10 @@ def place(settings: Settings, precision: Precision, size: int) -> dict[str, Any]
 def devices_of(model: nn.Module) -> list[Device]:
     """Where the weights are. Offloaded parameters say "meta", so the map is asked first."""
     places = getattr(model, "hf_device_map", None) or {"": next(model.parameters()).device}
-    devices = (p if isinstance(p, int | str) else p.index if p.type == "cuda" else p.type for p in places.values())
+    devices = (
+        p if isinstance(p, int | str) else p.index if p.type == "cuda" else p.type
+        for p in places.values()
+    )
     return list(dict.fromkeys(devices))
 
 

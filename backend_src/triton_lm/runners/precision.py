@@ -29,7 +29,7 @@ class Precision:
 
     @property
     def noise(self) -> float:
-        """How far two right ways to compute the same logits may differ, as a share of their spread."""
+        """How far two right computations of the same logits may differ, over their spread."""
         if self.name == "int8" or self.dtype == torch.bfloat16:
             return 0.1
         return 1e-3 if self.dtype == torch.float32 else 0.03
@@ -53,7 +53,9 @@ def choose_precision(asked: str, config: Any, cuda: bool, cuda_bf16: bool) -> Pr
         if name == "bitsandbytes":
             name = "nf4" if stored.get("load_in_4bit") else "int8"
         if asked not in ("auto", name):
-            raise SetupError(f"the checkpoint is stored as {name}, not {asked}; use --precision auto")
+            raise SetupError(
+                f"the checkpoint is stored as {name}, not {asked}; use --precision auto"
+            )
         asked = name
     if asked == "bf16" and cuda and not cuda_bf16:
         raise SetupError("this GPU has no bf16; use --precision fp16 or fp32")

@@ -32,7 +32,9 @@ def prepare(choice: Choice, settings: Settings, budget: int) -> int:
         rows = min(budget, settings.max_sequences + MAX_SCORED)
         if isinstance(runner, PackedRunner):
             # torch keeps what the step needed at its peak, so that no longer counts as free.
-            runner.forward(largest_batch(budget, rows, runner.loaded.context), Upload(runner.loaded.device))
+            runner.forward(
+                largest_batch(budget, rows, runner.loaded.context), Upload(runner.loaded.device)
+            )
             free = {device: free_memory(device) for device in free}
         if runner.loaded.device in free:
             free[runner.loaded.device] -= rows * choice.vocab_size * 4 * _SAMPLER_COPIES
@@ -47,7 +49,7 @@ def prepare(choice: Choice, settings: Settings, budget: int) -> int:
 
 
 def largest_batch(budget: int, rows: int, context: int) -> Batch[Sequence]:
-    """`budget` tokens, `rows` of them with logits, at the end of full contexts that all use page 0."""
+    """`budget` tokens, `rows` of them with logits, that end full contexts held in page 0."""
     chunks = []
     while budget:
         count = min(budget, context)
@@ -77,7 +79,9 @@ def record_graphs(runner: PackedRunner, vocab_size: int, budget: int) -> None:
     sizes = CUDA_BUCKETS if loaded.device.type == "cuda" else CPU_BUCKETS
     buckets = [size for size in sizes if size <= budget]
     try:
-        graphs = Graphs(runner.run, loaded.device, buckets, cache.num_pages, pages_for(loaded.context))
+        graphs = Graphs(
+            runner.run, loaded.device, buckets, cache.num_pages, pages_for(loaded.context)
+        )
         generator = torch.Generator().manual_seed(0)
         for bucket in buckets:
             count = min(bucket, loaded.context, cache.num_pages * PAGE_SIZE)

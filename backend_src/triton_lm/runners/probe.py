@@ -12,7 +12,7 @@ from .loading import Loaded
 
 PAGES = 4
 # Where each step ends in each sequence: a prefill, a chunk across a page's edge, and decodes.
-_ENDS = ((14, 5), (19, 7), (20, 8), (21, 8))
+_ENDS = ((30, 5), (35, 7), (36, 8), (37, 8))
 
 
 class Runner(Protocol):
@@ -40,7 +40,9 @@ class Probe:
         self._ends = [[min(end, loaded.context) for end in ends] for ends in _ENDS]
         generator = torch.Generator().manual_seed(0)
         # Low ids are common tokens, and the lowest are often padding.
-        ids = [torch.randint(4, min(known, 2000), (n,), generator=generator) for n in self._ends[-1]]
+        ids = [
+            torch.randint(4, min(known, 2000), (n,), generator=generator) for n in self._ends[-1]
+        ]
         self._tokens = [each.tolist() for each in ids]
         self._expected = []
         for each in ids:
@@ -58,7 +60,7 @@ class Probe:
     def error(self, runner: Runner) -> float:
         sequences = [
             Sequence(tokens, next_logit=0, encoder_tokens=tokens, pages=pages)
-            for tokens, pages in zip(self._tokens, ([2, 0], [1]), strict=True)
+            for tokens, pages in zip(self._tokens, ([2, 0, 3], [1]), strict=True)
         ]
         got, expected = [], []
         for ends in self._ends:
@@ -69,5 +71,7 @@ class Probe:
                     expected.append(logits[sequence.num_computed : end])
                     sequence.num_computed = end
             if chunks:
-                got.append(runner.forward(Batch(tuple(chunks)), Upload(runner.loaded.device)).clone())
+                got.append(
+                    runner.forward(Batch(tuple(chunks)), Upload(runner.loaded.device)).clone()
+                )
         return relative_error(torch.cat(got), torch.cat(expected))

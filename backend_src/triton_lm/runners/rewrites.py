@@ -80,7 +80,9 @@ def _rms_norm(module: Any, like: Tensor, native: bool) -> Replacement | None:
         return lambda x: functional.rms_norm(x, weight.shape, weight, epsilon)
 
     weights = [stored.detach().clone()]
-    if like.dtype == torch.float32:  # Gemma stores weight - 1, and half precision would round the sum
+    if (
+        like.dtype == torch.float32
+    ):  # Gemma stores weight - 1, and half precision would round the sum
         weights.append(stored.detach() + 1)
     equals = (f for f in map(norm, weights) if _computes(module, f, len(stored), like))
     return next((Replacement(f, like, stored.nbytes) for f in equals), None)
@@ -125,7 +127,9 @@ def _patch_rotary(modeling: Any) -> None:
         expected = torch.cat(stock(q, k, cos, sin))
     except (TypeError, RuntimeError):
         return
-    if not torch.allclose(expected, torch.cat([ops.rotate(x, cos, sin) for x in (q, k)]), atol=1e-5):
+    if not torch.allclose(
+        expected, torch.cat([ops.rotate(x, cos, sin) for x in (q, k)]), atol=1e-5
+    ):
         return
 
     def rotary(*args: Any, **kwargs: Any) -> Any:

@@ -37,7 +37,9 @@ class _TritonLog(logging.Handler):
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         handler = _TritonLog()
-        handler.setFormatter(logging.Formatter(f"{args['model_name'].replace('%', '%%')}: %(message)s"))
+        handler.setFormatter(
+            logging.Formatter(f"{args['model_name'].replace('%', '%%')}: %(message)s")
+        )
         log.handlers, log.propagate = [handler], False
         log.setLevel(logging.INFO)
         try:
@@ -68,7 +70,9 @@ class TritonPythonModel:
     def _start(self, args: dict[str, str], resources: ExitStack) -> None:
         _check_numpy()
         config = json.loads(args["model_config"])
-        stamp = Stamp.from_parameters({k: v["string_value"] for k, v in config["parameters"].items()})
+        stamp = Stamp.from_parameters(
+            {k: v["string_value"] for k, v in config["parameters"].items()}
+        )
         if stamp.contract not in CONTRACTS:
             raise SetupError(f"unknown contract; {suggest(stamp.contract, CONTRACTS)}")
         stats = Stats()

@@ -1,8 +1,16 @@
-"""A Source that passes requests to the model that holds the engine, through BLS."""
+"""A Source that passes requests to the model that holds the engine, through BLS.
+
+Decoupled BLS in Triton 2.51 deadlocks under load in two ways, both between the GIL and its locks:
+- when an iterator gets a response while its reader is waking up for the one before. So no call
+  here has more than one response after its first, and a stream's chunks are pulled one by one;
+- when Triton's cleanup thread drops the last reference to an iterator. So we keep ours a while.
+"""
 
 import logging
 import secrets
 import threading
+import time
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,6 +25,7 @@ from .source import Cancel, Emit
 
 log = logging.getLogger("triton_lm")
 
+_KEEP_SECONDS = 10
 _MAX_THREADS = 8192  # each call in flight blocks one; the engine's queue is the real limit
 
 
@@ -25,32 +34,37 @@ class Forwarder:
 
     def __init__(self, engine: str) -> None:
         self._engine = engine
+        self._spent: deque[tuple[float, object]] = deque()  # finished iterators, oldest first
+        self._lock = threading.Lock()
+        threading.stack_size(1 << 20)  # `serve` raises the default a great deal
         self._threads = ThreadPoolExecutor(_MAX_THREADS)
 
     def submit(self, requests: list[Request], emit: Emit) -> Cancel:
-        ticket, answered = secrets.token_hex(16), threading.Event()
-        payload = relay.pack_call(ticket, requests)
+        ticket, started = secrets.token_hex(16), threading.Event()
+        whole, name = relay.pack_call(ticket, requests), relay.pack_call(ticket, [])
 
         def generate() -> None:
             ending: Update | RequestError = self._unavailable("it stopped answering")
             try:
-                for reply in self._call(relay.GENERATE, payload):
-                    answered.set()
-                    if isinstance(reply, Update) and not reply.final:
-                        emit(reply)
-                    elif reply is not None:
-                        ending = reply
-            except pb_utils.TritonModelException as error:
-                ending = self._unavailable(str(error))
+                replies = self._call(relay.START, whole)
+                first = next(replies)
+                started.set()
+                while first is None and requests[0].stream:
+                    # A draining server refuses pulls. The ending then brings the rest.
+                    *_, chunk = self._call(relay.PULL, name)
+                    if not isinstance(chunk, Update) or chunk.final:
+                        break
+                    emit(chunk)
+                ending = [first, *replies][-1] or ending
             except Exception as error:
                 log.error("forwarding failed: %s", describe_crash(error))
             finally:
-                answered.set()
+                started.set()
                 emit(ending)
 
         def cancel() -> None:
-            answered.wait()  # or the cancellation could overtake the request
-            list(self._call(relay.CANCEL, relay.pack_call(ticket, [])))
+            started.wait()  # or the cancellation could overtake the request
+            list(self._call(relay.CANCEL, name))
 
         def start_cancel() -> None:
             self._threads.submit(cancel)
@@ -71,11 +85,20 @@ class Forwarder:
             requested_output_names=["text_output"],
             parameters={relay.PARAMETER: verb},
         )
-        for response in request.exec(decoupled=True):
+        try:
+            responses = request.exec(decoupled=True)
+        except pb_utils.TritonModelException as error:
+            yield self._unavailable(str(error))
+            return
+        for response in responses:
             if response.has_error():
                 yield self._unavailable(response.error().message())
             for tensor in response.output_tensors():
                 yield relay.unpack_reply(tensor.as_numpy().item())
+        with self._lock:
+            self._spent.append((time.monotonic(), responses))
+            while self._spent[0][0] < time.monotonic() - _KEEP_SECONDS:
+                self._spent.popleft()
 
     def _unavailable(self, cause: str) -> RequestError:
         problem = f"the model {self._engine!r}, which holds the engine, is not loaded or not ready"

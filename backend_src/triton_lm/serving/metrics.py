@@ -38,7 +38,9 @@ class Metrics:
         labels, kinds = {"model": model, "version": version}, pb_utils.MetricFamily
 
         def family(name: str, description: str, kind: Any) -> Any:
-            self._families.append(kinds(name=f"triton_lm_{name}", description=description, kind=kind))
+            self._families.append(
+                kinds(name=f"triton_lm_{name}", description=description, kind=kind)
+            )
             return self._families[-1]
 
         for name, text in HISTOGRAMS.items():

@@ -18,7 +18,6 @@ import triton_python_backend_utils as pb_utils
 from ..contracts.base import Arrays
 from ..contracts.relay import Reply
 from ..errors import RequestError, describe_crash
-from ..output import Update
 from .source import Cancel
 from .stats import Stats, outcome_of
 
@@ -37,6 +36,7 @@ class Call:
     cancel: Cancel | None = None
     name: str = ""  # by which another request may cancel it
     counted: bool = True
+    one_chunk: bool = False  # ends with its first Update, final or not
     closed: bool = False
 
 
@@ -96,11 +96,15 @@ class Responder:
             reply = RequestError("", "the response could not be encoded", "INTERNAL")
             response = _response(reply)
         flags = 0
-        if isinstance(reply, RequestError) or (isinstance(reply, Update) and reply.final):
+        if isinstance(reply, RequestError) or (
+            reply is not None and (reply.final or call.one_chunk)
+        ):
             call.closed, flags = True, pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
             self._open.discard(call)
             if call.counted:
-                self._stats.count(outcome_of(reply) if isinstance(reply, RequestError) else "success")
+                self._stats.count(
+                    outcome_of(reply) if isinstance(reply, RequestError) else "success"
+                )
         sender = call.sender
         if call.closed:
             call.sender = call.cancel = None  # the job refers back to this call

@@ -24,7 +24,9 @@ log = logging.getLogger("triton_lm")
 class Job:
     """One call's rows, and what they have produced since its last update."""
 
-    def __init__(self, plans: list[Plan], emit: Emit, arrival: float, default_timeout: float) -> None:
+    def __init__(
+        self, plans: list[Plan], emit: Emit, arrival: float, default_timeout: float
+    ) -> None:
         self.emit, self.arrival = emit, arrival
         requests = [plan.request for plan in plans]
         self.rows = {p: [p.blank() for _ in range(p.request.num_outputs)] for p in plans}

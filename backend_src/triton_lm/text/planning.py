@@ -62,15 +62,19 @@ class Planner:
         self._generation = {name: value for name, value in generation.items() if value is not None}
         self._encoder_decoder = encoder_decoder
         max_bytes = min(MAX_PROMPT_BYTES, max(64 << 10, PROMPT_BYTES_PER_TOKEN * context))
-        self._prompts = PromptEncoder(tokenizer, max_bytes)
+        self.prompts = PromptEncoder(tokenizer, max_bytes)
         self._bos = self._generation.get("bos_token_id", tokenizer.bos_token_id)
+        # BART and its kin also fix the token after the start.
+        start = self._generation.get("decoder_start_token_id", self._bos)
+        forced = self._generation.get("forced_bos_token_id")
+        self.decoder_start = [start] if forced is None else [start, forced]
         eos = self._generation.get("eos_token_id", tokenizer.eos_token_id)
         listed = eos if isinstance(eos, list) else [eos]
         self.eos_ids = [token for token in listed if token is not None and 0 <= token < vocab_size]
 
     def plan(self, request: Request) -> Plan:
-        text = self._prompts.render(request)
-        ids = list(request.input_ids or ()) if text is None else self._prompts.encode(request, text)
+        text = self.prompts.render(request)
+        ids = list(request.input_ids or ()) if text is None else self.prompts.encode(request, text)
         if not ids:
             if self._bos is None:
                 problem = "is empty, and this checkpoint has no BOS token to start from"
@@ -85,13 +89,12 @@ class Planner:
         if score_prompt and self._encoder_decoder:
             name = "return_prompt_log_probs" if max_tokens else "max_tokens"
             raise RequestError(name, "an encoder-decoder gives no probabilities for its prompt")
-        start = self._generation.get("decoder_start_token_id", self._bos)
         penalty = request.repetition_penalty
         if penalty is None:
             penalty = self._generation.get("repetition_penalty")
         return Plan(
             request=request,
-            prompt=[start] if self._encoder_decoder else ids,
+            prompt=self.decoder_start if self._encoder_decoder else ids,
             encoder_prompt=ids if self._encoder_decoder else [],
             echo="" if request.exclude_input_in_output else text or "",
             max_tokens=max_tokens,
@@ -111,8 +114,8 @@ class Planner:
             raise RequestError(name, problem)
 
     def _max_tokens(self, request: Request, num_prompt: int) -> int:
-        # An encoder's prompt has a context of its own, and the decoder starts with one token.
-        room = self.context - (1 if self._encoder_decoder else num_prompt)
+        # An encoder's prompt has a context of its own.
+        room = self.context - (len(self.decoder_start) if self._encoder_decoder else num_prompt)
         wanted = request.max_tokens
         if wanted is None:
             wanted = max(1, min(DEFAULT_MAX_TOKENS, room), request.min_tokens)
@@ -168,7 +171,7 @@ class Planner:
         phrases: list[Any] = [*request.bad_sequences]
         for word in request.bad_words:  # a word has other tokens after a space
             spellings = {word, " " + word} if word == word.lstrip() else {word}
-            phrases += map(self._prompts.plain, spellings)
+            phrases += map(self.prompts.plain, spellings)
         name = "bad_sequences" if request.bad_sequences else "bad_words"
         self._check_ids(name, (token for phrase in phrases for token in phrase))
         phrases += self._generation.get("bad_words_ids", [])

@@ -24,10 +24,14 @@ def tritonserver(scratch: Path) -> tuple[list[str], dict[str, str]]:
     library, version = platform.libc_ver()
     if sys.platform != "linux" or library != "glibc" or [*map(int, version.split("."))] < [2, 35]:
         have = f"{platform.system()} {library} {version}".strip()
-        raise SetupError(f"NVIDIA's Triton wheel needs Linux with glibc 2.35, not {have}; {_ELSEWHERE}")
+        raise SetupError(
+            f"NVIDIA's Triton wheel needs Linux with glibc 2.35, not {have}; {_ELSEWHERE}"
+        )
     spec = importlib.util.find_spec("pytriton")
     if spec is None or spec.origin is None:
-        raise SetupError(f"found no tritonserver; install triton-lm's extra [server], or {_ELSEWHERE}")
+        raise SetupError(
+            f"found no tritonserver; install triton-lm's extra [server], or {_ELSEWHERE}"
+        )
     root = Path(spec.origin).parent / "tritonserver"
     python = sysconfig.get_python_version()
     stub = root / "python_backend_stubs" / python / "triton_python_backend_stub"

@@ -20,7 +20,9 @@ _STAMP_FLAGS = ["name", "clients", "no_streaming", "bundle", "verify"]
 
 def _add_stamp_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("stamping")
-    group.add_argument("--name", help="the model's name (default: the checkpoint's last part in lower case)")
+    group.add_argument(
+        "--name", help="the model's name (default: the checkpoint's last part in lower case)"
+    )
     group.add_argument(
         "--clients",
         metavar="A,B",
@@ -34,10 +36,16 @@ def _add_stamp_flags(parser: argparse.ArgumentParser) -> None:
         group.add_argument(flag, action="store_true", default=None, help=text)
     group = parser.add_argument_group("settings, each a parameter in config.pbtxt")
     for setting in _SETTINGS:
-        flag, default, text = f"--{setting.name.replace('_', '-')}", setting.default, setting.metadata["help"]
+        flag, default, text = (
+            f"--{setting.name.replace('_', '-')}",
+            setting.default,
+            setting.metadata["help"],
+        )
         if isinstance(default, bool):
             action = argparse.BooleanOptionalAction if default else "store_true"
-            group.add_argument(flag, action=action, default=None, help=text + " (default: on)" * default)
+            group.add_argument(
+                flag, action=action, default=None, help=text + " (default: on)" * default
+            )
         else:
             number = isinstance(default, int)
             text += f" (default: {default})" if default else ""
@@ -46,38 +54,78 @@ def _add_stamp_flags(parser: argparse.ArgumentParser) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="triton-lm", description="Serve Hugging Face language models on Triton Inference Server."
+        prog="triton-lm",
+        description="Serve Hugging Face language models on Triton Inference Server.",
     )
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, text: str, epilog: str | None = None) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=text, description=text, epilog=epilog, allow_abbrev=False)
+        return commands.add_parser(
+            name, help=text, description=text, epilog=epilog, allow_abbrev=False
+        )
 
     sub = command("build", "Stamp model directories for checkpoints.")
     sub.add_argument("checkpoints", nargs="+", metavar="CHECKPOINT", help="a hub id or a folder")
-    sub.add_argument("--output", type=Path, default="model_repository", metavar="DIR", help="the repository to stamp into (default: %(default)s)")
+    sub.add_argument(
+        "--output",
+        type=Path,
+        default="model_repository",
+        metavar="DIR",
+        help="the repository to stamp into (default: %(default)s)",
+    )
     _add_stamp_flags(sub)
 
-    sub = command("serve", "Run Triton on checkpoints or on a stamped repository.", "Arguments after -- go to tritonserver.")
+    sub = command(
+        "serve",
+        "Run Triton on checkpoints or on a stamped repository.",
+        "Arguments after -- go to tritonserver.",
+    )
     sub.add_argument("checkpoints", nargs="*", metavar="CHECKPOINT", help="a hub id or a folder")
-    sub.add_argument("--model-repository", type=Path, metavar="DIR", help="serve what is stamped here")
-    sub.add_argument("--host", default=Address.host, help="the address to listen on (default: %(default)s)")
+    sub.add_argument(
+        "--model-repository", type=Path, metavar="DIR", help="serve what is stamped here"
+    )
+    sub.add_argument(
+        "--host", default=Address.host, help="the address to listen on (default: %(default)s)"
+    )
     for service in ("http", "grpc", "metrics"):
         port = getattr(Address, f"{service}_port")
-        sub.add_argument(f"--{service}-port", type=_port, default=port, metavar="N", help="(default: %(default)s)")
-    sub.add_argument("--openai-port", type=_port, metavar="N", help="also run the OpenAI gateway, here")
+        sub.add_argument(
+            f"--{service}-port",
+            type=_port,
+            default=port,
+            metavar="N",
+            help="(default: %(default)s)",
+        )
+    sub.add_argument(
+        "--openai-port", type=_port, metavar="N", help="also run the OpenAI gateway, here"
+    )
     _add_stamp_flags(sub)
 
     sub = command("verify", "Compare a stamped model with plain transformers at full precision.")
-    sub.add_argument("model_dir", type=Path, metavar="MODEL_DIR", help="such as model_repository/gpt2")
+    sub.add_argument(
+        "model_dir", type=Path, metavar="MODEL_DIR", help="such as model_repository/gpt2"
+    )
 
-    sub = command("gateway", "Run an OpenAI-compatible endpoint in front of Triton.", "Set TRITON_LM_API_KEY to require that key from clients.")
-    sub.add_argument("--triton", default="127.0.0.1:8001", metavar="HOST:PORT", help="Triton's gRPC address (default: %(default)s)")
-    sub.add_argument("--host", default=Address.host, help="the address to listen on (default: %(default)s)")
+    sub = command(
+        "gateway",
+        "Run an OpenAI-compatible endpoint in front of Triton.",
+        "Set TRITON_LM_API_KEY to require that key from clients.",
+    )
+    sub.add_argument(
+        "--triton",
+        default="127.0.0.1:8001",
+        metavar="HOST:PORT",
+        help="Triton's gRPC address (default: %(default)s)",
+    )
+    sub.add_argument(
+        "--host", default=Address.host, help="the address to listen on (default: %(default)s)"
+    )
     sub.add_argument("--port", type=_port, default=8080, metavar="N", help="(default: %(default)s)")
 
     sub = command("health", "Exit with 0 only if a server and all its engines can serve.")
-    sub.add_argument("--url", default=Address().url, help="Triton's HTTP address (default: %(default)s)")
+    sub.add_argument(
+        "--url", default=Address().url, help="Triton's HTTP address (default: %(default)s)"
+    )
     return parser
 
 
@@ -101,7 +149,10 @@ def _build(args: argparse.Namespace, output: Path) -> list[stamping.Model]:
                 raise SetupError(f"--{flag} fits one checkpoint; stamp them one at a time")
     settings = Settings(**given)
     engines = [
-        (stamping.default_name(each) if args.name is None else args.name, resolve(replace(settings, checkpoint=each)))
+        (
+            stamping.default_name(each) if args.name is None else args.name,
+            resolve(replace(settings, checkpoint=each)),
+        )
         for each in args.checkpoints
     ]
     clients = [family.strip() for family in args.clients.split(",")] if args.clients else []
@@ -120,7 +171,9 @@ def _serve(args: argparse.Namespace, extra: list[str]) -> None:
     if args.model_repository:
         for name in (*_STAMP_FLAGS, *(setting.name for setting in _SETTINGS)):
             if getattr(args, name) is not None:
-                raise SetupError(f"--{name.replace('_', '-')} cannot change a stamped repository; stamp it again")
+                raise SetupError(
+                    f"--{name.replace('_', '-')} cannot change a stamped repository; stamp it again"
+                )
         serve(args.model_repository, address, extra, args.openai_port)
         return
     with TemporaryDirectory(prefix="triton-lm-") as repository:
@@ -143,7 +196,9 @@ def _run(args: argparse.Namespace, extra: list[str]) -> None:
             require_free(args.host, {"--port": args.port})
             in_foreground(args.triton, args.host, args.port)
         case "health":
-            print(f"healthy: {', '.join(health.check_engines(args.url.rstrip('/'))) or 'no engines'}")
+            print(
+                f"healthy: {', '.join(health.check_engines(args.url.rstrip('/'))) or 'no engines'}"
+            )
 
 
 def main(argv: list[str] | None = None) -> int:

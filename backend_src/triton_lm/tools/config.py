@@ -20,17 +20,17 @@ _NOTES = {
 
 
 def _quoted(value: str) -> str:
-    return f'"{text_encoding.CEscape(value, as_utf8=True)}"'
+    return f'"{text_encoding.CEscape(value, as_utf8=True)}"'  # type: ignore[arg-type]
 
 
 def write_config(stamp: Stamp, decoupled: bool) -> str:
     contract = CONTRACTS[stamp.contract]
     lines = [
-        "# Stamped by triton-lm, which replaces this directory when it stamps the same name again.",
+        "# Stamped by triton-lm. Stamping the same name again replaces this directory.",
         "# The model's name is the directory's. After editing a parameter, reload the model.",
         'backend: "python"',
         "",
-        "# Rows in one request. The engine batches across requests itself: add no dynamic batching.",
+        "# Rows in one request. The engine batches requests itself: add no dynamic batching.",
         f"max_batch_size: {MAX_ROWS if contract.batched else 0}",
         "",
         "# A decoupled model can stream, and Triton refuses /infer and unary gRPC for it.",
@@ -49,7 +49,9 @@ def write_config(stamp: Stamp, decoupled: bool) -> str:
         ("output", contract.outputs, ""),
     ):
         for name, dtype, dims in tensors:
-            lines.append(f'{kind} {{ name: "{name}" data_type: TYPE_{dtype} dims: {[*dims]}{extra} }}')
+            lines.append(
+                f'{kind} {{ name: "{name}" data_type: TYPE_{dtype} dims: {[*dims]}{extra} }}'
+            )
         lines.append("")
     return "\n".join(lines)
 

@@ -19,7 +19,9 @@ def call(url: str, body: Any = None, timeout: float = 10) -> Any:
         with _DIRECT.open(url, data, timeout) as response:
             return json.loads(response.read() or "null")
     except urllib.error.HTTPError as error:
-        raise SetupError(f"{url} answered {error.code}: {error.read().decode(errors='replace')}") from None
+        raise SetupError(
+            f"{url} answered {error.code}: {error.read().decode(errors='replace')}"
+        ) from None
     except (OSError, ValueError, HTTPException) as error:
         raise SetupError(f"{url} did not answer: {error}") from None
 
@@ -45,5 +47,8 @@ def check_engines(url: str) -> list[str]:
     call(f"{url}/v2/health/ready")
     names = engines(url)
     for name in names:
-        call(f"{url}/v2/models/{quote(name)}/generate", {relay.PARAMETER: relay.HEALTH, "text_input": ""})
+        call(
+            f"{url}/v2/models/{quote(name)}/generate",
+            {relay.PARAMETER: relay.HEALTH, "text_input": ""},
+        )
     return names

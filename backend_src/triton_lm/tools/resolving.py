@@ -32,7 +32,9 @@ def resolve(settings: Settings) -> Settings:
         if settings.adapter_revision:
             raise SetupError("--adapter-revision needs --adapter")
         return settings
-    adapter, revision, config = _pin(settings.adapter, settings.adapter_revision, "adapter_config.json")
+    adapter, revision, config = _pin(
+        settings.adapter, settings.adapter_revision, "adapter_config.json"
+    )
     if config.get("peft_type") != "LORA":
         raise SetupError(f"{settings.adapter!r} is not a LoRA; only those can be merged")
     return replace(settings, adapter=adapter, adapter_revision=revision)

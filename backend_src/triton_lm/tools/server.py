@@ -3,15 +3,17 @@
 import ctypes
 import os
 import re
+import resource
 import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import IO
@@ -24,8 +26,15 @@ from .binaries import tritonserver
 from .health import is_ready
 
 _DRAIN_SECONDS = 30  # Triton's own default for requests in flight
+_STACK_BYTES = 256 << 20
 # From the most telling line to the least.
-_CAUSES = (r"cannot load: (.*?)\"?$", r"(failed to load '.*?)\"?$", r"^E\d.*?\] (.*)", r"(.+)")
+_CAUSES = (
+    r"cannot load: (.*?)\"?$",
+    r"(failed to load '.*?)\"?$",
+    r"^(Signal .*)",
+    r"^E\d.*?\] (.*)",
+    r"(.+)",
+)
 
 
 @dataclass(frozen=True)
@@ -54,7 +63,9 @@ def require_free(host: str, ports: dict[str, int]) -> None:
                 held.enter_context(socket.create_server((host, port), family=family))
             except (OSError, OverflowError) as error:
                 reason = str(error).split(" (while")[0]
-                raise SetupError(f"cannot listen on {host} port {port} ({reason}); change {flag} or --host") from None
+                raise SetupError(
+                    f"cannot listen on {host} port {port} ({reason}); change {flag} or --host"
+                ) from None
 
 
 class Server:
@@ -77,7 +88,7 @@ class Server:
             raise SetupError(f"tritonserver exited with status {status}: {cause}")
 
     def dead_models(self) -> set[int]:
-        """Stubs that have died. Triton reaps one that it unloads, and does not notice the others."""
+        """Stubs that have died. Triton reaps those that it unloads, and misses the others."""
         dead = set()
         with suppress(psutil.Error):
             for child in psutil.Process(self.process.pid).children():
@@ -112,14 +123,20 @@ def run_server(
 ) -> Iterator[Server]:
     """A server that is ready. It drains on the way out, unless it is left by an error."""
     # The stub cannot import from a path that is not ASCII.
-    with TemporaryDirectory(prefix="triton-lm-") as scratch, ascii_alias(repository.absolute()) as path:
+    with (
+        TemporaryDirectory(prefix="triton-lm-") as scratch,
+        ascii_alias(repository.absolute()) as path,
+    ):
         command, environment = tritonserver(Path(scratch))
         command.append(f"--model-repository={path}")
+        regions = f"{Path(scratch).name}-shm"  # named, so that a crash does not leak them
+        command.append(f"--backend-config=python,shm-region-prefix-name={regions}")
         for service in ("http", "grpc", "metrics"):
-            host = f"[{address.host}]" if service == "grpc" and ":" in address.host else address.host
+            host = (
+                f"[{address.host}]" if service == "grpc" and ":" in address.host else address.host
+            )
             command.append(f"--{service}-address={host}")
             command.append(f"--{service}-port={getattr(address, f'{service}_port')}")
-        prctl = ctypes.CDLL(None).prctl
         process = subprocess.Popen(
             command + extra,
             env=environment,
@@ -129,7 +146,7 @@ def run_server(
             encoding="utf-8",
             errors="replace",
             start_new_session=True,  # its own group, which Ctrl-C misses and `stop` kills whole
-            preexec_fn=lambda: prctl(1, int(signal.SIGTERM)),  # PR_SET_PDEATHSIG: if we are killed
+            preexec_fn=partial(_prepare_child, ctypes.CDLL(None).prctl),
         )
         server, drain = Server(process, address, log), 0
         try:
@@ -138,6 +155,17 @@ def run_server(
             drain = _drain_seconds(extra) + 10
         finally:
             server.stop(drain)
+            for region in Path("/dev/shm").glob(f"{regions}*"):
+                region.unlink(missing_ok=True)
+
+
+def _prepare_child(prctl: Callable[[int, int], int]) -> None:
+    prctl(1, int(signal.SIGTERM))  # PR_SET_PDEATHSIG: stop if this process is killed
+    # Triton 2.51 copies a form-encoded body, which is what `curl -d` declares, twice onto a
+    # thread's stack, and crashes if it does not fit. Stack that is never touched costs nothing.
+    hard = resource.getrlimit(resource.RLIMIT_STACK)[1]
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES, hard))
 
 
 def _drain_seconds(extra: list[str]) -> int:

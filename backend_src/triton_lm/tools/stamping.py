@@ -31,10 +31,14 @@ def default_name(checkpoint: str) -> str:
     return re.sub(r"[^a-z0-9._-]+", "-", last).strip("-._")
 
 
-def plan_models(engines: list[tuple[str, Settings]], clients: list[str], streaming: bool) -> list[Model]:
+def plan_models(
+    engines: list[tuple[str, Settings]], clients: list[str], streaming: bool
+) -> list[Model]:
     """The directories for these named checkpoints."""
     if clients and (len(engines) > 1 or not streaming):
-        raise SetupError("--clients forwards to one streaming model; give one checkpoint, without --no-streaming")
+        raise SetupError(
+            "--clients forwards to one streaming model; give one checkpoint, without --no-streaming"
+        )
     planned: list[tuple[str, Model]] = []  # with who wants each
     for name, settings in engines:
         if not _NAME.fullmatch(name):
@@ -72,7 +76,9 @@ def stamp(
     for model in models:
         target = output / model.name
         if os.path.lexists(target) and stamped_parameters(target) is None:
-            raise SetupError(f"{str(target)!r} was not stamped by triton-lm; move it, or use --name")
+            raise SetupError(
+                f"{str(target)!r} was not stamped by triton-lm; move it, or use --name"
+            )
     names = [model.name for model in models]
     # A model stamped again with --no-streaming leaves no use for its old forwarding model.
     stale = [
@@ -112,7 +118,7 @@ def _write(model: Model, folder: Path, bundle: bool) -> None:
     unneeded = shutil.ignore_patterns("__pycache__", "tools", "gateway")
     shutil.copytree(_PACKAGE, version / "triton_lm", ignore=unneeded, copy_function=shutil.copyfile)
     shutil.copyfile(_PACKAGE / "tools/model.py.template", version / "model.py")
-    # Python caches model.py before running it. A file in the way of that keeps the folder unchanged.
+    # Python caches model.py before running it. A file in its way keeps the folder unchanged.
     (version / "__pycache__").touch()
     stamp, settings = model.stamp, model.stamp.source
     if bundle and isinstance(settings, Settings):
@@ -135,7 +141,10 @@ def _swap(names: list[str], scratch: Path, output: Path) -> None:
     (scratch / "old").mkdir()
     with ExitStack() as undo:
         for name in names:
-            moves = ((output / name, scratch / "old" / name), (scratch / "new" / name, output / name))
+            moves = (
+                (output / name, scratch / "old" / name),
+                (scratch / "new" / name, output / name),
+            )
             for source, target in moves:
                 if source.exists():
                     source.rename(target)

@@ -1,0 +1,48 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+OPENAI_PORT ?= 8080
+# More arguments for the target's command, as in ARGS="--precision int8".
+ARGS ?=
+# NVIDIA's Triton wheel needs Python 3.12 or older, and the pinned versions 3.11 or newer.
+FITS := 'import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 12))'
+PYTHON ?= $(shell for p in python3 python3.12 python3.11; do $$p -c $(FITS) 2>/dev/null && echo $$p && break; done)
+BIN ?= .venv/bin
+
+# The shell gets the checkpoint as a variable, so that quotes and spaces in it stay text.
+override MODEL := $(value MODEL)
+export MODEL
+
+.PHONY: serve install test lint bench soak gpu-check
+
+serve: install
+	@exec $(BIN)/triton-lm serve "$$MODEL" --openai-port $(OPENAI_PORT) $(ARGS)
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	@test -n "$(PYTHON)" || { echo "make needs Python 3.11 or 3.12; name one with PYTHON=" >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --constraint constraints.txt --editable ".[server,openai,test]"
+	touch $@
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/hadolint Dockerfile
+
+bench: install
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]"
+	$(BIN)/python -m benchmarks.run $(ARGS)
+
+soak: install
+	$(BIN)/python -m tests.soak $(ARGS)
+
+# Installs nothing, so that it runs offline: in .venv if there is one, else in the active Python.
+CHECK := PYTHONPATH=backend_src HF_HUB_OFFLINE=1 $(firstword $(wildcard $(BIN)/python) python3)
+gpu-check:
+	$(CHECK) -m pytest -q tests/unit/test_cuda_kernel.py tests/engine/test_loop.py -k "not compiles"
+	$(CHECK) -m benchmarks.gpu $(ARGS)

@@ -1,0 +1,133 @@
+"""OpenAI request bodies as our requests."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from ..contracts.base import build, require_neutral
+from ..errors import RequestError, brief, suggest
+from ..request import MAX_ROWS, MAX_TOP, Request
+from ..rules import flag, integer, json_object
+
+_SAME = {  # OpenAI's names, and ours for what it lacks
+    *("max_tokens", "temperature", "top_p", "seed", "presence_penalty", "frequency_penalty"),
+    *("logit_bias", "stream", "top_k", "min_p", "repetition_penalty", "min_tokens", "ignore_eos"),
+    *(
+        "stop_token_ids",
+        "bad_words",
+        "beam_width",
+        "length_penalty",
+        "cache_salt",
+        "timeout_seconds",
+    ),
+}
+_ALIASES = {
+    "stop": "stop_words",
+    "n": "num_return_sequences",
+    "max_completion_tokens": "max_tokens",
+    "top_logprobs": "num_top_log_probs",
+}
+_LACKING = {  # with the value that asks for nothing
+    "tools": [],
+    "functions": [],
+    "tool_choice": "none",
+    "function_call": "none",
+    "modalities": ["text"],
+    "store": False,
+    **dict.fromkeys(["audio", "prediction", "reasoning_effort", "verbosity", "web_search_options"]),
+}
+# Labels for OpenAI's own bookkeeping, which ask nothing of a model.
+_LABELS = (
+    "user",
+    "metadata",
+    "safety_identifier",
+    "prompt_cache_key",
+    "service_tier",
+    "parallel_tool_calls",
+)
+_OWN = {
+    False: {"prompt", "suffix", "echo"},
+    True: {"messages", "top_logprobs", "max_completion_tokens"},
+}
+_COMMON = {"model", "stop", "n", "logprobs", "best_of", "stream_options", "response_format"}
+_NAMES = {
+    "text_input": "prompt",
+    "input_ids": "prompt",
+    "return_prompt_log_probs": "echo",
+    "guided_decoding_guide": "response_format",
+    "guided_decoding_guide_type": "response_format",
+}
+
+
+@dataclass(frozen=True)
+class Ask:
+    requests: list[Request]
+    names: dict[str, str]  # Request field -> the body's key
+    chat: bool
+    include_usage: bool
+
+
+def translate(body: dict[str, Any], chat: bool) -> Ask:
+    values = {name: value for name, value in body.items() if value is not None}
+    require_neutral(values, _LACKING)
+    for name in ("model", *_LABELS):
+        values.pop(name, None)
+    known = _SAME | _COMMON | _OWN[chat]
+    for name in values.keys() - known:
+        raise RequestError(name[:64], f"is not a parameter of this route; {suggest(name, known)}")
+    require_neutral(values, {"best_of": values.setdefault("n", 1)})
+    if isinstance(values.get("stop"), str):
+        values["stop"] = [values["stop"]]
+    if type(values.get("seed")) is int and -(2**63) <= values["seed"] < 0:
+        values["seed"] += 2**64  # OpenAI's seeds are signed
+    options = dict(json_object("stream_options", values.pop("stream_options", {})))
+    usage = flag("stream_options.include_usage", options.pop("include_usage", None) or False)
+    require_neutral(options, dict.fromkeys(options, False))
+    values |= _guide(
+        json_object("response_format", values.pop("response_format", {"type": "text"}))
+    )
+    rows = _chat_rows(values) if chat else _completion_rows(values)
+    try:
+        requests, names = build(rows, _ALIASES)
+    except RequestError as error:
+        raise error.renamed(_NAMES) from None
+    return Ask(requests, names | _NAMES, chat, usage)
+
+
+def _guide(form: dict[str, Any]) -> dict[str, str]:
+    match form:
+        case {"type": "text"}:
+            return {}
+        case {"type": "json_object"}:
+            return {"guided_decoding_guide_type": "json"}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return {
+                "guided_decoding_guide_type": "json_schema",
+                "guided_decoding_guide": json.dumps(schema),
+            }
+    problem = f"must be of type text, json_object, or json_schema with a schema, got {brief(form)}"
+    raise RequestError("response_format", problem)
+
+
+def _chat_rows(values: dict[str, Any]) -> list[dict[str, Any]]:
+    if "messages" not in values:
+        raise RequestError("messages", "is required")
+    scored = flag("logprobs", values.pop("logprobs", False))
+    if values.get("top_logprobs") and not scored:
+        raise RequestError("top_logprobs", "needs logprobs to be true")
+    return [values | {"describe_tokens": scored}]
+
+
+def _completion_rows(values: dict[str, Any]) -> list[dict[str, Any]]:
+    prompt, echo = values.pop("prompt", None), flag("echo", values.pop("echo", False))
+    if prompt is None:
+        raise RequestError("prompt", "is required")
+    several = isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], str | list)
+    prompts = prompt if several else [prompt]
+    if len(prompts) > MAX_ROWS:
+        raise RequestError("prompt", f"has {len(prompts)} prompts; the limit is {MAX_ROWS}")
+    shared = {"max_tokens": 16, **values, "exclude_input_in_output": not echo}
+    if "logprobs" in shared:
+        shared["num_top_log_probs"] = integer(0, MAX_TOP)("logprobs", shared.pop("logprobs"))
+        shared |= {"describe_tokens": True, "return_prompt_log_probs": echo}
+    return [shared | {"input_ids" if isinstance(p, list) else "text_input": p} for p in prompts]

@@ -1,0 +1,110 @@
+"""The gateway's connection to Triton."""
+
+import time
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
+from typing import NamedTuple
+
+import grpc
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from ..contracts import relay
+from ..errors import RequestError
+from ..output import Update
+from ..request import Request
+
+_LIST_SECONDS = 5  # how long a list of models is trusted
+_CALL_SECONDS = 10
+_OPTIONS = [
+    ("grpc.max_send_message_length", -1),
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.initial_reconnect_backoff_ms", 200),  # notice soon that Triton is back
+    ("grpc.max_reconnect_backoff_ms", 1000),
+]
+
+
+class Model(NamedTuple):
+    name: str
+    streams: bool
+
+
+class Triton:
+    def __init__(self, target: str) -> None:
+        self._target = target
+        self._channel = grpc.aio.insecure_channel(target, _OPTIONS)
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        self._models: dict[str, Model] = {}
+        self._listed = -float(_LIST_SECONDS)
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def models(self, fresh: bool = False) -> dict[str, Model]:
+        """The loaded models that hold an engine."""
+        if fresh or not self._models or time.monotonic() - self._listed > _LIST_SECONDS:
+            models = {}
+            with self._reachable():
+                ask = service_pb2.RepositoryIndexRequest(ready=True)
+                for each in (await self._stub.RepositoryIndex(ask, timeout=_CALL_SECONDS)).models:
+                    ask = service_pb2.ModelConfigRequest(name=each.name)
+                    config = (await self._stub.ModelConfig(ask, timeout=_CALL_SECONDS)).config
+                    if {"format_version", "checkpoint"} <= config.parameters.keys():
+                        models[each.name] = Model(
+                            each.name, config.model_transaction_policy.decoupled
+                        )
+            self._models, self._listed = models, time.monotonic()
+        return self._models
+
+    async def check(self, model: Model) -> None:
+        async for _ in self._call(model, relay.HEALTH, b"", _CALL_SECONDS):
+            pass
+
+    async def generate(
+        self, model: Model, requests: list[Request]
+    ) -> AsyncGenerator[Update | None, None]:
+        """Yields None once the engine has accepted the call. Closing this cancels the work."""
+        ending: Update | RequestError = RequestError(
+            "", "Triton ended the answer early", "UNAVAILABLE"
+        )
+        replies = self._call(model, relay.GENERATE, relay.pack_call("", requests), None)
+        # Read to the end: Triton 2.51 cannot unload a model whose finished stream was cancelled.
+        async with aclosing(replies):
+            async for data in replies:
+                reply = relay.unpack_reply(data)
+                if isinstance(reply, RequestError) or (reply and reply.final):
+                    ending = reply
+                else:
+                    yield reply
+        if isinstance(ending, RequestError):
+            raise ending
+        yield ending
+
+    async def _call(
+        self, model: Model, verb: str, payload: bytes, timeout: float | None
+    ) -> AsyncGenerator[bytes, None]:
+        request = service_pb2.ModelInferRequest(model_name=model.name)
+        request.parameters[relay.PARAMETER].string_param = verb
+        request.inputs.add(name="text_input", datatype="BYTES", shape=[1, 1])
+        request.raw_input_contents.append(len(payload).to_bytes(4, "little") + payload)
+        request.outputs.add(name="text_output")
+        call, failure = self._stub.ModelStreamInfer(iter([request]), timeout=timeout), ""
+        try:
+            with self._reachable():
+                async for response in call:
+                    failure = failure or response.error_message
+                    for data in response.infer_response.raw_output_contents:
+                        yield data[4:]
+        finally:
+            call.cancel()
+        if failure:
+            self._models = {}  # the model may have been unloaded
+            raise RequestError("", failure, "UNAVAILABLE")
+
+    @contextmanager
+    def _reachable(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.aio.AioRpcError as error:
+            problem = f"Triton at {self._target} is not available: {error.details()}"
+            raise RequestError("", problem, "UNAVAILABLE") from None

@@ -1,0 +1,84 @@
+# Stateless replicas, one GPU each. See docs/operations.md.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: triton-lm
+spec:
+  selector:
+    matchLabels: {app: triton-lm}
+  template:
+    metadata:
+      labels: {app: triton-lm}
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "8002"
+    spec:
+      terminationGracePeriodSeconds: 150
+      securityContext: {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001}
+      containers:
+        - name: triton-lm
+          image: triton-lm:0.1.0 # build the Dockerfile and push it to your registry
+          args: [HuggingFaceTB/SmolLM2-135M-Instruct, --, --exit-timeout-secs=120]
+          envFrom:
+            - secretRef: {name: triton-lm, optional: true} # HF_TOKEN, TRITON_LM_API_KEY
+          ports:
+            - {name: http, containerPort: 8000}
+            - {name: grpc, containerPort: 8001}
+            - {name: metrics, containerPort: 8002}
+            - {name: openai, containerPort: 8080}
+          resources:
+            requests: {cpu: "4", memory: 16Gi}
+            limits: {memory: 16Gi, nvidia.com/gpu: "1"}
+          startupProbe: # 30 minutes to download and load
+            httpGet: {path: /v2/health/ready, port: http}
+            periodSeconds: 10
+            failureThreshold: 180
+          readinessProbe:
+            httpGet: {path: /v2/health/ready, port: http}
+            periodSeconds: 5
+          livenessProbe: # also catches a failed engine behind a live Triton
+            exec:
+              command: [triton-lm, health]
+            periodSeconds: 20
+            timeoutSeconds: 20
+          lifecycle:
+            preStop: # Triton refuses new requests once it drains, so leave the Service first
+              exec:
+                command: [sleep, "10"]
+          volumeMounts:
+            - {name: shm, mountPath: /dev/shm}
+            - {name: cache, mountPath: /cache}
+      volumes:
+        - name: shm
+          emptyDir: {medium: Memory, sizeLimit: 1Gi}
+        - name: cache
+          emptyDir: {}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: triton-lm
+spec:
+  type: ClusterIP # Triton's ports have no authentication
+  selector: {app: triton-lm}
+  ports:
+    - {name: http, port: 8000}
+    - {name: grpc, port: 8001}
+    - {name: openai, port: 8080}
+---
+# Needs the metric in the custom metrics API, for example through prometheus-adapter.
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  name: triton-lm
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: triton-lm}
+  minReplicas: 2
+  maxReplicas: 8
+  metrics:
+    - type: Pods
+      pods:
+        metric: {name: triton_lm_requests_waiting}
+        target: {type: AverageValue, averageValue: "8"}
+  behavior:
+    scaleDown: {stabilizationWindowSeconds: 900} # an empty queue does not mean an idle GPU

@@ -1,0 +1,31 @@
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import settings as hypothesis_settings
+
+from tests.support.tiny import save_tiny
+from triton_lm.engine.startup import open_engine
+from triton_lm.settings import Settings
+
+hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis_settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A tiny Llama checkpoint."""
+    return save_tiny(tmp_path_factory.mktemp("checkpoints") / "tiny")
+
+
+@pytest.fixture
+def start_engine():
+    """Opens in-process engines, in fp32 unless told otherwise."""
+    with ExitStack() as stack:
+
+        def start(checkpoint, **settings):
+            settings = {"precision": "fp32", "kv_cache_memory": "64MiB", **settings}
+            return stack.enter_context(
+                open_engine(Settings(checkpoint=str(checkpoint), **settings))
+            )
+
+        yield start

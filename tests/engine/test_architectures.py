@@ -1,0 +1,96 @@
+"""Tiny random models of many architectures, against transformers' own generate."""
+
+import random
+import re
+
+import pytest
+import torch
+
+from tests.support.reference import Reference
+from tests.support.tiny import ROOT, save_tiny
+from triton_lm.engine.startup import complete
+from triton_lm.request import Request
+
+SLIDING = ["sliding_attention", "full_attention"]
+LINEAR = ["linear_attention", "full_attention"]
+T5 = {"decoder_start_token_id": 0}
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 10000.0,
+    "short_factor": [1.0] * 8,
+    "long_factor": [4.0] * 8,
+    "original_max_position_embeddings": 24,
+}
+PACKED = {
+    **{name: {} for name in ("llama", "mistral", "mixtral", "qwen3", "qwen3_moe", "gemma", "phi")},
+    **{name: {} for name in ("gemma3_text", "phi3", "gpt2", "gpt_neox", "gpt_bigcode", "opt")},
+    **{name: {} for name in ("starcoder2", "gpt_oss", "codegen", "gptj", "falcon", "olmo2")},
+    **{name: {} for name in ("granite", "cohere", "stablelm")},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 6, "layer_types": SLIDING},
+    "gemma2": {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 5.0},
+    "deepseek_v3": {"num_key_value_heads": 4, "head_dim": 8},
+    "llama+dynamic-rope": {
+        "rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    },
+}
+FALLBACK = {
+    **{name: {} for name in ["bloom", "mpt", "mamba", "rwkv", "llama4_text", "xglm", "openai-gpt"]},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "falcon+alibi": {"alibi": True},
+    "phi3+longrope": {"rope_parameters": LONGROPE, "original_max_position_embeddings": 24},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_next": {"layer_types": LINEAR},
+    "t5": T5,
+    "mt5": T5,
+    "bart": {"generation": {"forced_eos_token_id": None}},
+}
+
+
+@pytest.mark.parametrize("name", [*PACKED, *FALLBACK])
+def test_tokens_and_log_probs_equal_transformers(name, tmp_path, start_engine):
+    checkpoint = save_tiny(tmp_path, name.split("+")[0], **(PACKED | FALLBACK)[name])
+    reference, rng = Reference(checkpoint), random.Random(0)
+    engine = start_engine(checkpoint, max_batch_tokens=24, max_model_len=128)
+    assert engine.runner.name == ("packed" if name in PACKED else "fallback")
+    prompts = [[rng.randrange(6, 500) for _ in range(length)] for length in (9, 41, 19)]
+    scored = not reference.two_stacks
+    requests = [
+        Request(input_ids=p, max_tokens=12, return_prompt_log_probs=scored) for p in prompts
+    ]
+    for prompt, (output,) in zip(prompts, complete(engine, requests), strict=True):
+        new = [token.id for token in output.tokens]
+        if name == "phi3+longrope":  # generate's cache goes stale where the positions change
+            assert new == reference.greedy(prompt, 12, use_cache=False)
+        else:
+            assert new == reference.greedy(prompt, 12)
+        if scored:
+            got = [token.log_prob for token in output.prompt[1:]]
+            assert got == pytest.approx(reference.chosen(prompt[:1], prompt[1:]), abs=1e-3)
+
+
+def test_a_forced_first_token_starts_the_decoder(tmp_path, start_engine):
+    checkpoint = save_tiny(
+        tmp_path, "bart", generation={"forced_bos_token_id": 1, "forced_eos_token_id": None}
+    )
+    ((output,),) = complete(start_engine(checkpoint), [Request(input_ids=(9, 8, 7), max_tokens=5)])
+    assert [1, *(token.id for token in output.tokens)] == Reference(checkpoint).greedy([9, 8, 7], 6)
+
+
+def test_longrope_is_packed_within_its_original_length(tmp_path, start_engine):
+    checkpoint = save_tiny(tmp_path, "phi3", **FALLBACK["phi3+longrope"])
+    assert start_engine(checkpoint, max_model_len=24).runner.name == "packed"
+
+
+def test_a_window_longer_than_the_probe_is_not_missed(tmp_path, start_engine):
+    """PhiMoE puts its window only in the mask, which the packed runner does not build."""
+    checkpoint = save_tiny(tmp_path, "phimoe", sliding_window=40)
+    prompt = torch.randint(6, 500, (90,), generator=torch.Generator().manual_seed(0)).tolist()
+    ((output,),) = complete(start_engine(checkpoint), [Request(input_ids=prompt, max_tokens=8)])
+    assert [token.id for token in output.tokens] == Reference(checkpoint).greedy(prompt, 8)
+
+
+def test_the_docs_list_each_architectures_runner():
+    page = (ROOT / "docs/models.md").read_text("utf-8")
+    for runner, names in (("Packed", PACKED), ("Fallback", FALLBACK)):
+        (row,) = re.findall(rf"^\| {runner} \|.*$", page, re.M)
+        assert set(re.findall(r"`([\w+-]+)`", row)) == set(names)

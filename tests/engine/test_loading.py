@@ -1,0 +1,188 @@
+"""Checkpoints of every shape, and damaged ones."""
+
+import json
+import logging
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from tests.support.reference import DISTILGPT2, FLAN, Reference
+from tests.support.server import build
+from tests.support.tiny import byte_level_tokenizer, save_tiny
+from triton_lm.checkpoint import fetch
+from triton_lm.engine.startup import complete
+from triton_lm.errors import SetupError
+from triton_lm.request import Request
+from triton_lm.tools.cli import main
+
+PROMPT = tuple(range(30, 50))
+
+
+def greedy(engine):
+    ((output,),) = complete(engine, [Request(input_ids=PROMPT, max_tokens=8)])
+    return [token.id for token in output.tokens]
+
+
+def edited(checkpoint, folder, edit):
+    """A copy of the checkpoint after `edit` has changed its weights."""
+    shutil.copytree(checkpoint, folder)
+    weights = load_file(Path(checkpoint, "model.safetensors"))
+    edit(weights)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (
+            lambda w: w.pop("model.norm.weight"),
+            "lacks 1 of the model's weights, such as model.norm.weight",
+        ),
+        (lambda w: w.update({"model.norm.weight": torch.ones(3)}), "wrong shape for 1"),
+        (lambda w: w["model.norm.weight"].fill_(torch.nan), "not finite in fp32"),
+    ],
+)
+def test_damage_fails_the_load_and_verify(tiny, tmp_path, start_engine, capsys, edit, message):
+    checkpoint = edited(tiny, tmp_path / "damaged", edit)
+    with pytest.raises(SetupError, match=message):
+        start_engine(checkpoint)
+    assert (
+        main(["build", str(checkpoint), "--verify", "--output", str(tmp_path / "repository")]) == 1
+    )
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "repository").exists()
+
+
+def test_overflow_in_half_precision_names_the_precision(tiny, tmp_path, start_engine):
+    checkpoint = edited(
+        tiny, tmp_path / "loud", lambda w: w["model.layers.0.mlp.down_proj.weight"].mul_(1e5)
+    )
+    assert greedy(start_engine(checkpoint)) == Reference(checkpoint).greedy(PROMPT, 8)
+    with pytest.raises(SetupError, match="not finite in fp16"):
+        start_engine(checkpoint, precision="fp16")
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "precision"),
+    [(DISTILGPT2, "auto"), (DISTILGPT2, "int8-weights"), (FLAN, "auto")],
+)
+def test_verify_passes_a_sound_model(checkpoint, precision, tmp_path, capsys):
+    build(tmp_path, checkpoint, "--name", "m", "--precision", precision)
+    assert main(["verify", str(tmp_path / "m")]) == 0
+    report = capsys.readouterr().out
+    assert all(
+        line in report for line in ("token agreement", "logprob error", "perplexity", "verified")
+    )
+
+
+def test_verify_fails_when_the_precision_ruins_the_output(tmp_path, capsys):
+    def amplify_one_channel(weights):  # the same function in fp32, and noise in four bits
+        for name in [name for name in weights if name.endswith("ln_2.weight")]:
+            block = name.removesuffix("ln_2.weight")
+            weights[f"{block}mlp.c_fc.weight"][::32] *= 1000
+            weights[name][::32] /= 1000
+            weights[f"{block}ln_2.bias"][::32] /= 1000
+
+    checkpoint = edited(fetch(DISTILGPT2), tmp_path / "m", amplify_one_channel)
+    build(tmp_path / "repository", checkpoint, "--precision", "int8-weights")
+    assert main(["verify", str(tmp_path / "repository/m")]) == 1
+    assert "diverges by more than int8-weights explains" in capsys.readouterr().err
+
+
+def test_an_old_pickled_checkpoint_loads_and_runs_no_code(tmp_path, start_engine):
+    checkpoint = Path(save_tiny(tmp_path / "codegen", "codegen"))
+    reference = Reference(checkpoint)
+    expected, weights = reference.greedy(PROMPT, 8), reference.model.state_dict()
+    torch.save(weights, checkpoint / "pytorch_model.bin")
+    (checkpoint / "model.safetensors").unlink()
+    assert greedy(start_engine(checkpoint)) == expected
+
+    class Marker:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "ran",)
+
+    torch.save({"marker": Marker()}, checkpoint / "pytorch_model.bin")
+    with pytest.raises(SetupError, match="cannot load the checkpoint's weights"):
+        start_engine(checkpoint)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(("precision", "flag"), [("int8", "load_in_8bit"), ("nf4", "load_in_4bit")])
+def test_a_prequantized_checkpoint_loads_as_it_is(tiny, tmp_path, start_engine, precision, flag):
+    config = BitsAndBytesConfig(**{flag: True}, bnb_4bit_quant_type="nf4")
+    model = AutoModelForCausalLM.from_pretrained(tiny, quantization_config=config, device_map="cpu")
+    model.save_pretrained(tmp_path)
+    byte_level_tokenizer().save_pretrained(tmp_path)
+    engine = start_engine(tmp_path, precision="auto", device_map="cpu")
+    assert (engine.runner.loaded.precision.name, engine.runner.name) == (precision, "packed")
+    assert (
+        greedy(engine) == model.generate(torch.tensor([PROMPT]), max_new_tokens=8)[0, 20:].tolist()
+    )
+    with pytest.raises(SetupError, match=f"stored as {precision}, not fp16"):
+        start_engine(tmp_path, precision="fp16")
+
+
+def test_an_adapter_is_merged(tiny, tmp_path, start_engine):
+    torch.manual_seed(0)
+    config = LoraConfig(
+        r=4, lora_alpha=32, target_modules=["q_proj", "up_proj"], init_lora_weights=False
+    )
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(tiny), config)
+    adapted.save_pretrained(tmp_path)
+    expected = adapted.generate(torch.tensor([PROMPT]), max_new_tokens=8)[0, 20:].tolist()
+    assert (
+        greedy(start_engine(tiny, adapter=str(tmp_path))) == expected != greedy(start_engine(tiny))
+    )
+    weights = load_file(tmp_path / "adapter_model.safetensors")
+    save_file(dict(list(weights.items())[1:]), tmp_path / "adapter_model.safetensors")
+    with pytest.raises(SetupError, match="missing adapter keys"):
+        start_engine(tiny, adapter=str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (
+            {"max_memory": "cpu=100KiB"},
+            r"need 0\.5 MiB in fp32 and 0\.1 MiB .* 0\.4 MiB too little; try",
+        ),
+        (
+            {"max_memory": "cpu=100KiB", "precision": "int8", "offload_folder": "/tmp"},
+            "unquantized precision",
+        ),
+        ({"device_map": "cuda:99"}, "name GPU 99"),
+        ({"device_map": "disk"}, "add --offload-folder"),
+        ({"max_model_len": 129}, "max_model_len is 129 and the checkpoint's limit is 128"),
+        ({"kv_cache_memory": "1KiB"}, "no room for the KV cache"),
+        ({"kv_cache_memory": "900TiB"}, "a smaller --kv-cache-memory"),
+    ],
+)
+def test_settings_that_cannot_be_honoured_say_why(tiny, start_engine, settings, message):
+    with pytest.raises(SetupError, match=message):
+        start_engine(tiny, **settings)
+
+
+def test_missing_parts_are_named(tiny, tmp_path, start_engine):
+    bare = shutil.copytree(tiny, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
+    with pytest.raises(SetupError, match="tokenizer"):
+        start_engine(bare)
+    config = json.loads((bare / "config.json").read_text())
+    config |= {"model_type": "novel", "auto_map": {"AutoConfig": "novel.Config"}}
+    (bare / "config.json").write_text(json.dumps(config))
+    with pytest.raises(SetupError, match="--trust-remote-code"):
+        start_engine(bare)
+    with pytest.raises(SetupError, match="not causal"):
+        start_engine(save_tiny(tmp_path / "bert", "bert"))
+
+
+def test_one_line_describes_the_load(tiny, start_engine, caplog):
+    caplog.set_level(logging.INFO, "triton_lm")
+    start_engine(tiny, device_map="cpu", kv_cache_memory="1MiB", max_model_len=100)
+    line = "precision fp32, placement cpu, runner packed, weights 0.5 MiB, cache 2048 tokens"
+    assert caplog.messages[-1] == f"{line} (1.0 MiB), context 100"

@@ -1,0 +1,262 @@
+"""Batching, the prefix cache, drafts, graphs and faults, on a tiny model in this process."""
+
+import logging
+import random
+
+import pytest
+import torch
+
+from tests.support.reference import Reference
+from tests.support.tiny import save_tiny
+from triton_lm.attention import native, reference
+from triton_lm.attention.step import Step, lay_out
+from triton_lm.cpu import library, tape
+from triton_lm.engine.startup import complete
+from triton_lm.errors import RequestError
+from triton_lm.request import Request
+from triton_lm.runners import choosing, graphs
+from triton_lm.runners.preparing import largest_batch
+from triton_lm.scheduling.sequence import Batch
+from triton_lm.transfer import Upload
+
+TIGHT = "48KiB"  # six pages
+
+
+def mixed_requests(count=16):
+    rng = random.Random(0)
+    stem = [rng.randrange(6, 500) for _ in range(12)] * 4
+    styles = [
+        {},
+        {"temperature": 0.3},
+        {"temperature": 1.2, "top_p": 0.8, "repetition_penalty": 1.3},
+        {"top_k": 5, "frequency_penalty": 0.5, "num_return_sequences": 3},
+        {"logit_bias": dict.fromkeys(stem[:3], 9), "temperature": 0.7, "presence_penalty": 0.2},
+        {"beam_width": 3},
+        {"return_prompt_log_probs": True, "num_top_log_probs": 2},
+    ]
+    return [
+        Request(
+            input_ids=stem[: rng.randint(1, 48)],
+            max_tokens=rng.randint(1, 40),
+            seed=i,
+            **styles[i % len(styles)],
+        )
+        for i in range(count)
+    ]
+
+
+def ids(rows):
+    return [[[token.id for token in output.tokens] for output in row] for row in rows]
+
+
+def run(engine, requests):
+    """Each request's tokens, or its error."""
+    results = {engine.plan(request): [] for request in requests}
+    for plan in results:
+        engine.add(plan)
+    while engine.busy:
+        for plan, _, news in engine.step():
+            results[plan] = news if isinstance(news, RequestError) else results[plan] + news.tokens
+    assert engine.scheduler.pool.in_use == 0
+    return [
+        it if isinstance(it, RequestError) else [token.id for token in it]
+        for it in results.values()
+    ]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"max_batch_tokens": 5},
+        {"kv_cache_memory": TIGHT},
+        {"max_sequences": 2, "prefix_cache": False},
+    ],
+    ids=str,
+)
+def test_each_request_equals_its_plain_solo_run(tiny, start_engine, settings):
+    plain = start_engine(tiny, eager=True, prefix_cache=False, speculative_tokens=0)
+    expected = [ids(complete(plain, [request]))[0] for request in mixed_requests()]
+    engine = start_engine(tiny, **settings)
+    assert ids(complete(engine, mixed_requests())) == expected
+    assert [ids(complete(engine, [request]))[0] for request in mixed_requests()] == expected
+    assert engine.scheduler.pool.in_use == 0
+    assert 0 < engine.drafts["accepted"] < engine.drafts["proposed"]
+    assert bool(engine.scheduler.preemptions) == ("kv_cache_memory" in settings)
+    assert plain.drafts["proposed"] == 0
+
+
+def test_the_fallback_runner_preempts_forks_and_samples_alike(tmp_path, start_engine):
+    checkpoint = save_tiny(tmp_path, "bloom")
+    roomy, tight = start_engine(checkpoint), start_engine(checkpoint, kv_cache_memory="96KiB")
+    expected = [ids(complete(roomy, [request]))[0] for request in mixed_requests(8)]
+    assert ids(complete(tight, mixed_requests(8))) == expected
+    assert tight.scheduler.preemptions
+
+
+@pytest.mark.parametrize("prefix_cache", [True, False])
+def test_a_prefix_is_computed_once(tiny, start_engine, prefix_cache):
+    engine = start_engine(tiny, prefix_cache=prefix_cache)
+
+    def reused(**more):
+        before = engine.scheduler.reused_tokens
+        complete(engine, [Request(input_ids=tuple(range(50, 100)), max_tokens=2, **more)])
+        return engine.scheduler.reused_tokens - before
+
+    assert reused(num_return_sequences=4) == 3 * 48
+    assert reused() == 48 * prefix_cache
+    assert [reused(cache_salt="a"), reused(cache_salt="b"), reused(cache_salt="a")] == [
+        0,
+        0,
+        48 * prefix_cache,
+    ]
+
+
+def test_min_tokens_ignore_eos_and_stop_ids(tiny, start_engine):
+    engine, eager_to_end = (
+        start_engine(tiny),
+        {"input_ids": (7,), "max_tokens": 6, "logit_bias": {2: 100}},
+    )
+    first, delayed, ignored, other = run(
+        engine,
+        [
+            Request(**eager_to_end),
+            Request(**eager_to_end, min_tokens=3),
+            Request(**eager_to_end, ignore_eos=True),
+            Request(input_ids=(7,), logit_bias={99: 100}, stop_token_ids=(99,)),
+        ],
+    )
+    assert (first, ignored, other) == ([2], [2] * 6, [99])
+    assert delayed == [*Reference(tiny).greedy([7], 3, min_new_tokens=3), 2]
+
+
+def test_a_request_that_bans_everything_fails_alone(tiny, start_engine):
+    banned = Request(
+        input_ids=(7,), bad_sequences=[[i] for i in range(512)], temperature=1, top_p=0.5
+    )
+    error, tokens = run(start_engine(tiny), [banned, Request(input_ids=(7,), max_tokens=4)])
+    assert "leave no token" in str(error)
+    assert tokens == Reference(tiny).greedy([7], 4)
+
+
+def test_non_finite_logits_fail_their_row_and_poison_no_pages(tiny, start_engine):
+    engine, stem = start_engine(tiny), tuple(range(100, 118))
+    with torch.no_grad():
+        engine.runner.loaded.model.get_input_embeddings().weight[499] = torch.nan
+    error, neighbour = run(
+        engine,
+        [
+            Request(input_ids=(*stem, 499), temperature=1, top_p=0.5),
+            Request(input_ids=(7,), max_tokens=4),
+        ],
+    )
+    assert (error.code, "not finite in fp32" in str(error)) == ("INTERNAL", True)
+    (later,) = run(engine, [Request(input_ids=stem, max_tokens=4)])
+    assert [neighbour, later] == [Reference(tiny).greedy(prompt, 4) for prompt in ([7], stem)]
+
+
+def test_out_of_memory_shrinks_the_step_and_fails_only_what_cannot_fit(
+    tiny, start_engine, monkeypatch
+):
+    engine = start_engine(tiny)
+    forward = engine.runner.forward
+
+    def cramped(batch, upload):
+        if batch.num_tokens > 10 or any(chunk.end > 60 for chunk in batch.chunks):
+            torch.empty(1 << 60, dtype=torch.uint8)
+        return forward(batch, upload)
+
+    monkeypatch.setattr(engine.runner, "forward", cramped)
+    prompts = [tuple(range(50, 50 + length)) for length in (40, 100, 35)]
+    first, error, last = run(
+        engine, [Request(input_ids=prompt, max_tokens=5) for prompt in prompts]
+    )
+    assert "ran out of memory on its own" in str(error)
+    assert [first, last] == [Reference(tiny).greedy(prompt, 5) for prompt in prompts[::2]]
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "codegen", "gemma2", "gpt_neox"])
+def test_a_decode_forward_reads_nothing_on_the_host(model_type, tmp_path, start_engine):
+    runner = start_engine(save_tiny(tmp_path, model_type)).runner
+    layout = lay_out(Batch(()), 4, runner.cache.num_pages)
+    step = Step(layout, torch.from_numpy(layout.flat).to(runner.loaded.device))
+    assert graphs.host_reads(lambda: runner.run(step)) == set()
+    assert runner.graphs is not None
+    for read in (lambda x: x.sum().item(), torch.Tensor.tolist, torch.nonzero, lambda x: x[x > 0]):
+        assert graphs.host_reads(lambda read=read: read(step.lengths))
+
+
+def test_padded_buckets_give_the_same_tokens(tiny, start_engine, monkeypatch):
+    expected = ids(complete(start_engine(tiny, eager=True), mixed_requests()))
+    monkeypatch.setattr("triton_lm.runners.preparing.CPU_BUCKETS", graphs.CUDA_BUCKETS[2:8])
+    engine = start_engine(tiny)
+    replay, used = engine.runner.graphs.replay, set()
+    monkeypatch.setattr(
+        engine.runner.graphs,
+        "replay",
+        lambda bucket, flat: used.add(bucket) or replay(bucket, flat),
+    )
+    assert ids(complete(engine, mixed_requests())) == expected
+    assert len(used) > 2
+
+
+def test_the_step_that_sizes_a_gpus_cache_runs(tiny, start_engine):
+    runner, batch = start_engine(tiny).runner, largest_batch(300, 140, 128)
+    with torch.no_grad():
+        assert (batch.num_tokens, len(runner.forward(batch, Upload(runner.loaded.device)))) == (
+            300,
+            140,
+        )
+
+
+def wrong_rewrite(model, like):
+    model.model.norm.weight.neg_()
+
+
+@pytest.mark.parametrize(
+    ("target", "name", "wrong", "message"),
+    [
+        (
+            native,
+            "attend",
+            lambda *args: reference.attend(*args) * 2,
+            "serving on the reference attention",
+        ),
+        (
+            tape,
+            "record",
+            lambda forward: forward().clone,
+            "decode graphs are off: the graph",
+        ),
+        (choosing, "rewrite", wrong_rewrite, "loading again without fused modules"),
+    ],
+)
+def test_a_wrong_fast_path_is_caught_at_load(
+    tiny, start_engine, monkeypatch, caplog, target, name, wrong, message
+):
+    monkeypatch.setattr(target, name, wrong)
+    (tokens,) = run(
+        start_engine(tiny, device_map="cpu"), [Request(input_ids=(7, 8), max_tokens=20)]
+    )
+    assert message in caplog.text
+    assert tokens == Reference(tiny).greedy([7, 8], 20)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8-weights"])
+def test_a_machine_with_no_compiler_still_serves(
+    tiny, start_engine, monkeypatch, tmp_path, caplog, precision
+):
+    expected = ids(
+        complete(start_engine(tiny, precision=precision, device_map="cpu"), mixed_requests(4))
+    )
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    caplog.set_level(logging.WARNING)
+    library.load.cache_clear()
+    try:
+        engine = start_engine(tiny, precision=precision, device_map="cpu")
+        assert ids(complete(engine, mixed_requests(4))) == expected
+    finally:
+        library.load.cache_clear()
+    assert "serving without the CPU kernels" in caplog.text

@@ -1,0 +1,153 @@
+"""Beam search and guided decoding."""
+
+import json
+import re
+
+import jsonschema
+import pytest
+
+from tests.support.reference import DISTILGPT2, GPT2, Reference, reference
+from tests.support.tiny import save_tiny
+from triton_lm.engine.startup import complete
+from triton_lm.errors import RequestError
+from triton_lm.request import Request
+
+
+def check_beams(engine, expected, cases, eos):
+    requests = [
+        Request(
+            text_input=prompt,
+            max_tokens=14,
+            beam_width=width,
+            length_penalty=penalty,
+            end_id=eos,
+            repetition_penalty=repeat,
+        )
+        for prompt, width, penalty, repeat in cases
+    ]
+    for (prompt, width, penalty, repeat), row in zip(
+        cases, complete(engine, requests), strict=True
+    ):
+        settings = {
+            "length_penalty": penalty,
+            "repetition_penalty": repeat,
+            "eos_token_id": eos,
+            "pad_token_id": eos,
+        }
+        beams = expected.generate(
+            prompt, 14, num_beams=width, num_return_sequences=width, **settings
+        )
+        trimmed = [beam[: beam.index(eos) + 1] if eos in beam else beam for beam in beams]
+        assert [[token.id for token in output.tokens] for output in row] == trimmed
+    assert engine.scheduler.pool.in_use == 0
+
+
+CASES = [
+    ("The best way to learn a language is", 4, 1.0, 1.0),
+    ("She opened the door and", 3, 0.0, 1.0),
+    ("In 1969, the first person to walk on the surface of the Moon said that", 2, 2.0, 1.0),
+    ("My favourite food is", 5, 1.0, 1.3),
+]
+
+
+@pytest.mark.parametrize("eos", [50256, 13], ids=["end-of-text", "full-stop"])
+def test_beams_equal_transformers_on_gpt2(start_engine, eos):
+    check_beams(start_engine(GPT2), reference(GPT2), CASES, eos)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "more"), [("mamba", {}), ("t5", {"decoder_start_token_id": 0})]
+)
+def test_beams_equal_transformers_on_the_fallback_runner(model_type, more, tmp_path, start_engine):
+    checkpoint = save_tiny(tmp_path, model_type, **more)
+    check_beams(start_engine(checkpoint), Reference(checkpoint), CASES[:2], eos=2)
+
+
+def test_beams_share_their_prompts_pages(tiny, start_engine):
+    engine = start_engine(tiny)
+    engine.add(engine.plan(Request(input_ids=tuple(range(10, 110)), max_tokens=8, beam_width=8)))
+    peak = 0
+    while engine.busy:
+        engine.step()
+        peak = max(peak, engine.scheduler.pool.in_use)
+    assert 6 < peak <= 6 + 8
+
+
+def record(**properties):
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": [*properties],
+        "additionalProperties": False,
+    }
+
+
+WORD = {"type": "string", "maxLength": 8}
+DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
+SCHEMAS = [
+    record(name=WORD, age={"type": "integer", "minimum": 18, "maximum": 99}),
+    record(ok={"type": "boolean"}),
+    {"type": "array", "items": DIGIT, "minItems": 2, "maxItems": 4},
+    {"enum": ["red", "grün", "青", None]},
+    record(inner=record(x=DIGIT, y={"type": "null"})),
+    record(code={"type": "string", "pattern": "^[A-Z]{2}[0-9]{3}$"}),
+    {"anyOf": [DIGIT, record(word=WORD)]},
+    {"$defs": {"d": DIGIT}, **record(a={"$ref": "#/$defs/d"}, b={"const": "fixed"})},
+    {"type": "array", "prefixItems": [WORD, {"type": "boolean"}], "items": False, "minItems": 2},
+    record(
+        day={"type": "string", "format": "date"},
+        share={"type": "number", "minimum": 0, "maximum": 1},
+    ),
+]
+
+
+def guided(kind, guide, seed):
+    return Request(
+        text_input="Answer:",
+        max_tokens=48,
+        temperature=1,
+        seed=seed,
+        guided_decoding_guide_type=kind,
+        guided_decoding_guide=guide,
+    )
+
+
+def test_every_guided_generation_that_stops_is_valid(start_engine):
+    engine = start_engine(DISTILGPT2, kv_cache_memory="1GiB")
+    schemas = [schema for schema in SCHEMAS for _ in range(20)]
+    rows = complete(
+        engine, [guided("json_schema", json.dumps(s), seed) for seed, s in enumerate(schemas)]
+    )
+    stopped = [
+        (s, out.text)
+        for s, (out,) in zip(schemas, rows, strict=True)
+        if out.finish_reason == "stop"
+    ]
+    assert len(stopped) >= 180
+    for schema, text in stopped:
+        jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
+
+    for kind, guide, pattern in (
+        ("regex", r"\d{3}-[a-c]{2}", r"\d{3}-[a-c]{2}"),
+        ("ebnf_grammar", 'start: ("a" | "b") "+" /[0-9]/', r"[ab]\+[0-9]"),
+        ("ebnf_grammar", 'root ::= "yes" | "no"', "yes|no"),
+        ("json", "", r"(?s)\{.*"),
+    ):
+        for (output,) in complete(engine, [guided(kind, guide, seed) for seed in range(3)]):
+            assert re.fullmatch(pattern, output.text)
+
+
+@pytest.mark.parametrize(
+    ("kind", "guide"),
+    [
+        ("regex", "(a"),
+        ("json_schema", "{"),
+        ("json_schema", '{"type": "nonsense"}'),
+        ("json_schema", '{"type": "integer", "minimum": 2, "maximum": 1}'),
+        ("ebnf_grammar", "start: missing"),
+        ("ebnf_grammar", "root ::= ("),
+    ],
+)
+def test_a_bad_guide_is_refused_before_the_engine_sees_it(tiny, start_engine, kind, guide):
+    with pytest.raises(RequestError, match=r"^guided_decoding_guide: "):
+        start_engine(tiny).plan(guided(kind, guide, 0))

@@ -1,0 +1,190 @@
+"""The OpenAI endpoint, through the official client."""
+
+import json
+import socket
+
+import openai
+import pytest
+
+from tests.support.reference import GPT2, SMOL, reference
+from tests.support.server import eventually, free_ports, post
+from triton_lm.gateway.running import in_background
+
+MODEL = "smollm2-135m-instruct"
+AUTHORIZED = {"Authorization": "Bearer open-sesame"}
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+@pytest.fixture(scope="module")
+def url(server):
+    (port,) = free_ports(1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRITON_LM_API_KEY", "open-sesame")
+        with in_background(server.target, "127.0.0.1", port):
+            yield f"http://127.0.0.1:{port}"
+
+
+@pytest.fixture
+def client(url):
+    with openai.OpenAI(base_url=f"{url}/v1", api_key="open-sesame", max_retries=0) as client:
+        yield client
+
+
+def test_completions_with_echo_and_log_probs(client):
+    model, prompt = reference(GPT2), "Café 🙂 is a"
+    ids = model.encode(prompt) + model.greedy(prompt, 4)
+    reply = client.completions.create(
+        model="gpt2", prompt=prompt, max_tokens=4, temperature=0, echo=True, logprobs=3
+    )
+    (choice,) = reply.choices
+    scores, rows = choice.logprobs, model.log_probs(ids[:-1])
+    assert (choice.text, choice.finish_reason) == (model.decode(ids), "length")
+    assert (reply.usage.prompt_tokens, reply.usage.total_tokens) == (len(ids) - 4, len(ids))
+    assert scores.token_logprobs[0] is scores.top_logprobs[0] is None
+    assert scores.token_logprobs[1:] == pytest.approx(model.chosen(ids[:1], ids[1:]), abs=1e-3)
+    for top, row in zip(scores.top_logprobs[1:], rows, strict=True):
+        assert list(top.values())[:3] == pytest.approx(row.topk(3).values.tolist(), abs=1e-3)
+    for token, offset in zip(scores.tokens, scores.text_offset, strict=True):
+        assert token.startswith("bytes:") or choice.text.startswith(token, offset)
+
+
+def test_scoring_as_lm_evaluation_harness_asks(client):
+    prompts = [[464, 3290, 318], [40, 588]]
+    reply = client.completions.create(
+        model="gpt2",
+        prompt=prompts,
+        max_tokens=1,
+        temperature=0,
+        echo=True,
+        logprobs=1,
+        logit_bias={"50256": 100},
+        seed=1234,
+    )
+    for prompt, choice in zip(prompts, reply.choices, strict=True):
+        expected = reference(GPT2).chosen(prompt[:1], [*prompt[1:], 50256])
+        assert choice.logprobs.token_logprobs[1:] == pytest.approx(expected, abs=1e-3)
+
+
+def test_streamed_completions_join_to_the_whole(client):
+    asked = {
+        "model": "gpt2",
+        "prompt": ["One", "Two"],
+        "n": 2,
+        "seed": -5,
+        "temperature": 1,
+        "stop": ".",
+        "logprobs": 1,
+        "max_tokens": 12,
+    }
+    whole = client.completions.create(**asked, top_p=None)
+    *chunks, last = client.completions.create(
+        **asked, stream=True, stream_options={"include_usage": True}
+    )
+    assert (last.choices, last.usage) == ([], whole.usage)
+    assert len({choice.text for choice in whole.choices}) == 4
+    for choice in whole.choices:
+        parts = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
+        assert "".join(part.text for part in parts) == choice.text
+        assert [
+            offset for part in parts for offset in part.logprobs.text_offset
+        ] == choice.logprobs.text_offset
+        assert [part.finish_reason for part in parts] == [None] * (len(parts) - 1) + [
+            choice.finish_reason
+        ]
+
+
+def test_chat_streamed_and_not(client):
+    model = reference(SMOL)
+    prompt = model.tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
+    ids = model.greedy(prompt, 30)
+    reply = client.chat.completions.create(
+        model=MODEL, messages=QUESTION, max_completion_tokens=30, logprobs=True, top_logprobs=2
+    )
+    (choice,) = reply.choices
+    assert (choice.message.role, choice.message.content, choice.finish_reason) == (
+        "assistant",
+        model.decode(ids),
+        "stop",
+    )
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(prompt), len(ids))
+    assert [each.logprob for each in choice.logprobs.content] == pytest.approx(
+        model.chosen(prompt, ids), abs=1e-3
+    )
+    assert {len(each.top_logprobs) for each in choice.logprobs.content} == {2}
+
+    parts = [{"role": "user", "content": [{"type": "text", "text": QUESTION[0]["content"]}]}]
+    with client.chat.completions.stream(model=MODEL, messages=parts) as stream:
+        assert stream.get_final_completion().choices[0].message.content == choice.message.content
+
+
+def test_response_format(client):
+    schema = {
+        "type": "object",
+        "properties": {"city": {"enum": ["Paris", "Rome"]}},
+        "required": ["city"],
+        "additionalProperties": False,
+    }
+    form = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+    reply = client.chat.completions.create(model=MODEL, messages=QUESTION, response_format=form)
+    assert json.loads(reply.choices[0].message.content) == {"city": "Paris"}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("route", "body", "param"),
+    [
+        ("completions", {"prompt": "a", "temperature": -1}, "temperature"),
+        ("completions", {"prompt": [50257]}, "prompt"),
+        ("completions", {"prompt": "a", "max_tokens": 1024}, "max_tokens"),
+        ("completions", {"prompt": "a", "best_of": 2}, "best_of"),
+        ("completions", {"prompt": "a", "suffix": "b"}, "suffix"),
+        ("completions", {"prompt": "a", "stop": [1]}, "stop"),
+        ("completions", {"prompt": "a", "model": None}, "model"),
+        ("chat/completions", {"messages": QUESTION}, "messages"),
+        ("chat/completions", {"messages": QUESTION, "tools": [{}]}, "tools"),
+        (
+            "chat/completions",
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            "messages",
+        ),
+    ],
+)
+def test_a_bad_request_is_a_400_that_names_the_parameter(url, route, body, param, stream):
+    status, reply = post(
+        f"{url}/v1/{route}", {"model": "gpt2", "stream": stream, **body}, AUTHORIZED
+    )
+    assert (status, reply["error"]["param"], reply["error"]["type"]) == (
+        400,
+        param,
+        "invalid_request_error",
+    )
+
+
+def test_models_keys_and_bodies(url, client):
+    assert {model.id for model in client.models.list()} == {MODEL, "gpt2", "pieces"}
+    with pytest.raises(openai.NotFoundError, match=f"served models are .*{MODEL}"):
+        client.completions.create(model="davinci", prompt="a")
+    assert post(f"{url}/health", None) == (200, {"status": "ok"})
+    for headers in ({}, {"Authorization": "Bearer sésame"}):
+        assert post(f"{url}/v1/models", None, headers)[0] == 401
+    assert post(f"{url}/v1/completions", b"{", AUTHORIZED)[0] == 400
+    assert post(f"{url}/v1/completions", b" " * ((8 << 20) + 1), AUTHORIZED)[0] == 413
+    assert post(f"{url}/v1/embeddings", {}, AUTHORIZED)[1]["error"]["message"] == "Not Found"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_disconnect_cancels_the_work(server, url, stream):
+    server.wait_until_idle(MODEL)
+    cancelled = server.metric("requests_total", MODEL, outcome="cancelled")
+    body = json.dumps(
+        {"model": MODEL, "prompt": "a", "max_tokens": 8000, "ignore_eos": True, "stream": stream}
+    )
+    head = "POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer open-sesame"
+    head += f"\r\nContent-Length: {len(body)}"
+    with socket.create_connection(("127.0.0.1", int(url.rsplit(":")[-1]))) as connection:
+        connection.sendall(f"{head}\r\n\r\n{body}".encode())
+        eventually(lambda: server.metric("requests_running", MODEL) == 1)
+    eventually(
+        lambda: server.metric("requests_total", MODEL, outcome="cancelled") == cancelled + 1,
+        seconds=20,
+    )

@@ -1,0 +1,93 @@
+"""Precisions, offload, encoder-decoders and moved bundles, each served by Triton."""
+
+import shutil
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from tests.support.reference import FLAN, PYTHIA, reference
+from tests.support.server import build, serving
+from tests.support.tiny import save_tiny
+
+PROMPT = list(range(30, 50))
+STOCK = {
+    "fp16": {"dtype": torch.float16},
+    "int8": {"quantization_config": BitsAndBytesConfig(load_in_8bit=True)},
+    "nf4": {
+        "quantization_config": BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory, tiny):
+    folder = tmp_path_factory.mktemp("precisions")
+    repository, on_cpu = folder / "repository", ("--no-streaming", "--device-map", "cpu")
+    for precision in STOCK:
+        build(repository, tiny, "--name", precision, "--precision", precision, *on_cpu)
+    awkward = save_tiny(folder / 'Modèle "à" l\'essai \\ 日本')
+    offload = ("--max-memory", "cpu=300KiB", "--offload-folder", folder / "déchargé")
+    build(repository, awkward, "--name", "disk", "--no-streaming", *offload)
+    build(repository, FLAN, "--precision", "fp32")
+    with serving(repository) as client:
+        yield client
+
+
+@pytest.mark.parametrize("precision", STOCK)
+def test_a_precision_equals_transformers_at_that_precision(served, tiny, precision):
+    stock = AutoModelForCausalLM.from_pretrained(tiny, device_map="cpu", **STOCK[precision])
+    expected = stock.generate(torch.tensor([PROMPT]), max_new_tokens=8)[0, 20:].tolist()
+    assert served.generate(precision, input_ids=PROMPT, max_tokens=8)["output_ids"] == expected
+    assert (
+        f"{precision}: precision {precision}, placement cpu, runner packed"
+        in served.log.read_text()
+    )
+
+
+def test_disk_offload_from_a_path_with_quotes_spaces_and_accents(served, tiny):
+    assert served.generate("disk", input_ids=PROMPT, max_tokens=8)["output_ids"] == reference(
+        tiny
+    ).greedy(PROMPT, 8)
+    assert "disk: precision fp32, placement cpu+disk, runner packed" in served.log.read_text()
+
+
+def test_flan_t5_equals_generate(served):
+    model = reference(FLAN)
+    for prompt in ("Translate to German: The house is small and very old.", "Is fire hot?"):
+        expected = model.greedy(prompt, 30)
+        reply = served.generate(
+            "flan-t5-small", text_input=prompt, max_tokens=30, return_log_probs=True
+        )
+        assert (reply["output_ids"], reply["text_output"], reply["finish_reason"]) == (
+            expected,
+            model.decode(expected),
+            "stop",
+        )
+        loss = model.model(
+            torch.tensor([model.encode(prompt)]), labels=torch.tensor([expected])
+        ).loss
+        assert reply["cum_log_probs"] == pytest.approx(-loss.item() * len(expected), abs=1e-3)
+        chunks = served.events("flan-t5-small", text_input=prompt, max_tokens=30, stream=True)
+        assert "".join(chunk["text_output"] for chunk in chunks) == reply["text_output"]
+    assert "encoder-decoder" in served.refusal(
+        "flan-t5-small", text_input="a", return_prompt_log_probs=True
+    )
+
+
+def test_a_moved_bundle_loads_with_no_network_and_is_never_written_to(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", token := "hf_" + "secret" * 5)
+    build(tmp_path / "here", PYTHIA, "--bundle", "--precision", "fp32")
+    expected = reference(PYTHIA).greedy("Hello", 6)
+    moved = shutil.move(tmp_path / "here", tmp_path / "là-bas")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "empty"))
+    files = {path: path.stat().st_mtime_ns for path in moved.rglob("*")}
+    with serving(moved) as server:
+        assert (
+            server.generate("pythia-70m-unary", text_input="Hello", max_tokens=6)["output_ids"]
+            == expected
+        )
+    assert files == {path: path.stat().st_mtime_ns for path in moved.rglob("*")}
+    assert not any(path.is_symlink() for path in files)
+    assert token not in server.log.read_text() + (moved / "pythia-70m/config.pbtxt").read_text()

@@ -1,0 +1,83 @@
+"""Random ragged attention cases."""
+
+import random
+
+import torch
+
+from triton_lm.attention.layer import Layer
+from triton_lm.attention.step import Step, lay_out
+from triton_lm.scheduling.sequence import PAGE_SIZE, Batch, Chunk, Sequence, pages_for
+
+
+class Case:
+    """Sequences with some tokens cached on shuffled pages, NaN in every unwritten slot."""
+
+    def __init__(self, seed, size, dtype=torch.float32, device="cpu", shapes=None):
+        rng = random.Random(seed)
+        torch.manual_seed(seed)
+        kv_heads, group = rng.choice([(1, 1), (2, 1), (2, 3), (1, 8)])
+        value_size = size if seed % 4 else 32
+        # (cached, new): a decode, a draft verification, a chunk and a whole prefill.
+        kinds = [
+            (rng.randint(1, 150), 1),
+            (rng.randint(1, 70), 4),
+            (rng.randint(1, 40), 23),
+            (0, 37),
+        ]
+        shapes = shapes or rng.sample(kinds, rng.randint(1, 4))
+
+        def heads(count, length, width):
+            return torch.randn(1, length, count, width).to(device, dtype).transpose(1, 2)
+
+        self.dense = [
+            (
+                heads(kv_heads * group, new, size),
+                heads(kv_heads, old + new, size),
+                heads(kv_heads, old + new, value_size),
+            )
+            for old, new in shapes
+        ]
+        self.layer = layer = Layer(
+            *self.dense[0], size**-0.5, rng.choice([0, 0, 5, 40]), rng.choice([0, 0, 2.0])
+        )
+        layer.sinks = torch.randn(layer.heads).to(device) if rng.random() < 0.4 else None
+        free = rng.sample(
+            range(sum(pages_for(sum(shape)) for shape in shapes) + 3),
+            sum(pages_for(sum(s)) for s in shapes),
+        )
+        layer.allocate(len(free) + 3)
+        layer.keys.fill_(torch.nan)
+        layer.values.fill_(torch.nan)
+        chunks = []
+        for (old, new), (_, k, v) in zip(shapes, self.dense, strict=True):
+            pages = [free.pop() for _ in range(pages_for(old + new))]
+            for p in range(old):
+                layer.keys[pages[p // PAGE_SIZE], :, p % PAGE_SIZE] = k[0, :, p]
+                layer.values[pages[p // PAGE_SIZE], :, p % PAGE_SIZE] = v[0, :, p]
+            chunks.append(Chunk(Sequence([0] * (old + new), old, pages=pages), old, old + new))
+        layout = lay_out(Batch(tuple(chunks)))
+        self.step = Step(layout, torch.from_numpy(layout.flat).to(device))
+
+    def run(self, attend):
+        new = [
+            torch.cat([each[i][:, :, -each[0].shape[2] :] for each in self.dense], 2)
+            for i in range(3)
+        ]
+        return attend(*new, self.layer, self.step).float()
+
+    def expected(self):
+        """From the definition, one query at a time, in fp64."""
+        layer, rows = self.layer, []
+        for q, k, v in self.dense:
+            k, v = (
+                x[0].double().repeat_interleave(layer.heads // layer.kv_heads, 0) for x in (k, v)
+            )
+            for i in range(q.shape[2]):
+                end = k.shape[1] - q.shape[2] + i + 1
+                seen = slice(max(0, end - layer.window) if layer.window else 0, end)
+                scores = torch.einsum("hd,hld->hl", q[0, :, i].double(), k[:, seen]) * layer.scale
+                if layer.softcap:
+                    scores = layer.softcap * torch.tanh(scores / layer.softcap)
+                total = scores.exp().sum(1) + (0 if layer.sinks is None else layer.sinks.exp())
+                rows.append(torch.einsum("hl,hld->hd", scores.exp() / total[:, None], v[:, seen]))
+        return torch.stack(rows)[None].float()

@@ -1,0 +1,132 @@
+"""Stamping."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
+from tests.support.reference import DISTILGPT2
+from tests.support.server import build
+from tests.support.tiny import ROOT
+from triton_lm.settings import Settings, Stamp
+from triton_lm.tools.cli import main
+from triton_lm.tools.config import read_parameters
+
+
+def contents(folder):
+    return {
+        path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()
+    }
+
+
+def test_build_py_pins_the_revision_and_imports_no_torch(tmp_path, tiny):
+    command = [sys.executable, "-X", "importtime", ROOT / "build.py", DISTILGPT2, tiny]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert not re.search(r"\| +(torch|transformers)$", result.stderr, re.M)
+    repository = tmp_path / "model_repository"
+    assert sorted(path.name for path in repository.iterdir()) == [
+        "distilgpt2",
+        "distilgpt2-unary",
+        "tiny",
+        "tiny-unary",
+    ]
+    assert re.fullmatch("[0-9a-f]{40}", read_parameters(repository / "distilgpt2")["revision"])
+    assert not (repository / "tiny/1/triton_lm/tools").exists()
+
+
+def test_any_path_stays_text(tmp_path, tiny):
+    folder = shutil.copytree(tiny, tmp_path / "é \"x\" 'y' \\n $HOME\n} 日本 Model")
+    build(tmp_path / "out", folder, "--max-queue", 3, "--no-prefix-cache")
+    stamp = Stamp.from_parameters(read_parameters(tmp_path / "out/x-y-n-home-model"))
+    assert stamp == Stamp(
+        "native", Settings(checkpoint=str(folder), max_queue=3, prefix_cache=False)
+    )
+
+
+def test_a_rerun_replaces_only_its_own_directories(tmp_path, tiny, capsys):
+    build(tmp_path, tiny)
+    first = contents(tmp_path)
+    build(tmp_path, tiny)
+    assert contents(tmp_path) == first
+    build(tmp_path, tiny, "--no-streaming")
+    assert [path.name for path in tmp_path.iterdir()] == ["tiny"]
+    (tmp_path / "tiny-unary").mkdir()
+    (tmp_path / "tiny-unary/config.pbtxt").write_text('backend: "onnxruntime"')
+    before = contents(tmp_path)
+    assert main(["build", tiny, "--output", str(tmp_path)]) == 1
+    assert "was not stamped by triton-lm" in capsys.readouterr().err
+    assert contents(tmp_path) == before
+
+
+def test_a_failure_while_swapping_restores_every_directory(tmp_path, tiny, monkeypatch):
+    build(tmp_path, tiny)
+    before, rename = contents(tmp_path), Path.rename
+
+    def fail_on_the_last(source, target):
+        if source.parts[-2:] == ("new", "tiny-unary"):
+            raise OSError("disk full")
+        return rename(source, target)
+
+    monkeypatch.setattr(Path, "rename", fail_on_the_last)
+    assert main(["build", tiny, "--eager", "--output", str(tmp_path)]) == 1
+    assert contents(tmp_path) == before
+
+
+def refusal(capsys, *arguments):
+    assert main(["build", *arguments, "--output", "out/deep"]) == 1
+    assert not Path("out").exists()
+    (line,) = capsys.readouterr().err.splitlines()
+    return line
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("./absent", "is not a folder; give"),
+        ("not/a/hub/id", "neither a folder nor a hub model"),
+        ("empty", "lacks config.json or weights"),
+        ("encoder", "is a BertForMaskedLM, which does not generate"),
+        ("tiny --name ../up", "cannot name a model; give --name"),
+        ("tiny other/TINY", "both need the model name 'tiny'"),
+        ("tiny other/TINY --name x", "--name fits one checkpoint"),
+        (
+            "tiny --clients fauxpilot,fastertransformer",
+            "fauxpilot and fastertransformer both need the model name",
+        ),
+        ("tiny --clients vlm", "nearest known name is vllm"),
+        ("tiny --clients vllm --no-streaming", "without --no-streaming"),
+        ("tiny --precision fp8", "precision must be one of"),
+        ("tiny --revision main", "has no revisions"),
+        ("tiny --adapter tiny", "lacks adapter_config.json"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_leaves_nothing(
+    tmp_path, tiny, monkeypatch, capsys, arguments, message
+):
+    monkeypatch.chdir(tmp_path)
+    for name in ("tiny", "other/TINY", "encoder"):
+        shutil.copytree(tiny, name)
+    Path("encoder/config.json").write_text(json.dumps({"architectures": ["BertForMaskedLM"]}))
+    Path("empty").mkdir()
+    assert message in refusal(capsys, *arguments.split())
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [(GatedRepoError, "is gated; accept"), (RepositoryNotFoundError, "check the name")],
+)
+def test_the_hubs_refusals_come_with_a_remedy(tmp_path, monkeypatch, capsys, kind, message):
+    def refuse(*args, **kwargs):
+        raise kind.__new__(kind)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
+    line = refusal(capsys, "someone/something")
+    assert message in line
+    assert "HF_TOKEN" in line

@@ -1,0 +1,262 @@
+"""Validation, limits, and fuzzing of every codec."""
+
+import json
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from tests.support.tiny import VOCAB, byte_level_tokenizer
+from triton_lm.contracts import CONTRACTS, relay
+from triton_lm.contracts.base import DTYPES, Message
+from triton_lm.errors import RequestError
+from triton_lm.gateway.replies import Reply
+from triton_lm.gateway.requests import translate
+from triton_lm.output import Token, Update
+from triton_lm.request import Request
+from triton_lm.text.completion import Completion
+from triton_lm.text.planning import Planner
+
+PLANNER = Planner(byte_level_tokenizer(), {}, VOCAB, 64, False)
+NATIVE = CONTRACTS["native"]
+
+
+def decode_native(parameters=None, **values):
+    dtypes = {tensor.name: DTYPES[tensor.dtype] for tensor in NATIVE.inputs}
+    values = {name: v for name, v in {"text_input": b"a", **values}.items() if v is not None}
+    tensors = {name: np.array(value, dtypes[name], ndmin=2) for name, value in values.items()}
+    requests = NATIVE.decode(Message(tensors, parameters or {})).requests
+    for request in requests:
+        PLANNER.plan(request)
+    return requests
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"temperature": -1}, "temperature: must be a number from 0 to 100, got -1.0"),
+        ({"top_p": np.nan}, "top_p: must be a number from 0 to 1, got nan"),
+        ({"max_tokens": -1}, "max_tokens: must be an integer from 0 to"),
+        ({"num_top_log_probs": 21}, "from 0 to 20, got 21"),
+        (
+            {"min_tokens": 5, "max_tokens": 4},
+            r"min_tokens: must be from 0 to max_tokens \(4\), got 5",
+        ),
+        ({"max_tokens": 64}, "1 prompt tokens plus max_tokens 64 exceed the context of 64"),
+        ({"text_input": b"\xff"}, "text_input: must be valid UTF-8"),
+        ({"text_input": b"a" * 70_000}, "text_input: has 70000 bytes; the limit is 65536"),
+        ({"text_input": [b"a", b"b"]}, "text_input: needs one value a row"),
+        ({"text_input": [[b"a"], [b"b"]], "top_k": 1}, "top_k: has 1 rows"),
+        ({"text_input": [[b"a"], [b"b"]], "stream": [[True], [False]]}, "stream: must be the same"),
+        ({"text_input": [[b"a"]] * 3, "num_return_sequences": [[99]] * 3}, "297 sequences.*256"),
+        ({"text_input": None, "top_k": 1}, "send exactly one of .* got none"),
+        ({"input_ids": [1]}, "got text_input and input_ids"),
+        ({"text_input": None, "input_ids": [-1]}, "input_ids: must be an integer from 0"),
+        (
+            {"text_input": None, "input_ids": [VOCAB]},
+            "input_ids: token ids must be from 0 to 511, got 512",
+        ),
+        (
+            {"text_input": None, "input_ids": [1], "input_lengths": 2},
+            "input_lengths: .* 0 to 1, got 2",
+        ),
+        ({"text_input": None, "messages": b"[{"}, "messages: must be valid JSON"),
+        ({"text_input": None, "messages": b'[{"role":"user","content":"a"}]'}, "no chat template"),
+        ({"logit_bias": b'{"a":1}'}, "logit_bias: keys must be token ids"),
+        ({"logit_bias": b'{"1":NaN}'}, "logit_bias: must be valid JSON"),
+        (
+            {"logit_bias": b"[" * 70 + b"]" * 70},
+            "logit_bias: is nested deeper than the limit of 64",
+        ),
+        ({"logit_bias": b"[" * 100_000}, "logit_bias: is nested deeper"),
+        ({"stop_words": [b"a"] * 65}, "stop_words: has 65 items; the limit is 64"),
+        ({"bad_words": [b"a" * 1025]}, "bad_words: has 1025 bytes; the limit is 1024"),
+        ({"seed": 1, "random_seed": 2}, "random_seed: contradicts seed"),
+        ({"beam_width": 2, "stream": True}, "stream: cannot be True with beam_width 2"),
+        ({"beam_width": 2, "temperature": 0.5}, "temperature: cannot be 0.5 with beam_width 2"),
+        ({"length_penalty": 2}, "length_penalty: must be 0 or 1 without beam search"),
+        ({"guided_decoding_guide": b"a+"}, "guided_decoding_guide_type: must be"),
+        (
+            {"guided_decoding_guide_type": b"regex", "guided_decoding_guide": b"a" * 200_000},
+            "131072",
+        ),
+        ({"parameters": {"max_token": 1}}, "max_token: .* nearest known name is max_tokens"),
+        ({"parameters": {"max_new_tokens": "x"}}, "max_new_tokens: must be an integer"),
+        ({"parameters": {"do_sample": False}, "temperature": 1}, "do_sample: False contradicts"),
+    ],
+)
+def test_refusals_name_the_field_the_value_and_the_limit(values, message):
+    with pytest.raises(RequestError, match=message):
+        decode_native(**values)
+
+
+def test_names_from_other_apis_are_accepted_and_foreign_parameters_left_alone():
+    parameters = {"max_new_tokens": 5, "n": 2, "logprobs": 3, "echo": True, "temperature": 0.5}
+    foreign = {
+        "traceparent": "00-1",
+        "triton_enable_empty_final_response": True,
+        "x-request-id": "a",
+    }
+    assert decode_native(parameters | foreign, stop=[b"x", b""], top_p=0.7) == [
+        Request(
+            text_input="a",
+            max_tokens=5,
+            num_return_sequences=2,
+            return_log_probs=True,
+            num_top_log_probs=3,
+            exclude_input_in_output=False,
+            temperature=0.5,
+            top_p=0.7,
+            stop_words=("x",),
+        )
+    ]
+
+
+def answer(requests, rng):
+    """A grid such as the engine would give."""
+    grid = []
+    for plan in map(PLANNER.plan, requests):
+        grid.append([])
+        for _ in range(plan.request.num_outputs):
+            completion, top = (
+                Completion(plan, PLANNER.vocabulary),
+                ((7, -1.0),) * plan.request.num_top_log_probs,
+            )
+            for token in plan.prompt[1:] if plan.score_prompt else ():
+                completion.score(Token(token, -2.0, top))
+            for _ in range(min(plan.max_tokens, rng.randrange(4))):
+                completion.push(Token(rng.randrange(VOCAB), -1.0, top))
+            grid[-1].append(completion.take())
+    return grid
+
+
+NAMES = [
+    *vars(Request(text_input="")),
+    *("n", "stop", "echo", "logprobs", "best_of", "do_sample", "use_beam_search", "json", "7"),
+    *("guided_decoding", "regex", "choice", "prompt", "role", "content", "type", "text"),
+    *("stream_options", "response_format", "json_schema", "schema"),
+]
+SCALARS = [
+    None,
+    True,
+    False,
+    0,
+    1,
+    2,
+    -1,
+    2**70,
+    0.5,
+    1e400,
+    "",
+    "a",
+    "1",
+    "true",
+    "json",
+    "\ud800",
+    "{}",
+]
+
+
+def random_json(rng, depth=2):
+    kind = rng.randrange(5) if depth else 0
+    if kind == 3:
+        return [random_json(rng, depth - 1) for _ in range(rng.randrange(3))]
+    return random_object(rng, depth - 1) if kind == 4 else rng.choice(SCALARS)
+
+
+def random_object(rng, depth=2):
+    return {rng.choice(NAMES): random_json(rng, depth) for _ in range(rng.randrange(3))}
+
+
+def random_array(rng, tensor, rows, batched):
+    shape = [rng.choice([0, 1, 1, 1, 2]) if size < 0 else size for size in tensor.dims]
+    if batched:
+        shape.insert(0, rows)
+    elif len(shape) > 1 and rng.random() < 0.95:
+        shape[0] = rows
+    pools = {
+        "STRING": [
+            b"",
+            b"a",
+            b"a,b",
+            b'"',
+            b"\xff",
+            b"a\nb",
+            json.dumps(random_object(rng)).encode(),
+        ],
+        "FP32": [0, 0, 1, 1, 0.5, -1, np.nan, np.inf, 1e-44, 3e38],
+        "BOOL": [False, True],
+    }
+    pool = pools.get(tensor.dtype, [0, 1, 1, 1, 1, 2, -1, 2**31 - 1])
+    values = np.array(
+        [rng.choice(pool) for _ in range(int(np.prod(shape)))],
+        object if tensor.dtype == "STRING" else None,
+    )
+    return values.astype(DTYPES[tensor.dtype]).reshape(shape)
+
+
+@pytest.mark.parametrize("name", CONTRACTS)
+def test_fuzzed_tensors_yield_only_results_or_request_errors(name):
+    contract, rng, endings = CONTRACTS[name], random.Random(name), Counter()
+    usual = {"text_input", "INPUT_0", "INPUT_1"}
+    if not usual & {tensor.name for tensor in contract.inputs}:
+        usual = {"input_ids", "input_lengths", "request_output_len"}
+    declared = {tensor.name: tensor for tensor in contract.outputs}
+    for _ in range(3000):
+        rows = rng.choice([1, 1, 2])
+        chosen = [
+            t
+            for t in contract.inputs
+            if rng.random() < (0.95 if t.name in usual else 2 / len(contract.inputs))
+        ]
+        tensors = {t.name: random_array(rng, t, rows, contract.batched) for t in chosen}
+        scalars = {
+            k: v for k, v in random_object(rng, 0).items() if v is not None and rng.random() < 0.3
+        }
+        try:
+            decoded = contract.decode(Message(tensors, scalars))
+            grid = answer(decoded.requests, rng)
+        except RequestError:
+            endings["error"] += 1
+            continue
+        endings["result"] += 1
+        if grid:
+            assert relay.unpack_call(relay.pack_call("t", decoded.requests)) == (
+                "t",
+                decoded.requests,
+            )
+            assert relay.unpack_reply(relay.pack_reply(Update(grid, True))) == Update(grid, True)
+        for output, array in contract.arrays(decoded.encode(grid)).items():
+            assert array.ndim == len(declared[output].dims) + contract.batched
+            assert array.dtype == DTYPES[declared[output].dtype]
+    assert min(endings["error"], endings["result"]) > 100
+
+
+@pytest.mark.parametrize("route", ["relay", "completions", "chat"])
+def test_fuzzed_json_yields_only_results_or_request_errors(route):
+    rng, endings = random.Random(route), Counter()
+    base = {
+        "relay": {"text_input": "a"},
+        "completions": {"prompt": "a"},
+        "chat": {"messages": [{"role": "user", "content": "a"}]},
+    }[route]
+    for _ in range(5000):
+        body = base | random_object(rng)
+        try:
+            if route == "relay":
+                answer(
+                    relay.unpack_call(json.dumps({"ticket": "", "requests": [body]}).encode())[1],
+                    rng,
+                )
+            else:
+                ask = translate(body, chat=route == "chat")
+                if route == "completions":
+                    json.dumps(
+                        Reply(ask, "m").whole(Update(answer(ask.requests, rng), True)),
+                        allow_nan=False,
+                    )
+            endings["result"] += 1
+        except RequestError:
+            endings["error"] += 1
+    assert min(endings["error"], endings["result"]) > 100

@@ -1,0 +1,77 @@
+"""The torch reference against the definition of attention, and the CPU kernels against torch."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+
+from tests.support.attention import Case
+from triton_lm.attention import native, reference
+from triton_lm.cpu import library, ops, tape
+from triton_lm.runners.linear import Int8Linear, product
+
+needs_kernels = pytest.mark.skipif(library.load() is None, reason="needs gcc and AVX2")
+
+
+@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize(
+    "attend", [reference.attend, pytest.param(native.attend, marks=needs_kernels)]
+)
+def test_attention_equals_its_definition(attend, seed):
+    case = Case(seed, [16, 64, 80, 128, 256][seed % 5], shapes=[(20, 300)] if seed < 2 else None)
+    assert_close(case.run(attend), case.expected(), atol=2e-5, rtol=0)
+
+
+@needs_kernels
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16, torch.int8])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (70, 45), (128, 64), (203, 1600)])
+def test_products_equal_torch_and_ignore_their_neighbours(stored, outputs, inputs):
+    torch.manual_seed(0)
+    layer = nn.Linear(inputs, outputs, bias=outputs != 128).requires_grad_(False)
+    if stored == torch.int8:
+        layer = Int8Linear(layer.weight, layer.bias)
+    else:
+        layer.weight.copy_(layer.weight.to(stored))
+    packed, x = product(layer), torch.randn(131, inputs)
+    assert packed.function.tensors[0].dtype == stored
+    whole = packed(x)
+    assert_close(whole, layer(x), atol=1e-5, rtol=1e-5)
+    for rows in (0, 1, 2, 3, 4, 5, 6, 7, 13):
+        assert torch.equal(packed(x[:rows]), whole[:rows])
+
+
+def test_int8_weights_round_to_the_nearest_step():
+    weight = torch.randn(5, 70, generator=torch.Generator().manual_seed(0))
+    weight[0] = 0
+    error = (Int8Linear(weight, None).weight - weight).abs()
+    assert (error <= weight.abs().amax(1, keepdim=True) / 254 + 1e-7).all()
+
+
+@needs_kernels
+def test_elementwise_kernels_equal_torch():
+    torch.manual_seed(0)
+    x, weight = torch.randn(1, 40, 48) * torch.logspace(-3, 2, 40)[:, None], torch.randn(48)
+    assert_close(ops.silu_gate(x), functional.silu(x[..., :24]) * x[..., 24:])
+    assert_close(ops.rms_norm(x, weight, 1e-5), functional.rms_norm(x, (48,), weight, 1e-5))
+    q, (cos, sin) = torch.randn(1, 40, 3, 16).transpose(1, 2), torch.randn(2, 1, 40, 16)
+    assert_close(ops.rotate(q, cos, sin), q * cos + torch.cat([-q[..., 8:], q[..., :8]], -1) * sin)
+    with pytest.raises(TypeError, match="expected fp32"):
+        ops.rms_norm(x.half(), weight, 1e-5)
+
+
+@needs_kernels
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_tape_repeats_kernels_views_copies_and_updates(mode):
+    matrix, x = ops.Matrix(torch.randn(16, 8), None), torch.zeros(2, 8)
+
+    def forward():
+        y = ops.silu_gate(matrix(x + 1)).T.reshape(2, 8) * x
+        y += torch.zeros(8).add_(2)
+        return torch.cat(y.max(1)[:1] + y.split(1)[0].unbind()).tanh()
+
+    with mode():
+        replay = tape.record(forward)
+        for _ in range(3):
+            x.normal_()
+            assert torch.equal(replay(), forward())

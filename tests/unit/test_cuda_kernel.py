@@ -1,0 +1,75 @@
+"""The Triton-language kernel: on the GPU if there is one, else in Triton's interpreter."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.support.attention import Case
+from tests.support.reference import Reference
+from tests.support.tiny import ROOT, save_tiny
+from triton_lm.attention import kernel, reference
+from triton_lm.engine.startup import complete
+from triton_lm.request import Request
+from triton_lm.runners import choosing
+
+pytestmark = pytest.mark.kernel
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3}
+if DEVICE == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
+    TOLERANCES[torch.bfloat16] = 3e-2  # the interpreter gets bf16 wrong
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("seed", range(10))
+def test_ragged_batches_equal_the_reference(seed, dtype):
+    case = Case(seed, [64, 80, 96, 128, 256][seed % 5], dtype, DEVICE)
+    assert_close(
+        case.run(kernel.attend), case.run(reference.attend), atol=TOLERANCES[dtype], rtol=0
+    )
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_long_contexts_at_small_batch_are_split(seed):
+    case = Case(seed, 64, device=DEVICE, shapes=[(700, 1), (0, 1)])
+    assert kernel.constants(case.layer, 2, 2)["SPLITS"] > 1
+    assert_close(case.run(kernel.attend), case.expected(), atol=2e-5, rtol=0)
+
+
+def test_pages_beyond_32_bit_offsets():
+    case = Case(1, 256, torch.float16, DEVICE, shapes=[(0, 20)])
+    layer, expected = case.layer, case.expected()
+    shift = 2**31 // layer.keys[0].numel() + 1
+    layer.allocate(shift + len(layer.keys))  # only the pages written to take memory on the CPU
+    case.step.tables.add_(shift)
+    case.step.slots.add_(shift * 16)
+    assert_close(case.run(kernel.attend), expected, atol=4e-3, rtol=0)
+
+
+def test_the_kernel_drives_a_whole_model_to_the_same_tokens(tmp_path, start_engine, monkeypatch):
+    monkeypatch.setattr(choosing, "_kernel_for", lambda layer: kernel.attend)
+    monkeypatch.setattr(kernel, "_MAX_SPLITS", 2)  # the interpreter runs programs one by one
+    checkpoint = save_tiny(tmp_path, "gemma2")
+    engine = start_engine(checkpoint, max_batch_tokens=16)
+    assert set(engine.runner.cache.attends) == {kernel.attend}
+    prompts = [tuple(range(20, 45)), (7, 8, 9) * 3]
+    rows = complete(engine, [Request(input_ids=prompt, max_tokens=6) for prompt in prompts])
+    expected = Reference(checkpoint)
+    assert [[t.id for t in row[0].tokens] for row in rows] == [
+        expected.greedy(p, 6) for p in prompts
+    ]
+
+
+@pytest.mark.parametrize(("arch", "limit"), [(75, 64), (80, 163), (86, 99), (90, 227)])
+def test_it_compiles_within_each_cards_shared_memory(arch, limit):
+    environment = {**os.environ, "TRITON_INTERPRET": "0"}
+    command = [sys.executable, "-m", "tests.support.compile_kernel", str(arch)]
+    result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    shared = json.loads(result.stdout.splitlines()[-1])
+    assert len(shared) >= 5
+    assert max(shared.values()) <= limit * 1024, shared

@@ -1,0 +1,107 @@
+"""Settings, precisions and memory arithmetic, for machines unlike this one too."""
+
+import os
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from triton_lm.errors import SetupError
+from triton_lm.runners import machine, placement
+from triton_lm.runners.precision import Precision, choose_precision
+from triton_lm.settings import Settings, Stamp, parse_device_map, parse_max_memory
+
+GIB = 1 << 30
+GPU0, GPU1, CPU = torch.device("cuda:0"), torch.device("cuda:1"), torch.device("cpu")
+
+
+def test_parameters_are_read_as_people_type_them():
+    typed = {"checkpoint": "a/b", "prefix_cache": " False", "max_queue": "7 ", "precision": "int8 "}
+    stamp = Stamp.from_parameters({"format_version": "1", "EXECUTION_ENV_PATH": "x", **typed})
+    assert stamp.source == Settings(
+        checkpoint="a/b", prefix_cache=False, max_queue=7, precision="int8"
+    )
+    assert Stamp.from_parameters(stamp.to_parameters()) == stamp
+    assert parse_max_memory("0=1.5GiB, cuda:1:2GB,cpu=512MiB") == {
+        0: 3 << 29,
+        1: 2 * 10**9,
+        "cpu": 1 << 29,
+    }
+    assert parse_device_map('{"a": "cuda:1", "b": "disk"}') == {"a": 1, "b": "disk"}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "message"),
+    [
+        ({"format_version": "2"}, "format_version is '2'.*upgrade"),
+        ({"precison": "fp16"}, "nearest known name is precision"),
+        ({"precision": "fp8"}, "precision must be one of auto, .* got 'fp8'"),
+        ({"kv_cache_memory": "lots"}, "kv_cache_memory must be a size"),
+        ({"max_sequences": "0"}, "max_sequences must be an integer from 1 to 4096"),
+        ({"eager": "maybe"}, "eager must be true or false"),
+        ({"device_map": "tpu"}, "device_map must be auto"),
+        ({"engine": "other"}, "'checkpoint' belongs in the model other"),
+    ],
+)
+def test_bad_parameters_are_refused(parameters, message):
+    with pytest.raises(SetupError, match=message):
+        Stamp.from_parameters({"format_version": "1", "checkpoint": "a/b", **parameters})
+
+
+@pytest.mark.parametrize(
+    ("asked", "stored", "cuda", "bf16", "name", "dtype"),
+    [
+        ("auto", torch.bfloat16, False, True, "fp32", torch.float32),
+        ("auto", torch.bfloat16, True, True, "bf16", torch.bfloat16),
+        ("auto", torch.bfloat16, True, False, "fp16", torch.float16),
+        ("auto", torch.float32, True, True, "fp16", torch.float16),
+        ("int8", torch.bfloat16, True, True, "int8", torch.float16),
+        ("nf4", torch.bfloat16, True, True, "nf4", torch.bfloat16),
+    ],
+)
+def test_precision_follows_the_checkpoint_and_the_card(asked, stored, cuda, bf16, name, dtype):
+    assert choose_precision(asked, SimpleNamespace(dtype=stored), cuda, bf16) == Precision(
+        name, dtype
+    )
+
+
+def test_bf16_is_refused_on_a_card_without_it():
+    with pytest.raises(SetupError, match="this GPU has no bf16"):
+        choose_precision("bf16", SimpleNamespace(), cuda=True, cuda_bf16=False)
+
+
+def test_the_map_leaves_room_for_the_cache_on_each_gpu():
+    settings = Settings(kv_cache_memory="4GiB", max_memory="0=30GiB,1=5GiB")
+    budgets = placement.weight_budgets(settings, {0: 20 * GIB, 1: 20 * GIB, "cpu": 8 * GIB})
+    assert budgets == {0: 17 * GIB, 1: 5 * GIB, "cpu": 8 * GIB}
+
+
+def test_the_tightest_device_sizes_the_pool():
+    page_bytes, free = {GPU0: 1 << 20, GPU1: 4 << 20}, {GPU0: 10 * GIB, GPU1: 10 * GIB}
+    assert placement.count_pages(Settings(), page_bytes, free, 8192) == 0.9 * 10 * 1024 / 4
+    assert placement.count_pages(Settings(kv_cache_memory="50MiB"), page_bytes, free, 8192) == 10
+    assert placement.count_pages(Settings(), {CPU: 1 << 20}, {CPU: 100 * GIB}, 8192) == 4096
+    with pytest.raises(SetupError, match=r"6\.00 GiB too large for cuda:1"):
+        placement.count_pages(Settings(kv_cache_memory="20GiB"), page_bytes, free, 8192)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"cpu.max": "50000 100000", "memory.max": "9000", "memory.stat": "anon 2000\nfile 6000"},
+        {
+            "cpu/cpu.cfs_quota_us": "100000",
+            "cpu/cpu.cfs_period_us": "100000",
+            "memory/memory.limit_in_bytes": "9000",
+            "memory/memory.stat": "total_cache 6000\ntotal_rss 2000",
+        },
+    ],
+)
+def test_container_limits_are_respected(tmp_path, files):
+    (tmp_path / "memory.max").write_text("max")
+    assert machine.cpu_limit(tmp_path) == len(os.sched_getaffinity(0))
+    assert machine.host_memory(tmp_path) > 9000
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(content)
+    assert (machine.cpu_limit(tmp_path), machine.host_memory(tmp_path)) == (1, 7000)

@@ -1,0 +1,210 @@
+"""Detokenizing and stops, against a search of the whole decoded string."""
+
+import functools
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import AutoTokenizer, ByT5Tokenizer
+
+from tests.support.reference import FLAN, GPT2, SMOL
+from tests.support.tiny import TEXT, byte_level_tokenizer, sentencepiece_tokenizer
+from triton_lm.errors import RequestError
+from triton_lm.output import Token
+from triton_lm.request import Request
+from triton_lm.text.completion import Completion
+from triton_lm.text.planning import Planner, Sampling
+from triton_lm.text.stops import StopMatcher
+
+TOKENIZERS = {
+    "byte-level": byte_level_tokenizer,
+    "sentencepiece": sentencepiece_tokenizer,
+    "gpt2": functools.cache(lambda: AutoTokenizer.from_pretrained(GPT2)),
+    "smol": functools.cache(lambda: AutoTokenizer.from_pretrained(SMOL)),
+    "byt5": functools.cache(ByT5Tokenizer),
+}
+
+
+@functools.cache
+def planner_for(name):
+    return make_planner(TOKENIZERS[name]())
+
+
+def make_planner(tokenizer, two_stacks=False, **generation):
+    return Planner(tokenizer, generation, len(tokenizer), 4096, two_stacks)
+
+
+def decode(tokenizer, ids):
+    return tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+def follow(planner, tokens, **request):
+    """The chunks that a stream of these generated tokens gives."""
+    request = {"text_input": "So", "max_tokens": len(tokens), **request}
+    completion = Completion(planner.plan(Request.of(request)), planner.vocabulary)
+    chunks = []
+    for token in tokens:
+        completion.push(Token(token))
+        chunks.append(completion.take())
+        if completion.finished:
+            break
+    return chunks
+
+
+def before_first(text, stops):
+    return text[: min((text.find(stop) for stop in stops if stop in text), default=len(text))]
+
+
+@settings(max_examples=2000)
+@given(
+    st.lists(st.text("abc", max_size=4)),
+    st.lists(st.text("abc", min_size=1, max_size=5), max_size=4),
+)
+def test_any_cut_streams_to_a_whole_string_search(pieces, stops):
+    matcher, seen, sent = StopMatcher(tuple(stops)), "", ""
+    for piece in pieces:
+        seen += piece
+        sent += matcher.push(piece)
+        if matcher.stopped:
+            break
+        held = seen[len(sent) :]
+        assert not held or any(stop.startswith(held) for stop in stops), "held more than needed"
+    assert sent + matcher.flush() == before_first("".join(pieces), stops)
+
+
+ALPHABET = " \n\tab.é日本🙂\ufffd"
+
+
+@pytest.mark.parametrize("name", TOKENIZERS)
+@given(
+    st.lists(st.text(ALPHABET, min_size=1), min_size=1),
+    st.lists(st.text(ALPHABET, max_size=3), max_size=3),
+)
+def test_any_tokens_stream_to_the_decoded_text(name, parts, stops):
+    tokenizer, planner = TOKENIZERS[name](), planner_for(name)
+    prompt = tokenizer.encode("So", add_special_tokens=False)
+    tokens = [token for part in parts for token in tokenizer.encode(part, add_special_tokens=False)]
+    stops = list(filter(None, stops))
+    whole = decode(tokenizer, prompt + tokens).removeprefix("So")
+    if not tokens:
+        return
+    chunks = follow(planner, tokens, stop_words=stops)
+    assert "".join(chunk.text for chunk in chunks) == before_first(whole, stops)
+    stopped = any(stop in whole for stop in stops)
+    assert [c.finish_reason for c in chunks] == [""] * (len(chunks) - 1) + [
+        "stop" if stopped else "length"
+    ]
+    ids = [token.id for chunk in chunks for token in chunk.tokens]
+    assert ids == tokens[: len(ids)]
+    assert stopped or ids == tokens
+
+
+def test_ids_end_with_the_token_that_completed_the_winning_stop():
+    planner = planner_for("byte-level")
+    x, a, b, c, d = planner.prompts.plain("x") + [planner.prompts.plain(ch)[0] for ch in "abcd"]
+    for last, text, ids in ((d, "x", [x, a, b, c, d]), (x, "xa", [x, a, b, c])):
+        chunks = follow(planner, [x, a, b, c, last, x], stop_words=["abcd", "bc"])
+        assert "".join(chunk.text for chunk in chunks) == text
+        assert [token.id for chunk in chunks for token in chunk.tokens] == ids
+
+
+@pytest.mark.parametrize("name", ["byte-level", "sentencepiece"])
+def test_a_cut_character_is_dropped_and_a_continued_one_is_completed(name):
+    planner = planner_for(name)
+    ids = planner.prompts.plain("a🙂")
+    assert "".join(c.text for c in follow(planner, ids[:-1])).strip() == "a"
+    chunks = follow(planner, ids[-2:], text_input=None, input_ids=ids[:-2])
+    assert [chunk.text for chunk in chunks] == ["", "🙂"]
+
+
+def test_sentencepiece_keeps_the_space_after_a_prompt_and_drops_it_at_the_start():
+    planner = planner_for("sentencepiece")
+    ids = planner.prompts.plain("the License")
+    assert "".join(c.text for c in follow(planner, ids)) == " the License"
+    assert "".join(c.text for c in follow(planner, ids, text_input="")) == "the License"
+
+
+def test_t5_text_equals_its_tokenizers():
+    tokenizer = AutoTokenizer.from_pretrained(FLAN)
+    planner, rng = make_planner(tokenizer, True, decoder_start_token_id=0), random.Random(0)
+    for _ in range(100):
+        ids = [rng.randrange(3, 32000) for _ in range(8)]
+        assert "".join(c.text for c in follow(planner, ids)) == decode(tokenizer, ids)
+
+
+def test_work_per_token_does_not_grow():
+    planner = planner_for("sentencepiece")
+    plan = planner.plan(Request(text_input="So", max_tokens=3000, stop_words=("never said",)))
+    completion, sizes = Completion(plan, planner.vocabulary), []
+    for token in planner.prompts.plain(TEXT)[:2000]:
+        completion.push(Token(token))
+        completion.take()
+        state = [*vars(completion).values(), *vars(completion._stops).values()]
+        sizes.append(
+            sum(len(each) for each in state if isinstance(each, str | bytes | tuple | list))
+        )
+    assert len(sizes) == 2000
+    assert max(sizes) <= 1 + len("never said")
+
+
+def test_stops_ignore_the_prompt_empty_strings_and_what_comes_before_min_tokens():
+    planner = planner_for("gpt2")
+    ids = planner.prompts.plain(" one. two. three.")
+    assert (
+        follow(planner, ids, text_input="halt", stop_words=["halt", ""])[-1].finish_reason
+        == "length"
+    )
+    assert (
+        "".join(c.text for c in follow(planner, ids, stop_words=["."], min_tokens=3)) == " one. two"
+    )
+
+
+def test_any_listed_eos_ends_the_text_unprinted():
+    tokenizer = TOKENIZERS["gpt2"]()
+    planner = make_planner(tokenizer, eos_token_id=[50256, 13])
+    chunks = follow(planner, tokenizer.encode(" one. two"))
+    assert [(c.text, c.finish_reason) for c in chunks] == [(" one", ""), ("", "stop")]
+
+
+def test_a_stop_word_may_name_a_special_token():
+    planner = planner_for("smol")
+    chunks = follow(
+        planner, planner.prompts.plain("hi<|im_start|>more"), stop_words=["<|im_start|>"]
+    )
+    assert ("".join(c.text for c in chunks), chunks[-1].finish_reason) == ("hi", "stop")
+
+
+def test_one_bos_and_empty_prompts():
+    planner = planner_for("sentencepiece")
+    for text in ("the", "<s>the", ""):
+        prompt = planner.plan(Request(text_input=text)).prompt
+        assert (prompt[0], prompt.count(1)) == (1, 1)
+    with pytest.raises(RequestError, match=r"input_ids: is empty.*no BOS"):
+        planner_for("byt5").plan(Request(input_ids=()))
+
+
+def test_suffix_uses_the_fill_in_the_middle_tokens():
+    plan = planner_for("byte-level").plan(Request(text_input="a", suffix="b"))
+    assert byte_level_tokenizer().decode(plan.prompt) == "<fim_prefix>a<fim_suffix>b<fim_middle>"
+    with pytest.raises(RequestError, match="suffix: this checkpoint has no fill"):
+        planner_for("gpt2").plan(Request(text_input="a", suffix="b"))
+
+
+@pytest.mark.parametrize(
+    ("config", "asked", "expected"),
+    [
+        ({}, {}, Sampling()),
+        ({"temperature": 0.6}, {}, Sampling()),
+        ({}, {"top_p": 0.5}, Sampling(1, 0, 0.5)),
+        ({}, {"temperature": 1, "top_p": 0}, Sampling(1)),
+        ({"do_sample": True, "temperature": 0.6, "top_k": 20}, {}, Sampling(0.6, 20)),
+        ({"do_sample": True, "temperature": 0.6, "top_k": 20}, {"temperature": 2}, Sampling(2, 20)),
+        ({"do_sample": True, "top_k": 20}, {"top_k": 1}, Sampling()),
+        ({"do_sample": True, "top_k": 20}, {"temperature": 0}, Sampling()),
+    ],
+)
+def test_unset_values_follow_the_generation_config(config, asked, expected):
+    planner = make_planner(byte_level_tokenizer(), repetition_penalty=1.2, **config)
+    plan = planner.plan(Request(text_input="a", **asked))
+    assert (plan.sampling, plan.repetition_penalty, plan.max_tokens) == (expected, 1.2, 256)
