@@ -179,9 +179,7 @@ def main(argv: list[str] | None = None) -> int:
     if DEVICE == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
         precisions.remove("bf16")
     card = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
-    print(
-        f"{card}: {reads / 1e9:.0f} GB/s measured"
-    )
+    print(f"{card}: {reads / 1e9:.0f} GB/s measured")
     with TemporaryDirectory() as scratch:
         weights: dict[str, int] = {}
         for precision in precisions:  # outermost, so that time runs out on no one shape

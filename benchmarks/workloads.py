@@ -65,9 +65,9 @@ class Workloads:
         }
 
     def copy(self, system: System) -> Figures:
-        """The prompt is a piece of code followed by its own beginning."""
-        piece = self._code[600:800]
-        return _decode_rate(system.stream(piece + piece[:40], 96))
+        """The prompt is a piece of code twice, then its beginning, so the model copies it."""
+        piece = self._code[600:720]
+        return _decode_rate(system.stream(2 * piece + piece[:20], 96))
 
     def prose(self, system: System) -> Figures:
         return _decode_rate(system.stream(self._story, 64))

@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
-from tests.support.reference import GPT2, PYTHIA, SMOL, reference
+from tests.support.reference import GPT2, PYTHIA, SMOL, Reference, reference
 from tests.support.server import build, serving
 from tests.support.tiny import TEXT
 
@@ -35,7 +36,17 @@ def more(tmp_path_factory):
 def expected(name):
     model = reference(MODELS[name])
     ids = [model.greedy(*prompt) for prompt in PROMPTS]
-    return [(new, model.chosen(prompt, new)) for new, (prompt, _) in zip(ids, PROMPTS, strict=True)]
+
+    def score(model):
+        return [model.chosen(prompt, new) for new, (prompt, _) in zip(ids, PROMPTS, strict=True)]
+
+    if name != "pythia-70m":
+        return [(*each, 1e-3) for each in zip(ids, score(model), strict=True)]
+    # Its logits are so large that transformers' own fp32 rounding exceeds 1e-3. So the values come
+    # from fp64, and we may be no further from them than transformers is.
+    exact = score(Reference(PYTHIA, torch.float64))
+    rounding = np.abs(np.concatenate(score(model)) - np.concatenate(exact)).max()
+    return [(*each, max(1e-3, rounding)) for each in zip(ids, exact, strict=True)]
 
 
 def check(client, model, name, workers):
@@ -46,9 +57,9 @@ def check(client, model, name, workers):
 
     with ThreadPoolExecutor(workers) as pool:
         replies = list(pool.map(ask, PROMPTS))
-    for reply, (ids, log_probs) in zip(replies, expected(name), strict=True):
+    for reply, (ids, log_probs, tolerance) in zip(replies, expected(name), strict=True):
         assert np.ravel(reply["output_ids"]).tolist() == ids
-        assert np.ravel(reply["output_log_probs"]) == pytest.approx(log_probs, abs=1e-3)
+        assert np.ravel(reply["output_log_probs"]) == pytest.approx(log_probs, abs=tolerance)
 
 
 @pytest.mark.parametrize("workers", [16, 1], ids=["together", "alone"])

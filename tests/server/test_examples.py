@@ -15,13 +15,20 @@ def blocks(page, language):
 
 
 def run(server, interpreter, code):
-    code = code.replace("localhost:8000", server.address.url).replace("localhost:8001", server.target)
-    return subprocess.run([interpreter, "-c", code], capture_output=True, text=True, check=True).stdout
+    code = code.replace("localhost:8000", server.address.url).replace(
+        "localhost:8001", server.target
+    )
+    return subprocess.run(
+        [interpreter, "-c", code], capture_output=True, text=True, check=True
+    ).stdout
 
 
 def test_the_readmes_reply_is_real(server):
     (request,) = [block for block in blocks("README.md", "sh") if block.startswith("curl")]
-    reply, shown = strict_json(run(server, "sh", request)), strict_json(blocks("README.md", "json")[0])
+    reply, shown = (
+        strict_json(run(server, "sh", request)),
+        strict_json(blocks("README.md", "json")[0]),
+    )
     assert len(shown) > 4
     for name, value in shown.items():
         assert reply[name] == pytest.approx(value, abs=0.01)

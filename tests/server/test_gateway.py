@@ -68,7 +68,7 @@ def test_scoring_as_lm_evaluation_harness_asks(client):
 def test_streamed_completions_join_to_the_whole(client):
     asked = {
         "model": "gpt2",
-        "prompt": ["One", "Two"],
+        "prompt": ["One of the", "Two days after"],
         "n": 2,
         "seed": -5,
         "temperature": 1,

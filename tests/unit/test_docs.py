@@ -20,32 +20,48 @@ def section(page, heading):
     return text.split(f"\n## {heading}\n")[1].split("\n## ")[0]
 
 
-@pytest.mark.parametrize(("heading", "tensors"), [("Inputs", native.INPUTS), ("Outputs", native.OUTPUTS)])
+@pytest.mark.parametrize(
+    ("heading", "tensors"), [("Inputs", native.INPUTS), ("Outputs", native.OUTPUTS)]
+)
 def test_the_request_reference_matches_the_tensor_tables(heading, tensors):
-    rows = re.findall(r"^\| `(\w+)` \| (\w+) \| `\[B,(.*?)\]`", section("requests.md", heading), re.M)
-    documented = [(n, t, tuple(1 if d == "1" else -1 for d in dims.split(","))) for n, t, dims in rows]
+    rows = re.findall(
+        r"^\| `(\w+)` \| (\w+) \| `\[B,(.*?)\]`", section("requests.md", heading), re.M
+    )
+    documented = [
+        (n, t, tuple(1 if d == "1" else -1 for d in dims.split(","))) for n, t, dims in rows
+    ]
     assert sorted(documented) == sorted(tensors)
     assert all(f"`{alias}`" in section("requests.md", "Inputs") for alias in native.ALIASES)
 
 
 def test_every_setting_bound_and_outcome_is_documented():
     flags = re.findall(r"^\| `--(?:no-)?([\w-]+)`", section("models.md", "Settings"), re.M)
-    assert ["checkpoint", *(flag.replace("-", "_") for flag in flags)] == [f.name for f in fields(Settings)]
+    assert ["checkpoint", *(flag.replace("-", "_") for flag in flags)] == [
+        f.name for f in fields(Settings)
+    ]
     for name, (error, disagreement) in verify.LIMITS.items():
-        assert re.search(rf"`{name}`.* \| {error} \| {1 - disagreement:.0%}", section("models.md", "Verify"))
+        assert re.search(
+            rf"`{name}`.* \| {error} \| {1 - disagreement:.0%}", section("models.md", "Verify")
+        )
     assert all(f"`{outcome}`" in section("operations.md", "Metrics") for outcome in OUTCOMES)
 
 
 def test_the_kubernetes_objects_fit_their_schemas():
     objects = list(yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text("utf-8")))
-    assert [each["kind"] for each in objects] == ["Deployment", "Service", "HorizontalPodAutoscaler"]
+    assert [each["kind"] for each in objects] == [
+        "Deployment",
+        "Service",
+        "HorizontalPodAutoscaler",
+    ]
     for each in objects:
         kubernetes_validate.validate(each, "1.35", strict=True)
 
 
 def test_the_images_commands_parse():
     dockerfile = (ROOT / "Dockerfile").read_text("utf-8")
-    health, entry, default = map(yaml.safe_load, re.findall(r"(?:ENTRYPOINT|CMD) (\[.*\])", dockerfile))
+    health, entry, default = map(
+        yaml.safe_load, re.findall(r"(?:ENTRYPOINT|CMD) (\[.*\])", dockerfile)
+    )
     assert _parser().parse_args(health[1:]).command == "health"
     assert str(_parser().parse_args(entry[1:] + default).model_repository) == "/models"
     args = _parser().parse_args([*entry[1:], "a/b", "--precision", "int8"])

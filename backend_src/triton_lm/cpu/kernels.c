@@ -15,7 +15,9 @@ typedef __m256 vec;
 typedef int64_t i64;
 enum { F32, BF16, F16, INT8 };         /* how weights are stored */
 enum { PANEL = 16, ROWS = 6 };         /* a tile of 6 x 16 sums fills the registers */
-enum { PAGE = 16, GROUP = 32 };        /* tokens in a page; int8 weights that share a scale */
+enum { PAGE = 16 };                    /* tokens in a page */
+enum { RUN = 64 };                     /* products summed apart, for less rounding; they share an int8 scale */
+enum { SMALL = 1 << 17 };              /* multiplications not worth waking a thread for */
 static const int WIDTH[] = {4, 2, 2, 1};
 
 INLINE float sum_lanes(vec v) { return ((v[0] + v[1]) + (v[2] + v[3])) + ((v[4] + v[5]) + (v[6] + v[7])); }
@@ -32,8 +34,9 @@ INLINE vec exp_lanes(vec x) {
   return _mm256_and_ps(live, p * (vec)_mm256_slli_epi32(power, 23));
 }
 
-/* 16 weights as two vectors. bf16 is stored interleaved (0, 8, 1, 9, ...), to widen in one step. */
-INLINE void widen(int kind, const char *w, const float *scale, vec *low, vec *high) {
+/* 16 weights as two vectors. bf16 is stored interleaved (0, 8, 1, 9, ...), to widen in one step.
+ * int8 goes to the top byte of each lane, so it comes out 2^24 times too large. */
+INLINE void widen(int kind, const char *w, vec *low, vec *high) {
   if (kind == F32) {
     *low = _mm256_loadu_ps((const float *)w), *high = _mm256_loadu_ps((const float *)w + 8);
   } else if (kind == BF16) {
@@ -44,23 +47,21 @@ INLINE void widen(int kind, const char *w, const float *scale, vec *low, vec *hi
     *low = _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)w));
     *high = _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)w + 1));
   } else {
-    *low = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)w)));
-    *high = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)(w + 8))));
-    *low *= _mm256_loadu_ps(scale), *high *= _mm256_loadu_ps(scale + 8);
+    const __m256i bytes = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)w));
+    const __m256i first = _mm256_setr_epi32(0x00808080, 0x01808080, 0x02808080, 0x03808080,
+                                            0x04808080, 0x05808080, 0x06808080, 0x07808080);
+    *low = _mm256_cvtepi32_ps(_mm256_shuffle_epi8(bytes, first));
+    *high = _mm256_cvtepi32_ps(_mm256_shuffle_epi8(bytes, first | _mm256_set1_epi32(0x08000000)));
   }
 }
 
-/* A weight matrix as panels of 16 outputs: weights [panels, inputs, 16], scales [panels, groups, 16].
+/* A weight matrix as panels of 16 outputs: weights [panels, inputs, 16], scales [panels, runs, 16].
  * The number of panels is a multiple of 4. */
 typedef struct {
   i64 kind, inputs, outputs;
   const char *weights;
   const float *scales, *bias;
 } Matrix;
-
-INLINE const float *scale_of(const Matrix *m, i64 panel, uint64_t k) {
-  return m->scales + (panel * ((m->inputs + GROUP - 1) / GROUP) + k / GROUP) * PANEL;
-}
 
 static __attribute__((noinline)) void store(const Matrix *m, float *y, i64 column, vec low, vec high) {
   if (m->bias) low += _mm256_loadu_ps(m->bias + column), high += _mm256_loadu_ps(m->bias + column + 8);
@@ -75,25 +76,40 @@ static __attribute__((noinline)) void store(const Matrix *m, float *y, i64 colum
  * as `kind`; the lines at `ahead` are fetched meanwhile. */
 INLINE void tile(int kind, int rows, int panels, const Matrix *m, const char *w, i64 panel,
                  const float *x, float *y, const char *ahead, i64 pace) {
-  const i64 K = m->inputs, step = PANEL * WIDTH[kind];
-  vec sums[ROWS][4][2];
-  UNROLL for (int r = 0; r < rows; r++)
-    UNROLL for (int p = 0; p < panels; p++) sums[r][p][0] = sums[r][p][1] = _mm256_setzero_ps();
-  _Pragma("GCC unroll 2") for (i64 k = 0; k < K; k++) {
-    UNROLL for (int p = 0; p < panels; p++) {
-      vec low, high;
-      __builtin_prefetch(ahead + p * K * step + k * pace);
-      widen(kind, w + (p * K + k) * step, scale_of(m, panel + p, k), &low, &high);
-      UNROLL for (int r = 0; r < rows; r++) {
-        vec value = _mm256_broadcast_ss(x + r * K + k);
-        sums[r][p][0] = _mm256_fmadd_ps(value, low, sums[r][p][0]);
-        sums[r][p][1] = _mm256_fmadd_ps(value, high, sums[r][p][1]);
+  const i64 K = m->inputs, step = PANEL * WIDTH[kind], runs = (K + RUN - 1) / RUN;
+  vec totals[ROWS][4][2];
+#define EACH UNROLL for (int r = 0; r < rows; r++) UNROLL for (int p = 0; p < panels; p++) \
+  UNROLL for (int h = 0; h < 2; h++)
+  EACH totals[r][p][h] = _mm256_setzero_ps();
+  for (i64 from = 0; from < K; from += RUN) {
+    vec sums[ROWS][4][2];
+    EACH sums[r][p][h] = _mm256_setzero_ps();
+    const i64 to = MIN(K, from + RUN);
+    _Pragma("GCC unroll 2") for (i64 k = from; k < to; k++) {
+      UNROLL for (int p = 0; p < panels; p++) {
+        vec low, high;
+        __builtin_prefetch(ahead + p * K * step + k * pace);
+        widen(kind, w + (p * K + k) * step, &low, &high);
+        UNROLL for (int r = 0; r < rows; r++) {
+          vec value = _mm256_broadcast_ss(x + r * K + k);
+          sums[r][p][0] = _mm256_fmadd_ps(value, low, sums[r][p][0]);
+          sums[r][p][1] = _mm256_fmadd_ps(value, high, sums[r][p][1]);
+        }
       }
     }
+    if (m->scales) {
+      const float *scale = m->scales + (panel * runs + from / RUN) * PANEL;
+      EACH totals[r][p][h] = _mm256_fmadd_ps(
+          sums[r][p][h], _mm256_loadu_ps(scale + p * runs * PANEL + 8 * h) * 0x1p-24f, totals[r][p][h]);
+    } else {
+      EACH totals[r][p][h] += sums[r][p][h];
+    }
+    __asm__("" : "+m"(totals)); /* keep them in memory: `sums` needs the registers */
   }
-  UNROLL for (int r = 0; r < rows; r++)
-    UNROLL for (int p = 0; p < panels; p++)
-      store(m, y + r * m->outputs, (panel + p) * PANEL, sums[r][p][0], sums[r][p][1]);
+#undef EACH
+  for (int r = 0; r < rows; r++)
+    for (int p = 0; p < panels; p++)
+      store(m, y + r * m->outputs, (panel + p) * PANEL, totals[r][p][0], totals[r][p][1]);
 }
 
 INLINE void tile_rows(int kind, i64 rows, const Matrix *m, const char *w, i64 panel, const float *x,
@@ -122,7 +138,7 @@ INLINE void strip(int kind, const Matrix *m, i64 first, i64 rows, const float *x
     } else {
       for (i64 k = 0; kind != F32 && k < K; k++) {
         vec low, high;
-        widen(kind, w + k * step, scale_of(m, p, k), &low, &high);
+        widen(kind, w + k * step, &low, &high);
         _mm256_storeu_ps(wide + k * PANEL, low), _mm256_storeu_ps(wide + k * PANEL + 8, high);
       }
       const i64 tiles = (rows + ROWS - 1) / ROWS, pace = (step + tiles - 1) / tiles;
@@ -141,7 +157,7 @@ int linear(const Matrix *m, const float *x, float *y, i64 rows) {
   const i64 most = MAX(8, 12288 / K) * ROWS; /* rows of x that stay in the L2 cache */
   const i64 blocks = (rows + most - 1) / most;
   int failed = 0;
-#pragma omp parallel reduction(| : failed)
+#pragma omp parallel reduction(| : failed) if (rows * K * m->outputs > SMALL)
   {
     float *wide = rows > ROWS ? aligned_alloc(64, K * PANEL * sizeof(float)) : NULL;
     failed = rows > ROWS && !wide;
@@ -260,14 +276,17 @@ INLINE void attend_tile(int rows, const Layer *l, Heads q, float *out, i64 kv_he
 #define CLEAR UNROLL for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = _mm256_setzero_ps()
   for (int r = 0; r < rows; r++)
     queries[r] = q.data + HEAD(r) * q.head + TOKEN(r) * q.token, weights[r] = scores + r * room;
-  for (i64 page = first; page < last; page++) {
-    CLEAR;
-    accumulate(rows, sums, queries, 0, BLOCK(l->keys, page, D), PAGE, D, BLOCK(l->keys, page + 1, D));
-    UNROLL for (int r = 0; r < rows; r++) {
-      _mm256_storeu_ps(scores + r * room + page * PAGE, sums[r][0] * l->scale);
-      _mm256_storeu_ps(scores + r * room + page * PAGE + 8, sums[r][1] * l->scale);
+  for (i64 page = first; page < last; page++)
+    for (i64 d = 0; d < D; d += 16) { /* short runs, since some models' scores are huge */
+      CLEAR;
+      accumulate(rows, sums, queries, d, BLOCK(l->keys, page, D) + d * PAGE, PAGE, MIN(16, D - d),
+                 BLOCK(l->keys, page + 1, D) + d * PAGE);
+      UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int h = 0; h < 2; h++) {
+          float *to = scores + r * room + page * PAGE + 8 * h;
+          _mm256_storeu_ps(to, sums[r][h] * l->scale + (d ? _mm256_loadu_ps(to) : _mm256_setzero_ps()));
+        }
     }
-  }
   for (int r = 0; r < rows; r++) {
     const i64 to = base + TOKEN(r) + 1, from = l->window ? MAX(0, to - l->window) : 0;
     softmax(l, scores + r * room, first * PAGE, from, to, last * PAGE, l->sinks ? l->sinks[HEAD(r)] : -INFINITY);
@@ -305,7 +324,7 @@ int attend(const Layer *l, const Step *s, const float *q, i64 q_head, i64 q_toke
   i64 room = 0;                                                        /* for a row of scores */
   for (i64 i = 0; i < s->sequences; i++) room = MAX(room, (s->lengths[i] / PAGE + 1) * PAGE);
   int failed = 0;
-#pragma omp parallel reduction(| : failed)
+#pragma omp parallel reduction(| : failed) if (s->tokens * room * l->heads * D > SMALL / 4)
   {
     float *scores = aligned_alloc(64, ROWS * (room + V) * sizeof(float));
     failed = !scores;

@@ -1,6 +1,8 @@
 """The kernels as functions of fp32 CPU tensors. Callers first check that `load()` works."""
 
 import ctypes
+import mmap
+from contextlib import suppress
 from ctypes import c_int64, c_void_p
 
 import torch
@@ -9,7 +11,7 @@ from torch.nn.functional import pad
 
 from .library import call, load
 
-INT8_GROUP = 32  # inputs that share a scale
+INT8_GROUP = 64  # inputs that share a scale: RUN in kernels.c
 _PANEL = 16
 _KINDS = [torch.float32, torch.bfloat16, torch.float16, torch.int8]
 
@@ -45,6 +47,28 @@ def _panels(matrix: Tensor) -> Tensor:
     return padded.reshape(-1, _PANEL, matrix.shape[1]).transpose(1, 2).contiguous()
 
 
+class _Arena:
+    """Memory in huge pages, so that a pass over the weights does not miss the TLB every 4 KB."""
+
+    _BLOCK = 64 << 20
+
+    def __init__(self) -> None:
+        self._rest = torch.empty(0, dtype=torch.uint8)
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        size = -(-tensor.nbytes // 64) * 64
+        if size > len(self._rest):
+            block = mmap.mmap(-1, max(size, self._BLOCK), mmap.MAP_PRIVATE)
+            with suppress(OSError):
+                block.madvise(mmap.MADV_HUGEPAGE)
+            self._rest = torch.frombuffer(block, dtype=torch.uint8)
+        place, self._rest = self._rest[: tensor.nbytes], self._rest[size:]
+        return place.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+_ARENA = _Arena()
+
+
 class Matrix:
     """x -> x @ weight.T + bias, for an fp32 weight, or an int8 one with its groups' scales."""
 
@@ -54,8 +78,8 @@ class Matrix:
         if panels.dtype == torch.bfloat16:
             panels = panels.unflatten(2, (2, 8)).transpose(2, 3).contiguous()
         self.tensors = (  # owned here, pointed to from C
-            panels,
-            None if scales is None else _panels(scales.float()),
+            _ARENA.copy(panels),
+            None if scales is None else _ARENA.copy(_panels(scales.float())),
             None if bias is None else _panels(bias[:, None].float()),
         )
         kind = _KINDS.index(panels.dtype)

@@ -24,7 +24,7 @@ from ..transfer import Upload
 log = logging.getLogger("triton_lm")
 
 # Up to this many rows a step waits on memory, so drafts cost little. Beyond it they cost in full.
-_DRAFT_ROWS = {"cpu": 12, "cuda": 64}
+_DRAFT_ROWS = {"cpu": 9, "cuda": 64}
 _CALM_STEPS = 64  # without running out of memory, before a lowered budget is doubled
 
 

@@ -16,7 +16,7 @@ from ..scheduling.sequence import Batch, Sequence
 Forward = Callable[[], Tensor]
 
 CUDA_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
-CPU_BUCKETS = (1, 2, 3, 4, 5, 6)  # above these the arithmetic dwarfs the Python
+CPU_BUCKETS = (1, 2, 4, 6, 9)  # above these the arithmetic dwarfs the Python
 
 
 def host_reads(forward: Forward) -> set[str]:

@@ -35,7 +35,7 @@ def _dequantize(codes: Tensor, scales: Tensor) -> Tensor:
 
 
 class Int8Linear(nn.Module):
-    """int8 weights with a scale per 32 inputs. Activations stay floats, so rows stay apart."""
+    """int8 weights with a scale per 64 inputs. Activations stay floats, so rows stay apart."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
