@@ -200,6 +200,9 @@ def check_call(requests: Sequence[Request]) -> None:
         raise RequestError("stream", "must be the same in every row")
     if len({request.num_outputs for request in requests}) > 1:
         raise RequestError("num_return_sequences", "must be the same in every row")
+    if (total := sum(len(request.bad_words) for request in requests)) > 4 * MAX_BAD_WORDS:
+        problem = f"the rows have {total} in all; the limit is {4 * MAX_BAD_WORDS}"
+        raise RequestError("bad_words", problem)
     if (total := sum(request.num_sequences for request in requests)) > MAX_SEQUENCES:
         problem = f"the rows ask for {total} sequences in all; the limit is {MAX_SEQUENCES}"
         raise RequestError("num_return_sequences", problem)

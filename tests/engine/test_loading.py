@@ -168,6 +168,12 @@ def test_settings_that_cannot_be_honoured_say_why(tiny, start_engine, settings, 
         start_engine(tiny, **settings)
 
 
+def test_the_context_ends_where_the_position_table_does(tmp_path, start_engine):
+    engine = start_engine(save_tiny(tmp_path, "roberta", is_decoder=True, pad_token_id=1))
+    ((output,),) = complete(engine, [Request(input_ids=(9,) * 120, ignore_eos=True)])
+    assert (engine.planner.context, len(output.tokens)) == (126, 6)
+
+
 def test_missing_parts_are_named(tiny, tmp_path, start_engine):
     bare = shutil.copytree(tiny, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
     with pytest.raises(SetupError, match="tokenizer"):

@@ -105,6 +105,7 @@ def test_a_fatal_error_answers_everyone_and_a_reload_mends_it(fragile, gateway, 
     assert main(["health", "--url", fragile.address.url]) == 1
     assert "the engine has failed" in capsys.readouterr().err
     assert post(f"{gateway}/health", None)[0] == 503
+    fragile.wait_until_idle("fragile")
     assert "illegal memory access" in fragile.log.read_text()
 
     (stub,) = fragile.stubs("fragile")

@@ -48,6 +48,14 @@ def test_completions_with_echo_and_log_probs(client):
         assert token.startswith("bytes:") or choice.text.startswith(token, offset)
 
 
+def test_offsets_skip_what_an_echo_does_not_show(client):
+    reply = client.completions.create(
+        model="pieces", prompt="the License", max_tokens=0, echo=True, logprobs=0
+    )
+    scores = reply.choices[0].logprobs
+    assert (scores.tokens, scores.text_offset) == (["<s>", " the", " License"], [0, 0, 3])
+
+
 def test_scoring_as_lm_evaluation_harness_asks(client):
     prompts = [[464, 3290, 318], [40, 588]]
     reply = client.completions.create(

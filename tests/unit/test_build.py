@@ -64,6 +64,12 @@ def test_a_rerun_replaces_only_its_own_directories(tmp_path, tiny, capsys):
     assert contents(tmp_path) == before
 
 
+def test_one_family_does_not_replace_anothers_model(tmp_path, tiny, capsys):
+    build(tmp_path, tiny, "--clients", "fastertransformer")
+    assert main(["build", tiny, "--clients", "tensorrt-llm", "--output", str(tmp_path)]) == 1
+    assert "tensorrt-llm needs that name" in capsys.readouterr().err
+
+
 def test_a_failure_while_swapping_restores_every_directory(tmp_path, tiny, monkeypatch):
     build(tmp_path, tiny)
     before, rename = contents(tmp_path), Path.rename

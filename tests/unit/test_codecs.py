@@ -81,6 +81,12 @@ def decode_native(parameters=None, **values):
             {"guided_decoding_guide_type": b"regex", "guided_decoding_guide": b"a" * 200_000},
             "131072",
         ),
+        ({"parameters": {"logprobs": 5, "top_logprobs": 2}}, "logprobs: 5 contradicts"),
+        (
+            {"text_input": [[b"a"]] * 9, "parameters": {"suffix": "a" * 10**6}},
+            "suffix: brings the text",
+        ),
+        ({"text_input": [[b"a"]] * 5, "bad_words": [[b"a"] * 1000] * 5}, "5000 in all"),
         ({"parameters": {"max_token": 1}}, "max_token: .* nearest known name is max_tokens"),
         ({"parameters": {"max_new_tokens": "x"}}, "max_new_tokens: must be an integer"),
         ({"parameters": {"do_sample": False}, "temperature": 1}, "do_sample: False contradicts"),

@@ -72,8 +72,10 @@ def test_bf16_is_refused_on_a_card_without_it():
 
 def test_the_map_leaves_room_for_the_cache_on_each_gpu():
     settings = Settings(kv_cache_memory="4GiB", max_memory="0=30GiB,1=5GiB")
-    budgets = placement.weight_budgets(settings, {0: 20 * GIB, 1: 20 * GIB, "cpu": 8 * GIB})
-    assert budgets == {0: 17 * GIB, 1: 5 * GIB, "cpu": 8 * GIB}
+    budgets = placement.weight_budgets(
+        settings, {0: 20 * GIB, 1: 20 * GIB, "cpu": 8 * GIB}, 1 << 18
+    )
+    assert budgets == {0: 14 * GIB, 1: 5 * GIB, "cpu": 8 * GIB}
 
 
 def test_the_tightest_device_sizes_the_pool():

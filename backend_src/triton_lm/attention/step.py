@@ -22,6 +22,10 @@ class Layout:
     num_logits: int
     spans: list[Span]  # one for each sequence
 
+    @property
+    def logit_rows(self) -> NDArray[np.int64]:
+        return self.flat[3 * self.num_tokens :][: self.num_logits]
+
 
 def lay_out(batch: Batch[Sequence], pad_to: int = 0, scratch_page: int = 0) -> Layout:
     """With `pad_to`, every token is a sequence of its own and fillers write to `scratch_page`.

@@ -97,7 +97,6 @@ def read_rows(tensors: Arrays, inputs: Sequence[Tensor]) -> list[dict[str, Any]]
     scalars = {tensor.name for tensor in inputs if tensor.dims == (1,)}
     size = max(map(len, tensors.values()), default=1)
     rows: list[dict[str, Any]] = [{} for _ in range(min(size, MAX_ROWS))]
-    text_bytes = 0
     for name, array in tensors.items():
         if not 1 <= len(array) == size <= MAX_ROWS:
             problem = (
@@ -108,14 +107,6 @@ def read_rows(tensors: Arrays, inputs: Sequence[Tensor]) -> list[dict[str, Any]]
             raise RequestError(name, f"has {array.size} values; the limit is {MAX_PROMPT_TOKENS}")
         if name in scalars and array.size != size:
             raise RequestError(name, f"needs one value a row, got the shape {list(array.shape)}")
-        if (
-            array.dtype == object
-            and (text_bytes := text_bytes + sum(map(len, array.flat))) > MAX_PROMPT_BYTES
-        ):
-            problem = (
-                f"brings the request's text to {text_bytes} bytes; the limit is {MAX_PROMPT_BYTES}"
-            )
-            raise RequestError(name, problem)
         if array.dtype == np.float32:  # by way of text, so that 0.7 stays 0.7
             array = array.astype(str).astype(float)
         for row, value in zip(
@@ -140,6 +131,11 @@ def require_neutral(values: dict[str, Any], neutral: Mapping[str, Any]) -> None:
             raise RequestError(name, f"is not supported: it must be {off!r}, got {brief(value)}")
 
 
+def _text_size(value: Any) -> int:
+    items = value if isinstance(value, list) else [value]
+    return sum(len(item) for item in items if isinstance(item, str | bytes))
+
+
 def build(
     rows: list[dict[str, Any]],
     aliases: Mapping[str, str],
@@ -148,6 +144,7 @@ def build(
     """Requests from rows in a client's names, and those names by Request field."""
     names: dict[str, str] = {}
     requests = []
+    size = 0  # a value that rows share counts for each
     try:
         for row in rows:
             values: dict[str, Any] = {}
@@ -156,6 +153,9 @@ def build(
                 if values.setdefault(target, value) is not value and values[target] != value:
                     raise RequestError(name, f"contradicts {names.pop(target)}; send one of them")
                 names[target] = name
+                if (size := size + _text_size(value)) > MAX_PROMPT_BYTES:
+                    problem = f"brings the text to {size} bytes; the limit is {MAX_PROMPT_BYTES}"
+                    raise RequestError(name, problem)
             requests.append(Request.of({**(defaults or {}), **values}, also_known=aliases))
         check_call(requests)
     except RequestError as error:

@@ -80,7 +80,8 @@ def _parameters(message: Message) -> dict[str, Any]:
             values[name] = [values[name]]
     if type(count := values.get("logprobs", False)) is not bool:  # OpenAI's count of alternatives
         values["logprobs"] = True
-        values.setdefault("top_logprobs", integer(0, MAX_TOP)("logprobs", count))
+        if values.setdefault("top_logprobs", integer(0, MAX_TOP)("logprobs", count)) != count:
+            raise RequestError("logprobs", f"{count} contradicts top_logprobs; send one of them")
     if "echo" in values:
         values["echo"] = not flag("echo", values["echo"])
     return values

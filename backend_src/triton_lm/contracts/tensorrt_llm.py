@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from ..errors import RequestError
 from ..output import Grid
 from . import native
 from .base import Contract, Decoded, Message, Tensor
@@ -20,12 +21,16 @@ OUTPUTS = (
 
 
 def decode(message: Message) -> Decoded:
-    tensors, parameters = dict(message.tensors), dict(message.parameters)
+    tensors, parameters = dict(message.tensors), message.parameters
     if "stop" in tensors and tensors.pop("stop").any():
         return Decoded([], lambda grid: {})
     if "request_output_len" in tensors:
-        parameters["max_new_tokens"] = int(tensors.pop("request_output_len").max(initial=0))
-    streaming = "stream" in tensors and bool(tensors["stream"].any())
+        if "max_tokens" in tensors:
+            raise RequestError("request_output_len", "is another name for max_tokens; send one")
+        tensors["max_tokens"] = tensors.pop("request_output_len")
+    streaming = parameters.get("stream") is True or (
+        "stream" in tensors and bool(tensors["stream"].any())
+    )
     sampling = {"temperature", "top_k", "top_p", "min_p"} & {*tensors, *parameters}
     defaults = {
         "exclude_input_in_output": streaming,
@@ -35,7 +40,7 @@ def decode(message: Message) -> Decoded:
         "min_p": 0,
         "repetition_penalty": 1,
     }
-    decoded = native.decode(replace(message, tensors=tensors, parameters=parameters), defaults)
+    decoded = native.decode(replace(message, tensors=tensors), defaults)
 
     def encode(grid: Grid) -> dict[str, Any]:
         return decoded.encode(grid) | {"text_output": [out.text for row in grid for out in row]}

@@ -46,7 +46,7 @@ _TEXTS = ("stop", "cache_salt", "lora_name")
 
 
 def _settings(given: dict[str, Any]) -> dict[str, Any]:
-    values = dict(given)
+    values = {name: value for name, value in given.items() if value is not None}
     for name, value in given.items():
         if isinstance(value, str) and name not in _TEXTS:  # numbers and flags may come as strings
             with suppress(RequestError):

@@ -54,8 +54,9 @@ class BeamSearch:
             and children[0][1].score / length**request.length_penalty <= self._finished[-1][0]
         ):
             return [each.completion.take() for _, each in self._finished[: request.num_outputs]]
-        for parent, child in children:
+        for parent, child in children:  # may run out of memory, so before anything is scheduled
             child.state = copy.deepcopy(parent.state)
+        for parent, child in children:
             self._scheduler.fork(parent, child)
         for parent in self._beams:
             self._scheduler.remove(parent)

@@ -30,8 +30,11 @@ class Guide:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
         return bits[: -(-self._vocab_size // 32)]
 
-    def advance(self, token: int) -> None:
-        if not self._matcher.consume_token(token) or self._matcher.is_error():
+    def advance(self, token: int | None) -> None:
+        """None is the end. A matcher that hit a limit allows only EOS, which must not pass."""
+        if token is not None:
+            self._matcher.consume_token(token)
+        if self._matcher.is_error():
             problem = first_line(Exception(self._matcher.get_error()))
             raise RequestError(_FIELD, f"failed while decoding: {problem}")
 

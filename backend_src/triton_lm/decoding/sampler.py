@@ -91,7 +91,7 @@ class Sampler:
         # Token ids are exact in fp32 up to 16 million.
         table = torch.cat([column.float() for column in columns], dim=1).tolist()
         return [
-            _result(row, top, width, request.num_top_log_probs)
+            _result(row, top, width * (request.beam_width > 1), request.num_top_log_probs)
             for row, request in zip(table, requests, strict=True)
         ]
 

@@ -92,9 +92,11 @@ class Engine:
             if not _is_out_of_memory(error):
                 raise
             return self._shrink(batch)
+        # A lowered budget grows back only between prefills: another failure would restart them.
         self._calm_steps += 1
-        if self._calm_steps % _CALM_STEPS == 0:
+        if self._calm_steps >= _CALM_STEPS and all(c.logit_positions for c in batch.chunks):
             self.scheduler.budget = min(self._full_budget, 2 * self.scheduler.budget)
+            self._calm_steps = 0
 
         events: list[Event] = []
         work = [(chunk, [next(results) for _ in chunk.logit_positions]) for chunk in batch.chunks]
@@ -104,8 +106,11 @@ class Engine:
                 if plan in self._sequences:  # a sibling may have just failed it
                     events += self._advance(chunk, rows)
             except RequestError as error:
-                self.abort(plan)
-                events.append(Event(plan, 0, error))
+                events.append(self._fail(plan, error))
+            except (MemoryError, RuntimeError) as error:
+                if not _is_out_of_memory(error):
+                    raise
+                events.append(self._fail(plan, _too_large(plan)))
         return events
 
     def _draft(self) -> None:
@@ -140,8 +145,8 @@ class Engine:
             else:
                 if not row.allowed:
                     raise _nothing_allowed()
-                if sequence.guide and row.token.id not in plan.eos_ids:
-                    sequence.guide.advance(row.token.id)
+                if sequence.guide:
+                    sequence.guide.advance(None if row.token.id in plan.eos_ids else row.token.id)
                 sequence.tokens.append(row.token.id)
                 completion.push(row.token)
                 guess = drafts[position + 1 - known :][:1]
@@ -187,10 +192,17 @@ class Engine:
             log.warning("out of memory; retrying with %d tokens a step", scheduler.budget)
             return []
         plan = batch.chunks[0].sequence.plan
-        self.abort(plan)
         scheduler.budget = self._full_budget
-        problem = "this request ran out of memory on its own; shorten it"
-        return [Event(plan, 0, RequestError(plan.request.prompt_field, problem, "INTERNAL"))]
+        return [self._fail(plan, _too_large(plan))]
+
+    def _fail(self, plan: Plan, error: RequestError) -> Event:
+        self.abort(plan)
+        return Event(plan, 0, error)
+
+
+def _too_large(plan: Plan) -> RequestError:
+    problem = "this request ran out of memory on its own; shorten it"
+    return RequestError(plan.request.prompt_field, problem, "INTERNAL")
 
 
 def _nothing_allowed() -> RequestError:

@@ -29,9 +29,12 @@ class _Choice:
         prompt = output.prompt if echo else []
         tokens = prompt + output.tokens
         offsets = []
-        for token in tokens:
+        for index, token in enumerate(tokens):
             offsets.append(self._offset)
             text, self._partial = split_utf8(self._partial + output.pieces[token.id])
+            if index < len(prompt):  # an echo lacks an added BOS, and SentencePiece's first space
+                shown = (text, text.removeprefix(" "), "")
+                text = next(each for each in shown if output.text.startswith(each, self._offset))
             self._offset += len(text)
         scored = tokens[bool(prompt) :]
         unscored = [None] if prompt else []  # nothing comes before a prompt's first token

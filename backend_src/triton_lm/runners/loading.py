@@ -21,7 +21,13 @@ from .precision import Precision, choose_precision
 
 log = logging.getLogger("triton_lm")
 
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "context_length")
+_CONTEXT_KEYS = (
+    "max_position_embeddings",
+    "max_decoder_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "context_length",
+)
 _DEFAULT_CONTEXT = 2048  # for models with no position limit, such as BLOOM and Mamba
 
 
@@ -60,7 +66,8 @@ class Checkpoint:
         auto: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
         with _explained("model"), torch.device("meta"):
             size = weight_bytes(auto.from_config(config, **self._trust), precision)
-        arguments = {**precision.load_arguments(), **place(settings, precision, size)}
+        vocab = config.get_text_config(decoder=True).vocab_size
+        arguments = {**precision.load_arguments(), **place(settings, precision, size, vocab)}
         if settings.offload_folder:
             arguments["offload_folder"] = self._offload_folder()
         if getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None):
@@ -91,7 +98,7 @@ class Checkpoint:
             quantize(model)
         first_gpu = next((each for each in places if isinstance(each, int)), None)
         device = torch.device("cpu") if first_gpu is None else torch.device("cuda", first_gpu)
-        return Loaded(model, precision, self._context(), device)
+        return Loaded(model, precision, self._context(model), device)
 
     def _open(self, source: str, revision: str) -> str:
         return self._resources.enter_context(ascii_alias(fetch(source, revision, self._model_dir)))
@@ -104,10 +111,13 @@ class Checkpoint:
             alias = self._resources.enter_context(ascii_alias(parent))
             return self._resources.enter_context(TemporaryDirectory(dir=alias))
 
-    def _context(self) -> int:
+    def _context(self, model: Any) -> int:
         text, asked = self._config.get_text_config(decoder=True), self._settings.max_model_len
         limits = (getattr(text, key, None) for key in _CONTEXT_KEYS)
         limit = next((each for each in limits if isinstance(each, int) and each > 0), 0)
+        for name, table in model.named_modules():  # RoBERTa's positions start after a padding row
+            if name.endswith("position_embeddings") and getattr(table, "padding_idx", None):
+                limit = min(limit, table.num_embeddings - table.padding_idx - 1)
         if limit and asked > limit:
             raise SetupError(
                 f"max_model_len is {asked} and the checkpoint's limit is {limit}; lower it"

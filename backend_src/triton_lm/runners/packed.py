@@ -14,6 +14,7 @@ from ..transfer import Upload
 from .fallback import short_rope_limit
 from .graphs import Graphs
 from .loading import Loaded
+from .placement import devices_of
 
 
 def _windows(config: Any, context: int) -> list[int]:
@@ -40,6 +41,7 @@ class PackedRunner:
         if "logits_to_keep" not in inspect.signature(self._model.forward).parameters:
             raise Unsupported("it cannot compute logits for chosen tokens")
         self._windows = _windows(config, loaded.context)
+        self._spread = len(devices_of(self._model)) > 1
         self.cache = PagedCache(num_pages)
         self.graphs: Graphs | None = None
         config._attn_implementation = IMPLEMENTATION
@@ -78,12 +80,14 @@ class PackedRunner:
 
     def run(self, step: Step) -> Tensor:
         wanted = step.layout.num_logits
+        # torch refuses an index that is on another GPU than the last layer, and takes any array.
+        rows = step.layout.logit_rows if self._spread else step.logit_rows
         with self.cache.serving(step):
             output = self._model(
                 input_ids=step.token_ids[None],
                 position_ids=step.positions[None],
                 use_cache=False,
-                logits_to_keep=step.logit_rows if wanted else 1,  # not every head takes no rows
+                logits_to_keep=rows if wanted else 1,  # not every head takes no rows
             )
         logits: Tensor = output.logits[0, :wanted]
         return logits.to(self.loaded.device)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ..errors import SetupError
+from ..scheduling.scheduler import MAX_SCORED
 from ..scheduling.sequence import PAGE_SIZE, pages_for
 from ..settings import Device, Settings, format_size, parse_device_map, parse_max_memory, parse_size
 from .linear import is_linear
@@ -14,6 +15,7 @@ from .machine import free_memory, host_memory
 from .precision import Precision
 
 _WORKING_MEMORY = 1 << 30  # kept from the weights on each GPU, for activations and graphs
+_SAMPLER_COPIES = 8  # of the fp32 logits that sampling may hold at once, sort buffers included
 _CACHE_SHARE = 0.1  # of each GPU, kept from the weights when no cache size is given
 _CPU_CACHE = 4 << 30  # the OS backs it lazily, so several models may each count on the same memory
 
@@ -50,7 +52,18 @@ def weight_bytes(skeleton: Any, precision: Precision) -> int:
     )
 
 
-def weight_budgets(settings: Settings, free: Mapping[Device, int]) -> dict[Device, int]:
+def most_logit_rows(settings: Settings) -> int:
+    rows = settings.max_sequences + MAX_SCORED
+    return min(rows, settings.max_batch_tokens or rows)
+
+
+def sampler_bytes(settings: Settings, vocab_size: int) -> int:
+    return most_logit_rows(settings) * vocab_size * 4 * _SAMPLER_COPIES
+
+
+def weight_budgets(
+    settings: Settings, free: Mapping[Device, int], vocab_size: int
+) -> dict[Device, int]:
     """What the weights may take on each device, leaving room for the cache."""
     gpus = [device for device in free if device != "cpu"]
     cache = parse_size(settings.kv_cache_memory) if settings.kv_cache_memory else 0
@@ -58,13 +71,15 @@ def weight_budgets(settings: Settings, free: Mapping[Device, int]) -> dict[Devic
     budgets = {}
     for device, size in free.items():
         kept = 0 if device == "cpu" else _WORKING_MEMORY
+        if device in gpus[:1]:
+            kept += sampler_bytes(settings, vocab_size)
         if device != "cpu" or not gpus:
             kept += cache // max(1, len(gpus)) or int(size * _CACHE_SHARE)
         budgets[device] = min(max(0, size - kept), limits.get(device, size))
     return budgets
 
 
-def place(settings: Settings, precision: Precision, size: int) -> dict[str, Any]:
+def place(settings: Settings, precision: Precision, size: int, vocab_size: int) -> dict[str, Any]:
     """The placement arguments of from_pretrained, for weights of `size` bytes."""
     device_map = parse_device_map(settings.device_map)
     if isinstance(device_map, dict) and (len(device_map) > 1 or "disk" in device_map.values()):
@@ -77,7 +92,7 @@ def place(settings: Settings, precision: Precision, size: int) -> dict[str, Any]
     offloads = splits and not (precision.bitsandbytes or precision.prequantized)
     if offloads or not free:
         free["cpu"] = host_memory()
-    budgets = weight_budgets(settings, free)
+    budgets = weight_budgets(settings, free, vocab_size)
     first = next(iter(budgets))
     if size <= budgets[first] and (not splits or len(budgets.keys() - {"cpu"}) <= 1):
         return {"device_map": {"": first}}

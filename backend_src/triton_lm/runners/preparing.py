@@ -7,7 +7,6 @@ import torch
 from ..attention.reference import attend as reference
 from ..attention.step import Step, lay_out
 from ..errors import first_line
-from ..scheduling.scheduler import MAX_SCORED
 from ..scheduling.sequence import PAGE_SIZE, Batch, Chunk, Sequence, pages_for
 from ..settings import Settings
 from ..transfer import Upload
@@ -15,12 +14,10 @@ from .choosing import Choice
 from .graphs import CPU_BUCKETS, CUDA_BUCKETS, Graphs
 from .machine import free_memory, give_back_memory
 from .packed import PackedRunner
-from .placement import count_pages, devices_of
+from .placement import count_pages, devices_of, most_logit_rows, sampler_bytes
 from .probe import relative_error
 
 log = logging.getLogger("triton_lm")
-
-_SAMPLER_COPIES = 8  # of the fp32 logits that sampling may hold at once, sort buffers included
 
 
 def prepare(choice: Choice, settings: Settings, budget: int) -> int:
@@ -29,7 +26,7 @@ def prepare(choice: Choice, settings: Settings, budget: int) -> int:
     give_back_memory()
     free = {device: free_memory(device) for device in runner.page_bytes}
     if runner.loaded.device.type == "cuda":
-        rows = min(budget, settings.max_sequences + MAX_SCORED)
+        rows = min(budget, most_logit_rows(settings))
         if isinstance(runner, PackedRunner):
             # torch keeps what the step needed at its peak, so that no longer counts as free.
             runner.forward(
@@ -37,7 +34,7 @@ def prepare(choice: Choice, settings: Settings, budget: int) -> int:
             )
             free = {device: free_memory(device) for device in free}
         if runner.loaded.device in free:
-            free[runner.loaded.device] -= rows * choice.vocab_size * 4 * _SAMPLER_COPIES
+            free[runner.loaded.device] -= sampler_bytes(settings, choice.vocab_size)
     pages = count_pages(settings, runner.page_bytes, free, runner.loaded.context)
     if isinstance(runner, PackedRunner):
         runner.cache.resize(pages)

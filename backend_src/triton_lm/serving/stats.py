@@ -30,6 +30,9 @@ class Stats:
     def observe(self, name: str, seconds: float) -> None:
         self.observations.append((name, seconds))
 
+    def clear_gauges(self) -> None:
+        self.values.update(requests_running=0, requests_waiting=0, kv_cache_usage=0)
+
     def read(self, engine: "Engine") -> None:
         scheduler = engine.scheduler
         self.values.update(

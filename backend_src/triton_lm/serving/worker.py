@@ -95,20 +95,24 @@ class Worker:
 
     def _turn(self) -> bool:
         """Read the inbox, then step. False once closed."""
+        wait = not self._jobs
         try:
             while True:
                 try:
-                    action = self._inbox.get(block=not self._jobs)
+                    action = self._inbox.get(block=wait)
                 except Empty:
                     break
                 if action is None:
                     return False
                 action()
-                self._stats.read(self._engine)
+                wait = False
+            if self._failure:
+                return True
             now = time.monotonic()
             for job in {job for job in self._jobs.values() if now > job.arrival + job.timeout}:
                 problem = f"the deadline of {job.timeout:g} seconds passed"
                 self._end(job, RequestError("timeout_seconds", problem, "UNAVAILABLE"))
+            self._stats.read(self._engine)
             self._deliver(self._engine.step())
             self._stats.read(self._engine)
         except BaseException as error:  # after a device error, no later step can be trusted
@@ -162,5 +166,6 @@ class Worker:
 
     def _fail(self, failure: RequestError) -> None:
         self._failure = failure
+        self._stats.clear_gauges()
         for job in set(self._jobs.values()):
             self._end(job, failure)

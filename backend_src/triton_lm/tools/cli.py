@@ -11,7 +11,7 @@ from ..errors import SetupError
 from ..settings import Settings
 from . import health, stamping
 from .resolving import resolve
-from .serve import serve
+from .serve import serve, stop_on_signals
 from .server import Address, require_free
 
 _SETTINGS = [setting for setting in fields(Settings) if setting.name != "checkpoint"]
@@ -167,6 +167,7 @@ def _serve(args: argparse.Namespace, extra: list[str]) -> None:
     names = ("http_port", "grpc_port", "metrics_port", "openai_port")
     ports = {f"--{name.replace('_', '-')}": port for name in names if (port := getattr(args, name))}
     require_free(args.host, ports)
+    stop_on_signals()
     address = Address(args.host, args.http_port, args.grpc_port, args.metrics_port)
     if args.model_repository:
         for name in (*_STAMP_FLAGS, *(setting.name for setting in _SETTINGS)):
@@ -196,9 +197,7 @@ def _run(args: argparse.Namespace, extra: list[str]) -> None:
             require_free(args.host, {"--port": args.port})
             in_foreground(args.triton, args.host, args.port)
         case "health":
-            print(
-                f"healthy: {', '.join(health.check_engines(args.url.rstrip('/'))) or 'no engines'}"
-            )
+            print(f"healthy: {', '.join(health.check_engines(args.url.rstrip('/')))}")
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -45,7 +45,8 @@ def engines(url: str) -> list[str]:
 def check_engines(url: str) -> list[str]:
     """Raise unless the server and all its engines can serve. It does not wait in their queues."""
     call(f"{url}/v2/health/ready")
-    names = engines(url)
+    if not (names := engines(url)):
+        raise SetupError(f"{url} has no triton-lm engine loaded")
     for name in names:
         call(
             f"{url}/v2/models/{quote(name)}/generate",

@@ -4,6 +4,7 @@ import json
 import shlex
 import signal
 import sys
+import threading
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -18,10 +19,14 @@ from .server import Address, Server, run_server
 _SAMPLE = {"text_input": "def fib(n):", "max_tokens": 32, "temperature": 0}
 
 
-def serve(repository: Path, address: Address, extra: list[str], openai_port: int | None) -> None:
+def stop_on_signals() -> None:
+    """Make each of them unwind the stack, as Ctrl-C does."""
     for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN:  # nohup
             signal.signal(each, signal.default_int_handler)
+
+
+def serve(repository: Path, address: Address, extra: list[str], openai_port: int | None) -> None:
     if not repository.is_dir():
         raise SetupError(f"{str(repository)!r} is not a folder; stamp one with triton-lm build")
     with ExitStack() as stack:
@@ -32,7 +37,7 @@ def serve(repository: Path, address: Address, extra: list[str], openai_port: int
             stack.enter_context(in_background(triton, address.host, openai_port))
         _download(repository)
         with run_server(repository, address, extra) as server, suppress(KeyboardInterrupt):
-            _greet(address, openai_port)
+            threading.Thread(target=_greet, args=(address, openai_port), daemon=True).start()
             _watch(server)
 
 

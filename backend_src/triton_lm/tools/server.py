@@ -79,12 +79,14 @@ class Server:
         while not is_ready(self.address.url):
             self.check()
             time.sleep(0.1)
+        self._causes.clear()  # whatever it complained of while starting, it survived
 
     def check(self) -> None:
         """Raise if the server, or the process of one of its models, has died."""
         if (status := self.process.poll()) is not None:
             self._reader.join(2)
-            cause = next((self._causes[key] for key in _CAUSES if key in self._causes), "no output")
+            causes = (self._causes[key] for key in _CAUSES if key in self._causes)
+            cause = next(causes, "it logged no cause")
             raise SetupError(f"tritonserver exited with status {status}: {cause}")
 
     def dead_models(self) -> set[int]:

@@ -75,9 +75,16 @@ def stamp(
     """`check` sees each engine's directory before anything in `output` changes."""
     for model in models:
         target = output / model.name
-        if os.path.lexists(target) and stamped_parameters(target) is None:
+        if not os.path.lexists(target):
+            continue
+        if (old := stamped_parameters(target)) is None:
             raise SetupError(
                 f"{str(target)!r} was not stamped by triton-lm; move it, or use --name"
+            )
+        if (contract := old.get("contract", "native")) != model.stamp.contract:
+            raise SetupError(
+                f"{str(target)!r} serves {contract} clients and {model.stamp.contract} needs "
+                "that name; remove it, or use another --output"
             )
     names = [model.name for model in models]
     # A model stamped again with --no-streaming leaves no use for its old forwarding model.
