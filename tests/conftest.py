@@ -11,6 +11,14 @@ hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis_settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a server run in one process."""
+    for item in items:
+        shared = {"server", "more"} & set(item.fixturenames)
+        item.add_marker(pytest.mark.xdist_group("server" if shared else item.path.stem))
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A tiny Llama checkpoint."""

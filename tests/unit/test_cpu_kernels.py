@@ -14,6 +14,14 @@ from triton_lm.runners.linear import Int8Linear, product
 needs_kernels = pytest.mark.skipif(library.load() is None, reason="needs gcc and AVX2")
 
 
+@pytest.fixture(autouse=True)
+def several_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.mark.parametrize("seed", range(40))
 @pytest.mark.parametrize(
     "attend", [reference.attend, pytest.param(native.attend, marks=needs_kernels)]

@@ -11,8 +11,9 @@ import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from functools import partial
+from weakref import WeakSet
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
@@ -26,7 +27,6 @@ from .source import Cancel, Emit
 log = logging.getLogger("triton_lm")
 
 _KEEP_SECONDS = 10
-_MAX_THREADS = 8192  # each call in flight blocks one; the engine's queue is the real limit
 
 
 class Forwarder:
@@ -37,7 +37,7 @@ class Forwarder:
         self._spent: deque[tuple[float, object]] = deque()  # finished iterators, oldest first
         self._lock = threading.Lock()
         threading.stack_size(1 << 20)  # `serve` raises the default a great deal
-        self._threads = ThreadPoolExecutor(_MAX_THREADS)
+        self._threads: WeakSet[threading.Thread] = WeakSet()
 
     def submit(self, requests: list[Request], emit: Emit) -> Cancel:
         ticket, started = secrets.token_hex(16), threading.Event()
@@ -66,17 +66,24 @@ class Forwarder:
             started.wait()  # or the cancellation could overtake the request
             list(self._call(relay.CANCEL, name))
 
-        def start_cancel() -> None:
-            self._threads.submit(cancel)
-
-        self._threads.submit(generate)
-        return start_cancel
+        self._spawn(generate)
+        return partial(self._spawn, cancel)
 
     def check(self) -> None:
         """The engine's own model reports on the engine."""
 
     def close(self) -> None:
-        self._threads.shutdown()
+        with self._lock:
+            threads = list(self._threads)
+        for thread in threads:
+            thread.join()
+
+    def _spawn(self, work: Callable[[], None]) -> None:
+        # Not a ThreadPoolExecutor: before Python 3.12 it can queue work behind blocked threads.
+        thread = threading.Thread(target=work, daemon=True)
+        thread.start()
+        with self._lock:
+            self._threads.add(thread)
 
     def _call(self, verb: str, payload: bytes) -> Iterator[relay.Reply]:
         request = pb_utils.InferenceRequest(
