@@ -18,17 +18,17 @@ def measure(checkpoint: str, precision: str) -> str:
     )
     with open_engine(settings) as engine:
         prose, code = (engine.planner.prompts.plain(text) for text in (PROSE, CODE))
-        windows = [ids[start : start + 512] for ids in (prose, code) for start in (0, 512)]
+        windows = [prose[:256], code[:256]]
         rows = complete(engine, [Request(input_ids=tuple(ids), max_tokens=0) for ids in windows])
         scores = [token.log_prob for (output,) in rows for token in output.prompt[1:]]
         ask = partial(Request, input_ids=tuple(prose[:8]), temperature=0, ignore_eos=True)
         short, long = (
             min(timed(partial(complete, engine, [ask(max_tokens=n)])) for _ in range(2))
-            for n in (1, 17)
+            for n in (1, 9)
         )
         memory = memory_footprint(engine.runner.loaded.model) / 2**20
     perplexity = math.exp(-sum(scores) / len(scores))
-    return f"| `{precision}` | {memory:.0f} | {16 / (long - short):.1f} | {perplexity:.3f} |"
+    return f"| `{precision}` | {memory:.0f} | {8 / (long - short):.1f} | {perplexity:.3f} |"
 
 
 if __name__ == "__main__":
