@@ -144,6 +144,6 @@ def test_a_short_soak(tmp_path):
 
 def test_a_forwarding_model_survives_a_storm_of_cancellations(tmp_path):
     report = soak.run(
-        tmp_path, requests=2000, clients=200, cancelled=0.16, invalid=0.07, forwarded=1
+        tmp_path, requests=2000, clients=200, cancelled=0.16, invalid=0.07, forwarded=1, storm=True
     )
     assert (report["cancelled"] >= 300, report["invalid"] >= 100) == (True, True)
