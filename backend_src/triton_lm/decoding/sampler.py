@@ -1,12 +1,14 @@
 """Chooses a token for every row of a step's logits, on their device, with one download."""
 
 import math
+from functools import cache
 from hashlib import blake2b
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 
 from ..output import Token
 from ..scheduling.sequence import Batch
@@ -111,10 +113,8 @@ class Sampler:
         if "penalties" in upload:
             flat[upload.get("penalties")] += upload.get("penalties_by")
         if "masks" in upload:  # [guided rows, vocab / 32], a bit for each allowed token
-            bits = torch.arange(32, dtype=torch.int32, device=scores.device)
-            banned = (upload.get("masks")[..., None] >> bits & 1).flatten(1) == 0
-            rows = upload.get("guided")
-            scores[rows] = scores[rows].masked_fill(banned[:, : self._vocab_size], -torch.inf)
+            bans = embedding(upload.get("masks").view(torch.uint8).int(), _bans(scores.device))
+            scores.index_add_(0, upload.get("guided"), bans.flatten(1)[:, : self._vocab_size])
         return scores
 
     def _draw(self, scores: Tensor) -> Tensor:
@@ -134,6 +134,13 @@ class Sampler:
             generator.manual_seed(int.from_bytes(blake2b(key, digest_size=8).digest(), "little"))
             row.uniform_(generator=generator)
         return (scores - noise.clamp_(1e-20, 1 - 2**-24).log_().neg_().log_()).argmax(-1)
+
+
+@cache
+def _bans(device: torch.device) -> Tensor:
+    """[256, 8]: for each byte of a mask, what to add to its eight tokens' scores."""
+    bits = torch.arange(256)[:, None] >> torch.arange(8) & 1
+    return torch.where(bits == 1, 0.0, -torch.inf).to(device)
 
 
 def _result(row: list[float], top: int, width: int, wanted: int) -> Result:
