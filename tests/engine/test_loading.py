@@ -13,11 +13,13 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from tests.support.reference import DISTILGPT2, FLAN, Reference
 from tests.support.server import build
-from tests.support.tiny import byte_level_tokenizer, save_tiny
+from tests.support.tiny import byte_level_tokenizer, save_tiny, tiny_model
 from triton_lm.checkpoint import fetch
+from triton_lm.cpu import library
 from triton_lm.engine.startup import complete
 from triton_lm.errors import SetupError
 from triton_lm.request import Request
+from triton_lm.runners.linear import memory_footprint
 from triton_lm.tools.cli import main
 
 PROMPT = tuple(range(30, 50))
@@ -192,3 +194,14 @@ def test_one_line_describes_the_load(tiny, start_engine, caplog):
     start_engine(tiny, device_map="cpu", kv_cache_memory="1MiB", max_model_len=100)
     line = "precision fp32, placement cpu, runner packed, weights 0.5 MiB, cache 2048 tokens"
     assert caplog.messages[-1] == f"{line} (1.0 MiB), context 100"
+
+
+@pytest.mark.skipif(library.load() is None, reason="needs gcc and AVX2")
+def test_tied_weights_are_held_once_at_their_stored_width(tmp_path, start_engine):
+    model = tiny_model("gemma", tie_word_embeddings=True).bfloat16()
+    model.save_pretrained(tmp_path)
+    byte_level_tokenizer().save_pretrained(tmp_path)
+    engine = start_engine(tmp_path, device_map="cpu")
+    held = memory_footprint(engine.runner.loaded.model)
+    assert held == pytest.approx(model.get_memory_footprint(), rel=0.01)
+    assert greedy(engine) == Reference(tmp_path).greedy(PROMPT, 8)

@@ -141,8 +141,9 @@ def test_a_request_that_bans_everything_fails_alone(tiny, start_engine):
 
 def test_non_finite_logits_fail_their_row_and_poison_no_pages(tiny, start_engine):
     engine, stem = start_engine(tiny), tuple(range(100, 118))
-    with torch.no_grad():
-        engine.runner.loaded.model.get_input_embeddings().weight[499] = torch.nan
+    engine.runner.loaded.model.get_input_embeddings().register_forward_hook(
+        lambda table, inputs, rows: rows.masked_fill(inputs[0][..., None] == 499, torch.nan)
+    )
     error, neighbour = run(
         engine,
         [
@@ -226,7 +227,7 @@ def wrong_rewrite(model, like):
         (
             tape,
             "record",
-            lambda forward: forward().clone,
+            lambda forward, workspace: forward().clone,
             "decode graphs are off: the graph",
         ),
         (choosing, "rewrite", wrong_rewrite, "loading again without fused modules"),

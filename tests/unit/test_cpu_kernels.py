@@ -1,5 +1,7 @@
 """The torch reference against the definition of attention, and the CPU kernels against torch."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -79,7 +81,35 @@ def test_a_tape_repeats_kernels_views_copies_and_updates(mode):
         return torch.cat(y.max(1)[:1] + y.split(1)[0].unbind()).tanh()
 
     with mode():
-        replay = tape.record(forward)
+        replay = tape.record(forward, tape.Workspace())
         for _ in range(3):
             x.normal_()
             assert torch.equal(replay(), forward())
+
+
+@needs_kernels
+def test_tapes_share_a_few_blocks_and_keep_what_is_still_needed():
+    torch.manual_seed(0)
+    matrix, workspace, addresses = ops.Matrix(torch.randn(8, 8) / 8, None), tape.Workspace(), set()
+
+    def forward(x):
+        early = matrix(x)[:, :4]  # only this view keeps its block
+        for _ in range(30):
+            x = x + matrix(x).tanh()
+            addresses.add(x.data_ptr())
+        return x[:, 4:] * early
+
+    inputs = [torch.zeros(rows, 8) for rows in (5, 2)]
+    replays = [tape.record(partial(forward, x), workspace) for x in inputs]
+    assert len(addresses) <= 4
+    for x, replay in 2 * [*zip(inputs, replays, strict=True)]:
+        x.normal_()
+        assert torch.equal(replay(), forward(x))
+
+
+@needs_kernels
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_packed_matrix_is_also_an_embedding(stored):
+    weight = torch.randn(70, 45, generator=torch.Generator().manual_seed(0)).to(stored).float()
+    ids = torch.arange(70).flip(0)[None]
+    assert torch.equal(ops.Matrix(weight, None).lookup()(ids), weight[ids])

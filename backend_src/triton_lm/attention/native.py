@@ -6,7 +6,7 @@ from ctypes import c_float, c_int64, c_void_p
 import torch
 from torch import Tensor
 
-from ..cpu.library import call, load
+from ..cpu.library import Kernel, call, load
 from ..cpu.ops import address
 from .layer import Layer
 from .step import Step
@@ -45,5 +45,6 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layer: Layer, step: Step) -> Tensor:
     c_step = _Step(*(getattr(step, n).data_ptr() for n in _ARRAYS), len(step.layout.spans), tokens)
     heads = [x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v)]
     strided = (each for x in heads for each in (x.data_ptr(), x.stride(1), x.stride(2)))
-    call(load().attend, ctypes.byref(c_layer), ctypes.byref(c_step), *strided, out.data_ptr())
+    structs = (c_layer, c_step)
+    call(Kernel.ATTEND, *map(ctypes.addressof, structs), *strided, out.data_ptr(), keep=structs)
     return out

@@ -1,4 +1,4 @@
-"""Compiles kernels.c once per machine and loads it."""
+"""Compiles kernels.c once per machine, loads it, and calls it."""
 
 import ctypes
 import functools
@@ -6,10 +6,11 @@ import hashlib
 import logging
 import os
 import shlex
+import struct
 import subprocess
 from collections.abc import Callable
 from contextvars import ContextVar
-from ctypes import c_float, c_int64, c_void_p
+from enum import IntEnum
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -20,31 +21,20 @@ from ..errors import first_line
 
 log = logging.getLogger("triton_lm")
 
-_SOURCE = Path(__file__).with_name("kernels.c")
+_SOURCES = [Path(__file__).with_name(name) for name in ("kernels.c", "attention.h", "linear.h")]
 # torch has loaded libgomp by now, so the kernels share its threads and its thread count.
-_FLAGS = [
-    "-O2",
-    "-ftree-vectorize",
-    "-mavx2",
-    "-mfma",
-    "-mf16c",
-    "-fopenmp",
-    "-shared",
-    "-fPIC",
-    "-lm",
-]
-_POINTER, _INT = [c_void_p], [c_int64]
-_HEADS = _POINTER + 2 * _INT
-_SIGNATURES: dict[str, list[Any]] = {
-    "linear": 3 * _POINTER + _INT,
-    "silu_gate": 2 * _POINTER + 2 * _INT,
-    "rms_norm": 3 * _POINTER + 2 * _INT + [c_float],
-    "rotate": _HEADS + 3 * _POINTER + 3 * _INT,
-    "attend": 2 * _POINTER + 3 * _HEADS + _POINTER,
-}
+_FLAGS = shlex.split("-O2 -ftree-vectorize -mavx2 -mfma -mf16c -fopenmp -shared -fPIC -lm")
+_CALL_BYTES = 13 * 8
 
-# While a tape records: each call, and the objects that must outlive it.
-recording: ContextVar[list[tuple[Callable[[], Any], Any]] | None] = ContextVar("tape", default=None)
+
+class Kernel(IntEnum):
+    """As kernels.c numbers them."""
+
+    LINEAR, ADD, SILU_GATE, RMS_NORM, ROTATE, ATTEND = range(6)
+
+
+# While a tape records: takes each call, and the objects that must outlive it.
+recording: ContextVar[Callable[[bytes, object], None] | None] = ContextVar("tape", default=None)
 
 
 @functools.cache
@@ -57,25 +47,32 @@ def load() -> Any:
     except OSError as error:
         log.warning("serving without the CPU kernels, which is slower: %s", first_line(error))
         return None
-    for name, signature in _SIGNATURES.items():
-        getattr(library, name).argtypes = signature
+    library.play.argtypes = [ctypes.c_char_p, ctypes.c_int64]
     return library
 
 
-def call(kernel: Any, *arguments: Any) -> None:
-    """Run a kernel, and note the call if a tape is recording."""
-    if kernel(*arguments):
+def pack(kernel: Kernel, *arguments: float) -> bytes:
+    """A Call of kernels.c. Addresses are integers, and a float must have the type float."""
+    kinds = "".join(["d" if type(each) is float else "q" for each in arguments])
+    return struct.pack(f"q{kinds}", kernel, *arguments).ljust(_CALL_BYTES, b"\0")
+
+
+def play(calls: bytes) -> None:
+    """Make packed calls in order, without the GIL."""
+    if load().play(calls, len(calls) // _CALL_BYTES):
         raise MemoryError("a CPU kernel could not get its scratch memory")
-    if (calls := recording.get()) is not None:
-        typed = (
-            kind.from_param(each) for kind, each in zip(kernel.argtypes, arguments, strict=True)
-        )
-        # Indexing gives a function with no argtypes, which takes converted arguments as they are.
-        calls.append((functools.partial(load()[kernel.__name__], *typed), arguments))
+
+
+def call(kernel: Kernel, *arguments: float, keep: object = None) -> None:
+    """Run a kernel, and tell the tape if one is recording. `keep` owns memory that it reads."""
+    play(packed := pack(kernel, *arguments))
+    if note := recording.get():
+        note(packed, keep)
 
 
 def _open() -> ctypes.CDLL:
-    digest = hashlib.sha256(_SOURCE.read_bytes() + str(_FLAGS).encode()).hexdigest()[:16]
+    recipe = b"".join(map(Path.read_bytes, _SOURCES)) + str(_FLAGS).encode()
+    digest = hashlib.sha256(recipe).hexdigest()[:16]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "triton-lm")
     cached = cache / f"kernels-{digest}.so"
     if cached.exists():
@@ -89,7 +86,7 @@ def _open() -> ctypes.CDLL:
         log.info("compiling the CPU kernels, which takes a few seconds once")
         built = Path(folder, cached.name)
         compiler = shlex.split(os.environ.get("CC") or "gcc")
-        result = subprocess.run([*compiler, _SOURCE, *_FLAGS, "-o", built], capture_output=True)
+        result = subprocess.run([*compiler, _SOURCES[0], *_FLAGS, "-o", built], capture_output=True)
         if result.returncode:
             raise OSError(f"{compiler[0]} failed: {result.stderr.decode(errors='replace')}")
         return ctypes.CDLL(str(built.replace(cached) if keep else built))

@@ -1,7 +1,8 @@
-"""The kernels as functions of fp32 CPU tensors. Callers first check that `load()` works."""
+"""The kernels as functions of fp32 CPU tensors. Callers first check `library.load()`."""
 
 import ctypes
 import mmap
+from collections.abc import Callable
 from contextlib import suppress
 from ctypes import c_int64, c_void_p
 
@@ -9,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .library import call, load
+from .library import Kernel, call
 
-INT8_GROUP = 64  # inputs that share a scale: RUN in kernels.c
+INT8_GROUP = 64  # inputs that share a scale: RUN in linear.h
 _PANEL = 16
 _KINDS = [torch.float32, torch.bfloat16, torch.float16, torch.int8]
 
@@ -82,22 +83,31 @@ class Matrix:
             None if scales is None else _ARENA.copy(_panels(scales.float())),
             None if bias is None else _panels(bias[:, None].float()),
         )
+        self.nbytes = sum(each.nbytes for each in self.tensors if each is not None)
         kind = _KINDS.index(panels.dtype)
         self._struct = _Matrix(kind, self._inputs, self._outputs, *map(address, self.tensors))
-        self._address, self._kernel = ctypes.addressof(self._struct), load().linear
+        self._address = ctypes.addressof(self._struct)
 
     def __call__(self, x: Tensor) -> Tensor:
         x = _dense(x, self._inputs)
         y = x.new_empty((*x.shape[:-1], self._outputs))
-        call(self._kernel, self._address, x.data_ptr(), y.data_ptr(), x.numel() // self._inputs)
+        call(Kernel.LINEAR, self._address, x.data_ptr(), y.data_ptr(), x.numel() // self._inputs)
         return y
+
+    def lookup(self) -> Callable[[Tensor], Tensor]:
+        """ids -> those rows of a float weight, in fp32: an embedding with no copy of its own."""
+        panels = self.tensors[0]
+        if panels.dtype == torch.bfloat16:
+            panels = panels.transpose(2, 3)
+        table = panels.view(len(panels), self._inputs, 2, 8).permute(0, 2, 3, 1)
+        return lambda ids: table[ids // _PANEL, ids // 8 % 2, ids % 8].float()
 
 
 def silu_gate(x: Tensor) -> Tensor:
     """[..., 2n] -> [..., n]: silu of the first half times the second. 8 divides n."""
     *shape, width = x.shape
     x, y = _dense(x, width // 16 * 16), x.new_empty((*shape, width // 2))
-    call(load().silu_gate, x.data_ptr(), y.data_ptr(), x.numel() // width, width // 2)
+    call(Kernel.SILU_GATE, x.data_ptr(), y.data_ptr(), x.numel() // width, width // 2)
     return y
 
 
@@ -107,7 +117,7 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     x = _dense(x, size)
     y = torch.empty_like(x)
     rows = x.numel() // size
-    call(load().rms_norm, x.data_ptr(), weight.data_ptr(), y.data_ptr(), rows, size, epsilon)
+    call(Kernel.RMS_NORM, x.data_ptr(), weight.data_ptr(), y.data_ptr(), rows, size, float(epsilon))
     return y
 
 
@@ -129,7 +139,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     _, head, token, _ = x.stride()
     y = x.new_empty(shape)
     call(
-        load().rotate,
+        Kernel.ROTATE,
         x.data_ptr(),
         head,
         token,

@@ -1,15 +1,17 @@
 """What a CUDA graph is to a GPU: records a forward's work, to repeat it without the Python."""
 
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .library import recording
+from .library import Kernel, pack, play, recording
 
 aten = torch.ops.aten
 _UNFILLED = (aten.empty, aten.empty_like, aten.new_empty)  # a kernel writes these
@@ -23,52 +25,116 @@ def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-class _Recorder(TorchDispatchMode):
-    """Keeps every tensor alive, so that each has a fixed address and views need no replay."""
+def _home(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+class Workspace:
+    """The activations of tapes that never run at once.
+
+    A block is lent again once the recorded forward has dropped its tensor, so all layers work in
+    the same few blocks, which stay in the CPU's cache.
+    """
 
     def __init__(self) -> None:
+        self._blocks: dict[int, Tensor] = {}  # bytes, by address
+        self._lent: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        """A copy of a new tensor, in a block that stays lent while it or any view of it lives."""
+        size = -(-max(1, tensor.untyped_storage().nbytes()) // 64) * 64
+        free = (b for home, b in self._blocks.items() if home not in self._lent and len(b) >= size)
+        if (block := min(free, key=len, default=None)) is None:
+            block = torch.empty(size, dtype=torch.uint8)
+            self._blocks[_home(block)] = block
+        lease = self._lent[_home(block)] = np.asarray(block).view()
+        return _laid_out_as(tensor, torch.from_numpy(lease)).copy_(tensor)
+
+    def alias(self, tensor: Tensor) -> Tensor:
+        """The same memory, without keeping its block lent."""
+        block = self._blocks.get(_home(tensor))
+        return tensor if block is None else _laid_out_as(tensor, block)
+
+
+def _laid_out_as(tensor: Tensor, block: Tensor) -> Tensor:
+    return block.view(tensor.dtype).as_strided(
+        tensor.shape, tensor.stride(), tensor.storage_offset()
+    )
+
+
+def _alike(*values: Any) -> bool:
+    """Whether all are dense fp32 tensors of one shape."""
+    return all(
+        isinstance(x, Tensor)
+        and (x.dtype, x.shape, x.is_contiguous()) == (torch.float32, values[0].shape, True)
+        for x in values
+    )
+
+
+def _refill(run: Callable[[], Any], targets: dict[int, Tensor]) -> None:
+    result = run()
+    outputs = [result] if isinstance(result, Tensor) else _tensors(result)
+    for index, target in targets.items():
+        target.copy_(outputs[index])
+
+
+class _Recorder(TorchDispatchMode):
+    """Gives every new tensor a fixed address, so that views need no replay."""
+
+    def __init__(self, workspace: Workspace) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.calls: list[tuple[Callable[[], Any], Any]] = []
-        self.kept: list[Any] = []
+        self.steps: list[bytes | Callable[[], object]] = []  # runs of kernel calls, and torch's ops
+        self.kept: list[object] = []
+        self._workspace = workspace
+
+    def note(self, call: bytes, keep: object = None) -> None:
+        self.kept.append(keep)
+        if self.steps and isinstance(last := self.steps[-1], bytes):
+            self.steps[-1] = last + call
+        else:
+            self.steps.append(call)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        run = partial(op, *args, **(kwargs or {}))
-        result = run()
-        self.kept.append(result)
-        outputs = _tensors(result)
-        sources = {each.untyped_storage().data_ptr() for each in _tensors((args, kwargs))}
-        fresh = [i for i, x in enumerate(outputs) if x.untyped_storage().data_ptr() not in sources]
-
-        def refill() -> None:
-            again = run()
-            again = [again] if isinstance(again, Tensor) else _tensors(again)
-            for i in fresh:
-                outputs[i].copy_(again[i])
-
-        if op._schema.is_mutable:
-            self.calls.append((run, None))
-        elif op in _WITH_OUT:
-            self.calls.append((partial(_WITH_OUT[op], *args, **run.keywords, out=result), None))
-        elif fresh and op.overloadpacket not in _UNFILLED:
-            self.calls.append((refill, None))
+        workspace, kwargs = self._workspace, kwargs or {}
+        result = op(*args, **kwargs)
+        sources = set(map(_home, _tensors((args, kwargs))))
+        result = tree_map_only(
+            Tensor, lambda x: x if _home(x) in sources else workspace.adopt(x), result
+        )
+        outputs = enumerate(_tensors(result))
+        fresh = {i: workspace.alias(x) for i, x in outputs if _home(x) not in sources}
+        if op._schema.is_mutable or (fresh and op.overloadpacket not in _UNFILLED):
+            args, kwargs = tree_map_only(Tensor, workspace.alias, (args, kwargs))
+            if op is aten.add.Tensor and not kwargs and _alike(*args, result):
+                arrays = (*args, fresh[0])
+                self.note(pack(Kernel.ADD, *map(Tensor.data_ptr, arrays), result.numel()), arrays)
+            elif op in _WITH_OUT:
+                self.steps.append(partial(_WITH_OUT[op], *args, **kwargs, out=fresh[0]))
+            else:
+                self.steps.append(partial(_refill, partial(op, *args, **kwargs), fresh))
         return result
 
 
-def record(forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    """`forward` must read its inputs from fixed tensors, and take no decision on their values."""
-    recorder = _Recorder()
-    token = recording.set(recorder.calls)
+def record(forward: Callable[[], Tensor], workspace: Workspace) -> Callable[[], Tensor]:
+    """`forward` must read its inputs from fixed tensors, and take no decision on their values.
+
+    A replay's result is valid until the next replay in the same workspace.
+    """
+    recorder = _Recorder(workspace)
+    token = recording.set(recorder.note)
     try:
         with recorder:
             result = forward()
     finally:
         recording.reset(token)
+    result = workspace.alias(result)
 
     def replay() -> Tensor:
-        for call, _ in recorder.calls:
-            status = call()
-            if type(status) is int and status:
-                raise MemoryError("a CPU kernel could not get its scratch memory")
+        for step in recorder.steps:
+            if isinstance(step, bytes):
+                play(step)
+            else:
+                step()
         return result
 
     return replay

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from ..scheduling.sequence import Batch, Sequence
 Forward = Callable[[], Tensor]
 
 CUDA_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
-CPU_BUCKETS = (1, 2, 4, 6, 9)  # above these the arithmetic dwarfs the Python
+CPU_BUCKETS = (1, 2, 4, 6, 9, 12, 16, 20, 24, 32)  # above these the arithmetic dwarfs the Python
 
 
 def host_reads(forward: Forward) -> set[str]:
@@ -51,7 +52,10 @@ def host_reads(forward: Forward) -> set[str]:
     return found
 
 
-def _cuda_recorder(device: torch.device) -> Callable[[Forward], Forward]:
+def _recorder(device: torch.device) -> Callable[[Forward], Forward]:
+    """Its recordings share their memory."""
+    if device.type == "cpu":
+        return partial(tape.record, workspace=tape.Workspace())
     pool = torch.cuda.graph_pool_handle()
 
     def record(forward: Forward) -> Forward:
@@ -85,7 +89,7 @@ class Graphs:
         size = buckets[-1] * (7 + pages_per_sequence) + 1
         self._input = torch.zeros(size, dtype=torch.int64, device=device)
         self._replays: dict[int, Forward] = {}
-        record = _cuda_recorder(device) if device.type == "cuda" else tape.record
+        record = _recorder(device)
         for bucket in reversed(buckets):  # largest first, so that the rest fit in its memory
             layout = lay_out(Batch(()), bucket, scratch_page)
             self._input[: len(layout.flat)] = torch.from_numpy(layout.flat)

@@ -18,7 +18,8 @@ class Replacement(nn.Module):
 
     def __init__(self, function: Function, like: Tensor, nbytes: int = 0) -> None:
         super().__init__()
-        self.function, self.weight = function, like.new_empty(0)
+        self.function = function
+        self.weight = nn.Parameter(like.new_empty(0), requires_grad=False)
         self.nbytes = nbytes  # of the weights that `function` holds
 
     def forward(self, x: Tensor) -> Tensor:
@@ -95,7 +96,7 @@ def product(*modules: Any) -> Replacement:
     cpu_fp32 = like.is_cpu and like.dtype == torch.float32
     if cpu_fp32 and library.load():
         matrix = ops.Matrix(weight, bias, scales)
-        return Replacement(matrix, like, sum(t.nbytes for t in matrix.tensors if t is not None))
+        return Replacement(matrix, like, matrix.nbytes)
     if scales is not None:
         size = weight.nbytes + scales.nbytes
         return Replacement(lambda x: linear(x, _dequantize(weight, scales), bias), like, size)

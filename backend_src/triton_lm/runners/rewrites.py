@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -15,21 +16,52 @@ from ..cpu import library, ops
 from .linear import Function, Replacement, is_linear, num_outputs, product
 
 
-def rewrite(model: nn.Module, like: Tensor) -> None:
+def rewrite(model: Any, like: Tensor) -> None:
     """`like` has the dtype and device of the model's activations."""
     native = like.is_cpu and like.dtype == torch.float32 and library.load() is not None
+    if native:
+        _narrow_embeddings(model, like)
     for name in [name for name, _ in model.named_modules(remove_duplicate=False) if name]:
         try:
             module = model.get_submodule(name)
         except AttributeError:  # its parent has been replaced
             continue
         if is_linear(module):
-            if like.is_cpu:  # on a GPU a lone product has no faster form
+            # On a GPU a lone product has no faster form. Mamba reads dt_proj's weight itself.
+            if like.is_cpu and not name.endswith("dt_proj"):
                 model.set_submodule(name, product(module))
         elif fused := _gated_mlp(module, like, native) or _rms_norm(module, like, native):
             model.set_submodule(name, fused)
         elif _merge_qkv(module, like) and native:
             _patch_rotary(sys.modules[type(module).__module__])
+
+
+def _narrow_embeddings(model: Any, like: Tensor) -> None:
+    """Keep the token table at its stored width, and only once if the output layer shares it."""
+    weight, head = (
+        getattr(model.get_input_embeddings(), "weight", None),
+        model.get_output_embeddings(),
+    )
+    users = {
+        name: module
+        for name, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, nn.Embedding) and module.weight is weight
+    }
+    if weight is None or not users or weight.dtype != like.dtype:
+        return
+    ids = torch.randint(len(weight), (1, 64), generator=torch.Generator().manual_seed(0))
+    scales = {name: float(getattr(each, "embed_scale", 1)) for name, each in users.items()}
+    if not all(torch.equal(each(ids), weight[ids] * scales[name]) for name, each in users.items()):
+        return
+    tied = type(head) is nn.Linear and head.weight is weight
+    matrix = ops.Matrix(weight, head.bias if tied else None)
+    lookup, nbytes = matrix.lookup(), matrix.nbytes
+    for name, scale in scales.items():
+        scaled = partial(lambda scale, ids: lookup(ids) * scale, scale)
+        model.set_submodule(name, Replacement(lookup if scale == 1 else scaled, like, nbytes))
+        nbytes = 0
+    if tied:
+        model.set_output_embeddings(Replacement(matrix, like))
 
 
 def _computes(module: Any, formula: Function, width: int, like: Tensor) -> bool:
