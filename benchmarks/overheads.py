@@ -69,7 +69,7 @@ def main() -> None:
             "guided_decoding_guide": json.dumps(SCHEMA),
         }
         free, guided = medians(
-            7,
+            25,
             partial(direct, max_tokens=100, ignore_eos=True),
             partial(direct, max_tokens=100, **guide),
         )

@@ -32,6 +32,7 @@ TAKING_PART = {  # by workload, a pattern of system names
     "crowd": "triton-lm",
     "stall": "triton-lm",
 }
+REPEATS = {"single": 2, "prose": 5}  # times the rounds: these are short, and so noisy
 COMPARISONS = [  # workload, our system, and a pattern of the systems whose best it is held to
     *((workload, OURS, "transformers") for workload in ("single", "batch", "long")),
     *((workload, OURS, "bare engine") for workload in ("single", "batch", "long")),
@@ -115,7 +116,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
                 start_up[name], idle[name] = time.perf_counter() - start, system.memory("VmRSS")
                 system.stream(list(range(100, 164)), 8)
         for workload in args.workloads:
-            for _ in range(args.rounds):
+            for _ in range(args.rounds * REPEATS.get(workload, 1)):
                 for name in [name for name in running if re.fullmatch(TAKING_PART[workload], name)]:
                     time.sleep(0.3)  # for the last system's threads to stop spinning
                     serial = (workload, name) == ("batch", "transformers")  # so four give its rate
@@ -141,7 +142,7 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--workloads", nargs="+", choices=[*TAKING_PART], default=[*TAKING_PART])
     parser.add_argument("--systems", default=".*", help="a pattern of the systems to run")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3, help="short workloads get a multiple")
     parser.add_argument("--llama-server", default="llama-server", help="a native build of it")
     parser.add_argument(
         "--gguf", nargs="+", default=[], metavar="TYPE=FILE", help="as in f16=model.gguf"

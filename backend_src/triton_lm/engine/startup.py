@@ -14,7 +14,7 @@ from ..request import Request
 from ..runners.choosing import choose_runner
 from ..runners.linear import memory_footprint
 from ..runners.loading import Checkpoint
-from ..runners.machine import cpu_limit, give_back_memory
+from ..runners.machine import cpu_limit, frugal_allocation, give_back_memory
 from ..runners.packed import PackedRunner
 from ..runners.placement import devices_of
 from ..runners.preparing import prepare
@@ -47,12 +47,15 @@ def open_engine(settings: Settings, model_dir: str = "") -> Iterator[Engine]:
     """Call it on the thread that will step: each thread gets its own OpenMP team."""
     torch.set_num_threads(min(torch.get_num_threads(), cpu_limit()))
     with ExitStack() as resources:
-        engine = build_engine(Checkpoint(settings, model_dir, resources), settings)
+        with frugal_allocation():
+            engine = _build(Checkpoint(settings, model_dir, resources), settings)
+        give_back_memory()
+        _warm_up(engine)
         yield engine
 
 
 @torch.no_grad()
-def build_engine(checkpoint: Checkpoint, settings: Settings) -> Engine:
+def _build(checkpoint: Checkpoint, settings: Settings) -> Engine:
     tokenizer = checkpoint.tokenizer()
     choice = choose_runner(checkpoint, settings.eager)
     runner, loaded = choice.runner, choice.runner.loaded
@@ -71,9 +74,6 @@ def build_engine(checkpoint: Checkpoint, settings: Settings) -> Engine:
     two_stacks = loaded.model.config.is_encoder_decoder
     planner = Planner(tokenizer, generation, choice.vocab_size, context, two_stacks)
     guides = GuideCompiler(tokenizer, choice.vocab_size, planner.eos_ids)
-    engine = Engine(runner, scheduler, planner, guides, settings)
-    give_back_memory()
-    _warm_up(engine)
     log.info(
         "precision %s, placement %s, runner %s, weights %s, cache %d tokens (%s), context %d",
         loaded.precision.name,
@@ -84,7 +84,7 @@ def build_engine(checkpoint: Checkpoint, settings: Settings) -> Engine:
         format_size(pages * sum(runner.page_bytes.values())),
         context,
     )
-    return engine
+    return Engine(runner, scheduler, planner, guides, settings)
 
 
 def complete(engine: Engine, requests: list[Request]) -> list[list[Output]]:

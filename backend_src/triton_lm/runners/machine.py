@@ -4,13 +4,15 @@ import ctypes
 import gc
 import math
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import torch
 
 CGROUP = Path("/sys/fs/cgroup")
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # options of glibc's mallopt
 
 
 def _numbers(*files: Path) -> list[int]:
@@ -53,3 +55,19 @@ def give_back_memory() -> None:
     torch.cuda.empty_cache()
     with suppress(AttributeError):  # only glibc has it
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def frugal_allocation() -> Iterator[None]:
+    """Inside, large blocks go back to the OS when freed. Afterwards they are kept, for speed.
+
+    `malloc_trim` misses the top of a thread's heap, where a load would leave up to 64 MB each.
+    """
+    tune = getattr(ctypes.CDLL(None), "mallopt", lambda option, size: None)
+    tune(_MMAP_THRESHOLD, 1 << 20)
+    tune(_TRIM_THRESHOLD, 1 << 20)
+    try:
+        yield
+    finally:  # the values that glibc would reach by itself
+        tune(_MMAP_THRESHOLD, 32 << 20)
+        tune(_TRIM_THRESHOLD, 64 << 20)
