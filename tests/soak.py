@@ -24,8 +24,7 @@ INVALID = [{"top_p": 2.0}, {"max_tokens": 99999}, {"input_ids": [512]}, {"logit_
 ALLOWED_GROWTH = 40e6  # bytes, over all of the server's processes
 
 
-def soak(server, requests, clients, cancelled=0.1, invalid=0.1, forwarded=0.5, storm=False):
-    """A `storm` tests cancellation, not memory: its requests are too long to end by themselves."""
+def soak(server, requests, clients, cancelled=0.1, invalid=0.1, forwarded=0.5):
     rng = random.Random(0)
     prompts = [
         {
@@ -36,12 +35,7 @@ def soak(server, requests, clients, cancelled=0.1, invalid=0.1, forwarded=0.5, s
         for _ in range(100)
     ]
     solo = [server.generate("soak", **prompt)["output_ids"] for prompt in prompts]
-    endless = {
-        "input_ids": [7],
-        "max_tokens": 16000 if storm else 2000,
-        "ignore_eos": True,
-        "temperature": 1.0,
-    }
+    endless = {"input_ids": [7], "max_tokens": 16000, "ignore_eos": True, "temperature": 1.0}
 
     def one(number):
         rng = random.Random(number)
@@ -97,7 +91,7 @@ def soak(server, requests, clients, cancelled=0.1, invalid=0.1, forwarded=0.5, s
     assert endings.total() == requests
     assert served["success"] == endings["answered"], served
     assert served.keys() <= {"success", "invalid", "cancelled"}, served
-    assert storm or growth < ALLOWED_GROWTH, f"memory grew by {growth / 1e6:.0f} MB"
+    assert growth < ALLOWED_GROWTH, f"memory grew by {growth / 1e6:.0f} MB"
     assert "triton_lm/" not in server.log.read_text(), "the log has a traceback"
     return {
         **endings,

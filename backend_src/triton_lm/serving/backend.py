@@ -82,7 +82,7 @@ class TritonPythonModel:
             source = _start_engine(stamp.source, args, stats)
             _export_metrics(stats, args, resources)
         else:
-            source = Forwarder(stamp.source)
+            source = Forwarder(stamp.source, responder.flush)
         self._source = resources.enter_context(closing(source))
         decoupled = pb_utils.using_decoupled_model_transaction_policy(config)
         self._intake = Intake(CONTRACTS[stamp.contract], source, responder, decoupled)

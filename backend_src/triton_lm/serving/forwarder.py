@@ -32,8 +32,8 @@ _KEEP_SECONDS = 10
 class Forwarder:
     """The engine is looked up by each call: models load in parallel, and may come and go."""
 
-    def __init__(self, engine: str) -> None:
-        self._engine = engine
+    def __init__(self, engine: str, flush: Callable[[], None]) -> None:
+        self._engine, self._flush = engine, flush
         self._spent: deque[tuple[float, object]] = deque()  # finished iterators, oldest first
         self._lock = threading.Lock()
         threading.stack_size(1 << 20)  # `serve` raises the default a great deal
@@ -55,6 +55,7 @@ class Forwarder:
                     if not isinstance(chunk, Update) or chunk.final:
                         break
                     emit(chunk)
+                    self._flush()  # pulls and sends share Triton's threads, and pulls would win
                 ending = [first, *replies][-1] or ending
             except Exception as error:
                 log.error("forwarding failed: %s", describe_crash(error))

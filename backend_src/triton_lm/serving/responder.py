@@ -7,9 +7,10 @@ milliseconds for the GIL. So they have a single owner, and it is not the engine'
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -18,12 +19,14 @@ import triton_python_backend_utils as pb_utils
 from ..contracts.base import Arrays
 from ..contracts.relay import Reply
 from ..errors import RequestError, describe_crash
+from ..output import Update
 from .source import Cancel
 from .stats import Stats, outcome_of
 
 log = logging.getLogger("triton_lm")
 
 _POLL_SECONDS = 0.1
+_MAX_WAITING = 256  # replies; beyond this, each call's waiting chunks are sent as one
 
 
 @dataclass(eq=False)
@@ -38,6 +41,17 @@ class Call:
     counted: bool = True
     one_chunk: bool = False  # ends with its first Update, final or not
     closed: bool = False
+    backlog: deque[Reply] = field(default_factory=deque)
+
+    def next_reply(self, merge: bool) -> Reply:
+        backlog = self.backlog
+        reply = backlog.popleft()
+        while merge and backlog and isinstance(reply, Update) and not reply.final:
+            if not isinstance(later := backlog[0], Update):
+                break
+            reply = later.after(reply)
+            backlog.popleft()
+        return reply
 
 
 class Responder:
@@ -53,7 +67,14 @@ class Responder:
         self._inbox.put(lambda: None if call.closed else self._open.add(call))
 
     def send(self, call: Call, reply: Reply) -> None:
-        self._inbox.put(lambda: self._send(call, reply))
+        call.backlog.append(reply)
+        self._inbox.put(lambda: self._send_next(call))
+
+    def flush(self) -> None:
+        """Wait until all that was given to `send` has gone out."""
+        done = threading.Event()
+        self._inbox.put(done.set)
+        done.wait()
 
     def cancel_named(self, name: str) -> None:
         if name:
@@ -83,6 +104,11 @@ class Responder:
             self._open.discard(call)
             if call.cancel:
                 call.cancel()
+
+    def _send_next(self, call: Call) -> None:
+        """Many streams can outrun this thread. Unmerged, their chunks would delay all others."""
+        if call.backlog:
+            self._send(call, call.next_reply(merge=self._inbox.qsize() > _MAX_WAITING))
 
     def _send(self, call: Call, reply: Reply) -> None:
         if call.closed:
