@@ -5,7 +5,7 @@ ARGS ?=
 # NVIDIA's Triton wheel needs Python 3.12 or older, and the pinned versions 3.11 or newer.
 FITS := 'import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 12))'
 PYTHON ?= $(shell for p in python3 python3.12 python3.11; do $$p -c $(FITS) 2>/dev/null && echo $$p && break; done)
-BIN ?= .venv/bin
+BIN := .venv/bin
 
 # The shell gets the checkpoint as a variable, so that quotes and spaces in it stay text.
 override MODEL := $(value MODEL)

@@ -18,7 +18,7 @@ from tritonclient.utils import InferenceServerException
 
 from tests.support.server import build, serving
 from tests.support.tiny import save_tiny
-from triton_lm.serving.stats import OUTCOMES
+from triton_lm.errors import OUTCOMES
 
 INVALID = [{"top_p": 2.0}, {"max_tokens": 99999}, {"input_ids": [512]}, {"logit_bias": "{"}]
 ALLOWED_GROWTH = 40e6  # bytes, over all of the server's processes

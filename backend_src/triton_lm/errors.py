@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Literal
 
 Code = Literal["INVALID_ARG", "UNAVAILABLE", "CANCELLED", "INTERNAL"]  # Triton's names
+OUTCOMES = ("success", "invalid", "rejected", "cancelled", "timeout", "error")
 
 
 class SetupError(Exception):
@@ -19,6 +20,13 @@ class RequestError(Exception):
     def __init__(self, field: str, problem: str, code: Code = "INVALID_ARG") -> None:
         super().__init__(f"{field}: {problem}" if field else problem)
         self.field, self.problem, self.code = field, problem, code
+
+    @property
+    def outcome(self) -> str:
+        """Which of OUTCOMES this is. Triton has one code for a full queue and a late answer."""
+        by_code = {"INVALID_ARG": "invalid", "CANCELLED": "cancelled"}
+        by_field = {"max_queue": "rejected", "timeout_seconds": "timeout"}
+        return by_code.get(self.code) or by_field.get(self.field, "error")
 
     def renamed(self, names: Mapping[str, str]) -> "RequestError":
         """The same error, with the field as the client spells it."""

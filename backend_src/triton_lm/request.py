@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from . import rules
 from .errors import RequestError, brief, suggest
@@ -27,6 +27,19 @@ Ids = tuple[int, ...]
 _token = integer(0, INT32_MAX)
 _word = text(MAX_WORD_BYTES)
 _phrase = many(_token, MAX_WORD_BYTES)
+
+
+class Sampling(NamedTuple):
+    """The fields of a Request that shape a random draw. A request's 0 means these defaults."""
+
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+
+# The model's own distribution: the defaults of clients that ignore the generation config.
+UNSHAPED: dict[str, Any] = {**Sampling(temperature=1)._asdict(), "repetition_penalty": 1}
 
 
 def _messages(name: str, value: Any) -> tuple[dict[str, Any], ...]:
@@ -81,6 +94,7 @@ class Request:
     stop_token_ids: Ids = _is(many(_token, MAX_STOPS), ())
     stop_sequences: tuple[Ids, ...] = _is(many(_phrase, MAX_STOPS), ())
 
+    do_sample: bool | None = _is(flag, None)
     temperature: float | None = _is(number(0, 100), None)
     top_p: float | None = _is(number(0, 1), None)
     min_p: float | None = _is(number(0, 1), None)
@@ -115,6 +129,7 @@ class Request:
             if (value := getattr(self, name)) is not None:
                 setattr(self, name, rule(name, value))
         self._check_prompt()
+        self._check_sampling()
         self._check_beams()
         self._check_guide()
 
@@ -154,6 +169,13 @@ class Request:
         if self.suffix and self.text_input is None:
             raise RequestError("suffix", "needs a text prompt")
 
+    def _check_sampling(self) -> None:
+        if None not in (self.do_sample, self.temperature) and self.do_sample != bool(
+            self.temperature
+        ):
+            problem = f"{self.do_sample} contradicts temperature {self.temperature}"
+            raise RequestError("do_sample", problem)
+
     def _check_beams(self) -> None:
         if self.beam_width == 1:
             if self.length_penalty not in (0, 1):
@@ -165,10 +187,9 @@ class Request:
             raise RequestError("num_return_sequences", problem)
         clashes = {
             "stream": self.stream,
-            "temperature": self.temperature not in (None, 0, 1),
-            "top_p": self.top_p not in (None, 0, 1),
+            "do_sample": self.do_sample,
+            **{n: getattr(self, n) not in (None, 0, UNSHAPED[n]) for n in Sampling._fields},
             "top_k": self.top_k not in (None, 0, 1),
-            "min_p": bool(self.min_p),
             "max_tokens": self.max_tokens == 0,
             "guided_decoding_guide_type": bool(self.guided_decoding_guide_type),
         }
@@ -198,11 +219,13 @@ def check_call(requests: Sequence[Request]) -> None:
         raise RequestError("text_input", f"must have 1 to {MAX_ROWS} rows, got {len(requests)}")
     if len({request.stream for request in requests}) > 1:
         raise RequestError("stream", "must be the same in every row")
+    by_beams = all(request.num_return_sequences is None for request in requests)
+    count = "beam_width" if by_beams else "num_return_sequences"
     if len({request.num_outputs for request in requests}) > 1:
-        raise RequestError("num_return_sequences", "must be the same in every row")
+        raise RequestError(count, "must be the same in every row")
     if (total := sum(len(request.bad_words) for request in requests)) > 4 * MAX_BAD_WORDS:
         problem = f"the rows have {total} in all; the limit is {4 * MAX_BAD_WORDS}"
         raise RequestError("bad_words", problem)
     if (total := sum(request.num_sequences for request in requests)) > MAX_SEQUENCES:
         problem = f"the rows ask for {total} sequences in all; the limit is {MAX_SEQUENCES}"
-        raise RequestError("num_return_sequences", problem)
+        raise RequestError(count, problem)

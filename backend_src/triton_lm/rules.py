@@ -55,7 +55,8 @@ def text(max_bytes: int) -> Rule[str]:
 def choice(*options: str) -> Rule[str]:
     def check(name: str, value: Any) -> str:
         if (word := text(256)(name, value)) not in options:
-            raise RequestError(name, f"must be one of {', '.join(options)}, got {brief(word)}")
+            listed = ", ".join(filter(None, options))  # "" means unset
+            raise RequestError(name, f"must be one of {listed}, got {brief(word)}")
         return word
 
     return check

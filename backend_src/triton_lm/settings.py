@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 from .errors import SetupError, brief, suggest
 
-FORMAT_VERSION = 1
 PRECISIONS = ("auto", "fp32", "fp16", "bf16", "int8", "nf4", "int8-weights")
 
 T = TypeVar("T")
@@ -51,6 +50,11 @@ def parse_device_map(value: str) -> str | dict[str, Device]:
             raise ValueError(expected)
         devices[module] = match[1] or int(match[2] or 0)
     return devices
+
+
+def is_split(places: Mapping[str, Device]) -> bool:
+    """Whether a parsed device map asks for more than the whole model on one device."""
+    return len(places) > 1 or "disk" in places.values()
 
 
 def _precision(value: str) -> None:
@@ -117,6 +121,9 @@ class Settings:
                     check(value)
             except ValueError as error:
                 raise SetupError(f"{setting.name} must be {error}, got {brief(value)}") from None
+        places = parse_device_map(self.device_map)
+        if self.max_memory and isinstance(places, dict) and is_split(places):
+            raise SetupError("max_memory cannot limit a device_map that places modules; drop one")
 
     def to_parameters(self) -> dict[str, str]:
         return {
@@ -147,32 +154,3 @@ class Settings:
         if "checkpoint" not in values:
             raise SetupError("the parameter checkpoint is missing; stamp the model again")
         return cls(**values)
-
-
-@dataclass(frozen=True)
-class Stamp:
-    """All the parameters of one model directory."""
-
-    contract: str
-    source: Settings | str  # the engine's settings, or the name of the model that holds it
-
-    def to_parameters(self) -> dict[str, str]:
-        source = self.source
-        own = source.to_parameters() if isinstance(source, Settings) else {"engine": source}
-        return {"format_version": str(FORMAT_VERSION), "contract": self.contract, **own}
-
-    @classmethod
-    def from_parameters(cls, parameters: Mapping[str, str]) -> "Stamp":
-        # Upper-case parameters, such as EXECUTION_ENV_PATH, belong to the Python backend.
-        ours = {name: value for name, value in parameters.items() if not name.isupper()}
-        if (version := ours.pop("format_version", None)) != str(FORMAT_VERSION):
-            raise SetupError(
-                f"format_version is {brief(version)} and this triton-lm reads {FORMAT_VERSION}; "
-                "upgrade triton-lm or stamp the model again"
-            )
-        contract = ours.pop("contract", "native")
-        if "engine" not in ours:
-            return cls(contract, Settings.from_parameters(ours))
-        for name in ours.keys() - {"engine"}:
-            raise SetupError(f"the parameter {brief(name)} belongs in the model {ours['engine']}")
-        return cls(contract, ours["engine"])

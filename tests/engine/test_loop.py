@@ -8,7 +8,7 @@ import torch
 
 from tests.support.reference import Reference
 from tests.support.tiny import save_tiny
-from triton_lm.attention import native, reference
+from triton_lm.attention import cpu, reference
 from triton_lm.attention.step import Step, lay_out
 from triton_lm.cpu import library, tape
 from triton_lm.engine.startup import complete
@@ -219,7 +219,7 @@ def wrong_rewrite(model, like):
     ("target", "name", "wrong", "message"),
     [
         (
-            native,
+            cpu,
             "attend",
             lambda *args: reference.attend(*args) * 2,
             "serving on the reference attention",

@@ -10,8 +10,9 @@ import openai
 import pytest
 from tritonclient.utils import InferenceServerException
 
+from benchmarks.common import free_ports
 from tests import soak
-from tests.support.server import build, eventually, free_ports, post, serving
+from tests.support.server import build, eventually, post, serving
 from tests.support.tiny import save_tiny
 from triton_lm.gateway.running import in_background
 from triton_lm.tools.cli import main

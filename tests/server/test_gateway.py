@@ -6,8 +6,9 @@ import socket
 import openai
 import pytest
 
+from benchmarks.common import free_ports
 from tests.support.reference import GPT2, SMOL, reference
-from tests.support.server import eventually, free_ports, post
+from tests.support.server import eventually, post
 from triton_lm.gateway.running import in_background
 
 MODEL = "smollm2-135m-instruct"

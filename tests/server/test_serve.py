@@ -14,12 +14,13 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.server import Client, build, eventually, free_ports, post, strict_json
+from benchmarks.common import free_ports
+from tests.support.server import Client, build, eventually, post, strict_json
 from tests.support.tiny import ROOT, save_tiny
 from triton_lm.tools import binaries
 from triton_lm.tools.cli import main
 from triton_lm.tools.health import is_ready
-from triton_lm.tools.server import Address
+from triton_lm.tools.process import Address
 
 COMMAND = str(Path(sys.executable).with_name("triton-lm"))
 

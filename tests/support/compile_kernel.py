@@ -8,7 +8,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from triton_lm.attention import kernel
+from triton_lm.attention import cuda
 from triton_lm.attention.layer import Layer
 
 NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
@@ -19,7 +19,7 @@ def shared_memory(arch, dtype, size, tokens):
     layer = Layer(q, k, k, 1.0, window=100, softcap=1.0)
     layer.sinks = torch.empty(8)
     layer.allocate(1)
-    constants = kernel.constants(layer, tokens, 1)
+    constants = cuda.constants(layer, tokens, 1)
     data = f"*{NAMES[dtype]}"
     types = {
         **dict.fromkeys(["q", "keys", "values"], data),
@@ -30,10 +30,10 @@ def shared_memory(arch, dtype, size, tokens):
         **dict.fromkeys(["scale", "softcap"], "fp32"),
         **dict.fromkeys(constants, "constexpr"),
     }
-    signature = {name: types[name] for name in kernel.paged_attention.arg_names}
+    signature = {name: types[name] for name in cuda.paged_attention.arg_names}
     aligned = {(index,): [["tt.divisibility", 16]] for index in range(6)}  # as at a real launch
-    source = ASTSource(kernel.paged_attention, signature, constants, aligned)
-    compiled = triton.compile(source, target=GPUTarget("cuda", arch, 32), options=kernel.LAUNCH)
+    source = ASTSource(cuda.paged_attention, signature, constants, aligned)
+    compiled = triton.compile(source, target=GPUTarget("cuda", arch, 32), options=cuda.LAUNCH)
     assert compiled.asm["cubin"]
     return compiled.metadata.shared
 

@@ -3,31 +3,23 @@
 import json
 import queue
 import re
-import socket
 import time
 import urllib.error
 import urllib.request
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import numpy as np
 import psutil
 import tritonclient.grpc as grpc
 from tritonclient.utils import np_to_triton_dtype, triton_to_np_dtype
 
+from benchmarks.common import free_ports
 from triton_lm.tools.cli import main
-from triton_lm.tools.server import Address, run_server
+from triton_lm.tools.process import Address, run_server
 
 
 def build(repository, *arguments):
     assert main(["build", *map(str, arguments), "--output", str(repository)]) == 0
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [each.getsockname()[1] for each in sockets]
 
 
 def eventually(condition, seconds=60):

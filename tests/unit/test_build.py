@@ -14,7 +14,8 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from tests.support.reference import DISTILGPT2
 from tests.support.server import build
 from tests.support.tiny import ROOT
-from triton_lm.settings import Settings, Stamp
+from triton_lm.settings import Settings
+from triton_lm.stamp import Stamp
 from triton_lm.tools.cli import main
 from triton_lm.tools.config import read_parameters
 
@@ -68,6 +69,12 @@ def test_one_family_does_not_replace_anothers_model(tmp_path, tiny, capsys):
     build(tmp_path, tiny, "--clients", "fastertransformer")
     assert main(["build", tiny, "--clients", "tensorrt-llm", "--output", str(tmp_path)]) == 1
     assert "tensorrt-llm needs that name" in capsys.readouterr().err
+
+
+def test_an_engine_keeps_streaming_while_client_models_need_it(tmp_path, tiny, capsys):
+    build(tmp_path, tiny, "--clients", "vllm")
+    assert main(["build", tiny, "--no-streaming", "--output", str(tmp_path)]) == 1
+    assert "vllm_model' forwards to tiny; remove it" in capsys.readouterr().err
 
 
 def test_a_failure_while_swapping_restores_every_directory(tmp_path, tiny, monkeypatch):

@@ -90,6 +90,11 @@ def decode_native(parameters=None, **values):
         ({"parameters": {"max_token": 1}}, "max_token: .* nearest known name is max_tokens"),
         ({"parameters": {"max_new_tokens": "x"}}, "max_new_tokens: must be an integer"),
         ({"parameters": {"do_sample": False}, "temperature": 1}, "do_sample: False contradicts"),
+        ({"parameters": {"do_sample": True}, "beam_width": 2}, "do_sample: cannot be True with"),
+        ({"parameters": {"sequence_bias": "x"}}, "sequence_bias: is not a known input"),
+        ({"min_tokens": 64}, "min_tokens: 1 prompt tokens plus min_tokens 64 exceed"),
+        ({"text_input": [[b"a"]] * 2, "beam_width": [[1], [2]]}, "beam_width: must be the same"),
+        ({"guided_decoding_guide_type": b"xml"}, "must be one of json, json_schema"),
     ],
 )
 def test_refusals_name_the_field_the_value_and_the_limit(values, message):
@@ -117,6 +122,39 @@ def test_names_from_other_apis_are_accepted_and_foreign_parameters_left_alone():
             stop_words=("x",),
         )
     ]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"guided_decoding": {"regex": 5}}, "guided_decoding: must be a string"),
+        ({"use_beam_search": True, "best_of": 99}, "best_of: must be an integer from 1 to 32"),
+        ({"stream": True}, "stream: differs between its input and the parameters"),
+        (
+            {"guided_decoding": {"regex": "a"}, "structured_outputs": {"regex": "b"}},
+            "structured_outputs: is another name for guided_decoding",
+        ),
+    ],
+)
+def test_vllm_refusals_use_its_names(settings, message):
+    tensors = {
+        "text_input": np.array([b"a"], object),
+        "stream": np.array([False]),
+        "sampling_parameters": np.array([json.dumps(settings).encode()], object),
+    }
+    with pytest.raises(RequestError, match=message):
+        CONTRACTS["vllm"].decode(Message(tensors))
+
+
+def test_tensorrt_llm_refusals_use_its_names():
+    tensors = {"text_input": np.array([[b"a"]], object), "request_output_len": np.array([[2**31]])}
+    with pytest.raises(RequestError, match="request_output_len: must be an integer"):
+        CONTRACTS["tensorrt-llm"].decode(Message(tensors))
+
+
+def test_openais_smallest_nucleus_is_greedy():
+    (request,) = translate({"prompt": "a", "top_p": 0, "temperature": 1}, chat=False).requests
+    assert PLANNER.plan(request).sampling.temperature == 0
 
 
 def answer(requests, rng):

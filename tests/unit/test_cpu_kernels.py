@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from tests.support.attention import Case
-from triton_lm.attention import native, reference
+from triton_lm.attention import cpu, reference
 from triton_lm.cpu import library, ops, tape
 from triton_lm.runners.linear import Int8Linear, product
 
@@ -26,7 +26,7 @@ def several_threads():
 
 @pytest.mark.parametrize("seed", range(40))
 @pytest.mark.parametrize(
-    "attend", [reference.attend, pytest.param(native.attend, marks=needs_kernels)]
+    "attend", [reference.attend, pytest.param(cpu.attend, marks=needs_kernels)]
 )
 def test_attention_equals_its_definition(attend, seed):
     case = Case(seed, [16, 64, 80, 128, 256][seed % 5], shapes=[(20, 300)] if seed < 2 else None)

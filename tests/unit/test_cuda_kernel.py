@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from tests.support.attention import Case
 from tests.support.reference import Reference
 from tests.support.tiny import ROOT, save_tiny
-from triton_lm.attention import kernel, reference
+from triton_lm.attention import cuda, reference
 from triton_lm.engine.startup import complete
 from triton_lm.request import Request
 from triton_lm.runners import choosing
@@ -28,16 +28,14 @@ if DEVICE == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
 @pytest.mark.parametrize("seed", range(10))
 def test_ragged_batches_equal_the_reference(seed, dtype):
     case = Case(seed, [64, 80, 96, 128, 256][seed % 5], dtype, DEVICE)
-    assert_close(
-        case.run(kernel.attend), case.run(reference.attend), atol=TOLERANCES[dtype], rtol=0
-    )
+    assert_close(case.run(cuda.attend), case.run(reference.attend), atol=TOLERANCES[dtype], rtol=0)
 
 
 @pytest.mark.parametrize("seed", range(6))
 def test_long_contexts_at_small_batch_are_split(seed):
     case = Case(seed, 64, device=DEVICE, shapes=[(700, 1), (0, 1)])
-    assert kernel.constants(case.layer, 2, 2)["SPLITS"] > 1
-    assert_close(case.run(kernel.attend), case.expected(), atol=2e-5, rtol=0)
+    assert cuda.constants(case.layer, 2, 2)["SPLITS"] > 1
+    assert_close(case.run(cuda.attend), case.expected(), atol=2e-5, rtol=0)
 
 
 def test_pages_beyond_32_bit_offsets():
@@ -47,15 +45,15 @@ def test_pages_beyond_32_bit_offsets():
     layer.allocate(shift + len(layer.keys))  # only the pages written to take memory on the CPU
     case.step.tables.add_(shift)
     case.step.slots.add_(shift * 16)
-    assert_close(case.run(kernel.attend), expected, atol=4e-3, rtol=0)
+    assert_close(case.run(cuda.attend), expected, atol=4e-3, rtol=0)
 
 
 def test_the_kernel_drives_a_whole_model_to_the_same_tokens(tmp_path, start_engine, monkeypatch):
-    monkeypatch.setattr(choosing, "_kernel_for", lambda layer: kernel.attend)
-    monkeypatch.setattr(kernel, "_MAX_SPLITS", 2)  # the interpreter runs programs one by one
+    monkeypatch.setattr(choosing, "_kernel_for", lambda layer: cuda.attend)
+    monkeypatch.setattr(cuda, "_MAX_SPLITS", 2)  # the interpreter runs programs one by one
     checkpoint = save_tiny(tmp_path, "gemma2")
     engine = start_engine(checkpoint, max_batch_tokens=16)
-    assert set(engine.runner.cache.attends) == {kernel.attend}
+    assert set(engine.runner.cache.attends) == {cuda.attend}
     prompts = [tuple(range(20, 45)), (7, 8, 9) * 3]
     rows = complete(engine, [Request(input_ids=prompt, max_tokens=6) for prompt in prompts])
     expected = Reference(checkpoint)

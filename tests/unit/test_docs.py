@@ -9,9 +9,9 @@ import yaml
 
 from tests.support.tiny import ROOT
 from triton_lm.contracts import native
-from triton_lm.serving.stats import OUTCOMES
-from triton_lm.settings import Settings
-from triton_lm.tools import verify
+from triton_lm.errors import OUTCOMES
+from triton_lm.runners.precision import TRAITS
+from triton_lm.settings import PRECISIONS, Settings
 from triton_lm.tools.cli import _parser
 
 
@@ -39,7 +39,9 @@ def test_every_setting_bound_and_outcome_is_documented():
     assert ["checkpoint", *(flag.replace("-", "_") for flag in flags)] == [
         f.name for f in fields(Settings)
     ]
-    for name, (error, disagreement) in verify.LIMITS.items():
+    assert ("auto", *TRAITS) == PRECISIONS
+    for name, ((error, disagreement), *_) in TRAITS.items():
+        assert f"`{name}`" in section("models.md", "Precision")
         assert re.search(
             rf"`{name}`.* \| {error} \| {1 - disagreement:.0%}", section("models.md", "Verify")
         )

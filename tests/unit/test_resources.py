@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from triton_lm.errors import SetupError
-from triton_lm.runners import machine, placement
+from triton_lm.runners import machine, placement, preparing
 from triton_lm.runners.precision import Precision, choose_precision
-from triton_lm.settings import Settings, Stamp, parse_device_map, parse_max_memory
+from triton_lm.settings import Settings, parse_device_map, parse_max_memory
+from triton_lm.stamp import Stamp
 
 GIB = 1 << 30
 GPU0, GPU1, CPU = torch.device("cuda:0"), torch.device("cuda:1"), torch.device("cpu")
@@ -40,6 +41,7 @@ def test_parameters_are_read_as_people_type_them():
         ({"max_sequences": "0"}, "max_sequences must be an integer from 1 to 4096"),
         ({"eager": "maybe"}, "eager must be true or false"),
         ({"device_map": "tpu"}, "device_map must be auto"),
+        ({"device_map": '{"a": 0, "b": 1}', "max_memory": "0=1GiB"}, "max_memory cannot limit"),
         ({"engine": "other"}, "'checkpoint' belongs in the model other"),
     ],
 )
@@ -78,13 +80,25 @@ def test_the_map_leaves_room_for_the_cache_on_each_gpu():
     assert budgets == {0: 14 * GIB, 1: 5 * GIB, "cpu": 8 * GIB}
 
 
+@pytest.mark.parametrize(
+    ("strategy", "gib", "expected"),
+    [("auto", 14, {"": 0}), ("auto", 15, "auto"), ("balanced", 1, "balanced")],
+)
+def test_auto_splits_only_what_does_not_fit_one_gpu(monkeypatch, strategy, gib, expected):
+    monkeypatch.setattr(placement, "gpus_for", lambda settings: [0, 1])
+    monkeypatch.setattr(placement, "free_memory", lambda device: 20 * GIB)
+    settings = Settings(device_map=strategy, kv_cache_memory="4GiB")
+    placed = placement.place(settings, Precision("fp16", torch.float16), gib * GIB, 32000)
+    assert placed["device_map"] == expected
+
+
 def test_the_tightest_device_sizes_the_pool():
     page_bytes, free = {GPU0: 1 << 20, GPU1: 4 << 20}, {GPU0: 10 * GIB, GPU1: 10 * GIB}
-    assert placement.count_pages(Settings(), page_bytes, free, 8192) == 0.9 * 10 * 1024 / 4
-    assert placement.count_pages(Settings(kv_cache_memory="50MiB"), page_bytes, free, 8192) == 10
-    assert placement.count_pages(Settings(), {CPU: 1 << 20}, {CPU: 100 * GIB}, 8192) == 4096
+    assert preparing.count_pages(Settings(), page_bytes, free, 8192) == 0.9 * 10 * 1024 / 4
+    assert preparing.count_pages(Settings(kv_cache_memory="50MiB"), page_bytes, free, 8192) == 10
+    assert preparing.count_pages(Settings(), {CPU: 1 << 20}, {CPU: 100 * GIB}, 8192) == 4096
     with pytest.raises(SetupError, match=r"6\.00 GiB too large for cuda:1"):
-        placement.count_pages(Settings(kv_cache_memory="20GiB"), page_bytes, free, 8192)
+        preparing.count_pages(Settings(kv_cache_memory="20GiB"), page_bytes, free, 8192)
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,9 @@ from tests.support.reference import FLAN, GPT2, SMOL
 from tests.support.tiny import TEXT, byte_level_tokenizer, sentencepiece_tokenizer
 from triton_lm.errors import RequestError
 from triton_lm.output import Token
-from triton_lm.request import Request
+from triton_lm.request import Request, Sampling
 from triton_lm.text.completion import Completion
-from triton_lm.text.planning import Planner, Sampling
+from triton_lm.text.planning import Planner
 from triton_lm.text.stops import StopMatcher
 
 TOKENIZERS = {
@@ -196,6 +196,8 @@ def test_suffix_uses_the_fill_in_the_middle_tokens():
     [
         ({}, {}, Sampling()),
         ({"temperature": 0.6}, {}, Sampling()),
+        ({"temperature": 0.6}, {"do_sample": True}, Sampling(0.6)),
+        ({"do_sample": True}, {"do_sample": False, "top_p": 0.5}, Sampling()),
         ({}, {"top_p": 0.5}, Sampling(1, 0, 0.5)),
         ({}, {"temperature": 1, "top_p": 0}, Sampling(1)),
         ({"do_sample": True, "temperature": 0.6, "top_k": 20}, {}, Sampling(0.6, 20)),

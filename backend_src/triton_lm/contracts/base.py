@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import RequestError, brief
+from ..errors import RequestError
 from ..output import Grid, Output
-from ..request import MAX_PROMPT_BYTES, MAX_PROMPT_TOKENS, MAX_ROWS, Request, check_call
+from ..request import MAX_PROMPT_TOKENS, MAX_ROWS, Request
 from ..rules import integer
 
 Arrays = dict[str, NDArray[Any]]
@@ -24,17 +24,8 @@ DTYPES: dict[str, type] = {
 }
 # Triton's own parameters, and the headers that tracing forwards as parameters.
 _FOREIGN_NAMES = {"id", "priority", "timeout", "binary_data_output", "headers"}
-_FOREIGN_PREFIXES = (
-    "triton_",
-    "sequence_",
-    "trace",
-    "baggage",
-    "b3",
-    "x-",
-    "ot-",
-    "uber-",
-    "grpc-",
-)
+_FOREIGN_NAMES |= {"sequence_id", "sequence_start", "sequence_end"}
+_FOREIGN_PREFIXES = ("triton_", "trace", "baggage", "b3", "x-", "ot-", "uber-", "grpc-")
 
 
 class Tensor(NamedTuple):
@@ -122,45 +113,6 @@ def trim_ids(row: dict[str, Any]) -> None:
         if "input_ids" not in row:
             raise RequestError("input_lengths", "needs input_ids")
         del row["input_ids"][integer(0, len(row["input_ids"]))("input_lengths", length) :]
-
-
-def require_neutral(values: dict[str, Any], neutral: Mapping[str, Any]) -> None:
-    """Take out inputs that clients send and we lack, unless one asks for something."""
-    for name, off in neutral.items():
-        if (value := values.pop(name, None)) not in (None, off):
-            raise RequestError(name, f"is not supported: it must be {off!r}, got {brief(value)}")
-
-
-def _text_size(value: Any) -> int:
-    items = value if isinstance(value, list) else [value]
-    return sum(len(item) for item in items if isinstance(item, str | bytes))
-
-
-def build(
-    rows: list[dict[str, Any]],
-    aliases: Mapping[str, str],
-    defaults: Mapping[str, Any] | None = None,
-) -> tuple[list[Request], dict[str, str]]:
-    """Requests from rows in a client's names, and those names by Request field."""
-    names: dict[str, str] = {}
-    requests = []
-    size = 0  # a value that rows share counts for each
-    try:
-        for row in rows:
-            values: dict[str, Any] = {}
-            for name, value in row.items():
-                target = aliases.get(name, name)
-                if values.setdefault(target, value) is not value and values[target] != value:
-                    raise RequestError(name, f"contradicts {names.pop(target)}; send one of them")
-                names[target] = name
-                if (size := size + _text_size(value)) > MAX_PROMPT_BYTES:
-                    problem = f"brings the text to {size} bytes; the limit is {MAX_PROMPT_BYTES}"
-                    raise RequestError(name, problem)
-            requests.append(Request.of({**(defaults or {}), **values}, also_known=aliases))
-        check_call(requests)
-    except RequestError as error:
-        raise error.renamed(names) from None
-    return requests, names
 
 
 def each(grid: Grid, value: Callable[[Output], Any]) -> list[list[Any]]:

@@ -6,20 +6,10 @@ from typing import Any
 
 from ..errors import RequestError, brief
 from ..output import Grid
+from ..request import UNSHAPED
 from ..rules import text
-from .base import (
-    Contract,
-    Decoded,
-    Message,
-    Tensor,
-    build,
-    each,
-    padded,
-    read_rows,
-    require_neutral,
-    table,
-    trim_ids,
-)
+from .base import Contract, Decoded, Message, Tensor, each, padded, read_rows, table, trim_ids
+from .translating import build, require_neutral
 
 _ALIASES = {
     "request_output_len": "max_tokens",
@@ -36,7 +26,7 @@ _ALIASES = {
     "INPUT_2": "bad_words",
     "INPUT_3": "stop_words",
 }
-_DEFAULTS = {"temperature": 1, "top_p": 0, "min_p": 0, "repetition_penalty": 1, "length_penalty": 0}
+_DEFAULTS = {**UNSHAPED, "length_penalty": 0}
 _LOG_PROBS = (Tensor("output_log_probs", "FP32", (-1, -1)), Tensor("cum_log_probs", "FP32", (-1,)))
 
 

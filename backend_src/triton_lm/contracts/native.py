@@ -3,22 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..errors import RequestError, brief, suggest
+from ..errors import RequestError, suggest
 from ..output import Grid, Token
 from ..request import MAX_TOP, Request
 from ..rules import flag, integer
-from .base import (
-    Contract,
-    Decoded,
-    Message,
-    Tensor,
-    build,
-    each,
-    padded,
-    read_rows,
-    table,
-    trim_ids,
-)
+from .base import Contract, Decoded, Message, Tensor, each, padded, read_rows, table, trim_ids
+from .translating import OPENAI_ALIASES, build
 
 LIST = (-1,)
 INPUTS = (
@@ -54,14 +44,11 @@ OUTPUTS = (
 ALIASES = {
     "random_seed": "seed",
     "min_length": "min_tokens",
-    "stop": "stop_words",
     # These arrive as request parameters, which is what /generate makes of unknown keys.
+    **OPENAI_ALIASES,
     "max_new_tokens": "max_tokens",
-    "max_completion_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
-    "n": "num_return_sequences",
     "num_beams": "beam_width",
-    "top_logprobs": "num_top_log_probs",
     "logprobs": "return_log_probs",
     "echo": "exclude_input_in_output",
 }
@@ -87,7 +74,11 @@ def _parameters(message: Message) -> dict[str, Any]:
     return values
 
 
-def decode(message: Message, defaults: Mapping[str, Any] | None = None) -> Decoded:
+def decode(
+    message: Message,
+    defaults: Mapping[str, Any] | None = None,
+    derived: Mapping[str, str] | None = None,
+) -> Decoded:
     parameters = _parameters(message)
     rows = [row | parameters for row in read_rows(message.tensors, INPUTS)]
     fills = [integer(-(2**31), 2**31 - 1)("pad_id", row.pop("pad_id", -1)) for row in rows]
@@ -95,22 +86,13 @@ def decode(message: Message, defaults: Mapping[str, Any] | None = None) -> Decod
         trim_ids(row)
         for name in ("return_num_input_tokens", "return_num_output_tokens"):
             flag(name, row.pop(name, True))  # the counts are always there
-        if "do_sample" in row:
-            _apply_do_sample(row)
     # Naming an output asks for it, so that an ensemble's next step never gets an empty tensor.
     asked = {
         "return_log_probs": bool(message.named_outputs & {"output_log_probs", "cum_log_probs"}),
         "return_prompt_log_probs": "prompt_log_probs" in message.named_outputs,
     }
-    requests, names = build(rows, ALIASES, {**asked, **(defaults or {})})
+    requests, names = build(rows, ALIASES, {**asked, **(defaults or {})}, derived)
     return Decoded(requests, lambda grid: encode(grid, requests, fills), names)
-
-
-def _apply_do_sample(row: dict[str, Any]) -> None:
-    sampling = flag("do_sample", row.pop("do_sample"))
-    if bool(row.setdefault("temperature", int(sampling))) != sampling:
-        problem = f"{sampling} contradicts temperature {brief(row['temperature'])}"
-        raise RequestError("do_sample", problem)
 
 
 def encode(grid: Grid, requests: list[Request], fills: list[int]) -> dict[str, Any]:

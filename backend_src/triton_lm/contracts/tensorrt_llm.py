@@ -5,6 +5,7 @@ from typing import Any
 
 from ..errors import RequestError
 from ..output import Grid
+from ..request import UNSHAPED, Sampling
 from . import native
 from .base import Contract, Decoded, Message, Tensor
 
@@ -24,23 +25,22 @@ def decode(message: Message) -> Decoded:
     tensors, parameters = dict(message.tensors), message.parameters
     if "stop" in tensors and tensors.pop("stop").any():
         return Decoded([], lambda grid: {})
+    derived = {}
     if "request_output_len" in tensors:
         if "max_tokens" in tensors:
             raise RequestError("request_output_len", "is another name for max_tokens; send one")
         tensors["max_tokens"] = tensors.pop("request_output_len")
+        derived["max_tokens"] = "request_output_len"
     streaming = parameters.get("stream") is True or (
         "stream" in tensors and bool(tensors["stream"].any())
     )
-    sampling = {"temperature", "top_k", "top_p", "min_p"} & {*tensors, *parameters}
+    sampling = parameters.get("do_sample", {*Sampling._fields} & {*tensors, *parameters})
     defaults = {
+        **UNSHAPED,
+        "temperature": int(bool(sampling)),
         "exclude_input_in_output": streaming,
-        "temperature": 1 if sampling else 0,
-        "top_k": 0,
-        "top_p": 1,
-        "min_p": 0,
-        "repetition_penalty": 1,
     }
-    decoded = native.decode(replace(message, tensors=tensors), defaults)
+    decoded = native.decode(replace(message, tensors=tensors), defaults, derived)
 
     def encode(grid: Grid) -> dict[str, Any]:
         return decoded.encode(grid) | {"text_output": [out.text for row in grid for out in row]}

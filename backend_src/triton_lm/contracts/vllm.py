@@ -7,8 +7,10 @@ from typing import Any
 
 from ..errors import RequestError, brief
 from ..output import Grid, Output
+from ..request import UNSHAPED
 from ..rules import flag, json_object, many, parse_json, text
-from .base import Contract, Decoded, Message, Tensor, build, read_rows, require_neutral, table
+from .base import Contract, Decoded, Message, Tensor, read_rows, table
+from .translating import OPENAI_ALIASES, build, require_neutral, settle_openai_forms
 
 OUTPUTS = (
     *table("STRING", "text_output finish_reason logprobs", (-1,)),
@@ -22,15 +24,7 @@ INPUTS = (
     *table("BOOL", "stream exclude_input_in_output"),
     *(Tensor(f"return_{name}", "BOOL") for name in _EXTRAS),
 )
-_ALIASES = {"n": "num_return_sequences", "stop": "stop_words", "logprobs": "num_top_log_probs"}
-_DEFAULTS = {
-    "max_tokens": 16,
-    "temperature": 1,
-    "top_p": 1,
-    "top_k": 0,
-    "min_p": 0,
-    "repetition_penalty": 1,
-}
+_ALIASES = {**OPENAI_ALIASES, "logprobs": "num_top_log_probs"}
 _NEUTRAL = {
     "skip_special_tokens": True,
     "spaces_between_special_tokens": True,
@@ -45,25 +39,29 @@ _GUIDES = ("guided_decoding", "structured_outputs")
 _TEXTS = ("stop", "cache_salt", "lora_name")
 
 
-def _settings(given: dict[str, Any]) -> dict[str, Any]:
+def _settings(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The values, and the client's names for those that are derived."""
     values = {name: value for name, value in given.items() if value is not None}
+    derived = {}
     for name, value in given.items():
         if isinstance(value, str) and name not in _TEXTS:  # numbers and flags may come as strings
             with suppress(RequestError):
                 values[name] = parse_json(name, value.lower() if value.isalpha() else value)
     require_neutral(values, _NEUTRAL)
-    if isinstance(values.get("stop"), str):
-        values["stop"] = [values["stop"]]
     if values.get("top_k") == -1:
         values["top_k"] = 0
     if flag("use_beam_search", values.pop("use_beam_search", False)):
+        derived["beam_width"] = "best_of" if values.get("best_of") else "n"
         values["beam_width"] = values.pop("best_of", None) or values.get("n", 1)
-    require_neutral(values, {"best_of": values.setdefault("n", 1)})
+    settle_openai_forms(values)
     for name in _GUIDES:
         if (guide := values.pop(name, None)) is not None:
-            kind, source = _guide(name, json_object(name, guide))
-            values |= {"guided_decoding_guide_type": kind, "guided_decoding_guide": source}
-    return values
+            if other := derived.get("guided_decoding_guide"):
+                raise RequestError(name, f"is another name for {other}; send one")
+            fields = ("guided_decoding_guide_type", "guided_decoding_guide")
+            values |= zip(fields, _guide(name, json_object(name, guide)), strict=True)
+            derived |= dict.fromkeys(fields, name)
+    return values, derived
 
 
 def _guide(name: str, options: dict[str, Any]) -> tuple[str, Any]:
@@ -110,11 +108,16 @@ def decode(message: Message) -> Decoded:
             raise RequestError(name[:64], "must go inside sampling_parameters when that is sent")
         settings = json_object("sampling_parameters", source)
     defaults = {
-        **_DEFAULTS,
+        **UNSHAPED,
+        "max_tokens": 16,
         "exclude_input_in_output": row.get("stream", settings.get("stream") is True),
     }
-    values = _settings(settings) | row | {"describe_tokens": "logprobs" in extras}
-    requests, names = build([values], _ALIASES, defaults)
+    values, derived = _settings(settings)
+    for name, value in row.items():
+        if values.setdefault(name, value) != value:
+            raise RequestError(name, "differs between its input and the parameters; send one")
+    values["describe_tokens"] = "logprobs" in extras
+    requests, names = build([values], _ALIASES, defaults, derived)
 
     def encode(grid: Grid) -> dict[str, Any]:
         (outputs,) = grid

@@ -14,7 +14,7 @@ from ..decoding.sampler import Result, Sampler
 from ..errors import RequestError
 from ..output import Output
 from ..request import Request
-from ..runners.probe import Runner
+from ..runners.runner import Runner
 from ..scheduling.scheduler import Scheduler
 from ..scheduling.sequence import Batch, Chunk
 from ..settings import Settings

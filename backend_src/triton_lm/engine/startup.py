@@ -16,7 +16,6 @@ from ..runners.linear import memory_footprint
 from ..runners.loading import Checkpoint
 from ..runners.machine import cpu_limit, frugal_allocation, give_back_memory
 from ..runners.packed import PackedRunner
-from ..runners.placement import devices_of
 from ..runners.preparing import prepare
 from ..scheduling.pages import PagePool
 from ..scheduling.scheduler import Scheduler
@@ -34,7 +33,12 @@ _NOT_APPLIED = {
     "no_repeat_ngram_size": 0,
     "min_length": 0,
     "min_new_tokens": 0,
+    "max_new_tokens": None,
+    "length_penalty": 1,
     "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "encoder_no_repeat_ngram_size": 0,
     "forced_eos_token_id": None,
     "begin_suppress_tokens": None,
     "sequence_bias": None,
@@ -77,7 +81,7 @@ def _build(checkpoint: Checkpoint, settings: Settings) -> Engine:
     log.info(
         "precision %s, placement %s, runner %s, weights %s, cache %d tokens (%s), context %d",
         loaded.precision.name,
-        "+".join(f"cuda:{d}" if isinstance(d, int) else d for d in devices_of(loaded.model)),
+        "+".join(f"cuda:{d}" if isinstance(d, int) else d for d in loaded.places),
         runner.name,
         format_size(memory_footprint(loaded.model)),
         pages * PAGE_SIZE,

@@ -18,7 +18,7 @@ from ..output import Update
 from ..rules import MAX_JSON_BYTES, json_object, text
 from .replies import Reply
 from .requests import Ask, translate
-from .triton import Model, Triton
+from .triton import Triton
 
 _GONE = 499  # nobody reads it
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
@@ -41,7 +41,7 @@ class Refusal(Exception):
         if not isinstance(error, RequestError):
             return cls(_GONE, "the client went away")
         if error.code == "UNAVAILABLE":
-            return cls({"max_queue": 429, "timeout_seconds": 504}.get(error.field, 503), str(error))
+            return cls({"rejected": 429, "timeout": 504}.get(error.outcome, 503), str(error))
         return cls(400 if error.code == "INVALID_ARG" else 500, str(error), error.field)
 
 
@@ -72,7 +72,7 @@ def create_app(target: str, api_key: str = "") -> FastAPI:
 
 async def _health(http: Http) -> dict[str, str]:
     triton: Triton = http.app.state.triton
-    for model in (await _served(triton, fresh=True)).values():
+    for model in await _served(triton, fresh=True):
         await triton.check(model)
     return {"status": "ok"}
 
@@ -80,14 +80,14 @@ async def _health(http: Http) -> dict[str, str]:
 _v1 = APIRouter(prefix="/v1")
 
 
-def _card(model: Model) -> dict[str, Any]:
-    return {"id": model.name, "object": "model", "created": 0, "owned_by": "triton-lm"}
+def _card(model: str) -> dict[str, Any]:
+    return {"id": model, "object": "model", "created": 0, "owned_by": "triton-lm"}
 
 
 @_v1.get("/models")
 async def _models(http: Http) -> dict[str, Any]:
     models = await http.app.state.triton.models(fresh=True)
-    return {"object": "list", "data": [_card(model) for model in models.values()]}
+    return {"object": "list", "data": [_card(model) for model in models]}
 
 
 @_v1.get("/models/{name}")
@@ -110,19 +110,19 @@ async def _chat_completions(http: Http) -> Response:
     return await _complete(http, chat=True)
 
 
-async def _served(triton: Triton, fresh: bool) -> dict[str, Model]:
+async def _served(triton: Triton, fresh: bool) -> list[str]:
     if not (models := await triton.models(fresh)):
         raise Refusal(503, "Triton has no triton-lm model loaded")
     return models
 
 
-async def _find(triton: Triton, name: str | None, any_name: bool = False) -> Model:
+async def _find(triton: Triton, name: str | None, any_name: bool = False) -> str:
     for fresh in (False, True):
         models = await _served(triton, fresh)
-        if name in models:
-            return models[name]
+        if name is not None and name in models:
+            return name
         if len(models) == 1 and (name is None or any_name):
-            return next(iter(models.values()))
+            return models[0]
     served = f"the served models are {', '.join(models)}"
     if name is None:
         raise Refusal(400, f"model: is required; {served}", "model")
@@ -157,8 +157,8 @@ async def _while_connected(http: Http, answer: Coroutine[Any, Any, Response]) ->
         gone.cancel()
 
 
-async def _answer(ask: Ask, model: Model, updates: AsyncGenerator[Update | None, None]) -> Response:
-    reply = Reply(ask, model.name)
+async def _answer(ask: Ask, model: str, updates: AsyncGenerator[Update | None, None]) -> Response:
+    reply = Reply(ask, model)
     try:
         if ask.requests[0].stream:
             first = await anext(updates)  # a refusal comes first, and can still set the status

@@ -4,28 +4,16 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from ..contracts.base import build, require_neutral
+from ..contracts.translating import OPENAI_ALIASES, build, require_neutral, settle_openai_forms
 from ..errors import RequestError, brief, suggest
-from ..request import MAX_ROWS, MAX_TOP, Request
+from ..request import MAX_ROWS, MAX_TOP, Request, Sampling
 from ..rules import flag, integer, json_object
 
 _SAME = {  # OpenAI's names, and ours for what it lacks
-    *("max_tokens", "temperature", "top_p", "seed", "presence_penalty", "frequency_penalty"),
-    *("logit_bias", "stream", "top_k", "min_p", "repetition_penalty", "min_tokens", "ignore_eos"),
-    *(
-        "stop_token_ids",
-        "bad_words",
-        "beam_width",
-        "length_penalty",
-        "cache_salt",
-        "timeout_seconds",
-    ),
-}
-_ALIASES = {
-    "stop": "stop_words",
-    "n": "num_return_sequences",
-    "max_completion_tokens": "max_tokens",
-    "top_logprobs": "num_top_log_probs",
+    *Sampling._fields,
+    *("max_tokens", "seed", "presence_penalty", "frequency_penalty", "logit_bias", "stream"),
+    *("repetition_penalty", "min_tokens", "ignore_eos", "stop_token_ids", "bad_words"),
+    *("beam_width", "length_penalty", "cache_salt", "timeout_seconds"),
 }
 _LACKING = {  # with the value that asks for nothing
     "tools": [],
@@ -75,9 +63,9 @@ def translate(body: dict[str, Any], chat: bool) -> Ask:
     known = _SAME | _COMMON | _OWN[chat]
     for name in values.keys() - known:
         raise RequestError(name[:64], f"is not a parameter of this route; {suggest(name, known)}")
-    require_neutral(values, {"best_of": values.setdefault("n", 1)})
-    if isinstance(values.get("stop"), str):
-        values["stop"] = [values["stop"]]
+    settle_openai_forms(values)
+    if values.get("top_p") == 0:  # to OpenAI the smallest nucleus; to us, off
+        values["top_k"] = 1
     if type(values.get("seed")) is int and -(2**63) <= values["seed"] < 0:
         values["seed"] += 2**64  # OpenAI's seeds are signed
     options = dict(json_object("stream_options", values.pop("stream_options", {})))
@@ -87,11 +75,8 @@ def translate(body: dict[str, Any], chat: bool) -> Ask:
         json_object("response_format", values.pop("response_format", {"type": "text"}))
     )
     rows = _chat_rows(values) if chat else _completion_rows(values)
-    try:
-        requests, names = build(rows, _ALIASES)
-    except RequestError as error:
-        raise error.renamed(_NAMES) from None
-    return Ask(requests, names | _NAMES, chat, usage)
+    requests, names = build(rows, OPENAI_ALIASES, derived=_NAMES)
+    return Ask(requests, names, chat, usage)
 
 
 def _guide(form: dict[str, Any]) -> dict[str, str]:

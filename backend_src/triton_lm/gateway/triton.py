@@ -3,7 +3,6 @@
 import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
-from typing import NamedTuple
 
 import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
@@ -12,6 +11,7 @@ from ..contracts import relay
 from ..errors import RequestError
 from ..output import Update
 from ..request import Request
+from ..stamp import holds_engine
 
 _LIST_SECONDS = 5  # how long a list of models is trusted
 _CALL_SECONDS = 10
@@ -24,44 +24,37 @@ _OPTIONS = [
 ]
 
 
-class Model(NamedTuple):
-    name: str
-    streams: bool
-
-
 class Triton:
     def __init__(self, target: str) -> None:
         self._target = target
         self._channel = grpc.aio.insecure_channel(target, _OPTIONS)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
-        self._models: dict[str, Model] = {}
+        self._models: list[str] = []
         self._listed = -float(_LIST_SECONDS)
 
     async def close(self) -> None:
         await self._channel.close()
 
-    async def models(self, fresh: bool = False) -> dict[str, Model]:
+    async def models(self, fresh: bool = False) -> list[str]:
         """The loaded models that hold an engine."""
         if fresh or not self._models or time.monotonic() - self._listed > _LIST_SECONDS:
-            models = {}
+            models = []
             with self._reachable():
                 ask = service_pb2.RepositoryIndexRequest(ready=True)
                 for each in (await self._stub.RepositoryIndex(ask, timeout=_CALL_SECONDS)).models:
                     ask = service_pb2.ModelConfigRequest(name=each.name)
                     config = (await self._stub.ModelConfig(ask, timeout=_CALL_SECONDS)).config
-                    if {"format_version", "checkpoint"} <= config.parameters.keys():
-                        models[each.name] = Model(
-                            each.name, config.model_transaction_policy.decoupled
-                        )
+                    if holds_engine(config.parameters):
+                        models.append(each.name)
             self._models, self._listed = models, time.monotonic()
         return self._models
 
-    async def check(self, model: Model) -> None:
+    async def check(self, model: str) -> None:
         async for _ in self._call(model, relay.HEALTH, b"", _CALL_SECONDS):
             pass
 
     async def generate(
-        self, model: Model, requests: list[Request]
+        self, model: str, requests: list[Request]
     ) -> AsyncGenerator[Update | None, None]:
         """Yields None once the engine has accepted the call. Closing this cancels the work."""
         ending: Update | RequestError = RequestError(
@@ -81,9 +74,9 @@ class Triton:
         yield ending
 
     async def _call(
-        self, model: Model, verb: str, payload: bytes, timeout: float | None
+        self, model: str, verb: str, payload: bytes, timeout: float | None
     ) -> AsyncGenerator[bytes, None]:
-        request = service_pb2.ModelInferRequest(model_name=model.name)
+        request = service_pb2.ModelInferRequest(model_name=model)
         request.parameters[relay.PARAMETER].string_param = verb
         request.inputs.add(name="text_input", datatype="BYTES", shape=[1, 1])
         request.raw_input_contents.append(len(payload).to_bytes(4, "little") + payload)
@@ -98,7 +91,7 @@ class Triton:
         finally:
             call.cancel()
         if failure:
-            self._models = {}  # the model may have been unloaded
+            self._models = []  # the model may have been unloaded
             raise RequestError("", failure, "UNAVAILABLE")
 
     @contextmanager

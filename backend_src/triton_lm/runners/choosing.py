@@ -6,7 +6,7 @@ from typing import get_args
 
 import torch
 
-from ..attention import native
+from ..attention import cpu
 from ..attention.cache import Attend, Unsupported
 from ..attention.layer import Layer
 from ..attention.reference import attend as reference
@@ -15,9 +15,9 @@ from .fallback import Continuation, FallbackRunner
 from .loading import Checkpoint, Loaded
 from .machine import give_back_memory
 from .packed import PackedRunner
-from .placement import devices_of
-from .probe import PAGES, Probe, Runner
+from .probe import PAGES, Probe
 from .rewrites import rewrite
+from .runner import Runner
 
 log = logging.getLogger("triton_lm")
 
@@ -35,9 +35,8 @@ def choose_runner(checkpoint: Checkpoint, eager: bool, rewrites: bool = True) ->
     if isinstance(runner, PackedRunner) and not eager:
         use_kernels(runner, probe)
     runner = runner or _fallback(loaded, probe)
-    places = devices_of(loaded.model)
     # With several places, accelerate's hooks hold on to the modules that rewrites would replace.
-    if rewrites and not eager and len(places) == 1 and "disk" not in places:
+    if rewrites and not eager and not loaded.spread:
         try:
             rewrite(
                 loaded.model, torch.empty(0, dtype=loaded.precision.dtype, device=loaded.device)
@@ -94,10 +93,10 @@ def _fallback(loaded: Loaded, probe: Probe) -> Runner:
 
 def _kernel_for(layer: Layer) -> Attend:
     if layer.device.type == "cuda":
-        from ..attention import kernel  # needs the triton package, which CUDA builds of torch bring
+        from ..attention import cuda  # needs the triton package, which CUDA builds of torch bring
 
-        return kernel.attend if kernel.covers(layer) else reference
-    return native.attend if native.covers(layer) else reference
+        return cuda.attend if cuda.covers(layer) else reference
+    return cpu.attend if cpu.covers(layer) else reference
 
 
 def use_kernels(runner: PackedRunner, probe: Probe) -> None:

@@ -14,8 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from ..checkpoint import ascii_alias, fetch, native_path
 from ..errors import SetupError, first_line
-from ..settings import Settings
-from .linear import quantize
+from ..settings import Device, Settings
 from .placement import devices_of, gpus_for, place, weight_bytes
 from .precision import Precision, choose_precision
 
@@ -37,6 +36,12 @@ class Loaded:
     precision: Precision
     context: int
     device: torch.device  # where inputs go and logits come back
+    places: list[Device]  # of the weights
+
+    @property
+    def spread(self) -> bool:
+        """Whether accelerate moves tensors between places during a forward."""
+        return len(self.places) > 1 or "disk" in self.places
 
 
 class Checkpoint:
@@ -47,6 +52,8 @@ class Checkpoint:
         self._folder = self._open(settings.checkpoint, settings.revision)
         self._trust: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
         transformers.logging.disable_progress_bar()
+        # It would warn of a cast in every layer of every step.
+        logging.getLogger("bitsandbytes.autograd").setLevel(logging.ERROR)
         with _explained("config"):
             self._config = AutoConfig.from_pretrained(self._folder, **self._trust)
 
@@ -87,18 +94,20 @@ class Checkpoint:
             raise SetupError(
                 "the weights only just fit; raise --max-memory or add --offload-folder"
             )
-        if len(places) > 1 and precision.name == "int8-weights":
-            raise SetupError("int8-weights needs one device; change --device-map or --precision")
+        if precision.traits.convert and (len(places) > 1 or "disk" in places):
+            raise SetupError(
+                f"{precision.name} needs one device; change --device-map or --precision"
+            )
         if "disk" in places or (gpus and "cpu" in places):
             log.warning("some weights are offloaded, which makes every step much slower")
         if settings.adapter:
             model = self._merge_adapter(model)
         model.requires_grad_(False).eval()
-        if precision.name == "int8-weights":
-            quantize(model)
+        if precision.traits.convert:
+            precision.traits.convert(model)
         first_gpu = next((each for each in places if isinstance(each, int)), None)
         device = torch.device("cpu") if first_gpu is None else torch.device("cuda", first_gpu)
-        return Loaded(model, precision, self._context(model), device)
+        return Loaded(model, precision, self._context(model), device, places)
 
     def _open(self, source: str, revision: str) -> str:
         return self._resources.enter_context(ascii_alias(fetch(source, revision, self._model_dir)))

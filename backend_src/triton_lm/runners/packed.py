@@ -14,7 +14,6 @@ from ..transfer import Upload
 from .fallback import short_rope_limit
 from .graphs import Graphs
 from .loading import Loaded
-from .placement import devices_of
 
 
 def _windows(config: Any, context: int) -> list[int]:
@@ -41,7 +40,6 @@ class PackedRunner:
         if "logits_to_keep" not in inspect.signature(self._model.forward).parameters:
             raise Unsupported("it cannot compute logits for chosen tokens")
         self._windows = _windows(config, loaded.context)
-        self._spread = len(devices_of(self._model)) > 1
         self.cache = PagedCache(num_pages)
         self.graphs: Graphs | None = None
         config._attn_implementation = IMPLEMENTATION
@@ -81,7 +79,7 @@ class PackedRunner:
     def run(self, step: Step) -> Tensor:
         wanted = step.layout.num_logits
         # torch refuses an index that is on another GPU than the last layer, and takes any array.
-        rows = step.layout.logit_rows if self._spread else step.logit_rows
+        rows = step.layout.logit_rows if self.loaded.spread else step.logit_rows
         with self.cache.serving(step):
             output = self._model(
                 input_ids=step.token_ids[None],

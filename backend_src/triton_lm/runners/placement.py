@@ -1,4 +1,4 @@
-"""Where the weights go, and how much is left for the cache."""
+"""Where the weights go, leaving room for the cache."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,8 +8,15 @@ from torch import nn
 
 from ..errors import SetupError
 from ..scheduling.scheduler import MAX_SCORED
-from ..scheduling.sequence import PAGE_SIZE, pages_for
-from ..settings import Device, Settings, format_size, parse_device_map, parse_max_memory, parse_size
+from ..settings import (
+    Device,
+    Settings,
+    format_size,
+    is_split,
+    parse_device_map,
+    parse_max_memory,
+    parse_size,
+)
 from .linear import is_linear
 from .machine import free_memory, host_memory
 from .precision import Precision
@@ -17,7 +24,6 @@ from .precision import Precision
 _WORKING_MEMORY = 1 << 30  # kept from the weights on each GPU, for activations and graphs
 _SAMPLER_COPIES = 8  # of the fp32 logits that sampling may hold at once, sort buffers included
 _CACHE_SHARE = 0.1  # of each GPU, kept from the weights when no cache size is given
-_CPU_CACHE = 4 << 30  # the OS backs it lazily, so several models may each count on the same memory
 
 
 def gpus_for(settings: Settings) -> list[int]:
@@ -43,12 +49,10 @@ def gpus_for(settings: Settings) -> list[int]:
 def weight_bytes(skeleton: Any, precision: Precision) -> int:
     head = skeleton.get_output_embeddings()
     linear = {id(m.weight) for m in skeleton.modules() if is_linear(m) and m is not head}
+    plain = precision.dtype.itemsize
+    narrow = precision.traits.linear_bytes or plain
     return int(
-        sum(
-            each.numel()
-            * (precision.linear_bytes if id(each) in linear else precision.dtype.itemsize)
-            for each in skeleton.parameters()
-        )
+        sum(w.numel() * (narrow if id(w) in linear else plain) for w in skeleton.parameters())
     )
 
 
@@ -82,21 +86,23 @@ def weight_budgets(
 def place(settings: Settings, precision: Precision, size: int, vocab_size: int) -> dict[str, Any]:
     """The placement arguments of from_pretrained, for weights of `size` bytes."""
     device_map = parse_device_map(settings.device_map)
-    if isinstance(device_map, dict) and (len(device_map) > 1 or "disk" in device_map.values()):
+    if isinstance(device_map, dict) and is_split(device_map):
         if "disk" in device_map.values() and not settings.offload_folder:
             raise SetupError("the device map puts weights on disk; add --offload-folder")
         return {"device_map": device_map}
     free: dict[Device, int] = {i: free_memory(torch.device("cuda", i)) for i in gpus_for(settings)}
-    splits = isinstance(device_map, str) and precision.name != "int8-weights"
+    splits = isinstance(device_map, str) and not precision.traits.convert
     # Quantized weights cannot be offloaded, from a GPU or to disk.
-    offloads = splits and not (precision.bitsandbytes or precision.prequantized)
+    offloads = splits and not precision.traits.linear_bytes
     if offloads or not free:
         free["cpu"] = host_memory()
-    budgets = weight_budgets(settings, free, vocab_size)
-    first = next(iter(budgets))
-    if size <= budgets[first] and (not splits or len(budgets.keys() - {"cpu"}) <= 1):
+    first = next(iter(free))
+    alone = weight_budgets(settings, {first: free[first]}, vocab_size)[first]
+    # To accelerate, auto means balanced. But GPUs take turns, and a split model has no graphs.
+    if size <= alone and (device_map == "auto" or not splits or len(free.keys() - {"cpu"}) <= 1):
         return {"device_map": {"": first}}
-    room = sum(budgets.values()) if splits else budgets[first]
+    budgets = weight_budgets(settings, free, vocab_size)
+    room = sum(budgets.values()) if splits else alone
     if size > room and not (offloads and settings.offload_folder):
         disk = "--offload-folder" if offloads else "--offload-folder with an unquantized precision"
         raise SetupError(
@@ -115,35 +121,3 @@ def devices_of(model: nn.Module) -> list[Device]:
         for p in places.values()
     )
     return list(dict.fromkeys(devices))
-
-
-def count_pages(
-    settings: Settings,
-    page_bytes: Mapping[torch.device, int],
-    free: Mapping[torch.device, int],
-    context: int,
-) -> int:
-    """The pool's size. A page spans all layers, so the tightest device decides."""
-    whole = sum(page_bytes.values())
-    if settings.kv_cache_memory:
-        pages = parse_size(settings.kv_cache_memory) // whole
-        for device, size in page_bytes.items():
-            if (excess := pages * size - free[device]) > 0:
-                raise SetupError(
-                    f"the KV cache is {format_size(excess)} too large for {device}; "
-                    "lower --kv-cache-memory"
-                )
-    else:
-        pages = settings.max_sequences * pages_for(context)
-        for device, size in page_bytes.items():
-            if device.type == "cpu":
-                room = min(free[device] / 2, max(_CPU_CACHE, size * pages_for(context)))
-            else:
-                room = free[device] * 0.9
-            pages = min(pages, int(room // size))
-    if pages < 1:
-        raise SetupError(
-            f"no room for the KV cache, which needs {format_size(whole)} for {PAGE_SIZE} tokens; "
-            "raise --kv-cache-memory, or lower --max-memory or --max-batch-tokens"
-        )
-    return pages

@@ -1,15 +1,48 @@
 """What each precision means on this machine."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import BitsAndBytesConfig
 
 from ..errors import SetupError
+from .linear import quantize
 
-_FLOATS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-_QUANTIZED_BYTES = {"int8": 1.0, "nf4": 0.5625}  # per linear weight, scales included
+
+class Traits(NamedTuple):
+    bounds: tuple[float, float]  # for `verify`: mean log-probability error, disagreeing tokens
+    dtype: torch.dtype | None = None  # of the arithmetic; None is that of `auto`
+    bitsandbytes: dict[str, Any] | None = None  # its config
+    linear_bytes: float = 0  # for each linear weight, if it is quantized while loading
+    convert: Callable[[Any], None] | None = None  # runs on the loaded model, on one device
+    fp16_inside: bool = False  # whatever dtype it is given
+    reads_on_host: bool = False  # in every step, which rules out graphs
+    noise: float = 0  # if above its dtype's
+
+
+TRAITS = {
+    "fp32": Traits((0.002, 0.02), torch.float32),
+    "fp16": Traits((0.05, 0.1), torch.float16),
+    "bf16": Traits((0.15, 0.2), torch.bfloat16),
+    "int8": Traits(
+        (0.25, 0.25),
+        bitsandbytes={"load_in_8bit": True},
+        linear_bytes=1,
+        fp16_inside=True,
+        reads_on_host=True,
+        noise=0.1,
+    ),
+    "nf4": Traits(
+        (0.75, 0.45),
+        bitsandbytes={"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
+        linear_bytes=0.5625,
+    ),
+    "int8-weights": Traits((0.1, 0.15), convert=quantize),
+}
+_OTHER = Traits(TRAITS["nf4"].bounds, linear_bytes=0.5)  # a stored format, such as GPTQ
+_NOISE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.1}
 
 
 @dataclass(frozen=True)
@@ -19,30 +52,18 @@ class Precision:
     prequantized: bool = False
 
     @property
-    def bitsandbytes(self) -> bool:
-        return self.name in _QUANTIZED_BYTES
-
-    @property
-    def linear_bytes(self) -> float:
-        """Per weight of a linear layer while loading. int8-weights quantizes after that."""
-        return _QUANTIZED_BYTES.get(self.name, 0.5 if self.prequantized else self.dtype.itemsize)
+    def traits(self) -> Traits:
+        return TRAITS.get(self.name, _OTHER)
 
     @property
     def noise(self) -> float:
         """How far two right computations of the same logits may differ, over their spread."""
-        if self.name == "int8" or self.dtype == torch.bfloat16:
-            return 0.1
-        return 1e-3 if self.dtype == torch.float32 else 0.03
+        return max(self.traits.noise, _NOISE[self.dtype])
 
     def load_arguments(self) -> dict[str, Any]:
-        if self.prequantized or not self.bitsandbytes:
+        if self.prequantized or not (options := self.traits.bitsandbytes):
             return {"dtype": self.dtype}
-        quantization = BitsAndBytesConfig(
-            load_in_8bit=self.name == "int8",
-            load_in_4bit=self.name == "nf4",
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_compute_dtype=self.dtype,
-        )
+        quantization = BitsAndBytesConfig(**options, bnb_4bit_compute_dtype=self.dtype)
         return {"dtype": self.dtype, "quantization_config": quantization}
 
 
@@ -57,12 +78,12 @@ def choose_precision(asked: str, config: Any, cuda: bool, cuda_bf16: bool) -> Pr
                 f"the checkpoint is stored as {name}, not {asked}; use --precision auto"
             )
         asked = name
-    if asked == "bf16" and cuda and not cuda_bf16:
+    traits, natural = TRAITS.get(asked, _OTHER), ("fp32", torch.float32)
+    if traits.dtype == torch.bfloat16 and cuda and not cuda_bf16:
         raise SetupError("this GPU has no bf16; use --precision fp16 or fp32")
-    if asked in _FLOATS:
-        return Precision(asked, _FLOATS[asked])
-    natural = "fp32"
-    if cuda:  # bitsandbytes int8 computes in fp16 whatever it is given
-        wide = cuda_bf16 and config.dtype == torch.bfloat16 and asked != "int8"
-        natural = "bf16" if wide else "fp16"
-    return Precision(natural if asked == "auto" else asked, _FLOATS[natural], bool(stored))
+    if cuda:
+        wide = cuda_bf16 and config.dtype == torch.bfloat16 and not traits.fp16_inside
+        natural = ("bf16", torch.bfloat16) if wide else ("fp16", torch.float16)
+    if asked == "auto":
+        return Precision(*natural)
+    return Precision(asked, traits.dtype or natural[1], bool(stored))

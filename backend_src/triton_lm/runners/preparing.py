@@ -1,23 +1,26 @@
 """Readies a chosen runner for traffic: sizes its cache and records its graphs."""
 
 import logging
+from collections.abc import Mapping
 
 import torch
 
 from ..attention.reference import attend as reference
 from ..attention.step import Step, lay_out
-from ..errors import first_line
+from ..errors import SetupError, first_line
 from ..scheduling.sequence import PAGE_SIZE, Batch, Chunk, Sequence, pages_for
-from ..settings import Settings
+from ..settings import Settings, format_size, parse_size
 from ..transfer import Upload
 from .choosing import Choice
 from .graphs import CPU_BUCKETS, CUDA_BUCKETS, Graphs
 from .machine import free_memory, give_back_memory
 from .packed import PackedRunner
-from .placement import count_pages, devices_of, most_logit_rows, sampler_bytes
+from .placement import most_logit_rows, sampler_bytes
 from .probe import relative_error
 
 log = logging.getLogger("triton_lm")
+
+_CPU_CACHE = 4 << 30  # the OS backs it lazily, so several models may each count on the same memory
 
 
 def prepare(choice: Choice, settings: Settings, budget: int) -> int:
@@ -45,6 +48,38 @@ def prepare(choice: Choice, settings: Settings, budget: int) -> int:
     return pages
 
 
+def count_pages(
+    settings: Settings,
+    page_bytes: Mapping[torch.device, int],
+    free: Mapping[torch.device, int],
+    context: int,
+) -> int:
+    """The pool's size. A page spans all layers, so the tightest device decides."""
+    whole = sum(page_bytes.values())
+    if settings.kv_cache_memory:
+        pages = parse_size(settings.kv_cache_memory) // whole
+        for device, size in page_bytes.items():
+            if (excess := pages * size - free[device]) > 0:
+                raise SetupError(
+                    f"the KV cache is {format_size(excess)} too large for {device}; "
+                    "lower --kv-cache-memory"
+                )
+    else:
+        pages = settings.max_sequences * pages_for(context)
+        for device, size in page_bytes.items():
+            if device.type == "cpu":
+                room = min(free[device] / 2, max(_CPU_CACHE, size * pages_for(context)))
+            else:
+                room = free[device] * 0.9
+            pages = min(pages, int(room // size))
+    if pages < 1:
+        raise SetupError(
+            f"no room for the KV cache, which needs {format_size(whole)} for {PAGE_SIZE} tokens; "
+            "raise --kv-cache-memory, or lower --max-memory or --max-batch-tokens"
+        )
+    return pages
+
+
 def largest_batch(budget: int, rows: int, context: int) -> Batch[Sequence]:
     """`budget` tokens, `rows` of them with logits, that end full contexts held in page 0."""
     chunks = []
@@ -58,12 +93,11 @@ def largest_batch(budget: int, rows: int, context: int) -> Batch[Sequence]:
 
 
 def _why_no_graphs(runner: PackedRunner, settings: Settings) -> str:
-    places = devices_of(runner.loaded.model)
     if settings.eager:
         return "eager is set"
-    if runner.loaded.precision.name == "int8":
-        return "bitsandbytes int8 reads a flag on the host in every layer"
-    if len(places) > 1 or "disk" in places:
+    if runner.loaded.precision.traits.reads_on_host:
+        return f"{runner.loaded.precision.name} reads a flag on the host in every layer"
+    if runner.loaded.spread:
         return "the weights are offloaded or on several devices"
     if reference in runner.cache.attends:
         return "no attention kernel covers this model here"

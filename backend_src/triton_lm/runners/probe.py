@@ -1,7 +1,5 @@
 """Holds a runner to the stock model's logits on two short sequences."""
 
-from typing import Protocol
-
 import torch
 from torch import Tensor
 
@@ -9,20 +7,11 @@ from ..errors import SetupError
 from ..scheduling.sequence import Batch, Chunk, Sequence
 from ..transfer import Upload
 from .loading import Loaded
+from .runner import Runner
 
 PAGES = 4
 # Where each step ends in each sequence: a prefill, a chunk across a page's edge, and decodes.
 _ENDS = ((30, 5), (35, 7), (36, 8), (37, 8))
-
-
-class Runner(Protocol):
-    name: str
-    loaded: Loaded
-
-    @property
-    def page_bytes(self) -> dict[torch.device, int]: ...
-
-    def forward(self, batch: Batch[Sequence], upload: Upload) -> Tensor: ...
 
 
 def relative_error(got: Tensor, expected: Tensor) -> float:

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import threading
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
@@ -12,18 +11,17 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from ..contracts import CONTRACTS
-from ..errors import SetupError, describe_crash, suggest
-from ..settings import Settings, Stamp
+from ..errors import SetupError, suggest
+from ..settings import Settings
+from ..stamp import Stamp
 from .forwarder import Forwarder
 from .intake import Intake
-from .metrics import Metrics
+from .metrics import exporting
 from .responder import Responder
 from .source import Source
 from .stats import Stats
 
 log = logging.getLogger("triton_lm")
-
-_EXPORT_SECONDS = 0.25
 
 
 class _TritonLog(logging.Handler):
@@ -80,7 +78,7 @@ class TritonPythonModel:
         source: Source
         if isinstance(stamp.source, Settings):
             source = _start_engine(stamp.source, args, stats)
-            _export_metrics(stats, args, resources)
+            resources.enter_context(exporting(stats, args["model_name"], args["model_version"]))
         else:
             source = Forwarder(stamp.source, responder.flush)
         self._source = resources.enter_context(closing(source))
@@ -107,24 +105,3 @@ def _start_engine(settings: Settings, args: dict[str, str], stats: Stats) -> Sou
         gpu = args["model_instance_kind"] == "GPU"
         settings = replace(settings, device_map=args["model_instance_device_id"] if gpu else "cpu")
     return Worker(settings, args["model_repository"], stats)
-
-
-def _export_metrics(stats: Stats, args: dict[str, str], resources: ExitStack) -> None:
-    try:
-        metrics = Metrics(stats, args["model_name"], args["model_version"])
-    except pb_utils.TritonModelException as error:
-        log.warning("serving without metrics: %s", error)
-        return
-    done = threading.Event()
-
-    def export() -> None:
-        while not done.wait(_EXPORT_SECONDS):
-            try:
-                metrics.export()
-            except Exception as error:
-                log.error("metrics could not be exported: %s", describe_crash(error))
-
-    thread = threading.Thread(target=export, daemon=True)
-    thread.start()
-    for step in (metrics.close, thread.join, done.set):  # run in reverse
-        resources.callback(step)

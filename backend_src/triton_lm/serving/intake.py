@@ -1,4 +1,4 @@
-"""Reads a Triton request, hands it to the source, and says how to answer it."""
+"""Reads a Triton request and hands it to the source."""
 
 import json
 import logging
@@ -6,48 +6,19 @@ from functools import partial
 from math import prod
 from typing import Any
 
-import numpy as np
-
 from ..contracts import relay
-from ..contracts.base import Arrays, Contract, Decoded, Message
+from ..contracts.base import Contract, Message
 from ..errors import RequestError, describe_crash
-from ..output import Update
 from ..request import MAX_BAD_WORDS, MAX_ROWS, Request
 from ..rules import choice
 from .outboxes import NOTHING_MORE, Outboxes
+from .rendering import Renderer, render_health, render_relayed
 from .responder import Call, Responder
 from .source import Emit, Source
 
 log = logging.getLogger("triton_lm")
 
 _MAX_STRINGS = MAX_ROWS * MAX_BAD_WORDS
-_OK = {"text_output": np.array([["ok"]], object)}
-
-
-class _Renderer:
-    """Writes a call's replies in its contract."""
-
-    def __init__(self, contract: Contract, wanted: set[str]) -> None:
-        self._contract, self._wanted = contract, wanted
-        self.decoded = Decoded([], lambda grid: {})
-        self._held: Update | None = None
-
-    def __call__(self, reply: relay.Reply) -> Arrays | RequestError | None:
-        if not isinstance(reply, Update):
-            return reply and reply.renamed(self.decoded.names)
-        update, self._held = reply.after(self._held) if self._held else reply, None
-        if not self.decoded.requests:
-            return None
-        silent = not any(output.text for row in update.grid for output in row)
-        if self.decoded.text_only and silent and not update.final:
-            self._held = update
-            return None
-        values = self.decoded.encode(update.grid)
-        return self._contract.arrays({n: v for n, v in values.items() if n in self._wanted})
-
-
-def _render_relayed(reply: relay.Reply) -> Arrays:
-    return {"text_output": np.array([[relay.pack_reply(reply)]], object)}
 
 
 def _refusal(error: Exception) -> RequestError:
@@ -68,7 +39,7 @@ class Intake:
     def take(self, request: Any) -> None:
         """Never raises, and sees to it that the request gets exactly one final response."""
         wanted = set(request.requested_output_names()) or self._all_outputs
-        renderer = _Renderer(self._contract, wanted)
+        renderer = Renderer(self._contract, wanted)
         call = Call(request.get_response_sender(), renderer)
         try:
             message = self._read(request, wanted)
@@ -123,12 +94,12 @@ class Intake:
     def _take_relayed(self, call: Call, message: Message) -> None:
         verbs = choice(relay.GENERATE, relay.START, relay.PULL, relay.CANCEL, relay.HEALTH)
         verb = verbs(relay.PARAMETER, message.parameters[relay.PARAMETER])
-        if verb == relay.HEALTH:  # a failure is a plain Triton error, so that curl can probe
-            call.counted, call.render = False, lambda r: r if isinstance(r, RequestError) else _OK
+        if verb == relay.HEALTH:
+            call.counted, call.render = False, render_health
             self._source.check()
             self._responder.send(call, NOTHING_MORE)
             return
-        call.render = _render_relayed
+        call.render = render_relayed
         payload = message.tensors.get("text_input")
         if payload is None or payload.size != 1:
             raise RequestError("text_input", "must hold one relayed call")

@@ -1,10 +1,17 @@
 """Exports Stats on Triton's Prometheus port."""
 
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from .stats import OUTCOMES, Stats
+from ..errors import OUTCOMES, describe_crash
+from .stats import Stats
+
+log = logging.getLogger("triton_lm")
 
 HISTOGRAMS = {
     "first_token": "Seconds from a request's arrival to a sequence's first token",
@@ -24,6 +31,7 @@ GAUGES = {
     "requests_waiting": "Sequences in the queue",
     "kv_cache_usage": "Share of the KV cache's pages in use, from 0 to 1",
 }
+_EXPORT_SECONDS = 0.25
 _BUCKETS = [0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60, 180, 600]
 
 
@@ -70,3 +78,30 @@ class Metrics:
     def close(self) -> None:
         self._metrics.clear()
         self._families.clear()
+
+
+@contextmanager
+def exporting(stats: Stats, model: str, version: str) -> Iterator[None]:
+    try:
+        metrics = Metrics(stats, model, version)
+    except pb_utils.TritonModelException as error:
+        log.warning("serving without metrics: %s", error)
+        metrics = None
+    done = threading.Event()
+
+    def export() -> None:
+        while metrics and not done.wait(_EXPORT_SECONDS):
+            try:
+                metrics.export()
+            except Exception as error:
+                log.error("metrics could not be exported: %s", describe_crash(error))
+
+    thread = threading.Thread(target=export, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        if metrics:
+            metrics.close()

@@ -21,7 +21,7 @@ from ..contracts.relay import Reply
 from ..errors import RequestError, describe_crash
 from ..output import Update
 from .source import Cancel
-from .stats import Stats, outcome_of
+from .stats import Stats
 
 log = logging.getLogger("triton_lm")
 
@@ -128,9 +128,7 @@ class Responder:
             call.closed, flags = True, pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
             self._open.discard(call)
             if call.counted:
-                self._stats.count(
-                    outcome_of(reply) if isinstance(reply, RequestError) else "success"
-                )
+                self._stats.count(reply.outcome if isinstance(reply, RequestError) else "success")
         sender = call.sender
         if call.closed:
             call.sender = call.cancel = None  # the job refers back to this call

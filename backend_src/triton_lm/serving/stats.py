@@ -3,18 +3,8 @@
 from collections import defaultdict, deque
 from typing import TYPE_CHECKING
 
-from ..errors import RequestError
-
 if TYPE_CHECKING:
     from ..engine.loop import Engine
-
-OUTCOMES = ("success", "invalid", "rejected", "cancelled", "timeout", "error")
-
-
-def outcome_of(error: RequestError) -> str:
-    by_field = {"max_queue": "rejected", "timeout_seconds": "timeout"}
-    by_code = {"INVALID_ARG": "invalid", "CANCELLED": "cancelled"}
-    return by_code.get(error.code) or by_field.get(error.field, "error")
 
 
 class Stats:

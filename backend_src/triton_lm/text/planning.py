@@ -4,24 +4,17 @@ import secrets
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..errors import RequestError
 from ..output import Output
-from ..request import MAX_PROMPT_BYTES, Ids, Request
+from ..request import MAX_PROMPT_BYTES, Ids, Request, Sampling
 from .prompts import PromptEncoder
 from .vocabulary import Vocabulary
 
 DEFAULT_MAX_TOKENS = 256
 PROMPT_BYTES_PER_TOKEN = 32  # real text has about 4; more than this is refused untokenized
 _LOWEST_TEMPERATURE = 1e-5  # below it, dividing would overflow and the choice is greedy anyway
-
-
-class Sampling(NamedTuple):
-    temperature: float = 0.0  # 0 is greedy
-    top_k: int = 0  # 0 is off
-    top_p: float = 1.0
-    min_p: float = 0.0
 
 
 @dataclass(eq=False)
@@ -120,9 +113,12 @@ class Planner:
         if wanted is None:
             wanted = max(1, min(DEFAULT_MAX_TOKENS, room), request.min_tokens)
         if wanted > room or num_prompt > self.context:
+            name = (
+                "min_tokens" if request.max_tokens is None and request.min_tokens else "max_tokens"
+            )
             raise RequestError(
-                "max_tokens" if num_prompt < self.context else request.prompt_field,
-                f"{num_prompt} prompt tokens plus max_tokens {wanted} "
+                name if num_prompt < self.context else request.prompt_field,
+                f"{num_prompt} prompt tokens plus {name} {wanted} "
                 f"exceed the context of {self.context} tokens",
             )
         if request.min_tokens > wanted:
@@ -132,19 +128,15 @@ class Planner:
 
     def _sampling(self, request: Request) -> Sampling:
         given = {n: v for n in Sampling._fields if (v := getattr(request, n)) is not None}
-        samples = self._generation.get("do_sample", False)
-        if request.beam_width > 1 or not (given or samples):
+        configured = request.do_sample or self._generation.get("do_sample", False)
+        if request.beam_width > 1 or request.do_sample is False or not (given or configured):
             return Sampling()
-        values = {"temperature": 1.0, **(self._generation if samples else {}), **given}
+        values = {"temperature": 1.0, **(self._generation if configured else {}), **given}
         if values["temperature"] < _LOWEST_TEMPERATURE or values.get("top_k") == 1:
             return Sampling()
-        top_k = values.get("top_k", 0)
-        return Sampling(
-            values["temperature"],
-            top_k if 0 < top_k < self.vocab_size else 0,
-            values.get("top_p") or 1.0,
-            values.get("min_p", 0.0),
-        )
+        if not 0 < values.get("top_k", 0) < self.vocab_size:
+            values["top_k"] = 0
+        return Sampling(**{name: values[name] for name in Sampling._fields if values.get(name)})
 
     def _eos_ids(self, request: Request) -> frozenset[int]:
         self._check_ids("stop_token_ids", request.stop_token_ids)

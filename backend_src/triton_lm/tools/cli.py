@@ -10,9 +10,9 @@ from ..contracts import FAMILIES
 from ..errors import SetupError
 from ..settings import Settings
 from . import health, stamping
+from .process import Address, require_free
 from .resolving import resolve
 from .serve import serve, stop_on_signals
-from .server import Address, require_free
 
 _SETTINGS = [setting for setting in fields(Settings) if setting.name != "checkpoint"]
 _STAMP_FLAGS = ["name", "clients", "no_streaming", "bundle", "verify"]

@@ -9,7 +9,8 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 from ..contracts import CONTRACTS
 from ..errors import SetupError, first_line
 from ..request import MAX_ROWS
-from ..settings import Settings, Stamp
+from ..settings import Settings
+from ..stamp import Stamp
 
 _NOTES = {
     "format_version": "the layout of this directory; do not change it",

@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from ..contracts import relay
 from ..errors import SetupError
+from ..stamp import holds_engine
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -38,8 +39,7 @@ def engines(url: str) -> list[str]:
     """The loaded models that hold an engine."""
     names = [model["name"] for model in call(f"{url}/v2/repository/index", {"ready": True})]
     configs = {name: call(f"{url}/v2/models/{quote(name)}/config") for name in names}
-    needed = {"format_version", "checkpoint"}
-    return [name for name, config in configs.items() if needed <= config["parameters"].keys()]
+    return [name for name, config in configs.items() if holds_engine(config["parameters"])]
 
 
 def check_engines(url: str) -> list[str]:

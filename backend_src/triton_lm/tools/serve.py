@@ -11,10 +11,11 @@ from pathlib import Path
 
 from ..checkpoint import fetch, is_folder
 from ..errors import SetupError
-from ..settings import Settings, Stamp
+from ..settings import Settings
+from ..stamp import Stamp
 from .config import stamped_parameters
 from .health import call, engines
-from .server import Address, Server, run_server
+from .process import Address, Server, run_server
 
 _SAMPLE = {"text_input": "def fib(n):", "max_tokens": 32, "temperature": 0}
 

@@ -13,7 +13,8 @@ from typing import NamedTuple
 from ..checkpoint import fetch, files_of
 from ..contracts import FAMILIES
 from ..errors import SetupError, suggest
-from ..settings import Settings, Stamp
+from ..settings import Settings
+from ..stamp import Stamp
 from .config import stamped_parameters, write_config
 
 _PACKAGE = Path(__file__).parent.parent
@@ -87,6 +88,7 @@ def stamp(
                 "that name; remove it, or use another --output"
             )
     names = [model.name for model in models]
+    _require_streaming_kept(models, output)
     # A model stamped again with --no-streaming leaves no use for its old forwarding model.
     stale = [
         f"{name}-unary"
@@ -103,6 +105,17 @@ def stamp(
             _swap([*names, *stale], scratch, output)
     except OSError as error:
         raise SetupError(f"cannot write to {str(output)!r} ({error}); check --output") from None
+
+
+def _require_streaming_kept(models: list[Model], output: Path) -> None:
+    """Client models stamped earlier cannot forward to an engine that does not stream."""
+    plain = {model.name for model in models if not model.decoupled}
+    for config in sorted(output.glob("*/config.pbtxt")):
+        engine = (stamped_parameters(config.parent) or {}).get("engine")
+        if engine in plain and config.parent.name != f"{engine}-unary":
+            raise SetupError(
+                f"{str(config.parent)!r} forwards to {engine}; remove it, or drop --no-streaming"
+            )
 
 
 @contextmanager

@@ -16,7 +16,9 @@ from ..errors import RequestError, SetupError, first_line
 from ..output import Output
 from ..request import Request
 from ..runners.machine import give_back_memory
-from ..settings import Settings, Stamp
+from ..runners.precision import Precision
+from ..settings import Settings
+from ..stamp import Stamp
 from .config import read_parameters
 
 PROMPTS = (
@@ -28,20 +30,11 @@ PROMPTS = (
     "Translate to German: The train to the city leaves at seven in the morning.",
 )
 NEW_TOKENS = 24
-# The most that each precision explains: mean log-probability error, and disagreeing tokens.
-LIMITS = {
-    "fp32": (0.002, 0.02),
-    "fp16": (0.05, 0.1),
-    "bf16": (0.15, 0.2),
-    "int8-weights": (0.1, 0.15),
-    "int8": (0.25, 0.25),
-    "nf4": (0.75, 0.45),
-}
 
 
 @dataclass
 class Report:
-    precision: str
+    precision: Precision
     agreement: float  # how often the reference, given our tokens so far, picks our next one
     mean_error: float
     max_error: float
@@ -51,10 +44,10 @@ class Report:
     sample: str
 
     def problem(self) -> str:
-        most_error, most_disagreement = LIMITS.get(self.precision, LIMITS["nf4"])
+        most_error, most_disagreement = self.precision.traits.bounds
         if not (self.mean_error <= most_error and 1 - self.agreement <= most_disagreement):
             return (
-                f"the output diverges by more than {self.precision} explains (mean error "
+                f"the output diverges by more than {self.precision.name} explains (mean error "
                 f"{most_error}, agreement {1 - most_disagreement:.0%}); try a wider --precision"
             )
         if self.reference_perplexity > self.vocab_size:
@@ -65,7 +58,7 @@ class Report:
 def verify(model_dir: Path) -> None:
     report = measure(model_dir)
     print(
-        f"precision         {report.precision}\n"
+        f"precision         {report.precision.name}\n"
         f"token agreement   {report.agreement:.1%}\n"
         f"logprob error     mean {report.mean_error:.2g}, max {report.max_error:.2g}\n"
         f"perplexity        {report.perplexity:.3f}, "
@@ -126,7 +119,7 @@ def measure(model_dir: Path) -> Report:
 
 def _run_engine(
     settings: Settings, model_dir: Path
-) -> tuple[str, int, list[list[int]], list[Output]]:
+) -> tuple[Precision, int, list[list[int]], list[Output]]:
     with open_engine(settings, str(model_dir)) as engine:
         loaded, half = engine.runner.loaded, engine.planner.context // 2
         prompts = [engine.planner.prompts.encode(Request(text_input=p), p)[:half] for p in PROMPTS]
@@ -144,7 +137,7 @@ def _run_engine(
             outputs = [row[0] for row in complete(engine, requests)]
         except RequestError as error:
             raise SetupError(str(error)) from None
-        return loaded.precision.name, engine.planner.vocab_size, prompts, outputs
+        return loaded.precision, engine.planner.vocab_size, prompts, outputs
 
 
 @contextmanager

@@ -82,7 +82,7 @@ class Server:
         self._causes.clear()  # whatever it complained of while starting, it survived
 
     def check(self) -> None:
-        """Raise if the server, or the process of one of its models, has died."""
+        """Raise if the server has exited."""
         if (status := self.process.poll()) is not None:
             self._reader.join(2)
             causes = (self._causes[key] for key in _CAUSES if key in self._causes)

@@ -1,0 +1,43 @@
+"""The parameters in a stamped directory's config.pbtxt, and their format version."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from .errors import SetupError, brief
+from .settings import Settings
+
+FORMAT_VERSION = 1
+
+
+def holds_engine(parameters: Collection[str]) -> bool:
+    """Whether a model with these parameter names, which may be anyone's, is one of our engines."""
+    return "format_version" in parameters and "checkpoint" in parameters
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """All the parameters of one model directory."""
+
+    contract: str
+    source: Settings | str  # the engine's settings, or the name of the model that holds it
+
+    def to_parameters(self) -> dict[str, str]:
+        source = self.source
+        own = source.to_parameters() if isinstance(source, Settings) else {"engine": source}
+        return {"format_version": str(FORMAT_VERSION), "contract": self.contract, **own}
+
+    @classmethod
+    def from_parameters(cls, parameters: Mapping[str, str]) -> "Stamp":
+        # Upper-case parameters, such as EXECUTION_ENV_PATH, belong to the Python backend.
+        ours = {name: value for name, value in parameters.items() if not name.isupper()}
+        if (version := ours.pop("format_version", None)) != str(FORMAT_VERSION):
+            raise SetupError(
+                f"format_version is {brief(version)} and this triton-lm reads {FORMAT_VERSION}; "
+                "upgrade triton-lm or stamp the model again"
+            )
+        contract = ours.pop("contract", "native")
+        if "engine" not in ours:
+            return cls(contract, Settings.from_parameters(ours))
+        for name in ours.keys() - {"engine"}:
+            raise SetupError(f"the parameter {brief(name)} belongs in the model {ours['engine']}")
+        return cls(contract, ours["engine"])
