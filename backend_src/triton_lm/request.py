@@ -170,9 +170,7 @@ class Request:
             raise RequestError("suffix", "needs a text prompt")
 
     def _check_sampling(self) -> None:
-        if None not in (self.do_sample, self.temperature) and self.do_sample != bool(
-            self.temperature
-        ):
+        if self.temperature is not None and self.do_sample not in (None, self.temperature > 0):
             problem = f"{self.do_sample} contradicts temperature {self.temperature}"
             raise RequestError("do_sample", problem)
 

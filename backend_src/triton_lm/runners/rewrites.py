@@ -38,10 +38,8 @@ def rewrite(model: Any, like: Tensor) -> None:
 
 def _narrow_embeddings(model: Any, like: Tensor) -> None:
     """Keep the token table at its stored width, and only once if the output layer shares it."""
-    weight, head = (
-        getattr(model.get_input_embeddings(), "weight", None),
-        model.get_output_embeddings(),
-    )
+    weight = getattr(model.get_input_embeddings(), "weight", None)
+    head = model.get_output_embeddings()
     users = {
         name: module
         for name, module in model.named_modules(remove_duplicate=False)
