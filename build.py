@@ -5,6 +5,9 @@ from pathlib import Path
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parent / "backend_src"))
-    from triton_lm.tools.cli import main
+    try:
+        from triton_lm.tools.cli import main
+    except ModuleNotFoundError as error:
+        sys.exit(f"triton-lm: {error}; run `. .venv/bin/activate` or `pip install .` first")
 
     sys.exit(main(["build", *sys.argv[1:]]))

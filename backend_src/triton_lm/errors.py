@@ -39,8 +39,12 @@ def brief(value: object) -> str:
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(name[:64], sorted(known), n=1, cutoff=0)
-    return f"the nearest known name is {nearest[0]}"
+    names = sorted(known)
+    if nearest := difflib.get_close_matches(name[:64], names, n=1, cutoff=0.65):
+        return f"the nearest known name is {nearest[0]}"
+    return (
+        f"the known names are {', '.join(names)}" if len(names) < 10 else "the docs list them all"
+    )
 
 
 def first_line(error: BaseException) -> str:

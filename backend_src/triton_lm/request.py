@@ -60,6 +60,8 @@ def _message(name: str, value: Any) -> dict[str, Any]:
             if not isinstance(part, dict) or part.get("type") != "text":
                 raise RequestError(name, f"only text parts are supported, got {brief(part)}")
         content = "".join(text(MAX_PROMPT_BYTES)(name, part.get("text")) for part in content)
+    if not isinstance(content, str):
+        raise RequestError(name, f"each needs text as its content, got {brief(value)}")
     return {**value, "content": text(MAX_PROMPT_BYTES)(name, content)}
 
 
@@ -189,8 +191,10 @@ class Request:
             **{n: getattr(self, n) not in (None, 0, UNSHAPED[n]) for n in Sampling._fields},
             "top_k": self.top_k not in (None, 0, 1),
             "max_tokens": self.max_tokens == 0,
-            "guided_decoding_guide_type": bool(self.guided_decoding_guide_type),
         }
+        if self.guided_decoding_guide_type:
+            problem = f"a guide cannot be used with beam_width {self.beam_width}"
+            raise RequestError("guided_decoding_guide_type", problem)
         for name in filter(clashes.get, clashes):
             problem = f"cannot be {brief(getattr(self, name))} with beam_width {self.beam_width}"
             raise RequestError(name, problem)

@@ -90,7 +90,7 @@ class Settings:
     max_memory: str = _setting(
         "", "most weight memory per device, as in 0=20GiB,cpu=64GiB", parse_max_memory
     )
-    offload_folder: str = _setting("", "allow weights that do not fit to stay on disk, under here")
+    offload_folder: str = _setting("", "a folder where weights that do not fit may stay")
     kv_cache_memory: str = _setting(
         "", "size of the KV cache, as in 4GiB; unset sizes it from free memory", parse_size
     )

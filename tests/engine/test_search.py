@@ -146,8 +146,10 @@ def test_every_guided_generation_that_stops_is_valid(start_engine):
         ("json_schema", '{"type": "integer", "minimum": 2, "maximum": 1}'),
         ("ebnf_grammar", "start: missing"),
         ("ebnf_grammar", "root ::= ("),
+        ("ebnf_grammar", "start: start"),
     ],
 )
 def test_a_bad_guide_is_refused_before_the_engine_sees_it(tiny, start_engine, kind, guide):
-    with pytest.raises(RequestError, match=r"^guided_decoding_guide: "):
+    with pytest.raises(RequestError, match=r"^guided_decoding_guide: ") as refusal:
         start_engine(tiny).plan(guided(kind, guide, 0))
+    assert not any(dump in str(refusal.value) for dump in ("<state>", "| start:"))

@@ -35,8 +35,11 @@ def test_the_readmes_reply_is_real(server):
 
 
 def test_the_request_references_examples(server):
-    whole, streamed = (run(server, "sh", block) for block in blocks("docs/requests.md", "sh"))
+    whole, streamed, guided = (
+        run(server, "sh", block) for block in blocks("docs/requests.md", "sh")
+    )
     assert strict_json(whole)["text_output"] == " Paris"
+    assert isinstance(strict_json(strict_json(guided)["text_output"])["age"], int)
     chunks = [strict_json(line[6:]) for line in streamed.splitlines() if line]
     assert "Paris" in "".join(chunk["text_output"] for chunk in chunks)
     assert "Paris" in run(server, sys.executable, *blocks("docs/requests.md", "python"))

@@ -41,6 +41,12 @@ def test_build_py_pins_the_revision_and_imports_no_torch(tmp_path, tiny):
     assert not (repository / "tiny/1/triton_lm/tools").exists()
 
 
+def test_build_py_says_how_to_get_its_dependencies():
+    bare = subprocess.run([sys.executable, "-S", ROOT / "build.py"], capture_output=True, text=True)
+    (line,) = bare.stderr.splitlines()
+    assert "pip install ." in line
+
+
 def test_any_path_stays_text(tmp_path, tiny):
     folder = shutil.copytree(tiny, tmp_path / "é \"x\" 'y' \\n $HOME\n} 日本 Model")
     build(tmp_path / "out", folder, "--max-queue", 3, "--no-prefix-cache")
@@ -113,6 +119,7 @@ def refusal(capsys, *arguments):
             "fauxpilot and fastertransformer both need the model name",
         ),
         ("tiny --clients vlm", "nearest known name is vllm"),
+        ("tiny --clients foo", "the known names are fastertransformer, fauxpilot"),
         ("tiny --clients vllm --no-streaming", "without --no-streaming"),
         ("tiny --precision fp8", "precision must be one of"),
         ("tiny --revision main", "has no revisions"),

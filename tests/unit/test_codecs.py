@@ -63,6 +63,7 @@ def decode_native(parameters=None, **values):
         ),
         ({"text_input": None, "messages": b"[{"}, "messages: must be valid JSON"),
         ({"text_input": None, "messages": b'[{"role":"user","content":"a"}]'}, "no chat template"),
+        ({"text_input": None, "messages": b'[{"role":"user"}]'}, "needs text as its content"),
         ({"logit_bias": b'{"a":1}'}, "logit_bias: keys must be token ids"),
         ({"logit_bias": b'{"1":NaN}'}, "logit_bias: must be valid JSON"),
         (
@@ -150,6 +151,24 @@ def test_tensorrt_llm_refusals_use_its_names():
     tensors = {"text_input": np.array([[b"a"]], object), "request_output_len": np.array([[2**31]])}
     with pytest.raises(RequestError, match="request_output_len: must be an integer"):
         CONTRACTS["tensorrt-llm"].decode(Message(tensors))
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({"response_format": {"type": "json_object", "schema": {}}}, "response_format: must be {"),
+        ({"response_format": {"type": "text", "json_schema": {}}}, "response_format: must be {"),
+        ({"response_format": "json"}, "response_format: must be {"),
+        ({"response_format": {"type": "json_object"}, "beam_width": 2}, "response_format: a guide"),
+        ({"stream_options": {"x": 1}}, "stream_options.x: is not supported"),
+        ({"reasoning_effort": "low"}, "reasoning_effort: is not supported; leave it out, got"),
+        ({"guided_regex": "a"}, "guided_regex: is not a parameter of this route; the docs"),
+        ({"prompt": []}, "prompt: is required"),
+    ],
+)
+def test_the_gateway_ignores_nothing_silently(body, message):
+    with pytest.raises(RequestError, match=message):
+        translate({"prompt": "a", **body}, chat=False)
 
 
 def test_openais_smallest_nucleus_is_greedy():

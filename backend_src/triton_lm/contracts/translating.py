@@ -1,5 +1,6 @@
 """Builds requests from values in a client's names, and words errors in those names."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,7 +26,8 @@ def require_neutral(values: dict[str, Any], neutral: Mapping[str, Any]) -> None:
     """Take out inputs that clients send and we lack, unless one asks for something."""
     for name, off in neutral.items():
         if (value := values.pop(name, None)) not in (None, off):
-            raise RequestError(name, f"is not supported: it must be {off!r}, got {brief(value)}")
+            remedy = "leave it out" + ("" if off is None else f" or send {json.dumps(off)}")
+            raise RequestError(name[:64], f"is not supported; {remedy}, got {brief(value)}")
 
 
 def _text_size(value: Any) -> int:

@@ -1,6 +1,7 @@
 """Guided decoding: which tokens a grammar allows next. llguidance does the work."""
 
 import json
+import re
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -16,6 +17,13 @@ from ..rules import json_object
 _FIELD = "guided_decoding_guide"
 # With free whitespace, a model can pad a value until max_tokens.
 _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def _reason(matcher: LLMatcher) -> str:
+    """Its error, without the dump of its state or the excerpt of the Lark source."""
+    reason = re.split(r"<state>|\n *\d+ \|", matcher.get_error())[0]
+    reason = reason.replace("NoExtensionBias", "no token can come next")
+    return " ".join(reason.split())[:300]
 
 
 class Guide:
@@ -35,8 +43,7 @@ class Guide:
         if token is not None:
             self._matcher.consume_token(token)
         if self._matcher.is_error():
-            problem = first_line(Exception(self._matcher.get_error()))
-            raise RequestError(_FIELD, f"failed while decoding: {problem}")
+            raise RequestError(_FIELD, f"failed while decoding: {_reason(self._matcher)}")
 
 
 class GuideCompiler:
@@ -69,6 +76,5 @@ class GuideCompiler:
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
         matcher.compute_bitmask()  # an empty or oversized language shows here
         if matcher.is_error():
-            problem = " ".join(matcher.get_error().split())[:300]
-            raise RequestError(_FIELD, f"is not a usable {kind}: {problem}")
+            raise RequestError(_FIELD, f"is not a usable {kind}: {_reason(matcher)}")
         return Guide(matcher, self._vocab_size)

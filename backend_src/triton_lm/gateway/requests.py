@@ -70,28 +70,31 @@ def translate(body: dict[str, Any], chat: bool) -> Ask:
         values["seed"] += 2**64  # OpenAI's seeds are signed
     options = dict(json_object("stream_options", values.pop("stream_options", {})))
     usage = flag("stream_options.include_usage", options.pop("include_usage", None) or False)
-    require_neutral(options, dict.fromkeys(options, False))
-    values |= _guide(
-        json_object("response_format", values.pop("response_format", {"type": "text"}))
-    )
+    others = {f"stream_options.{name}": value for name, value in options.items()}
+    require_neutral(others, dict.fromkeys(others, False))
+    values |= _guide(values.pop("response_format", {"type": "text"}))
     rows = _chat_rows(values) if chat else _completion_rows(values)
     requests, names = build(rows, OPENAI_ALIASES, derived=_NAMES)
     return Ask(requests, names, chat, usage)
 
 
-def _guide(form: dict[str, Any]) -> dict[str, str]:
-    match form:
-        case {"type": "text"}:
+def _guide(form: Any) -> dict[str, str]:
+    given = {k: v for k, v in form.items() if v is not None} if isinstance(form, dict) else form
+    match given:
+        case {"type": "text", **rest} if not rest:
             return {}
-        case {"type": "json_object"}:
+        case {"type": "json_object", **rest} if not rest:
             return {"guided_decoding_guide_type": "json"}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}, **rest} if not rest:
             return {
                 "guided_decoding_guide_type": "json_schema",
                 "guided_decoding_guide": json.dumps(schema),
             }
-    problem = f"must be of type text, json_object, or json_schema with a schema, got {brief(form)}"
-    raise RequestError("response_format", problem)
+    raise RequestError(
+        "response_format",
+        'must be {"type": "text"}, {"type": "json_object"} or '
+        f'{{"type": "json_schema", "json_schema": {{"schema": ...}}}}, got {brief(form)}',
+    )
 
 
 def _chat_rows(values: dict[str, Any]) -> list[dict[str, Any]]:
@@ -105,7 +108,7 @@ def _chat_rows(values: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _completion_rows(values: dict[str, Any]) -> list[dict[str, Any]]:
     prompt, echo = values.pop("prompt", None), flag("echo", values.pop("echo", False))
-    if prompt is None:
+    if prompt in (None, []):
         raise RequestError("prompt", "is required")
     several = isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], str | list)
     prompts = prompt if several else [prompt]

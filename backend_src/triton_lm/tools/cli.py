@@ -94,10 +94,10 @@ def _parser() -> argparse.ArgumentParser:
             type=_port,
             default=port,
             metavar="N",
-            help="(default: %(default)s)",
+            help=f"Triton's {service} port (default: %(default)s)",
         )
     sub.add_argument(
-        "--openai-port", type=_port, metavar="N", help="also run the OpenAI gateway, here"
+        "--openai-port", type=_port, metavar="N", help="also run the OpenAI gateway, on this port"
     )
     _add_stamp_flags(sub)
 
@@ -120,11 +120,20 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument(
         "--host", default=Address.host, help="the address to listen on (default: %(default)s)"
     )
-    sub.add_argument("--port", type=_port, default=8080, metavar="N", help="(default: %(default)s)")
+    sub.add_argument(
+        "--port",
+        type=_port,
+        default=8080,
+        metavar="N",
+        help="the port to listen on (default: %(default)s)",
+    )
 
     sub = command("health", "Exit with 0 only if a server and all its engines can serve.")
     sub.add_argument(
-        "--url", default=Address().url, help="Triton's HTTP address (default: %(default)s)"
+        "--url",
+        type=_url,
+        default=Address().url,
+        help="Triton's HTTP address (default: %(default)s)",
     )
     return parser
 
@@ -133,6 +142,12 @@ def _port(value: str) -> int:
     if not (value.isdecimal() and 0 < int(value) < 65536):
         raise argparse.ArgumentTypeError(f"must be from 1 to 65535, got {value!r}")
     return int(value)
+
+
+def _url(value: str) -> str:
+    if not value.startswith(("http://", "https://")):
+        raise argparse.ArgumentTypeError(f"must start with http:// or https://, got {value!r}")
+    return value.rstrip("/")
 
 
 def _verify(model_dir: Path) -> None:
@@ -197,7 +212,7 @@ def _run(args: argparse.Namespace, extra: list[str]) -> None:
             require_free(args.host, {"--port": args.port})
             in_foreground(args.triton, args.host, args.port)
         case "health":
-            print(f"healthy: {', '.join(health.check_engines(args.url.rstrip('/')))}")
+            print(f"healthy: {', '.join(health.check_engines(args.url))}")
 
 
 def main(argv: list[str] | None = None) -> int:
