@@ -32,7 +32,7 @@ TAKING_PART = {  # by workload, a pattern of system names
     "crowd": "triton-lm",
     "stall": "triton-lm",
 }
-REPEATS = {"single": 2, "prose": 5}  # times the rounds: these are short, and so noisy
+REPEATS = {"single": 2, "long": 3, "prose": 5}  # times the rounds: these are short, and so noisy
 COMPARISONS = [  # workload, our system, and a pattern of the systems whose best it is held to
     *((workload, OURS, "transformers") for workload in ("single", "batch", "long")),
     *((workload, OURS, "bare engine") for workload in ("single", "batch", "long")),

@@ -73,7 +73,9 @@ class Workloads:
         return _decode_rate(system.stream(self._story, 64))
 
     def crowd(self, system: System) -> Figures:
-        return self.batch(system, 160)
+        """The two sizes one after the other, since the machine's speed drifts."""
+        few, many = (self.batch(system, size)["tokens/s"] for size in (16, 160))
+        return {"tokens/s": many, "rate over that of 16 requests": many / few}
 
     def stall(self, system: System) -> Figures:
         """A 1,024-token prompt arrives while another request streams."""
