@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
@@ -52,9 +52,9 @@ def parse_device_map(value: str) -> str | dict[str, Device]:
     return devices
 
 
-def is_split(places: Mapping[str, Device]) -> bool:
-    """Whether a parsed device map asks for more than the whole model on one device."""
-    return len(places) > 1 or "disk" in places.values()
+def is_split(places: Collection[Device]) -> bool:
+    """Whether weights in these places are anything but a whole model on one device."""
+    return len(places) > 1 or "disk" in places
 
 
 def _precision(value: str) -> None:
@@ -122,7 +122,7 @@ class Settings:
             except ValueError as error:
                 raise SetupError(f"{setting.name} must be {error}, got {brief(value)}") from None
         places = parse_device_map(self.device_map)
-        if self.max_memory and isinstance(places, dict) and is_split(places):
+        if self.max_memory and isinstance(places, dict) and is_split(places.values()):
             raise SetupError("max_memory cannot limit a device_map that places modules; drop one")
 
     def to_parameters(self) -> dict[str, str]:

@@ -110,7 +110,7 @@ def _completion_rows(values: dict[str, Any]) -> list[dict[str, Any]]:
     prompt, echo = values.pop("prompt", None), flag("echo", values.pop("echo", False))
     if prompt in (None, []):
         raise RequestError("prompt", "is required")
-    several = isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], str | list)
+    several = isinstance(prompt, list) and isinstance(prompt[0], str | list)
     prompts = prompt if several else [prompt]
     if len(prompts) > MAX_ROWS:
         raise RequestError("prompt", f"has {len(prompts)} prompts; the limit is {MAX_ROWS}")

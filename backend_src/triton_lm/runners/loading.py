@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from ..checkpoint import ascii_alias, fetch, native_path
 from ..errors import SetupError, first_line
-from ..settings import Device, Settings
+from ..settings import Device, Settings, is_split
 from .placement import devices_of, gpus_for, place, weight_bytes
 from .precision import Precision, choose_precision
 
@@ -41,7 +41,7 @@ class Loaded:
     @property
     def spread(self) -> bool:
         """Whether accelerate moves tensors between places during a forward."""
-        return len(self.places) > 1 or "disk" in self.places
+        return is_split(self.places)
 
 
 class Checkpoint:
@@ -94,7 +94,7 @@ class Checkpoint:
             raise SetupError(
                 "the weights only just fit; raise --max-memory or add --offload-folder"
             )
-        if precision.traits.convert and (len(places) > 1 or "disk" in places):
+        if precision.traits.convert and is_split(places):
             raise SetupError(
                 f"{precision.name} needs one device; change --device-map or --precision"
             )

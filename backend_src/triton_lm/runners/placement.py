@@ -86,7 +86,7 @@ def weight_budgets(
 def place(settings: Settings, precision: Precision, size: int, vocab_size: int) -> dict[str, Any]:
     """The placement arguments of from_pretrained, for weights of `size` bytes."""
     device_map = parse_device_map(settings.device_map)
-    if isinstance(device_map, dict) and is_split(device_map):
+    if isinstance(device_map, dict) and is_split(device_map.values()):
         if "disk" in device_map.values() and not settings.offload_folder:
             raise SetupError("the device map puts weights on disk; add --offload-folder")
         return {"device_map": device_map}

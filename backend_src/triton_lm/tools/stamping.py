@@ -87,35 +87,31 @@ def stamp(
                 f"{str(target)!r} serves {contract} clients and {model.stamp.contract} needs "
                 "that name; remove it, or use another --output"
             )
-    names = [model.name for model in models]
-    _require_streaming_kept(models, output)
-    # A model stamped again with --no-streaming leaves no use for its old forwarding model.
-    stale = [
-        f"{name}-unary"
-        for name in names
-        if f"{name}-unary" not in names
-        and (stamped_parameters(output / f"{name}-unary") or {}).get("engine") == name
-    ]
+    names = [model.name for model in models] + _stale_forwarders(models, output)
     try:
         with _scratch_in(output) as scratch:
             for model in models:
                 _write(model, scratch / "new" / model.name, bundle)
                 if check and isinstance(model.stamp.source, Settings):
                     check(scratch / "new" / model.name)
-            _swap([*names, *stale], scratch, output)
+            _swap(names, scratch, output)
     except OSError as error:
         raise SetupError(f"cannot write to {str(output)!r} ({error}); check --output") from None
 
 
-def _require_streaming_kept(models: list[Model], output: Path) -> None:
-    """Client models stamped earlier cannot forward to an engine that does not stream."""
-    plain = {model.name for model in models if not model.decoupled}
-    for config in sorted(output.glob("*/config.pbtxt")):
-        engine = (stamped_parameters(config.parent) or {}).get("engine")
-        if engine in plain and config.parent.name != f"{engine}-unary":
+def _stale_forwarders(models: list[Model], output: Path) -> list[str]:
+    """Nothing can forward to an engine that stops streaming. Its own -unary model may just go."""
+    plain, stale = {model.name for model in models if not model.decoupled}, []
+    for folder in sorted(config.parent for config in output.glob("*/config.pbtxt")):
+        if (engine := (stamped_parameters(folder) or {}).get("engine")) not in plain:
+            continue
+        if folder.name != f"{engine}-unary":
             raise SetupError(
-                f"{str(config.parent)!r} forwards to {engine}; remove it, or drop --no-streaming"
+                f"{str(folder)!r} forwards to {engine}; remove it, or drop --no-streaming"
             )
+        if folder.name not in plain:
+            stale.append(folder.name)
+    return stale
 
 
 @contextmanager
