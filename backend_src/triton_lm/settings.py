@@ -107,6 +107,12 @@ class Settings:
     request_timeout: int = _setting(
         600, "seconds allowed to a request that sets no deadline", _between(1, 86400)
     )
+    step_timeout: int = _setting(
+        300, "seconds that one step may take before health checks fail", _between(1, 86400)
+    )
+    special_tokens_in_messages: bool = _setting(
+        False, "read a special token's name in a chat message as that token; for trusted callers"
+    )
     prefix_cache: bool = _setting(True, "reuse the cache of prompts seen before")
     speculative_tokens: int = _setting(
         8, "most tokens drafted from earlier text in one step; 0 is off", _between(0, 32)
