@@ -13,6 +13,7 @@ from .loading import Loaded
 class Runner(Protocol):
     name: str
     loaded: Loaded
+    fallbacks: list[str]  # one sentence for each fast path that failed its check at load
 
     @property
     def page_bytes(self) -> dict[torch.device, int]: ...
