@@ -70,13 +70,25 @@ def call(kernel: Kernel, *arguments: float, keep: object = None) -> None:
         note(packed, keep)
 
 
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
 def _open() -> ctypes.CDLL:
-    recipe = b"".join(map(Path.read_bytes, _SOURCES)) + str(_FLAGS).encode()
-    digest = hashlib.sha256(recipe).hexdigest()[:16]
+    """A cached library is named after its recipe and its own bytes.
+
+    The second digest shows a file that a crash or a full disk cut short. Loading such a file
+    would end the process with SIGBUS.
+    """
+    recipe = _digest(b"".join(map(Path.read_bytes, _SOURCES)) + str(_FLAGS).encode())
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "triton-lm")
-    cached = cache / f"kernels-{digest}.so"
-    if cached.exists():
-        return ctypes.CDLL(str(cached))
+
+    def cache_path(library: Path) -> Path:
+        return cache / f"kernels-{recipe}-{_digest(library.read_bytes())}.so"
+
+    for cached in cache.glob(f"kernels-{recipe}-*.so"):
+        if cached == cache_path(cached):
+            return ctypes.CDLL(str(cached))
     try:
         cache.mkdir(parents=True, exist_ok=True)
         scratch, keep = TemporaryDirectory(dir=cache), True
@@ -84,9 +96,9 @@ def _open() -> ctypes.CDLL:
         scratch, keep = TemporaryDirectory(), False
     with scratch as folder:
         log.info("compiling the CPU kernels, which takes a few seconds once")
-        built = Path(folder, cached.name)
+        built = Path(folder, "kernels.so")
         compiler = shlex.split(os.environ.get("CC") or "gcc")
         result = subprocess.run([*compiler, _SOURCES[0], *_FLAGS, "-o", built], capture_output=True)
         if result.returncode:
             raise OSError(f"{compiler[0]} failed: {result.stderr.decode(errors='replace')}")
-        return ctypes.CDLL(str(built.replace(cached) if keep else built))
+        return ctypes.CDLL(str(built.replace(cache_path(built)) if keep else built))
