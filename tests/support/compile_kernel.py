@@ -24,7 +24,7 @@ def shared_memory(arch, dtype, size, tokens):
     types = {
         **dict.fromkeys(["q", "keys", "values"], data),
         **dict.fromkeys(["sinks", "log_sums"], "*fp32"),
-        "out": data if constants["SPLITS"] == 1 else "*fp32",
+        "out": "*fp32" if constants["SPLIT"] else data,
         **dict.fromkeys(["query_starts", "lengths", "table_starts", "tables"], "*i64"),
         **dict.fromkeys(["num_sequences", "num_tokens", "q_head", "q_token"], "i32"),
         **dict.fromkeys(["scale", "softcap"], "fp32"),

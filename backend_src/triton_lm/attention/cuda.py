@@ -14,6 +14,9 @@ from .step import Step
 
 _BUSY = 256  # programs that fill a large card; with fewer, each context is split
 _MAX_SPLITS = 16
+# Steps as (sequences, tokens in each) that between them use every variant of the kernel: a decode
+# with split contexts, a decode without, and a prefill.
+VARIANT_STEPS = ((1, 1), (_BUSY // 2 + 1, 1), (1, 17))
 # These move from step to step, and must not trigger a recompile.
 _VARYING = ["query_starts", "lengths", "table_starts", "tables", "num_sequences", "num_tokens"]
 
@@ -29,7 +32,7 @@ def paged_attention(
     KEY: tl.constexpr, VALUE: tl.constexpr, KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr,
     KEY_SLOT: tl.constexpr, KEY_DIM: tl.constexpr, WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr, SINKS: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, SPLITS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, SPLIT: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program takes ROWS (token, head) pairs of one sequence and key head, over one split."""
     block, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -60,7 +63,7 @@ def paged_attention(
     begin = end * 0
     if WINDOW > 0:
         begin = tl.maximum(begin, base + first_pair // GROUP + 1 - WINDOW)
-    share = tl.cdiv(tl.cdiv(end - begin, SPLITS), COLUMNS) * COLUMNS
+    share = tl.cdiv(tl.cdiv(end - begin, tl.num_programs(2)), COLUMNS) * COLUMNS
     begin += split * share
     end = tl.minimum(end, begin + share)
 
@@ -97,7 +100,7 @@ def paged_attention(
     row = (split * num_tokens + start + token) * (KV_HEADS * GROUP) + head
     out_at = out + row[:, None] * VALUE + value_dims[None, :]
     tl.store(out_at, mixed / total[:, None], mask=live[:, None] & (value_dims < VALUE)[None, :])
-    if SPLITS > 1:
+    if SPLIT:
         tl.store(log_sums + row, top + tl.log(total), mask=live)
 
 
@@ -105,20 +108,29 @@ def covers(layer: Layer) -> bool:
     return max(layer.key_size, layer.value_size) <= 256
 
 
+def _is_decoding(layer: Layer, num_tokens: int, num_sequences: int) -> bool:
+    """Whether the average sequence's (token, head) pairs fit the smallest tile."""
+    return num_tokens * (layer.heads // layer.kv_heads) <= 16 * num_sequences
+
+
+def count_splits(layer: Layer, num_tokens: int, num_sequences: int) -> int:
+    """How many programs share each context, so that a few sequences still fill the card."""
+    programs = num_sequences * layer.kv_heads
+    if not _is_decoding(layer, num_tokens, num_sequences) or 2 * programs > _BUSY:
+        return 1
+    return min(_MAX_SPLITS, int(triton.next_power_of_2(_BUSY // programs)))
+
+
 def constants(layer: Layer, num_tokens: int, num_sequences: int) -> dict[str, Any]:
     """The compile-time arguments. They depend on no length, so a CUDA graph can hold them."""
-    group = layer.heads // layer.kv_heads
     key_pad, value_pad = (
         max(16, triton.next_power_of_2(size)) for size in (layer.key_size, layer.value_size)
     )
     # Tiles shrink as a head's bytes grow, to stay within the 64 KB of shared memory of sm_75.
     tile = max(16, min(64, 8192 // (max(key_pad, value_pad) * layer.dtype.itemsize)))
-    decoding = num_tokens * group <= 16 * num_sequences
-    few = decoding and num_sequences * layer.kv_heads * 2 <= _BUSY
-    splits = triton.next_power_of_2(_BUSY // (num_sequences * layer.kv_heads)) if few else 1
     return {
         "KV_HEADS": layer.kv_heads,
-        "GROUP": group,
+        "GROUP": layer.heads // layer.kv_heads,
         "PAGE": PAGE_SIZE,
         "KEY": layer.key_size,
         "VALUE": layer.value_size,
@@ -129,9 +141,9 @@ def constants(layer: Layer, num_tokens: int, num_sequences: int) -> dict[str, An
         "WINDOW": layer.window,
         "SOFTCAP": bool(layer.softcap),
         "SINKS": layer.sinks is not None,
-        "ROWS": 16 if decoding else min(64, 2 * tile),
+        "ROWS": 16 if _is_decoding(layer, num_tokens, num_sequences) else min(64, 2 * tile),
         "COLUMNS": tile,
-        "SPLITS": min(_MAX_SPLITS, splits),
+        "SPLIT": count_splits(layer, num_tokens, num_sequences) > 1,
     }
 
 
@@ -143,7 +155,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layer: Layer, step: Step) -> Tensor:
     q = q if q.stride(3) == 1 else q.contiguous()
     tokens, sequences = q.shape[2], len(step.layout.spans)
     fixed = constants(layer, tokens, sequences)
-    splits = fixed["SPLITS"]
+    splits = count_splits(layer, tokens, sequences)
     shape = (splits, tokens, layer.heads)
     out = q.new_empty((*shape, layer.value_size), dtype=q.dtype if splits == 1 else torch.float32)
     log_sums = q.new_empty(shape, dtype=torch.float32)
