@@ -132,7 +132,9 @@ def transformers_generate(checkpoint: str, resources: ExitStack) -> Generate:
     import torch
     from transformers import AutoModelForCausalLM
 
-    model: Any = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+    model: Any = AutoModelForCausalLM.from_pretrained(
+        checkpoint, dtype=torch.float32, use_kernels=False
+    )
 
     def generate(prompts: list[Ids], count: int, tick: Tick) -> None:
         def observe(ids: Any, scores: Any) -> Any:

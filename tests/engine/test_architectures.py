@@ -52,7 +52,7 @@ def test_tokens_and_log_probs_equal_transformers(name, tmp_path, start_engine, c
     reference, rng = Reference(checkpoint), random.Random(0)
     engine = start_engine(checkpoint, max_batch_tokens=24, max_model_len=128)
     assert engine.runner.name == ("packed" if name in PACKED else "fallback")
-    assert "loading again" not in caplog.text
+    assert "without fused modules" not in caplog.text
     prompts = [[rng.randrange(6, 500) for _ in range(length)] for length in (9, 41, 19)]
     scored = not reference.two_stacks
     requests = [

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
@@ -19,7 +18,6 @@ from triton_lm.cpu import library
 from triton_lm.engine.startup import complete
 from triton_lm.errors import SetupError
 from triton_lm.request import Request
-from triton_lm.runners.linear import memory_footprint
 from triton_lm.tools.cli import main
 
 PROMPT = tuple(range(30, 50))
@@ -61,13 +59,22 @@ def test_damage_fails_the_load_and_verify(tiny, tmp_path, start_engine, capsys, 
     assert not (tmp_path / "repository").exists()
 
 
+def test_int8_weights_names_a_weight_of_the_wrong_shape(tiny, tmp_path, start_engine):
+    name = "model.layers.1.mlp.up_proj.weight"
+    checkpoint = edited(tiny, tmp_path / "damaged", lambda w: w.update({name: torch.ones(3, 64)}))
+    with pytest.raises(
+        SetupError, match=f"wrong shape for 1 of the model's weights, such as {name}"
+    ):
+        start_engine(checkpoint, precision="int8-weights")
+
+
 def test_overflow_in_half_precision_names_the_precision(tiny, tmp_path, start_engine):
     checkpoint = edited(
         tiny, tmp_path / "loud", lambda w: w["model.layers.0.mlp.down_proj.weight"].mul_(1e5)
     )
     assert greedy(start_engine(checkpoint)) == Reference(checkpoint).greedy(PROMPT, 8)
     with pytest.raises(SetupError, match="not finite in fp16"):
-        start_engine(checkpoint, precision="fp16")
+        start_engine(checkpoint, precision="fp16", eager=True)  # 16-bit arithmetic, as on a GPU
 
 
 @pytest.mark.parametrize(
@@ -121,30 +128,15 @@ def test_a_prequantized_checkpoint_loads_as_it_is(tiny, tmp_path, start_engine, 
     model = AutoModelForCausalLM.from_pretrained(tiny, quantization_config=config, device_map="cpu")
     model.save_pretrained(tmp_path)
     byte_level_tokenizer().save_pretrained(tmp_path)
-    engine = start_engine(tmp_path, precision="auto", device_map="cpu")
+    engine = start_engine(tmp_path, precision="auto", device_map="cpu", eager=True)
     assert (engine.runner.loaded.precision.name, engine.runner.name) == (precision, "packed")
     assert (
         greedy(engine) == model.generate(torch.tensor([PROMPT]), max_new_tokens=8)[0, 20:].tolist()
     )
+    tuned = start_engine(tmp_path, precision="auto", device_map="cpu")
+    assert greedy(tuned) == greedy(start_engine(tiny, precision=precision, device_map="cpu"))
     with pytest.raises(SetupError, match=f"stored as {precision}, not fp16"):
         start_engine(tmp_path, precision="fp16")
-
-
-def test_an_adapter_is_merged(tiny, tmp_path, start_engine):
-    torch.manual_seed(0)
-    config = LoraConfig(
-        r=4, lora_alpha=32, target_modules=["q_proj", "up_proj"], init_lora_weights=False
-    )
-    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(tiny), config)
-    adapted.save_pretrained(tmp_path)
-    expected = adapted.generate(torch.tensor([PROMPT]), max_new_tokens=8)[0, 20:].tolist()
-    assert (
-        greedy(start_engine(tiny, adapter=str(tmp_path))) == expected != greedy(start_engine(tiny))
-    )
-    weights = load_file(tmp_path / "adapter_model.safetensors")
-    save_file(dict(list(weights.items())[1:]), tmp_path / "adapter_model.safetensors")
-    with pytest.raises(SetupError, match="missing adapter keys"):
-        start_engine(tiny, adapter=str(tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -197,11 +189,12 @@ def test_one_line_describes_the_load(tiny, start_engine, caplog):
 
 
 @pytest.mark.skipif(library.load() is None, reason="needs gcc and AVX2")
-def test_tied_weights_are_held_once_at_their_stored_width(tmp_path, start_engine):
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_tied_weights_are_held_once_at_their_stored_width(tmp_path, start_engine, precision):
     model = tiny_model("gemma", tie_word_embeddings=True).bfloat16()
     model.save_pretrained(tmp_path)
     byte_level_tokenizer().save_pretrained(tmp_path)
-    engine = start_engine(tmp_path, device_map="cpu")
-    held = memory_footprint(engine.runner.loaded.model)
+    engine = start_engine(tmp_path, device_map="cpu", precision=precision)
+    held = engine.runner.loaded.model.get_memory_footprint()
     assert held == pytest.approx(model.get_memory_footprint(), rel=0.01)
     assert greedy(engine) == Reference(tmp_path).greedy(PROMPT, 8)

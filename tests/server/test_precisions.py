@@ -25,7 +25,7 @@ def served(tmp_path_factory, tiny):
     folder = tmp_path_factory.mktemp("precisions")
     repository, on_cpu = folder / "repository", ("--no-streaming", "--device-map", "cpu")
     for precision in STOCK:
-        build(repository, tiny, "--name", precision, "--precision", precision, *on_cpu)
+        build(repository, tiny, "--name", precision, "--precision", precision, "--eager", *on_cpu)
     awkward = save_tiny(folder / 'Modèle "à" l\'essai \\ 日本')
     offload = ("--max-memory", "cpu=300KiB", "--offload-folder", folder / "déchargé")
     build(repository, awkward, "--name", "disk", "--no-streaming", *offload)
@@ -35,7 +35,7 @@ def served(tmp_path_factory, tiny):
 
 
 @pytest.mark.parametrize("precision", STOCK)
-def test_a_precision_equals_transformers_at_that_precision(served, tiny, precision):
+def test_an_eager_precision_equals_transformers_at_that_precision(served, tiny, precision):
     stock = AutoModelForCausalLM.from_pretrained(tiny, device_map="cpu", **STOCK[precision])
     expected = stock.generate(torch.tensor([PROMPT]), max_new_tokens=8)[0, 20:].tolist()
     assert served.generate(precision, input_ids=PROMPT, max_tokens=8)["output_ids"] == expected

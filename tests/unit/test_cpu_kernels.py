@@ -1,6 +1,10 @@
 """The torch reference against the definition of attention, and the CPU kernels against torch."""
 
+import os
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +15,7 @@ from torch.testing import assert_close
 from tests.support.attention import Case
 from triton_lm.attention import cpu, reference
 from triton_lm.cpu import library, ops, tape
+from triton_lm.runners import int8
 from triton_lm.runners.linear import Int8Linear, product
 
 needs_kernels = pytest.mark.skipif(library.load() is None, reason="needs gcc and AVX2")
@@ -34,27 +39,65 @@ def test_attention_equals_its_definition(attend, seed):
 
 
 @needs_kernels
-@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16, torch.int8])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("seed", range(10))
+def test_a_half_precision_cache_is_written_and_read_as_torch_would(seed, dtype):
+    results = []
+    for attend in (cpu.attend, reference.attend):
+        case = Case(seed, [16, 64, 80, 128, 256][seed % 5])
+        layer = case.layer
+        layer.dtype, layer.keys, layer.values = dtype, layer.keys.to(dtype), layer.values.to(dtype)
+        results.append((case.run(attend), layer.keys, layer.values))
+    (got, *written), (expected, *rounded) = results
+    assert_close(got, expected, atol=2e-5, rtol=0)
+    assert_close(written, rounded, atol=0, rtol=0, equal_nan=True)
+
+
+@needs_kernels
+def test_a_cached_library_that_was_cut_short_is_built_again(tmp_path):
+    def multiply():
+        code = (
+            "import torch; from triton_lm.cpu import ops;"
+            "print(ops.Matrix(torch.ones(1, 3), None)(torch.ones(1, 3)).item())"
+        )
+        environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path)}
+        return subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
+
+    built = Path(library.load()._name)
+    (cached := tmp_path / "triton-lm" / built.name).parent.mkdir()
+    cached.write_bytes(built.read_bytes()[:5000])
+    assert multiply().stdout == b"3.0\n"
+    assert cached.stat().st_size == built.stat().st_size
+
+
+@needs_kernels
+@pytest.mark.parametrize("stored", [*ops.KINDS, "a scale for each row"])
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (70, 45), (128, 64), (203, 1600)])
 def test_products_equal_torch_and_ignore_their_neighbours(stored, outputs, inputs):
     torch.manual_seed(0)
     layer = nn.Linear(inputs, outputs, bias=outputs != 128).requires_grad_(False)
     if stored == torch.int8:
-        layer = Int8Linear(layer.weight, layer.bias)
+        layer = int8.quantize(layer)
+    elif stored == "a scale for each row":
+        codes = torch.randint(-127, 128, (outputs, 1, inputs), dtype=(stored := torch.int8))
+        scales = torch.rand(outputs, 1, 1) / 127 / inputs**0.5
+        layer = Int8Linear(codes, scales, layer.bias, inputs, torch.float32)
     else:
         layer.weight.copy_(layer.weight.to(stored))
     packed, x = product(layer), torch.randn(131, inputs)
-    assert packed.function.tensors[0].dtype == stored
+    assert packed.panels.dtype == stored
     whole = packed(x)
     assert_close(whole, layer(x), atol=1e-5, rtol=1e-5)
     for rows in (0, 1, 2, 3, 4, 5, 6, 7, 13):
         assert torch.equal(packed(x[:rows]), whole[:rows])
 
 
-def test_int8_weights_round_to_the_nearest_step():
-    weight = torch.randn(5, 70, generator=torch.Generator().manual_seed(0))
+def test_int8_weights_round_to_the_nearest_step(monkeypatch):
+    monkeypatch.setattr(int8, "_BLOCK", 140)  # two rows at a time
+    torch.manual_seed(0)
+    weight = (layer := nn.Linear(70, 5).requires_grad_(False)).weight
     weight[0] = 0
-    error = (Int8Linear(weight, None).weight - weight).abs()
+    error = (int8.quantize(layer).weight - weight).abs()
     assert (error <= weight.abs().amax(1, keepdim=True) / 254 + 1e-7).all()
 
 

@@ -15,7 +15,7 @@ from tests.support.tiny import ROOT, save_tiny
 from triton_lm.attention import cuda, reference
 from triton_lm.engine.startup import complete
 from triton_lm.request import Request
-from triton_lm.runners import choosing
+from triton_lm.runners import choosing, preparing
 
 pytestmark = pytest.mark.kernel
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -34,8 +34,20 @@ def test_ragged_batches_equal_the_reference(seed, dtype):
 @pytest.mark.parametrize("seed", range(6))
 def test_long_contexts_at_small_batch_are_split(seed):
     case = Case(seed, 64, device=DEVICE, shapes=[(700, 1), (0, 1)])
-    assert cuda.constants(case.layer, 2, 2)["SPLITS"] > 1
+    assert cuda.count_splits(case.layer, 2, 2) > 1
     assert_close(case.run(cuda.attend), case.expected(), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_steps_run_at_load_compile_every_variant_that_traffic_can_need(seed):
+    layer = Case(seed, 64).layer
+
+    def variant(tokens, sequences):
+        return tuple(cuda.constants(layer, tokens, sequences).items())
+
+    compiled = {variant(sequences * each, sequences) for sequences, each in cuda.VARIANT_STEPS}
+    sizes = [*range(1, 300, 7), 2048, 4096]
+    assert {variant(t, s) for t in sizes for s in sizes if s <= t} == compiled
 
 
 def test_pages_beyond_32_bit_offsets():
@@ -53,6 +65,8 @@ def test_the_kernel_drives_a_whole_model_to_the_same_tokens(tmp_path, start_engi
     monkeypatch.setattr(cuda, "_MAX_SPLITS", 2)  # the interpreter runs programs one by one
     checkpoint = save_tiny(tmp_path, "gemma2")
     engine = start_engine(checkpoint, max_batch_tokens=16)
+    monkeypatch.setattr(cuda, "VARIANT_STEPS", ((1, 1), (3, 1), (1, 17)))
+    preparing.compile_kernels(engine.runner)
     assert set(engine.runner.cache.attends) == {cuda.attend}
     prompts = [tuple(range(20, 45)), (7, 8, 9) * 3]
     rows = complete(engine, [Request(input_ids=prompt, max_tokens=6) for prompt in prompts])

@@ -8,6 +8,7 @@ import torch
 
 from triton_lm.errors import SetupError
 from triton_lm.runners import machine, placement, preparing
+from triton_lm.runners.loading import Loaded
 from triton_lm.runners.precision import Precision, choose_precision
 from triton_lm.settings import Settings, parse_device_map, parse_max_memory
 from triton_lm.stamp import Stamp
@@ -90,6 +91,47 @@ def test_auto_splits_only_what_does_not_fit_one_gpu(monkeypatch, strategy, gib, 
     settings = Settings(device_map=strategy, kv_cache_memory="4GiB")
     placed = placement.place(settings, Precision("fp16", torch.float16), gib * GIB, 32000)
     assert placed["device_map"] == expected
+
+
+@pytest.mark.parametrize(
+    ("strategy", "gib", "expected"),
+    [("auto", 14, [0]), ("auto", 15, [0, 1, 2]), ("sequential", 20, [0, 1]), ("cuda:2", 1, [2])],
+)
+def test_only_gpus_that_may_get_weights_are_touched(monkeypatch, strategy, gib, expected):
+    asked = []
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(placement, "free_memory", lambda gpu: asked.append(gpu.index) or 20 * GIB)
+    settings = Settings(device_map=strategy, kv_cache_memory="4GiB")
+    placement.place(settings, Precision("fp16", torch.float16), gib * GIB, 32000)
+    assert asked == expected
+
+
+@pytest.mark.parametrize(("cuda", "driver"), [("12.8", 525), ("13.0", 580)])
+def test_an_old_driver_is_named_with_the_one_needed(monkeypatch, cuda, driver):
+    def refuse(gpu):
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 11040).")
+
+    monkeypatch.setattr(torch.cuda, "set_device", refuse)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    with pytest.raises(SetupError, match=f"CUDA {cuda}, which needs NVIDIA driver {driver} or"):
+        machine.start_cuda(0)
+
+
+def test_a_trial_step_that_runs_out_of_memory_lowers_the_budget_or_names_the_flag():
+    def runner(room):
+        def forward(batch, upload):
+            if batch.num_tokens > room:
+                raise torch.OutOfMemoryError
+
+        return SimpleNamespace(forward=forward, loaded=Loaded(None, None, 4096, CPU, ["cpu"]))
+
+    tight = runner(600)
+    assert preparing.fit_budget(tight, Settings(), 2048) == 512
+    assert tight.loaded.fallbacks == ["steps take 512 tokens at most, as 2048 ran out of memory"]
+    with pytest.raises(SetupError, match=r"a step of 2048 tokens .* lower --max-batch-tokens"):
+        preparing.fit_budget(tight, Settings(max_batch_tokens=2048), 2048)
+    with pytest.raises(SetupError, match="a step of 64 tokens"):
+        preparing.fit_budget(runner(1), Settings(), 2048)
 
 
 def test_the_tightest_device_sizes_the_pool():

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
@@ -39,6 +40,12 @@ class PagedCache:
         self.num_pages = num_pages
         for layer in self.layers:
             layer.allocate(num_pages + 1)
+
+    def narrow(self, dtype: torch.dtype) -> None:
+        """Store keys and values in `dtype` from now on, though the model computes them in fp32."""
+        for layer in self.layers:
+            layer.dtype = dtype
+        self.resize(self.num_pages)
 
     @contextmanager
     def serving(self, step: Step) -> Iterator[None]:
@@ -85,8 +92,8 @@ def _attention(
     cache.calls += 1
     if s_aux is not None:  # taken from each call, since offloaded weights come and go
         layer.sinks = s_aux.float().contiguous()
-    if not query.dtype == key.dtype == layer.dtype:
-        query, key = query.to(layer.dtype), key.to(layer.dtype)
+    if not query.dtype == key.dtype == value.dtype:
+        query, key = query.to(value.dtype), key.to(value.dtype)
     return attend(query, key, value, layer, step.on(layer.device)), None
 
 

@@ -17,7 +17,7 @@ class Layer:
         """Learn shapes, dtype and device from one call's [1, heads, tokens, size] tensors."""
         self.heads, self.kv_heads = q.shape[1], k.shape[1]
         self.key_size, self.value_size = k.shape[3], v.shape[3]
-        self.dtype, self.device = v.dtype, v.device
+        self.dtype, self.device = v.dtype, v.device  # of the cache
         self.scale, self.window, self.softcap = scale, window, softcap  # 0 is off
         self.sinks: Tensor | None = None  # [heads] fp32 logits that take weight and add nothing
 
@@ -41,8 +41,8 @@ class Layer:
 
     def write(self, k: Tensor, v: Tensor, step: Step) -> None:
         pages, offsets = step.places
-        self.keys[pages, :, offsets] = k[0].transpose(0, 1)
-        self.values[pages, :, offsets] = v[0].transpose(0, 1)
+        self.keys[pages, :, offsets] = k[0].transpose(0, 1).to(self.dtype)
+        self.values[pages, :, offsets] = v[0].transpose(0, 1).to(self.dtype)
 
     def copy_pages(self, sources: Tensor, targets: Tensor) -> None:
         sources, targets = sources.to(self.device), targets.to(self.device)

@@ -1,1 +1,1 @@
-"""Native kernels for fp32 arithmetic on x86 CPUs."""
+"""Native kernels for x86 CPUs. They compute in fp32, on weights and caches of any stored width."""

@@ -3,11 +3,12 @@
 enum { PAGE = 16 }; /* tokens in a page */
 
 /* One layer's cache: keys [pages, kv_heads, key_size, 16], values [pages, kv_heads, 16, value_size].
- * 16 divides value_size. A window or softcap of 0 is off. */
+ * Both are stored as `kind`, which is F32, BF16 or F16. 16 divides value_size. A window or softcap
+ * of 0 is off. */
 typedef struct {
-  float *keys, *values;
+  char *keys, *values;
   const float *sinks;
-  i64 heads, kv_heads, key_size, value_size, window;
+  i64 kind, heads, kv_heads, key_size, value_size, window;
   float scale, softcap;
 } Layer;
 
@@ -34,12 +35,30 @@ static void softmax(const Layer *l, float *s, i64 first, i64 from, i64 to, i64 l
   for (i64 i = first; i < last; i++) s[i] *= share;
 }
 
-/* sums[r] += a[r][k] * b[k * stride + 0..15] for k below count. */
-INLINE void accumulate(int rows, vec sums[][2], const float *const *a, i64 offset, const float *b,
-                       i64 stride, i64 count, const float *ahead) {
+/* Eight cached numbers in fp32. */
+INLINE vec read_cache(int kind, const char *from) {
+  if (kind == F32) return _mm256_loadu_ps((const float *)from);
+  const __m128i halves = _mm_loadu_si128((const __m128i *)from);
+  return kind == F16 ? _mm256_cvtph_ps(halves) : (vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16);
+}
+
+/* Store `size` numbers, `stride` elements apart. Rounds to the nearest even, as torch does. */
+INLINE void write_cache(int kind, char *to, i64 stride, const float *from, i64 size) {
+  for (i64 i = 0; i < size; i++) {
+    const union { float number; uint32_t bits; } x = {from[i]};
+    if (kind == F32) ((float *)to)[i * stride] = x.number;
+    else if (kind == F16) ((uint16_t *)to)[i * stride] = _cvtss_sh(x.number, _MM_FROUND_TO_NEAREST_INT);
+    else ((uint16_t *)to)[i * stride] = isnan(x.number) ? 0x7FC0 : (x.bits + 0x7FFF + (x.bits >> 16 & 1)) >> 16;
+  }
+}
+
+/* sums[r] += a[r][offset + k] * b[k * stride + 0..15] for k below count. */
+INLINE void accumulate(int kind, int rows, vec sums[][2], const float *const *a, i64 offset,
+                       const char *b, i64 stride, i64 count, const char *ahead) {
   for (i64 k = 0; k < count; k++) {
-    vec low = _mm256_loadu_ps(b + k * stride), high = _mm256_loadu_ps(b + k * stride + 8);
-    __builtin_prefetch(ahead + k * stride);
+    const i64 at = k * stride * WIDTH[kind];
+    vec low = read_cache(kind, b + at), high = read_cache(kind, b + at + 8 * WIDTH[kind]);
+    __builtin_prefetch(ahead + at);
     UNROLL for (int r = 0; r < rows; r++) {
       vec value = _mm256_broadcast_ss(a[r] + offset + k);
       sums[r][0] = _mm256_fmadd_ps(value, low, sums[r][0]);
@@ -50,8 +69,8 @@ INLINE void accumulate(int rows, vec sums[][2], const float *const *a, i64 offse
 
 /* `rows` (token, head) pairs that share a key head, from pair number `pair` of one sequence.
  * `q` and `out` start at its first new token, whose position is `base`. */
-INLINE void attend_tile(int rows, const Layer *l, Heads q, float *out, i64 kv_head, i64 pair,
-                        i64 base, const i64 *table, float *scores, i64 room) {
+INLINE void attend_tile(int kind, int rows, const Layer *l, Heads q, float *out, i64 kv_head,
+                        i64 pair, i64 base, const i64 *table, float *scores, i64 room) {
   const i64 group = l->heads / l->kv_heads, D = l->key_size, V = l->value_size;
   const i64 end = base + (pair + rows - 1) / group + 1, last = (end + PAGE - 1) / PAGE;
   const i64 first = l->window ? MAX(0, base + pair / group + 1 - l->window) / PAGE : 0;
@@ -59,15 +78,16 @@ INLINE void attend_tile(int rows, const Layer *l, Heads q, float *out, i64 kv_he
   vec sums[ROWS][2];
 #define TOKEN(r) ((pair + r) / group)
 #define HEAD(r) (kv_head * group + (pair + r) % group)
-#define BLOCK(pool, page, size) (pool + (table[MIN(page, last - 1)] * l->kv_heads + kv_head) * PAGE * size)
+#define BLOCK(pool, page, size, offset) \
+  (pool + ((table[MIN(page, last - 1)] * l->kv_heads + kv_head) * PAGE * size + offset) * WIDTH[kind])
 #define CLEAR UNROLL for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = _mm256_setzero_ps()
   for (int r = 0; r < rows; r++)
     queries[r] = q.data + HEAD(r) * q.head + TOKEN(r) * q.token, weights[r] = scores + r * room;
   for (i64 page = first; page < last; page++)
     for (i64 d = 0; d < D; d += 16) { /* short runs, since some models' scores are huge */
       CLEAR;
-      accumulate(rows, sums, queries, d, BLOCK(l->keys, page, D) + d * PAGE, PAGE, MIN(16, D - d),
-                 BLOCK(l->keys, page + 1, D) + d * PAGE);
+      accumulate(kind, rows, sums, queries, d, BLOCK(l->keys, page, D, d * PAGE), PAGE, MIN(16, D - d),
+                 BLOCK(l->keys, page + 1, D, d * PAGE));
       UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int h = 0; h < 2; h++) {
           float *to = scores + r * room + page * PAGE + 8 * h;
@@ -86,8 +106,8 @@ INLINE void attend_tile(int rows, const Layer *l, Heads q, float *out, i64 kv_he
         to[r] = scores + ROWS * room + r * V + d;
         if (page > first) sums[r][0] = _mm256_loadu_ps(to[r]), sums[r][1] = _mm256_loadu_ps(to[r] + 8);
       }
-      accumulate(rows, sums, weights, page * PAGE, BLOCK(l->values, page, V) + d, V,
-                 MIN(PAGE, end - page * PAGE), BLOCK(l->values, page + 1, V) + d);
+      accumulate(kind, rows, sums, weights, page * PAGE, BLOCK(l->values, page, V, d), V,
+                 MIN(PAGE, end - page * PAGE), BLOCK(l->values, page + 1, V, d));
       UNROLL for (int r = 0; r < rows; r++)
         _mm256_storeu_ps(to[r], sums[r][0]), _mm256_storeu_ps(to[r] + 8, sums[r][1]);
     }
@@ -118,8 +138,10 @@ KERNEL int attend(const Layer *l, const Step *s, Heads q, Heads k, Heads v, floa
     for (i64 h = 0; h < l->kv_heads; h++)
       for (i64 t = 0; t < s->tokens; t++) {
         const i64 block = s->slots[t] / PAGE * l->kv_heads + h, slot = s->slots[t] % PAGE;
-        for (i64 d = 0; d < D; d++) l->keys[(block * D + d) * PAGE + slot] = k.data[h * k.head + t * k.token + d];
-        for (i64 d = 0; d < V; d++) l->values[(block * PAGE + slot) * V + d] = v.data[h * v.head + t * v.token + d];
+        write_cache(l->kind, l->keys + (block * D * PAGE + slot) * WIDTH[l->kind], PAGE,
+                    k.data + h * k.head + t * k.token, D);
+        write_cache(l->kind, l->values + (block * PAGE + slot) * V * WIDTH[l->kind], 1,
+                    v.data + h * v.head + t * v.token, V);
       }
 #pragma omp for collapse(3) schedule(dynamic) nowait
     for (i64 i = 0; i < s->sequences; i++)
@@ -128,10 +150,12 @@ KERNEL int attend(const Layer *l, const Step *s, Heads q, Heads k, Heads v, floa
           const i64 start = s->query_starts[i], count = s->query_starts[i + 1] - start;
           const Heads queries = {q.data + start * q.token, q.head, q.token};
           for (i64 pair = part * ROWS; !failed && pair < count * group; pair += parts * ROWS) {
-#define CASE(n) case n: attend_tile(n, l, queries, out + start * l->heads * V, h, pair, \
-                                    s->lengths[i] - count, s->tables + s->table_starts[i], scores, room); break;
+#define TILE(kind, n) attend_tile(kind, n, l, queries, out + start * l->heads * V, h, pair, \
+                                  s->lengths[i] - count, s->tables + s->table_starts[i], scores, room)
+#define CASE(n) case n: l->kind == F32 ? TILE(F32, n) : l->kind == F16 ? TILE(F16, n) : TILE(BF16, n); break;
             switch (count * group - pair) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) default: CASE(6) }
 #undef CASE
+#undef TILE
           }
         }
     free(scores);

@@ -17,6 +17,9 @@ typedef int64_t i64;
 enum { ROWS = 6 };        /* a tile of 6 x 16 sums fills the registers */
 enum { SMALL = 1 << 17 }; /* multiplications not worth waking a thread for */
 
+enum { F32, BF16, F16, INT8 };           /* how weights, keys and values are stored */
+static const int WIDTH[] = {4, 2, 2, 1}; /* the bytes of each */
+
 INLINE float sum_lanes(vec v) { return ((v[0] + v[1]) + (v[2] + v[3])) + ((v[4] + v[5]) + (v[6] + v[7])); }
 
 /* e^x = 2^n * p(x - n ln 2), to about one ulp; 0 below -87. NaN stays NaN. */

@@ -1,9 +1,7 @@
 /* Matrix products, on weights at their stored width. */
 
-enum { F32, BF16, F16, INT8 }; /* how weights are stored */
-enum { PANEL = 16 };           /* outputs whose weights lie together */
-enum { RUN = 64 };             /* products summed apart, for less rounding; they share an int8 scale */
-static const int WIDTH[] = {4, 2, 2, 1};
+enum { PANEL = 16 }; /* outputs whose weights lie together */
+enum { RUN = 64 };   /* products summed apart, for less rounding; they share an int8 scale */
 
 /* 16 weights as two vectors. bf16 is stored interleaved (0, 8, 1, 9, ...), to widen in one step.
  * int8 goes to the top byte of each lane, so it comes out 2^24 times too large. */
@@ -26,10 +24,11 @@ INLINE void widen(int kind, const char *w, vec *low, vec *high) {
   }
 }
 
-/* A weight matrix as panels of 16 outputs: weights [panels, inputs, 16], scales [panels, runs, 16].
- * The number of panels is a multiple of 4. */
+/* A weight matrix as panels of 16 outputs: weights [panels, inputs, 16], scales [panels, groups, 16].
+ * The number of panels is a multiple of 4. `groups` is the number of runs, or 1 if a single scale
+ * serves all the weights of an output. */
 typedef struct {
-  i64 kind, inputs, outputs;
+  i64 kind, inputs, outputs, groups;
   const char *weights;
   const float *scales, *bias;
 } Matrix;
@@ -47,7 +46,7 @@ static __attribute__((noinline)) void store(const Matrix *m, float *y, i64 colum
  * as `kind`; the lines at `ahead` are fetched meanwhile. */
 INLINE void tile(int kind, int rows, int panels, const Matrix *m, const char *w, i64 panel,
                  const float *x, float *y, const char *ahead, i64 pace) {
-  const i64 K = m->inputs, step = PANEL * WIDTH[kind], runs = (K + RUN - 1) / RUN;
+  const i64 K = m->inputs, step = PANEL * WIDTH[kind], groups = m->groups;
   vec totals[ROWS][4][2];
 #define EACH UNROLL for (int r = 0; r < rows; r++) UNROLL for (int p = 0; p < panels; p++) \
   UNROLL for (int h = 0; h < 2; h++)
@@ -69,9 +68,9 @@ INLINE void tile(int kind, int rows, int panels, const Matrix *m, const char *w,
       }
     }
     if (m->scales) {
-      const float *scale = m->scales + (panel * runs + from / RUN) * PANEL;
+      const float *scale = m->scales + (panel * groups + MIN(from / RUN, groups - 1)) * PANEL;
       EACH totals[r][p][h] = _mm256_fmadd_ps(
-          sums[r][p][h], _mm256_loadu_ps(scale + p * runs * PANEL + 8 * h) * 0x1p-24f, totals[r][p][h]);
+          sums[r][p][h], _mm256_loadu_ps(scale + p * groups * PANEL + 8 * h) * 0x1p-24f, totals[r][p][h]);
     } else {
       EACH totals[r][p][h] += sums[r][p][h];
     }

@@ -13,12 +13,12 @@ from torch.nn.functional import pad
 from .library import Kernel, call
 
 INT8_GROUP = 64  # inputs that share a scale: RUN in linear.h
+KINDS = [torch.float32, torch.bfloat16, torch.float16, torch.int8]  # as kernels.c numbers them
 _PANEL = 16
-_KINDS = [torch.float32, torch.bfloat16, torch.float16, torch.int8]
 
 
 class _Matrix(ctypes.Structure):
-    _fields_ = [(name, c_int64) for name in ("kind", "inputs", "outputs")] + [
+    _fields_ = [(name, c_int64) for name in ("kind", "inputs", "outputs", "groups")] + [
         (name, c_void_p) for name in ("weights", "scales", "bias")
     ]
 
@@ -37,7 +37,7 @@ def _dense(x: Tensor, width: int) -> Tensor:
 def _narrowest(weight: Tensor) -> Tensor:
     """The weight in 16 bits if that loses nothing, as when the checkpoint was stored so."""
     for dtype in (torch.bfloat16, torch.float16):
-        if weight.is_floating_point() and torch.equal((narrow := weight.to(dtype)).float(), weight):
+        if weight.itemsize > 2 and torch.equal((narrow := weight.to(dtype)).float(), weight):
             return narrow
     return weight
 
@@ -71,7 +71,11 @@ _ARENA = _Arena()
 
 
 class Matrix:
-    """x -> x @ weight.T + bias, for an fp32 weight, or an int8 one with its groups' scales."""
+    """x -> x @ weight.T + bias, in fp32.
+
+    The weight [outputs, inputs] holds floats of any width, or int8 codes. Codes come with scales
+    [outputs, groups]: one for each INT8_GROUP inputs, or one for the whole row.
+    """
 
     def __init__(self, weight: Tensor, bias: Tensor | None, scales: Tensor | None = None) -> None:
         self._outputs, self._inputs = weight.shape
@@ -83,9 +87,9 @@ class Matrix:
             None if scales is None else _ARENA.copy(_panels(scales.float())),
             None if bias is None else _panels(bias[:, None].float()),
         )
-        self.nbytes = sum(each.nbytes for each in self.tensors if each is not None)
-        kind = _KINDS.index(panels.dtype)
-        self._struct = _Matrix(kind, self._inputs, self._outputs, *map(address, self.tensors))
+        groups = 0 if scales is None else scales.shape[1]
+        sizes = (KINDS.index(panels.dtype), self._inputs, self._outputs, groups)
+        self._struct = _Matrix(*sizes, *map(address, self.tensors))
         self._address = ctypes.addressof(self._struct)
 
     def __call__(self, x: Tensor) -> Tensor:

@@ -12,7 +12,6 @@ from ..errors import RequestError, SetupError
 from ..output import Output
 from ..request import Request
 from ..runners.choosing import choose_runner
-from ..runners.linear import memory_footprint
 from ..runners.loading import Checkpoint
 from ..runners.machine import cpu_limit, frugal_allocation, give_back_memory
 from ..runners.packed import PackedRunner
@@ -26,7 +25,6 @@ from .loop import Engine
 
 log = logging.getLogger("triton_lm")
 
-_BUDGETS = {"cpu": 256, "cuda": 2048}  # tokens in a step
 # Generation-config settings that `generate` applies and we do not, with their neutral values.
 _NOT_APPLIED = {
     "num_beams": 1,
@@ -63,8 +61,7 @@ def _build(checkpoint: Checkpoint, settings: Settings) -> Engine:
     tokenizer = checkpoint.tokenizer()
     choice = choose_runner(checkpoint, settings.eager)
     runner, loaded = choice.runner, choice.runner.loaded
-    budget = settings.max_batch_tokens or _BUDGETS[loaded.device.type]
-    pages = prepare(choice, settings, budget)
+    pages, budget = prepare(choice, settings)
     context = min(loaded.context, pages * PAGE_SIZE)
     if context < loaded.context:
         log.warning("the KV cache limits the context to %d of %d tokens", context, loaded.context)
@@ -83,7 +80,7 @@ def _build(checkpoint: Checkpoint, settings: Settings) -> Engine:
         loaded.precision.name,
         "+".join(f"cuda:{d}" if isinstance(d, int) else d for d in loaded.places),
         runner.name,
-        format_size(memory_footprint(loaded.model)),
+        format_size(loaded.model.get_memory_footprint()),
         pages * PAGE_SIZE,
         format_size(pages * sum(runner.page_bytes.values())),
         context,

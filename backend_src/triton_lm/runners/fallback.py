@@ -30,7 +30,7 @@ class FallbackRunner:
     def __init__(self, loaded: Loaded, continuation: Continuation) -> None:
         self.loaded, self._model, self._continuation = loaded, loaded.model, continuation
         self._trims = "logits_to_keep" in inspect.signature(self._model.forward).parameters
-        self.fallbacks: list[str] = []
+        self.fallbacks = loaded.fallbacks
         self._rope_limit = short_rope_limit(self._model.config)
 
     @property

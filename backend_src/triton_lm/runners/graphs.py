@@ -62,6 +62,8 @@ def _recorder(device: torch.device) -> Callable[[Forward], Forward]:
         graph = torch.cuda.CUDAGraph()
         with (
             torch.cuda.device(device),
+            # A capture that fails leaves its own stream current, unless this puts ours back.
+            torch.cuda.stream(torch.cuda.current_stream(device)),
             torch.cuda.graph(graph, pool, capture_error_mode="thread_local"),
         ):
             result = forward()

@@ -1,10 +1,10 @@
 """Loads a checkpoint as transformers defines it, and refuses one that it would have to guess at."""
 
 import logging
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -15,6 +15,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from ..checkpoint import ascii_alias, fetch, native_path
 from ..errors import SetupError, first_line
 from ..settings import Device, Settings, is_split
+from .adapter import merge_adapter, tokenizer_files
+from .int8 import adopt_bitsandbytes, quantize_remaining
+from .machine import start_cuda
 from .placement import devices_of, gpus_for, place, weight_bytes
 from .precision import Precision, choose_precision
 
@@ -37,6 +40,12 @@ class Loaded:
     context: int
     device: torch.device  # where inputs go and logits come back
     places: list[Device]  # of the weights
+    fallbacks: list[str] = field(default_factory=list)
+
+    def fall_back(self, message: str) -> None:
+        """Report a fast path that this model has to do without."""
+        log.warning("%s", message)
+        self.fallbacks.append(message)
 
     @property
     def spread(self) -> bool:
@@ -50,6 +59,8 @@ class Checkpoint:
     def __init__(self, settings: Settings, model_dir: str, resources: ExitStack) -> None:
         self._settings, self._model_dir, self._resources = settings, model_dir, resources
         self._folder = self._open(settings.checkpoint, settings.revision)
+        self._adapter = settings.adapter and self._open(settings.adapter, settings.adapter_revision)
+        self._adapter_tokens = 0  # the size of the adapter's tokenizer, if it has added to it
         self._trust: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
         transformers.logging.disable_progress_bar()
         # It would warn of a cast in every layer of every step.
@@ -63,13 +74,52 @@ class Checkpoint:
         # Without its files, transformers makes a tokenizer of special tokens alone.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
             raise SetupError("the checkpoint has no tokenizer files; save the tokenizer beside it")
+        if self._adapter and (files := tokenizer_files(Path(self._folder), Path(self._adapter))):
+            folder = self._resources.enter_context(TemporaryDirectory(prefix="triton-lm-"))
+            for name, file in files.items():
+                Path(folder, name).symlink_to(file)
+            with _explained("adapter's tokenizer"):
+                base, tokenizer = tokenizer, AutoTokenizer.from_pretrained(folder, **self._trust)
+            tokenizer.chat_template = tokenizer.chat_template or base.chat_template
+            self._adapter_tokens = len(tokenizer) if len(tokenizer) > len(base) else 0
         return tokenizer
 
     def load(self) -> Loaded:
-        settings, config = self._settings, self._config
+        settings = self._settings
         gpus = gpus_for(settings)
+        if gpus:
+            start_cuda(gpus[0])
         bf16 = all(torch.cuda.get_device_capability(gpu)[0] >= 8 for gpu in gpus)
-        precision = choose_precision(settings.precision, config, bool(gpus), bf16)
+        precision = choose_precision(settings.precision, self._config, bool(gpus), bf16)
+        rounds_weights = precision.name == "int8-weights"
+        # PEFT cannot merge into our int8 layers, so those are then made after the merge.
+        merges_first = rounds_weights and self._adapter
+        model = self._read(precision.unquantized() if merges_first else precision)
+        places = devices_of(model)
+        if "disk" in places and not settings.offload_folder:
+            raise SetupError(
+                "the weights only just fit; raise --max-memory or add --offload-folder"
+            )
+        if "disk" in places or (gpus and "cpu" in places):
+            log.warning("some weights are offloaded, which makes every step much slower")
+        if self._adapter:
+            model = self._merge_adapter(model)
+        model.requires_grad_(False).eval()
+        first_gpu = next((each for each in places if isinstance(each, int)), None)
+        device = torch.device("cpu") if first_gpu is None else torch.device("cuda", first_gpu)
+        loaded = Loaded(model, precision, self._context(model), device, places)
+        if rounds_weights:
+            quantize_remaining(model)
+        elif precision.name == "int8" and not settings.eager:
+            try:
+                adopt_bitsandbytes(model, precision.dtype)
+            except ValueError as error:
+                loaded.fall_back(f"serving on LLM.int8, where rows affect each other: {error}")
+        return loaded
+
+    def _read(self, precision: Precision) -> Any:
+        """The model, with each weight on its device."""
+        settings, config = self._settings, self._config
         auto: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
         with _explained("model"), torch.device("meta"):
             size = weight_bytes(auto.from_config(config, **self._trust), precision)
@@ -89,25 +139,7 @@ class Checkpoint:
                 **arguments,
             )
         _require_whole(report)
-        places = devices_of(model)
-        if "disk" in places and not settings.offload_folder:
-            raise SetupError(
-                "the weights only just fit; raise --max-memory or add --offload-folder"
-            )
-        if precision.traits.convert and is_split(places):
-            raise SetupError(
-                f"{precision.name} needs one device; change --device-map or --precision"
-            )
-        if "disk" in places or (gpus and "cpu" in places):
-            log.warning("some weights are offloaded, which makes every step much slower")
-        if settings.adapter:
-            model = self._merge_adapter(model)
-        model.requires_grad_(False).eval()
-        if precision.traits.convert:
-            precision.traits.convert(model)
-        first_gpu = next((each for each in places if isinstance(each, int)), None)
-        device = torch.device("cpu") if first_gpu is None else torch.device("cuda", first_gpu)
-        return Loaded(model, precision, self._context(model), device, places)
+        return model
 
     def _open(self, source: str, revision: str) -> str:
         return self._resources.enter_context(ascii_alias(fetch(source, revision, self._model_dir)))
@@ -134,12 +166,14 @@ class Checkpoint:
         return asked or limit or _DEFAULT_CONTEXT
 
     def _merge_adapter(self, model: Any) -> Any:
-        from peft import PeftModel
-
-        folder = self._open(self._settings.adapter, self._settings.adapter_revision)
-        with _explained("adapter"), warnings.catch_warnings():
-            warnings.filterwarnings("error", ".*missing adapter keys")
-            return PeftModel.from_pretrained(model, folder).merge_and_unload(safe_merge=True)
+        with _explained("adapter"):
+            model = merge_adapter(model, self._adapter)
+            if self._adapter_tokens > (rows := model.get_input_embeddings().num_embeddings):
+                raise SetupError(
+                    f"its tokenizer has {self._adapter_tokens} tokens and its weights have rows "
+                    f"for {rows}; save it with save_embedding_layers=True"
+                )
+        return model
 
 
 def _require_whole(report: dict[str, Any]) -> None:

@@ -11,8 +11,11 @@ from pathlib import Path
 import psutil
 import torch
 
+from ..errors import SetupError, first_line
+
 CGROUP = Path("/sys/fs/cgroup")
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # options of glibc's mallopt
+_OLDEST_DRIVERS = {"12": 525, "13": 580}  # by CUDA's major version
 
 
 def _numbers(*files: Path) -> list[int]:
@@ -46,7 +49,29 @@ def host_memory(root: Path = CGROUP) -> int:
     return max(0, free)
 
 
+def start_cuda(gpu: int) -> None:
+    """Make `gpu` this thread's device. Otherwise torch would also take memory on GPU 0."""
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        # transformers loads all weights into one block. Only with this setting can the parts of it
+        # that quantizing and merging free go back to the driver, and so to the KV cache.
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    try:
+        torch.cuda.set_device(gpu)
+    except RuntimeError as error:
+        remedy, cuda = "check nvidia-smi", torch.version.cuda or ""
+        if "driver" in str(error) and (driver := _OLDEST_DRIVERS.get(cuda.split(".")[0])):
+            remedy = (
+                f"this torch is built for CUDA {cuda}, which needs NVIDIA driver {driver} or "
+                "newer: upgrade the driver, install a torch built for an older CUDA"
+            )
+        raise SetupError(
+            f"CUDA does not start on GPU {gpu} ({first_line(error)}); {remedy}, "
+            "or use --device-map cpu"
+        ) from None
+
+
 def free_memory(device: torch.device) -> int:
+    """Asking a GPU makes a CUDA context on it, which holds a few hundred MiB for good."""
     return int(torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else host_memory()
 
 

@@ -42,7 +42,7 @@ class PackedRunner:
         self._windows = _windows(config, loaded.context)
         self.cache = PagedCache(num_pages)
         self.graphs: Graphs | None = None
-        self.fallbacks: list[str] = []
+        self.fallbacks = loaded.fallbacks
         config._attn_implementation = IMPLEMENTATION
         # Nothing is padded, and looking for padding reads the ids on the host.
         self._model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None

@@ -17,13 +17,14 @@ from ..settings import (
     parse_max_memory,
     parse_size,
 )
-from .linear import is_linear
+from .linear import is_plain_linear
 from .machine import free_memory, host_memory
 from .precision import Precision
 
 _WORKING_MEMORY = 1 << 30  # kept from the weights on each GPU, for activations and graphs
 _SAMPLER_COPIES = 8  # of the fp32 logits that sampling may hold at once, sort buffers included
 _CACHE_SHARE = 0.1  # of each GPU, kept from the weights when no cache size is given
+_LAYER_SLACK = 1.25  # layers are placed whole, so they do not fill a GPU to the brim
 
 
 def gpus_for(settings: Settings) -> list[int]:
@@ -48,7 +49,8 @@ def gpus_for(settings: Settings) -> list[int]:
 
 def weight_bytes(skeleton: Any, precision: Precision) -> int:
     head = skeleton.get_output_embeddings()
-    linear = {id(m.weight) for m in skeleton.modules() if is_linear(m) and m is not head}
+    layers: list[Any] = [m for m in skeleton.modules() if is_plain_linear(m) and m is not head]
+    linear = {id(layer.weight) for layer in layers}
     plain = precision.dtype.itemsize
     narrow = precision.traits.linear_bytes or plain
     return int(
@@ -90,17 +92,20 @@ def place(settings: Settings, precision: Precision, size: int, vocab_size: int) 
         if "disk" in device_map.values() and not settings.offload_folder:
             raise SetupError("the device map puts weights on disk; add --offload-folder")
         return {"device_map": device_map}
-    free: dict[Device, int] = {i: free_memory(torch.device("cuda", i)) for i in gpus_for(settings)}
-    splits = isinstance(device_map, str) and not precision.traits.convert
-    # Quantized weights cannot be offloaded, from a GPU or to disk.
-    offloads = splits and not precision.traits.linear_bytes
-    if offloads or not free:
-        free["cpu"] = host_memory()
-    first = next(iter(free))
-    alone = weight_budgets(settings, {first: free[first]}, vocab_size)[first]
+    gpus, splits = gpus_for(settings), isinstance(device_map, str)
+    offloads = splits and precision.traits.offloads
+    first: Device = gpus[0] if gpus else "cpu"
+    free = {first: _free_memory(first)}
+    alone = weight_budgets(settings, free, vocab_size)[first]
     # To accelerate, auto means balanced. But GPUs take turns, and a split model has no graphs.
-    if size <= alone and (device_map == "auto" or not splits or len(free.keys() - {"cpu"}) <= 1):
+    if size <= alone and (device_map in ("auto", "sequential") or not splits or len(gpus) <= 1):
         return {"device_map": {"": first}}
+    for gpu in gpus[1:]:  # asked only now, so that a GPU which is left out gets no context
+        room = sum(weight_budgets(settings, free, vocab_size).values())
+        if device_map != "sequential" or room < size * _LAYER_SLACK:
+            free[gpu] = _free_memory(gpu)
+    if offloads:
+        free["cpu"] = host_memory()
     budgets = weight_budgets(settings, free, vocab_size)
     room = sum(budgets.values()) if splits else alone
     if size > room and not (offloads and settings.offload_folder):
@@ -111,6 +116,10 @@ def place(settings: Settings, precision: Precision, size: int, vocab_size: int) 
             f"larger --max-memory, a smaller --kv-cache-memory, or {disk}"
         )
     return {"device_map": device_map, "max_memory": budgets}
+
+
+def _free_memory(device: Device) -> int:
+    return free_memory(torch.device(device if device == "cpu" else f"cuda:{device}"))
 
 
 def devices_of(model: nn.Module) -> list[Device]:

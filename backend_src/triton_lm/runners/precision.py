@@ -8,18 +8,16 @@ import torch
 from transformers import BitsAndBytesConfig
 
 from ..errors import SetupError
-from .linear import quantize
+from .int8 import Int8WeightsConfig
 
 
 class Traits(NamedTuple):
     bounds: tuple[float, float]  # for `verify`: mean log-probability error, disagreeing tokens
-    dtype: torch.dtype | None = None  # of the arithmetic; None is that of `auto`
-    bitsandbytes: dict[str, Any] | None = None  # its config
-    linear_bytes: float = 0  # for each linear weight, if it is quantized while loading
-    convert: Callable[[Any], None] | None = None  # runs on the loaded model, on one device
+    dtype: torch.dtype | None = None  # of the weights and the cache; None is that of `auto`
+    quantization: Callable[[torch.dtype], Any] | None = None  # makes from_pretrained's config
+    linear_bytes: float = 0  # for each linear weight, if it is quantized
+    offloads: bool = True  # whether weights may wait in the CPU's memory or on disk
     fp16_inside: bool = False  # whatever dtype it is given
-    reads_on_host: bool = False  # in every step, which rules out graphs
-    noise: float = 0  # if above its dtype's
 
 
 TRAITS = {
@@ -28,43 +26,47 @@ TRAITS = {
     "bf16": Traits((0.15, 0.2), torch.bfloat16),
     "int8": Traits(
         (0.25, 0.25),
-        bitsandbytes={"load_in_8bit": True},
+        quantization=lambda dtype: BitsAndBytesConfig(load_in_8bit=True),
         linear_bytes=1,
+        offloads=False,
         fp16_inside=True,
-        reads_on_host=True,
-        noise=0.1,
     ),
     "nf4": Traits(
         (0.75, 0.45),
-        bitsandbytes={"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
+        quantization=lambda dtype: BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+        ),
         linear_bytes=0.5625,
+        offloads=False,
     ),
-    "int8-weights": Traits((0.1, 0.15), convert=quantize),
+    "int8-weights": Traits(
+        (0.1, 0.15), quantization=lambda dtype: Int8WeightsConfig(), linear_bytes=1.0625
+    ),
 }
-_OTHER = Traits(TRAITS["nf4"].bounds, linear_bytes=0.5)  # a stored format, such as GPTQ
-_NOISE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.1}
+# A stored format, such as GPTQ.
+_OTHER = Traits(TRAITS["nf4"].bounds, linear_bytes=0.5, offloads=False)
 
 
 @dataclass(frozen=True)
 class Precision:
     name: str
-    dtype: torch.dtype  # of activations, and of weights that are not quantized
+    dtype: torch.dtype  # of the cache, and of weights that are not quantized
     prequantized: bool = False
 
     @property
     def traits(self) -> Traits:
         return TRAITS.get(self.name, _OTHER)
 
-    @property
-    def noise(self) -> float:
-        """How far two right computations of the same logits may differ, over their spread."""
-        return max(self.traits.noise, _NOISE[self.dtype])
+    def unquantized(self) -> "Precision":
+        name = next(name for name, traits in TRAITS.items() if traits.dtype == self.dtype)
+        return Precision(name, self.dtype)
 
     def load_arguments(self) -> dict[str, Any]:
-        if self.prequantized or not (options := self.traits.bitsandbytes):
-            return {"dtype": self.dtype}
-        quantization = BitsAndBytesConfig(**options, bnb_4bit_compute_dtype=self.dtype)
-        return {"dtype": self.dtype, "quantization_config": quantization}
+        """For from_pretrained, which by default downloads kernels from the hub and runs them."""
+        arguments: dict[str, Any] = {"dtype": self.dtype, "use_kernels": False}
+        if self.traits.quantization and not self.prequantized:
+            arguments["quantization_config"] = self.traits.quantization(self.dtype)
+        return arguments
 
 
 def choose_precision(asked: str, config: Any, cuda: bool, cuda_bf16: bool) -> Precision:

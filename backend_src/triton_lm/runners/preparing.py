@@ -1,7 +1,9 @@
-"""Readies a chosen runner for traffic: sizes its cache and records its graphs."""
+"""Readies a chosen runner for traffic: sizes its steps and its cache, and records its graphs."""
 
 import logging
 from collections.abc import Mapping
+from contextlib import nullcontext, suppress
+from typing import NamedTuple
 
 import torch
 
@@ -11,41 +13,83 @@ from ..errors import SetupError, first_line
 from ..scheduling.sequence import PAGE_SIZE, Batch, Chunk, Sequence, pages_for
 from ..settings import Settings, format_size, parse_size
 from ..transfer import Upload
-from .choosing import Choice
+from .choosing import Choice, drop_kernels
+from .experts import recordable_experts
 from .graphs import CPU_BUCKETS, CUDA_BUCKETS, Graphs
 from .machine import free_memory, give_back_memory
 from .packed import PackedRunner
 from .placement import most_logit_rows, sampler_bytes
 from .probe import relative_error
+from .runner import Runner
 
 log = logging.getLogger("triton_lm")
 
+_BUDGETS = {"cpu": 256, "cuda": 2048}  # tokens in a step
+_SMALLEST_BUDGET = 64
 _CPU_CACHE = 4 << 30  # the OS backs it lazily, so several models may each count on the same memory
 
 
-def prepare(choice: Choice, settings: Settings, budget: int) -> int:
-    """Returns the number of pages in the cache."""
-    runner = choice.runner
+class Capacity(NamedTuple):
+    pages: int  # in the cache
+    budget: int  # the most tokens in a step
+
+
+def prepare(choice: Choice, settings: Settings) -> Capacity:
+    runner, loaded = choice.runner, choice.runner.loaded
+    on_gpu = loaded.device.type == "cuda"
+    budget = settings.max_batch_tokens or _BUDGETS[loaded.device.type]
     give_back_memory()
+    if on_gpu and isinstance(runner, PackedRunner):
+        compile_kernels(runner)
+        # torch keeps what the step needed at its peak, so that no longer counts as free.
+        budget = fit_budget(runner, settings, budget)
     free = {device: free_memory(device) for device in runner.page_bytes}
-    if runner.loaded.device.type == "cuda":
-        rows = min(budget, most_logit_rows(settings))
-        if isinstance(runner, PackedRunner):
-            # torch keeps what the step needed at its peak, so that no longer counts as free.
-            runner.forward(
-                largest_batch(budget, rows, runner.loaded.context), Upload(runner.loaded.device)
-            )
-            free = {device: free_memory(device) for device in free}
-        if runner.loaded.device in free:
-            free[runner.loaded.device] -= sampler_bytes(settings, choice.vocab_size)
-    pages = count_pages(settings, runner.page_bytes, free, runner.loaded.context)
+    if on_gpu and loaded.device in free:
+        free[loaded.device] -= sampler_bytes(settings, choice.vocab_size)
+    pages = count_pages(settings, runner.page_bytes, free, loaded.context)
     if isinstance(runner, PackedRunner):
         runner.cache.resize(pages)
         if reason := _why_no_graphs(runner, settings):
             log.info("decode graphs are off: %s", reason)
         else:
-            record_graphs(runner, choice.vocab_size, budget)
-    return pages
+            record_graphs(runner, choice, budget)
+    return Capacity(pages, budget)
+
+
+def compile_kernels(runner: PackedRunner) -> None:
+    """Run each variant of the CUDA attention kernel now. Compiling one would stall traffic."""
+    if set(runner.cache.attends) == {reference}:
+        return
+    from ..attention.cuda import VARIANT_STEPS
+
+    loaded = runner.loaded
+    try:
+        for sequences, tokens in VARIANT_STEPS:
+            count = min(tokens, loaded.context)
+            sequence = Sequence([0] * count, count, pages=[0] * pages_for(count))
+            runner.forward(Batch((Chunk(sequence, 0, count),) * sequences), Upload(loaded.device))
+    except Exception as error:
+        drop_kernels(runner, error)
+
+
+def fit_budget(runner: Runner, settings: Settings, budget: int) -> int:
+    """Try the largest step. If it runs out of memory, halve a budget that the user did not set."""
+    loaded, wanted = runner.loaded, budget
+    while True:
+        rows = min(budget, most_logit_rows(settings))
+        with suppress(torch.OutOfMemoryError):
+            runner.forward(largest_batch(budget, rows, loaded.context), Upload(loaded.device))
+            break
+        if settings.max_batch_tokens or budget <= _SMALLEST_BUDGET:
+            raise SetupError(
+                f"a step of {budget} tokens does not fit in the GPU's memory beside the weights; "
+                "lower --max-batch-tokens, --max-sequences or --max-memory"
+            )
+        budget //= 2
+        give_back_memory()
+    if budget < wanted:
+        loaded.fall_back(f"steps take {budget} tokens at most, as {wanted} ran out of memory")
+    return budget
 
 
 def count_pages(
@@ -95,8 +139,6 @@ def largest_batch(budget: int, rows: int, context: int) -> Batch[Sequence]:
 def _why_no_graphs(runner: PackedRunner, settings: Settings) -> str:
     if settings.eager:
         return "eager is set"
-    if runner.loaded.precision.traits.reads_on_host:
-        return f"{runner.loaded.precision.name} reads a flag on the host in every layer"
     if runner.loaded.spread:
         return "the weights are offloaded or on several devices"
     if reference in runner.cache.attends:
@@ -104,27 +146,32 @@ def _why_no_graphs(runner: PackedRunner, settings: Settings) -> str:
     return ""
 
 
-def record_graphs(runner: PackedRunner, vocab_size: int, budget: int) -> None:
+def record_graphs(runner: PackedRunner, choice: Choice, budget: int) -> None:
     """Give the runner graphs, if each one repeats what the eager step computes."""
     loaded, cache = runner.loaded, runner.cache
-    sizes = CUDA_BUCKETS if loaded.device.type == "cuda" else CPU_BUCKETS
-    buckets = [size for size in sizes if size <= budget]
+    on_gpu = loaded.device.type == "cuda"
+    wanted = [size for size in (CUDA_BUCKETS if on_gpu else CPU_BUCKETS) if size <= budget]
     try:
-        graphs = Graphs(
-            runner.run, loaded.device, buckets, cache.num_pages, pages_for(loaded.context)
-        )
-        generator = torch.Generator().manual_seed(0)
-        for bucket in buckets:
-            count = min(bucket, loaded.context, cache.num_pages * PAGE_SIZE)
-            tokens = torch.randint(min(vocab_size, 2000), (count,), generator=generator).tolist()
-            sequence = Sequence(tokens, 0, pages=list(range(pages_for(count))))
-            batch = Batch((Chunk(sequence, 0, count),))
-            padded, plain = lay_out(batch, bucket, cache.num_pages), lay_out(batch)
-            got = graphs.replay(bucket, torch.from_numpy(padded.flat).to(loaded.device))[:count]
-            expected = runner.run(Step(plain, torch.from_numpy(plain.flat).to(loaded.device)))
-            if (error := relative_error(got, expected)) > loaded.precision.noise:
-                raise RuntimeError(f"the graph for {bucket} rows is off by {error:.2g}")
+        with recordable_experts(loaded.model, wanted) if on_gpu else nullcontext(wanted) as buckets:
+            graphs = Graphs(
+                runner.run, loaded.device, buckets, cache.num_pages, pages_for(loaded.context)
+            )
+            for bucket in buckets:
+                _check_graph(runner, graphs, bucket, choice)
     except Exception as error:
-        log.warning("decode graphs are off: %s", first_line(error))
+        loaded.fall_back(f"decode graphs are off: {first_line(error)}")
     else:
         runner.graphs = graphs
+
+
+def _check_graph(runner: PackedRunner, graphs: Graphs, bucket: int, choice: Choice) -> None:
+    loaded, cache = runner.loaded, runner.cache
+    count = min(bucket, loaded.context, cache.num_pages * PAGE_SIZE)
+    generator = torch.Generator().manual_seed(bucket)
+    tokens = torch.randint(min(choice.vocab_size, 2000), (count,), generator=generator).tolist()
+    batch = Batch((Chunk(Sequence(tokens, 0, pages=list(range(pages_for(count)))), 0, count),))
+    padded, plain = lay_out(batch, bucket, cache.num_pages), lay_out(batch)
+    got = graphs.replay(bucket, torch.from_numpy(padded.flat).to(loaded.device))[:count]
+    expected = runner.run(Step(plain, torch.from_numpy(plain.flat).to(loaded.device)))
+    if (error := relative_error(got, expected)) > choice.tolerance:
+        raise RuntimeError(f"the graph for {bucket} rows is off by {error:.2g}")

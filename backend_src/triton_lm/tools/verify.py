@@ -81,7 +81,7 @@ def measure(model_dir: Path) -> Report:
     theirs: list[float] = []
     agreed: list[bool] = []
     text: list[int] = []  # which of them score the prompts
-    with _reference(settings, model_dir) as model:
+    with _reference(settings, model_dir, vocab_size) as model:
         for prompt, output in zip(prompts, outputs, strict=True):
             tokens, new = output.prompt[1:] + output.tokens, [token.id for token in output.tokens]
             if model.config.is_encoder_decoder:
@@ -141,7 +141,7 @@ def _run_engine(
 
 
 @contextmanager
-def _reference(settings: Settings, model_dir: Path) -> Iterator[Any]:
+def _reference(settings: Settings, model_dir: Path, vocab_size: int) -> Iterator[Any]:
     """On the CPU, and through none of our loading code."""
     folder = fetch(settings.checkpoint, settings.revision, str(model_dir))
     trust = settings.trust_remote_code
@@ -154,11 +154,14 @@ def _reference(settings: Settings, model_dir: Path) -> Iterator[Any]:
             device_map="cpu",
             attn_implementation="eager",
             trust_remote_code=trust,
+            use_kernels=False,
         )
         if settings.adapter:
             from peft import PeftModel
 
             adapter = fetch(settings.adapter, settings.adapter_revision, str(model_dir))
+            if vocab_size != model.config.get_text_config(decoder=True).vocab_size:
+                model.resize_token_embeddings(vocab_size)  # the adapter brings the new rows
             model = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
     except Exception as error:
         raise SetupError(

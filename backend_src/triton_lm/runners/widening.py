@@ -1,0 +1,52 @@
+"""Makes a half-precision model compute in fp32, while its large weights stay in 16 bits.
+
+Most CPUs have no 16-bit arithmetic, so torch emulates it slowly. What half precision saves on a
+CPU is memory, and the time taken to read it.
+"""
+
+from contextlib import ExitStack
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from .linear import WideLinear, is_plain_linear
+
+
+def widen(model: nn.Module, half: torch.dtype, undo: ExitStack) -> None:
+    """Closing `undo` gives back the model as it was."""
+    # By name, so that `undo` alone keeps the old layers alive.
+    for name in [name for name, _ in model.named_modules()]:
+        module: Any = model.get_submodule(name)
+        own = [*chain(module.parameters(recurse=False), module.buffers(recurse=False))]
+        if not (narrow := [tensor for tensor in own if tensor.dtype == half]):
+            continue
+        if is_plain_linear(module):
+            model.set_submodule(name, WideLinear(module))
+            undo.callback(model.set_submodule, name, module)
+        elif isinstance(module, nn.Embedding):
+            undo.enter_context(module.register_forward_hook(_widen_outputs))
+        elif isinstance(module, nn.Linear) or any(tensor.ndim > 2 for tensor in narrow):
+            # Large weights in a form that we do not multiply, such as stacked experts.
+            hook = partial(_narrow_inputs, half)
+            undo.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+            undo.enter_context(module.register_forward_hook(_widen_outputs))
+        else:  # norms, routers and tables of positions
+            for tensor in narrow:
+                undo.callback(setattr, tensor, "data", tensor.data)
+                tensor.data = tensor.data.float()
+
+
+def _cast(tree: Any, dtype: torch.dtype) -> Any:
+    return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, tree)
+
+
+def _narrow_inputs(half: torch.dtype, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return _cast((args, kwargs), half)
+
+
+def _widen_outputs(module: nn.Module, args: Any, outputs: Any) -> Any:
+    return _cast(outputs, torch.float32)

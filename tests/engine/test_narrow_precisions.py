@@ -1,0 +1,202 @@
+"""fp16, bf16 and int8: on the tuned CPU path, and in the 16-bit arithmetic that a GPU uses."""
+
+import logging
+import random
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from tests.engine.test_architectures import FALLBACK, PACKED
+from tests.support.reference import SMOL, Reference
+from tests.support.tiny import save_tiny, tiny_model
+from triton_lm.attention import cpu, reference
+from triton_lm.cpu import library
+from triton_lm.engine.startup import complete
+from triton_lm.errors import SetupError
+from triton_lm.request import Request
+from triton_lm.runners import choosing, int8, probe
+from triton_lm.runners.fused import GatedMlp, RmsNorm
+from triton_lm.runners.linear import CpuLinear, Int8Linear
+from triton_lm.runners.precision import TRAITS
+from triton_lm.runners.rewrites import rewrite
+
+pytestmark = pytest.mark.skipif(library.load() is None, reason="needs gcc and AVX2")
+NARROW = ["fp16", "bf16", "int8", "int8-weights"]
+PROMPT = random.Random(0).choices(range(6, 500), k=40)
+
+
+def scores(engine, *prompts):
+    """The log-probabilities of the first prompt's tokens and of six more, and all those tokens."""
+    requests = [
+        Request(input_ids=tuple(p), max_tokens=6, ignore_eos=True, return_prompt_log_probs=True)
+        for p in prompts
+    ]
+    (output,), *_ = complete(engine, requests)
+    tokens = output.prompt[1:] + output.tokens
+    return torch.tensor([token.log_prob for token in tokens]), [token.id for token in tokens]
+
+
+def errors(engine, expected):
+    got, tokens = scores(engine, PROMPT)
+    return (got - torch.tensor(expected.chosen(PROMPT[:1], tokens))).abs()
+
+
+def count(model, kind):
+    return sum(type(module) is kind for module in model.modules())
+
+
+@pytest.mark.parametrize("precision", NARROW)
+@pytest.mark.parametrize("name", ["llama", "codegen", "gpt2"])
+def test_the_whole_tuned_path_is_used_and_rows_are_independent(
+    name, precision, tmp_path, start_engine
+):
+    checkpoint = save_tiny(tmp_path, name)
+    engine = start_engine(checkpoint, precision=precision, device_map="cpu", prefix_cache=False)
+    runner = engine.runner
+    assert (runner.name, runner.fallbacks) == ("packed", [])
+    assert runner.graphs
+    assert set(runner.cache.attends) == {cpu.attend}
+    stored = TRAITS[precision].dtype or torch.int8
+    products = [m.panels.dtype for m in runner.loaded.model.modules() if type(m) is CpuLinear]
+    assert products[:-1] == [stored] * 8
+    assert errors(engine, Reference(checkpoint)).mean() < TRAITS[precision].bounds[0]
+    alone, crowded = scores(engine, PROMPT), scores(engine, PROMPT, PROMPT[::-1], [9] * 70)
+    assert alone[1] == crowded[1]
+    assert (alone[0] - crowded[0]).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("name", ["gemma2", "opt", "falcon", "mixtral", "gpt_oss", "deepseek_v3"])
+def test_half_precision_widens_scaled_tables_odd_layers_and_experts(name, tmp_path, start_engine):
+    checkpoint = save_tiny(tmp_path, name, **PACKED[name])
+    engine = start_engine(checkpoint, precision="fp16", device_map="cpu")
+    assert [each for each in engine.runner.fallbacks if "decode graphs" not in each] == []
+    assert errors(engine, Reference(checkpoint)).mean() < 0.02
+    whole = Reference(checkpoint).model.get_memory_footprint()
+    assert engine.runner.loaded.model.get_memory_footprint() < 0.6 * whole
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_a_half_precision_cache_holds_twice_the_tokens(tiny, start_engine, precision):
+    wide, half = (start_engine(tiny, precision=p, device_map="cpu") for p in ("fp32", precision))
+    assert half.runner.cache.num_pages == 2 * wide.runner.cache.num_pages
+    assert {layer.keys.dtype for layer in half.runner.cache.layers} == {TRAITS[precision].dtype}
+
+
+@pytest.mark.parametrize("name", ["bloom", "gpt_neo"])
+def test_a_fallback_model_keeps_16_bits_and_is_reported(name, tmp_path, start_engine, caplog):
+    checkpoint = save_tiny(tmp_path, name, **FALLBACK[name])
+    engine = start_engine(checkpoint, precision="fp16", device_map="cpu")
+    (reason,) = engine.runner.fallbacks
+    assert reason.startswith(f"using the fallback runner, one request at a time, for {name}: ")
+    assert ("triton_lm", logging.WARNING, reason) in caplog.record_tuples
+    assert {each.dtype for each in engine.runner.loaded.model.parameters()} == {torch.float16}
+    assert errors(engine, Reference(checkpoint)).mean() < TRAITS["fp16"].bounds[0]
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_int8_multiplies_bitsandbytes_own_codes_and_scales(name, tmp_path, start_engine):
+    checkpoint = save_tiny(tmp_path, name)
+    config = BitsAndBytesConfig(load_in_8bit=True)
+    stock = AutoModelForCausalLM.from_pretrained(
+        checkpoint, quantization_config=config, device_map="cpu"
+    )
+    expected = Reference(checkpoint)
+    for path, codes in stock.named_parameters():
+        if codes.dtype == torch.int8:
+            weight = codes.data * codes.SCB[:, None] / 127
+            expected.model.get_parameter(path).data = weight.T if name == "gpt2" else weight
+    engine = start_engine(checkpoint, precision="int8", device_map="cpu")
+    assert errors(engine, expected).max() < 1e-4
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_int8_weights_are_quantized_as_they_are_read(name, tmp_path):
+    checkpoint = save_tiny(tmp_path, name)
+    model, report = AutoModelForCausalLM.from_pretrained(
+        checkpoint, quantization_config=int8.Int8WeightsConfig(), output_loading_info=True
+    )
+    assert not any(report.values())
+    floats = Reference(checkpoint).model
+    layers = {path: m for path, m in model.named_modules() if type(m) is Int8Linear}
+    assert len(layers) == {"llama": 14, "gpt2": 8}[name]
+    for path, layer in layers.items():
+        original = floats.get_submodule(path)
+        x = torch.randn(3, layer.inputs, generator=torch.Generator().manual_seed(0))
+        assert (layer(x) - original(x)).norm() < 0.01 * original(x).norm()
+
+
+def test_int8_weights_load_on_a_split_map(tiny, tmp_path, start_engine):
+    parts = ("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head")
+    places = ", ".join(f'"{part}": "cpu"' for part in parts)
+    engine = start_engine(
+        tiny,
+        precision="int8-weights",
+        device_map=f'{{{places}, "model.layers.1": "disk"}}',
+        offload_folder=str(tmp_path),
+    )
+    assert count(engine.runner.loaded.model, Int8Linear) == 7 + 1
+    assert errors(engine, Reference(tiny)).mean() < TRAITS["int8-weights"].bounds[0]
+
+
+def test_int8_weights_need_room_only_for_the_quantized_model(tiny, start_engine):
+    with pytest.raises(SetupError, match="too little"):
+        start_engine(tiny, max_memory="cpu=400KiB")
+    engine = start_engine(tiny, precision="int8-weights", max_memory="cpu=400KiB")
+    assert engine.runner.loaded.places == ["cpu"]
+
+
+def test_the_check_allows_the_rounding_that_the_stock_cache_shows(start_engine, monkeypatch):
+    """LLM.int8 moves SmolLM2's logits by about 0.1 on a GPU, and by half of that here."""
+    monkeypatch.setattr(probe, "_LLM_INT8_NOISE", 0.04)
+    runner = start_engine(SMOL, precision="int8", eager=True).runner
+    assert (runner.name, runner.fallbacks) == ("packed", [])
+
+
+def test_rounding_excuses_neither_a_wrong_kernel_nor_a_model_that_is_not_causal(
+    tiny, tmp_path, start_engine, monkeypatch
+):
+    with pytest.raises(SetupError, match="not causal"):
+        start_engine(save_tiny(tmp_path, "bert"), precision="fp16", eager=True)
+    monkeypatch.setattr(choosing, "_kernel_for", lambda layer: lambda *a: reference.attend(*a) / 2)
+    runner = start_engine(tiny, precision="bf16").runner
+    (reason,) = runner.fallbacks
+    assert "as the kernel failed: the logits differ from the stock model's" in reason
+    assert set(runner.cache.attends) == {reference.attend}
+
+
+def test_a_wrong_rewrite_is_dropped_and_reported(tiny, start_engine, monkeypatch):
+    monkeypatch.setattr(GatedMlp, "forward", lambda self, x: x)
+    engine = start_engine(tiny)
+    assert [each.split(":")[0] for each in engine.runner.fallbacks] == [
+        "serving without fused modules"
+    ]
+    assert errors(engine, Reference(tiny)).max() < 1e-4
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@torch.no_grad()
+def test_16_bit_arithmetic_fuses_gemmas_norms_and_mlps_that_can_overflow(dtype, monkeypatch):
+    monkeypatch.setattr(library, "load", lambda: None)
+    model, ids = tiny_model("gemma2").to(dtype), torch.tensor([PROMPT])
+    for layer in model.model.layers:
+        layer.mlp.up_proj.weight.mul_(50)
+        loud = layer.mlp(torch.full((64,), 60, dtype=dtype))
+        assert loud.isfinite().all() == (dtype == torch.bfloat16)
+    expected = model(ids).logits[0]
+    rewrite(model, torch.empty(0, dtype=dtype), 128)
+    assert (count(model, GatedMlp), count(model, RmsNorm)) == (2, 9)
+    assert probe.relative_error(model(ids).logits[0], expected) < 8 * torch.finfo(dtype).eps
+
+
+def test_no_load_fetches_kernels_from_the_hub(tiny, start_engine, monkeypatch):
+    stock, seen = AutoModelForCausalLM.from_pretrained, []
+
+    def watched(*args, **kwargs):
+        seen.append(kwargs.get("use_kernels"))
+        return stock(*args, **kwargs)
+
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", watched)
+    for precision in TRAITS:
+        start_engine(tiny, precision=precision, eager=True)
+    assert seen == [False] * len(TRAITS)
