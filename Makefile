@@ -42,7 +42,6 @@ soak: install
 	$(BIN)/python -m tests.soak $(ARGS)
 
 # Installs nothing, so that it runs offline: in .venv if there is one, else in the active Python.
-CHECK := PYTHONPATH=backend_src HF_HUB_OFFLINE=1 $(firstword $(wildcard $(BIN)/python) python3)
 gpu-check:
-	$(CHECK) -m pytest -q tests/unit/test_cuda_kernel.py tests/engine/test_loop.py -k "not compiles"
-	$(CHECK) -m benchmarks.gpu $(ARGS)
+	PYTHONPATH="backend_src$${PYTHONPATH:+:$$PYTHONPATH}" HF_HUB_OFFLINE=1 \
+		$(firstword $(wildcard $(BIN)/python) python3) -m benchmarks.gpu $(ARGS)

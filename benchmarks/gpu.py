@@ -1,211 +1,147 @@
-"""The bare engine on random weights, beside transformers and vLLM. No network and no Triton."""
+"""Tests and measures the engine on this machine's GPU, and prints one report.
+
+It needs no network and no Triton server. A test or a case that fails, crashes or hangs costs its
+own row, and the rest still run.
+"""
 
 import argparse
 import importlib.util
+import multiprocessing
+import subprocess
+import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from collections.abc import Callable
+from multiprocessing.connection import Connection
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import torch
-from tokenizers import Tokenizer, models
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    ContinuousBatchingConfig,
-    GenerationConfig,
-    PreTrainedTokenizerFast,
-)
+import psutil
 
-from triton_lm.engine.startup import complete, open_engine
 from triton_lm.errors import first_line
-from triton_lm.request import Request
-from triton_lm.runners.machine import give_back_memory
-from triton_lm.runners.precision import Precision
-from triton_lm.settings import Settings
 
-from .common import bandwidth, timed
+from . import gpu_cases as cases
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-Generate = Callable[[list[list[int]], int], object]
-
-
-def _llama(width: int, inner: int, layers: int, vocab: int = 128256) -> dict[str, Any]:
-    heads = {
-        "num_attention_heads": min(32, width // 16),
-        "num_key_value_heads": min(8, width // 32),
-    }
-    sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers}
-    return {"model_type": "llama", "vocab_size": vocab, **sizes, **heads}
+OURS = "triton-lm"
+TESTS = [
+    "tests/unit/test_cuda_kernel.py",
+    "tests/engine/test_loop.py",
+    *(
+        f"tests/engine/test_architectures.py::test_tokens_and_log_probs_equal_transformers[{name}]"
+        for name in ("codegen", "gpt2", "mixtral", "bloom")
+    ),
+]
+# With their widths. Speeds are tokens a second.
+COLUMNS = {"shape": 12, "precision": 12, "system": 21, "one": 7, "bandwidth": 9, "crowd": 7}
+COLUMNS |= {"sampled": 7, "long": 7, "GiB": 5, "paths": 21, "problem": 0}
 
 
-def _codegen(width: int, heads: int, layers: int, vocab: int = 51200) -> dict[str, Any]:
-    sizes = {
-        "n_embd": width,
-        "n_head": heads,
-        "n_layer": layers,
-        "rotary_dim": min(64, width // heads),
-    }
-    return {
-        "model_type": "codegen",
-        "vocab_size": vocab,
-        "bos_token_id": 1,
-        "eos_token_id": 2,
-        **sizes,
-    }
+class Worker:
+    """Calls functions in another process, since a CUDA error spoils its whole process."""
+
+    def __init__(self) -> None:
+        self._process: Any = None
+
+    def call(self, seconds: float, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Raises RuntimeError on any failure. The next call then gets a new process."""
+        if self._process is None:
+            context = multiprocessing.get_context("spawn")
+            self._pipe, theirs = context.Pipe()
+            self._process = context.Process(target=_serve, args=(theirs,))
+            self._process.start()
+            theirs.close()
+        try:
+            self._pipe.send((function, arguments))
+            answered = self._pipe.poll(seconds)
+            problem, result = self._pipe.recv() if answered else (f"over {seconds:.0f} s", None)
+        except (EOFError, OSError):
+            problem = "its process crashed"
+        if problem:
+            self.stop()
+            raise RuntimeError(problem)
+        return result
+
+    def stop(self) -> None:
+        if self._process is not None:
+            if self._process.is_alive():
+                for child in psutil.Process(self._process.pid).children(recursive=True):
+                    child.kill()  # vLLM's engine
+            self._process.kill()
+            self._process.join()
+            self._process = None
 
 
-SHAPES = {
-    "llama-8b": _llama(4096, 14336, 32),
-    "llama-1b": _llama(2048, 8192, 16),
-    "codegen-2b": _codegen(2560, 32, 32),
-}
-TINY = {"llama-tiny": _llama(64, 128, 2, 512), "codegen-tiny": _codegen(64, 4, 2, 512)}
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.float16}
+def _serve(pipe: Connection) -> None:
+    while True:
+        function, arguments = pipe.recv()
+        try:
+            pipe.send(("", function(*arguments)))
+        except Exception as error:  # a peer may lack a shape, and a card the memory
+            pipe.send((f"{type(error).__name__}: {first_line(error)}", None))
 
 
-def save_random(shape: dict[str, Any], folder: str) -> int:
-    """Returns the number of weights that a decode step reads."""
-    with torch.device(DEVICE):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**shape), dtype=torch.float16)
-    model.save_pretrained(folder)
-    words = {word: i for i, word in enumerate(["?", "a", *map(str, range(2, shape["vocab_size"]))])}
-    PreTrainedTokenizerFast(
-        tokenizer_object=Tokenizer(models.WordLevel(words, "?"))
-    ).save_pretrained(folder)
-    return int(model.num_parameters(exclude_embeddings=True))
-
-
-@contextmanager
-def ours(folder: str, precision: str) -> Iterator[Generate]:
-    settings = Settings(
-        checkpoint=folder, precision=precision, prefix_cache=False, speculative_tokens=0
-    )
-    with open_engine(settings) as engine:
-        ask = partial(Request, temperature=0, ignore_eos=True)
-        yield lambda prompts, count: complete(
-            engine, [ask(input_ids=tuple(p), max_tokens=count) for p in prompts]
-        )
-
-
-def _stock(folder: str, precision: str) -> Any:
-    arguments = Precision(precision, DTYPES[precision]).load_arguments()
-    return AutoModelForCausalLM.from_pretrained(folder, device_map=DEVICE, **arguments)
-
-
-@contextmanager
-def padded_generate(folder: str, precision: str) -> Iterator[Generate]:
-    model = _stock(folder, precision)
-
-    def generate(prompts: list[list[int]], count: int) -> object:
-        ids = torch.tensor(prompts, device=DEVICE)
-        settings = {"max_new_tokens": count, "min_new_tokens": count, "pad_token_id": 0}
-        return model.generate(ids, attention_mask=torch.ones_like(ids), **settings).tolist()
-
-    yield generate
-
-
-@contextmanager
-def continuous_batching(folder: str, precision: str) -> Iterator[Generate]:
-    model = _stock(folder, precision)
-    batching = ContinuousBatchingConfig(
-        num_blocks=128, max_batch_tokens=2048, allow_block_sharing=False
-    )
-
-    def generate(prompts: list[list[int]], count: int) -> None:
-        config = GenerationConfig(max_new_tokens=256, eos_token_id=-1, pad_token_id=0)
-        results = model.generate_batch(
-            prompts, config, batching, persistent_manager=True, max_new_tokens=count
-        )
-        if [len(each.generated_tokens) for each in results.values()] != [count] * len(prompts):
-            raise RuntimeError("it did not generate every token")
-
+def run_tests(seconds: float) -> tuple[bool, str]:
+    """Whether the tests passed, and pytest's summary."""
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=line", "-k", "not compiles", *TESTS]
     try:
-        yield generate
-    finally:
-        model.destroy_cached_continuous_batching_manager()
+        result = subprocess.run(command, capture_output=True, timeout=seconds)
+    except subprocess.TimeoutExpired as expired:
+        return False, f"stopped after {seconds:.0f} s\n{(expired.stdout or b'').decode()}"
+    lines = (result.stdout + result.stderr).decode().strip().splitlines()
+    return not result.returncode, "\n".join(lines[-40 if result.returncode else -1 :])
 
 
-@contextmanager
-def vllm(folder: str, precision: str) -> Iterator[Generate]:
-    from vllm import LLM, SamplingParams
-
-    if precision == "int8":
-        raise RuntimeError("it has no LLM.int8")
-    engine = LLM(folder, dtype=DTYPES[precision], enable_prefix_caching=False, max_model_len=2048)
-    yield lambda prompts, count: engine.generate(
-        [{"prompt_token_ids": prompt} for prompt in prompts],
-        SamplingParams(temperature=0, max_tokens=count, ignore_eos=True),
-        use_tqdm=False,
-    )
-
-
-def measure(
-    system: AbstractContextManager[Generate], count: int, crowd: int
-) -> tuple[float, float]:
-    """Tokens a second: decoding one request, and in all for a crowd, prefill included."""
-    prompts = torch.randint(
-        3, 500, (crowd, count), generator=torch.Generator().manual_seed(0)
-    ).tolist()
-    with system as generate:
-        generate(prompts, 4)
-        generate(prompts[:1], 4)
-        prefill, whole = (timed(partial(generate, prompts[:1], n)) for n in (1, count + 1))
-        return count / (whole - prefill), crowd * count / timed(partial(generate, prompts, count))
+def _row(cells: dict[str, str]) -> str:
+    return "  ".join(cells.get(name, "").ljust(width) for name, width in COLUMNS.items()).rstrip()
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument(
-        "--tiny", action="store_true", help="tiny shapes; the default without a GPU"
-    )
-    parser.add_argument("--seconds", type=float, default=300, help="start no case after this long")
+    parser.add_argument("--tiny", action="store_true", help="tiny shapes, as without a GPU")
+    parser.add_argument("--seconds", type=float, default=540, help="the time for everything")
+    parser.add_argument("--no-tests", action="store_true", help="only measure")
     args = parser.parse_args(argv)
-    tiny = args.tiny or DEVICE == "cpu"
-    count, crowd = (16, 4) if tiny else (64, 64)
-    deadline, reads, failed = time.monotonic() + args.seconds, bandwidth(DEVICE), False
-    systems = {
-        "triton-lm": ours,
-        "transformers generate": padded_generate,
-        "transformers batching": continuous_batching,
-    }
-    if importlib.util.find_spec("vllm"):
-        systems["vLLM"] = vllm
-    precisions = [
-        name for name in DTYPES if name != "int8" or importlib.util.find_spec("bitsandbytes")
+    deadline, worker, passed = time.monotonic() + args.seconds, Worker(), True
+    report = []
+    if not args.no_tests:
+        passed, summary = run_tests(args.seconds / 3)
+        report.append(f"Tests: {summary}")
+    shapes = cases.TINY if args.tiny or cases.DEVICE == "cpu" else cases.SHAPES
+    systems = {OURS: tuple(cases.DTYPES), **{name: has for name, (_, has) in cases.PEERS.items()}}
+    if not importlib.util.find_spec("vllm"):
+        del systems["vLLM"]
+    try:
+        device, bf16 = worker.call(args.seconds / 3, cases.describe_device)
+    except RuntimeError as error:
+        device, bf16, passed = f"The device does not work: {error}", False, False
+    report += [device, _row({name: name for name in COLUMNS})]
+    # Ours go first, so that it is the peers that time runs out on.
+    wanted = [
+        (system, shape, precision)
+        for system, precisions in systems.items()
+        for precision in precisions
+        for shape in shapes
+        if bf16 or precision != "bf16"
     ]
-    if DEVICE == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
-        precisions.remove("bf16")
-    card = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
-    print(f"{card}: {reads / 1e9:.0f} GB/s measured")
     with TemporaryDirectory() as scratch:
-        weights: dict[str, int] = {}
-        for precision in precisions:  # outermost, so that time runs out on no one shape
-            for shape, sizes in (TINY if tiny else SHAPES).items():
-                for name, system in systems.items():
-                    label = f"{shape:13}{precision:5}{name:23}"
-                    if time.monotonic() > deadline:
-                        print(f"{label}skipped: out of time")
-                        continue
-                    try:
-                        weights[shape] = weights.get(shape) or save_random(
-                            sizes, f"{scratch}/{shape}"
-                        )
-                        give_back_memory()
-                        one, many = measure(system(f"{scratch}/{shape}", precision), count, crowd)
-                    except Exception as error:  # a peer may lack a shape, and a card the memory
-                        failed |= system is ours
-                        print(f"{label}failed: {first_line(error)}")
-                        continue
-                    share = one * weights[shape] * (1 if precision == "int8" else 2) / reads
-                    print(
-                        f"{label}1 request: {one:6.1f} tokens/s, "
-                        f"{share:4.0%} of bandwidth; {crowd}: {many:7.1f} tokens/s",
-                        flush=True,
-                    )
-    return int(failed)
+        try:
+            for case in wanted:
+                cells = dict(zip(("system", "shape", "precision"), case, strict=True))
+                if (left := deadline - time.monotonic()) < 10:
+                    report.append(_row(cells | {"problem": "skipped: out of time"}))
+                    continue
+                print("measuring", *case, file=sys.stderr, flush=True)
+                try:
+                    cells |= worker.call(min(left, args.seconds / 3), cases.measure, *case, scratch)
+                except RuntimeError as error:
+                    cells["problem"] = f"failed: {error}"
+                passed &= not (cells["system"] == OURS and cells.get("problem"))
+                report.append(_row(cells))
+                if cells["system"] == "vLLM":  # it keeps the GPU's memory
+                    worker.stop()
+        finally:
+            worker.stop()
+            print(*report, sep="\n")
+    return int(not passed)
 
 
 if __name__ == "__main__":

@@ -2,40 +2,86 @@
 
 import argparse
 import math
-from functools import partial
+import statistics
+import time
+from contextlib import ExitStack
 
+from triton_lm.engine.loop import Engine
 from triton_lm.engine.startup import complete, open_engine
 from triton_lm.request import Request
-from triton_lm.runners.linear import memory_footprint
 from triton_lm.settings import PRECISIONS, Settings
 
-from .common import CODE, MODEL, PROSE, timed
+from .common import CODE, MODEL, PROSE
+
+BATCHES = (1, 16)
+PROMPT_TOKENS = 64
 
 
-def measure(checkpoint: str, precision: str) -> str:
-    settings = Settings(
-        checkpoint=checkpoint, precision=precision, prefix_cache=False, speculative_tokens=0
-    )
-    with open_engine(settings) as engine:
-        prose, code = (engine.planner.prompts.plain(text) for text in (PROSE, CODE))
-        windows = [prose[:256], code[:256]]
-        rows = complete(engine, [Request(input_ids=tuple(ids), max_tokens=0) for ids in windows])
-        scores = [token.log_prob for (output,) in rows for token in output.prompt[1:]]
-        ask = partial(Request, input_ids=tuple(prose[:8]), temperature=0, ignore_eos=True)
-        short, long = (
-            min(timed(partial(complete, engine, [ask(max_tokens=n)])) for _ in range(2))
-            for n in (1, 9)
-        )
-        memory = memory_footprint(engine.runner.loaded.model) / 2**20
-    perplexity = math.exp(-sum(scores) / len(scores))
-    return f"| `{precision}` | {memory:.0f} | {8 / (long - short):.1f} | {perplexity:.3f} |"
+def perplexity(engine: Engine) -> float:
+    windows = [engine.planner.prompts.plain(text)[:256] for text in (PROSE, CODE)]
+    rows = complete(engine, [Request(input_ids=tuple(ids), max_tokens=0) for ids in windows])
+    scores = [token.log_prob for (output,) in rows for token in output.prompt[1:]]
+    return math.exp(-statistics.mean(scores))
+
+
+def decoding_rate(engine: Engine, batch: int, steps: int) -> float:
+    """Tokens a second over `steps` steps, once every request is past its prompt."""
+    text = engine.planner.prompts.plain(PROSE)
+    prompts = [tuple(text[i * PROMPT_TOKENS :][:PROMPT_TOKENS]) for i in range(batch)]
+    plans = [
+        engine.plan(Request(input_ids=ids, max_tokens=steps + 32, temperature=0, ignore_eos=True))
+        for ids in prompts
+    ]
+    for plan in plans:
+        engine.add(plan)
+    while len(engine.step()) < batch:
+        pass
+    start = time.perf_counter()
+    for _ in range(steps):
+        engine.step()
+    seconds = time.perf_counter() - start
+    for plan in plans:
+        engine.abort(plan)
+    return batch * steps / seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.precisions", description=__doc__)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--precisions", nargs="+", default=PRECISIONS[1:], help="the base first")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--steps", type=int, default=24)
+    args = parser.parse_args()
+    with ExitStack() as stack:
+        engines = {
+            name: stack.enter_context(
+                open_engine(Settings(checkpoint=args.model, precision=name, speculative_tokens=0))
+            )
+            for name in args.precisions
+        }
+        rates: dict[tuple[str, int], list[float]] = {}
+        for _ in range(args.rounds):  # in turns, since a shared machine's speed drifts
+            for batch in BATCHES:
+                for name, engine in engines.items():
+                    rate = decoding_rate(engine, batch, args.steps)
+                    rates.setdefault((name, batch), []).append(rate)
+        base = args.precisions[0]
+        speeds = "".join(f" Tokens/s for {batch} | Over `{base}` |" for batch in BATCHES)
+        print(f"| Precision | Weights, MiB |{speeds} Perplexity |\n{'|---' * 7}|")
+        for name, engine in engines.items():
+            cells = [
+                f"`{name}`",
+                f"{engine.runner.loaded.model.get_memory_footprint() / 2**20:.0f}",
+            ]
+            for batch in BATCHES:
+                ours = rates[name, batch]
+                ratios = [a / b for a, b in zip(ours, rates[base, batch], strict=True)]
+                cells += [
+                    f"{statistics.median(ours):.1f}",
+                    f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
+                ]
+            print("|", " | ".join([*cells, f"{perplexity(engine):.3f}"]), "|", flush=True)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.precisions", description=__doc__)
-    parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--precisions", nargs="+", default=PRECISIONS[1:])
-    args = parser.parse_args()
-    print("| Precision | Weights, MiB | Tokens/s | Perplexity |\n|---|---|---|---|")
-    for name in args.precisions:
-        print(measure(args.model, name), flush=True)
+    main()

@@ -1,11 +1,38 @@
-"""The benchmark of `make gpu-check`, with tiny shapes so that it runs anywhere."""
+"""The report of `make gpu-check`, with tiny shapes so that it runs anywhere."""
 
-from benchmarks import gpu
+import os
+import re
+import time
+
+import pytest
+
+from benchmarks import gpu, gpu_cases
 
 
-def test_every_shape_and_precision_gets_a_figure(capsys):
-    assert gpu.main(["--tiny"]) == 0
-    rows = [line for line in capsys.readouterr().out.splitlines() if "tokens/s" in line]
-    for system in ("triton-lm", "transformers generate"):
-        assert sum(system in row for row in rows) == len(gpu.TINY) * len(gpu.DTYPES)
-    assert any("transformers batching" in row for row in rows)
+def test_a_failed_test_costs_no_figure(capsys, monkeypatch):
+    monkeypatch.setattr(gpu, "TESTS", ["--no-such-option"])
+    assert gpu.main(["--tiny", "--seconds", "3000"]) == 1
+    report = capsys.readouterr().out
+    assert "--no-such-option" in report
+    rows = [re.split(" {2,}", line) for line in report.splitlines() if "-tiny" in line]
+    ours = [row for row in rows if row[2] == gpu.OURS]
+    assert {(row[0], row[1]) for row in ours} == {
+        (shape, precision) for shape in gpu_cases.TINY for precision in gpu_cases.DTYPES
+    }
+    for row in ours:  # every column but the problem
+        assert re.fullmatch(r"(([\d.]+|nan)%? ){6}packed, graphs to \d+", " ".join(row[3:])), row
+    measured = [row[2] for row in rows if not row[3].startswith("failed")]
+    assert measured.count("transformers generate") == 6
+    assert "transformers batching" in measured
+
+
+def test_the_worker_survives_a_crash_and_a_hang():
+    worker = gpu.Worker()
+    try:
+        with pytest.raises(RuntimeError, match="over 1 s"):
+            worker.call(1, time.sleep, 300)
+        with pytest.raises(RuntimeError, match="its process crashed"):
+            worker.call(300, os._exit, 1)
+        assert worker.call(300, abs, -2) == 2
+    finally:
+        worker.stop()

@@ -211,7 +211,7 @@ def test_the_step_that_sizes_a_gpus_cache_runs(tiny, start_engine):
         )
 
 
-def wrong_rewrite(model, like):
+def wrong_rewrite(model, like, context):
     model.model.norm.weight.neg_()
 
 
@@ -230,7 +230,7 @@ def wrong_rewrite(model, like):
             lambda forward, workspace: forward().clone,
             "decode graphs are off: the graph",
         ),
-        (choosing, "rewrite", wrong_rewrite, "loading again without fused modules"),
+        (choosing, "rewrite", wrong_rewrite, "serving without fused modules: the logits differ"),
     ],
 )
 def test_a_wrong_fast_path_is_caught_at_load(

@@ -165,15 +165,6 @@ def test_rounding_excuses_neither_a_wrong_kernel_nor_a_model_that_is_not_causal(
     assert set(runner.cache.attends) == {reference.attend}
 
 
-def test_a_wrong_rewrite_is_dropped_and_reported(tiny, start_engine, monkeypatch):
-    monkeypatch.setattr(GatedMlp, "forward", lambda self, x: x)
-    engine = start_engine(tiny)
-    assert [each.split(":")[0] for each in engine.runner.fallbacks] == [
-        "serving without fused modules"
-    ]
-    assert errors(engine, Reference(tiny)).max() < 1e-4
-
-
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @torch.no_grad()
 def test_16_bit_arithmetic_fuses_gemmas_norms_and_mlps_that_can_overflow(dtype, monkeypatch):
