@@ -47,7 +47,7 @@ def count(model, kind):
 
 
 @pytest.mark.parametrize("precision", NARROW)
-@pytest.mark.parametrize("name", ["llama", "codegen", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", "codegen", "gpt2", "falcon"])
 def test_the_whole_tuned_path_is_used_and_rows_are_independent(
     name, precision, tmp_path, start_engine
 ):
@@ -66,11 +66,11 @@ def test_the_whole_tuned_path_is_used_and_rows_are_independent(
     assert (alone[0] - crowded[0]).abs().max() < 1e-5
 
 
-@pytest.mark.parametrize("name", ["gemma2", "opt", "falcon", "mixtral", "gpt_oss", "deepseek_v3"])
-def test_half_precision_widens_scaled_tables_odd_layers_and_experts(name, tmp_path, start_engine):
+@pytest.mark.parametrize("name", ["gemma2", "opt", "mixtral", "gpt_oss", "deepseek_v3"])
+def test_half_precision_keeps_embeddings_and_experts_in_16_bits(name, tmp_path, start_engine):
     checkpoint = save_tiny(tmp_path, name, **PACKED[name])
     engine = start_engine(checkpoint, precision="fp16", device_map="cpu")
-    assert [each for each in engine.runner.fallbacks if "decode graphs" not in each] == []
+    assert engine.runner.fallbacks == []
     assert errors(engine, Reference(checkpoint)).mean() < 0.02
     whole = Reference(checkpoint).model.get_memory_footprint()
     assert engine.runner.loaded.model.get_memory_footprint() < 0.6 * whole

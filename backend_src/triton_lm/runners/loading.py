@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers.monkey_patching import apply_patches
 
 from ..checkpoint import ascii_alias, fetch, native_path
 from ..errors import SetupError, first_line
@@ -94,7 +95,8 @@ class Checkpoint:
         rounds_weights = precision.name == "int8-weights"
         # PEFT cannot merge into our int8 layers, so those are then made after the merge.
         merges_first = rounds_weights and self._adapter
-        model = self._read(precision.unquantized() if merges_first else precision)
+        with _plain_linears(self._config):
+            model = self._read(precision.unquantized() if merges_first else precision)
         places = devices_of(model)
         if "disk" in places and not settings.offload_folder:
             raise SetupError(
@@ -174,6 +176,15 @@ class Checkpoint:
                     f"for {rows}; save it with save_embedding_layers=True"
                 )
         return model
+
+
+def _plain_linears(config: Any) -> AbstractContextManager[None]:
+    """Build Falcon with nn.Linear. Its own subclass computes the same, but nothing quantizes it."""
+    if config.model_type != "falcon":
+        return nullcontext()
+    from transformers.models.falcon.modeling_falcon import FalconLinear
+
+    return apply_patches({FalconLinear.__name__: torch.nn.Linear})
 
 
 def _require_whole(report: dict[str, Any]) -> None:
