@@ -76,7 +76,8 @@ def _build(checkpoint: Checkpoint, settings: Settings) -> Engine:
     paged = isinstance(runner, PackedRunner)
     scheduler = Scheduler[Generation](pool, budget, settings.max_sequences, paged)
     two_stacks = loaded.model.config.is_encoder_decoder
-    planner = Planner(tokenizer, generation, choice.vocab_size, context, two_stacks)
+    trusted = settings.special_tokens_in_messages
+    planner = Planner(tokenizer, generation, choice.vocab_size, context, two_stacks, trusted)
     guides = GuideCompiler(tokenizer, choice.vocab_size, planner.eos_ids)
     log.info(
         "precision %s, placement %s, runner %s, weights %s, cache %d tokens (%s), context %d",

@@ -49,13 +49,14 @@ class Planner:
         vocab_size: int,
         context: int,
         encoder_decoder: bool,
+        special_tokens_in_messages: bool = False,
     ) -> None:
         self.vocabulary = Vocabulary(tokenizer)
         self.vocab_size, self.context = vocab_size, context
         self._generation = {name: value for name, value in generation.items() if value is not None}
         self._encoder_decoder = encoder_decoder
         max_bytes = min(MAX_PROMPT_BYTES, max(64 << 10, PROMPT_BYTES_PER_TOKEN * context))
-        self.prompts = PromptEncoder(tokenizer, max_bytes)
+        self.prompts = PromptEncoder(tokenizer, max_bytes, special_tokens_in_messages)
         self._bos = self._generation.get("bos_token_id", tokenizer.bos_token_id)
         # BART and its kin also fix the token after the start.
         start = self._generation.get("decoder_start_token_id", self._bos)
@@ -63,7 +64,13 @@ class Planner:
         self.decoder_start = [start] if forced is None else [start, forced]
         eos = self._generation.get("eos_token_id", tokenizer.eos_token_id)
         listed = eos if isinstance(eos, list) else [eos]
-        self.eos_ids = [token for token in listed if token is not None and 0 <= token < vocab_size]
+        # A template ends its turns with the tokenizer's EOS, which many generation configs omit.
+        self.eos_ids = [
+            token
+            for token in dict.fromkeys([*listed, tokenizer.eos_token_id])
+            if token is not None and 0 <= token < vocab_size
+        ]
+        self._prompt_eos_ids = [token for token in self.eos_ids if token in listed]
 
     def plan(self, request: Request) -> Plan:
         text = self.prompts.render(request)
@@ -141,7 +148,9 @@ class Planner:
     def _eos_ids(self, request: Request) -> frozenset[int]:
         self._check_ids("stop_token_ids", request.stop_token_ids)
         self._check_ids("end_id", [request.end_id or 0])
-        eos = self.eos_ids if request.end_id is None else [request.end_id]
+        eos = self._prompt_eos_ids if request.messages is None else self.eos_ids
+        if request.end_id is not None:
+            eos = [request.end_id]
         # Special tokens are never printed, so a stop word that names one must match by id.
         named = [self.vocabulary.special_by_text.get(word, -1) for word in request.stop_words]
         single = [ids[0] for ids in request.stop_sequences if len(ids) == 1]
@@ -161,9 +170,9 @@ class Planner:
 
     def _banned(self, request: Request) -> dict[int, dict[Ids, list[int]]]:
         phrases: list[Any] = [*request.bad_sequences]
-        for word in request.bad_words:  # a word has other tokens after a space
-            spellings = {word, " " + word} if word == word.lstrip() else {word}
-            phrases += map(self.prompts.plain, spellings)
+        # A word has other tokens after a space.
+        spaced = [" " + word for word in request.bad_words if word == word.lstrip()]
+        phrases += self.prompts.plain_batch([*request.bad_words, *spaced])
         name = "bad_sequences" if request.bad_sequences else "bad_words"
         self._check_ids(name, (token for phrase in phrases for token in phrase))
         phrases += self._generation.get("bad_words_ids", [])

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from ..errors import RequestError, first_line
+from ..errors import RequestError
 from ..request import Request
 from ..rules import text
+from .chat import Chat
 
 # Fill-in-the-middle tokens as (prefix, suffix, middle), by the family that introduced them.
 _FILL_TOKENS = (
@@ -17,8 +18,9 @@ _FILL_TOKENS = (
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Any, max_bytes: int) -> None:
+    def __init__(self, tokenizer: Any, max_bytes: int, trust_messages: bool = False) -> None:
         self._tokenizer = tokenizer
+        self._chat = Chat(tokenizer, trust_messages)
         self._within_limit = text(max_bytes)
         known = tokenizer.get_vocab()
         names = next((n for n in _FILL_TOKENS if all(name in known for name in n)), ())
@@ -28,21 +30,12 @@ class PromptEncoder:
         """The prompt as text, or None if it came as ids."""
         if request.messages is None:
             return request.text_input
-        if not self._tokenizer.chat_template:
-            raise RequestError("messages", "this checkpoint has no chat template; send a prompt")
-        try:
-            rendered: str = self._tokenizer.apply_chat_template(
-                list(request.messages), add_generation_prompt=True, tokenize=False
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            problem = f"the chat template refused them: {first_line(error)}"
-            raise RequestError("messages", problem) from None
-        return rendered
+        return self._chat.render(request.messages)
 
     def encode(self, request: Request, prompt: str) -> list[int]:
         self._within_limit(request.prompt_field, prompt + request.suffix)
         if request.messages is not None:
-            return self.plain(prompt)  # the template writes the special tokens
+            return self._chat.encode(request.messages, prompt)
         if request.suffix:
             return self._fill_in(prompt, request.suffix)
         ids: list[int] = self._tokenizer.encode(prompt, verbose=False)
@@ -51,6 +44,13 @@ class PromptEncoder:
 
     def plain(self, words: str) -> list[int]:
         return list(self._tokenizer.encode(words, add_special_tokens=False, verbose=False))
+
+    def plain_batch(self, texts: list[str]) -> list[list[int]]:
+        """One call into the tokenizer, which lets other threads run meanwhile."""
+        if not texts:
+            return []
+        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        return list(self._tokenizer(texts, **options)["input_ids"])
 
     def _lead(self) -> list[int]:
         """[BOS] if the tokenizer puts one before every text."""
