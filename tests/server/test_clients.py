@@ -89,6 +89,25 @@ def test_a_stop_sent_as_ids_also_matches_as_text(server):
     assert gpt2.decode(new) == "();"
     reply = fauxpilot(server, "py-model", prompt, stops=([bracket], [1]))
     assert reply["sequence_length"].item() == len(prompt) + 1
+    assert gpt2.decode(reply["output_ids"][0, 0, len(prompt)]) == "()"
+
+
+@pytest.mark.parametrize("model", ["py-model", "fastertransformer"])
+def test_the_proxy_finds_a_stop_that_ends_inside_a_token_at_the_very_end(server, model):
+    gpt2, stop = reference(GPT2), "\ndef "
+    prompt = gpt2.encode("def a(): pass\ndef b(): pass\ndef c(): pass\ndef d():")
+    whole, stop_ids = gpt2.decode(gpt2.greedy(prompt, 10)), gpt2.encode(stop)
+    assert whole.startswith(" pass\ndef e")
+    reply = fauxpilot(server, model, prompt, stops=(stop_ids, [3, -1, -1]))
+    answer = reply["output_ids"][0, 0, len(prompt) : reply["sequence_length"].item()]
+    assert gpt2.decode(answer) == " pass" + stop
+    assert reply["output_log_probs"].shape == (1, 1, len(answer))
+
+
+def test_the_start_token_of_an_empty_prompt_is_not_part_of_the_answer(server):
+    reply = fauxpilot(server, "py-model", [], n=2)
+    assert reply["output_ids"].tolist() == [[reference(GPT2).greedy([EOS], 10)]] * 2
+    assert reply["sequence_length"].tolist() == [[10]] * 2
 
 
 def test_fastertransformer(tmp_path):

@@ -109,6 +109,33 @@ def test_ids_end_with_the_token_that_completed_the_winning_stop():
         assert [token.id for chunk in chunks for token in chunk.tokens] == ids
 
 
+@pytest.mark.parametrize("name", ["gpt2", "sentencepiece"])
+@given(
+    st.lists(
+        st.sampled_from(["\n", "def", " ", " the", "();", "License", "é", " 日本"]), min_size=1
+    ),
+    st.lists(
+        st.sampled_from(["\ndef ", ")", " ", "\n\n", "ice", " t", "(); the", "e L"]),
+        min_size=1,
+        max_size=3,
+    ),
+)
+def test_ids_end_exactly_at_a_stop_that_came_as_ids(name, parts, stops):
+    """FauxPilot's proxy decodes the ids, and removes a stop only from the very end."""
+    tokenizer, planner = TOKENIZERS[name](), planner_for(name)
+    start = tokenizer.encode("\0", add_special_tokens=False)
+
+    def ids_of(text):
+        return tokenizer.encode(f"\0{text}", add_special_tokens=False)[len(start) :]
+
+    whole = "".join(parts)
+    chunks = follow(planner, ids_of(whole), stop_sequences=[ids_of(stop) for stop in stops])
+    text = decode(tokenizer, start + [token.id for chunk in chunks for token in chunk.tokens])[1:]
+    before = before_first(whole, stops)
+    assert whole.startswith(text)
+    assert text in ([whole] if before == whole else [before + stop for stop in stops])
+
+
 @pytest.mark.parametrize("name", ["byte-level", "sentencepiece"])
 def test_a_cut_character_is_dropped_and_a_continued_one_is_completed(name):
     planner = planner_for(name)

@@ -74,9 +74,8 @@ def _csv_words(name: str, value: bytes) -> list[str]:
         raise RequestError(name, problem) from None
 
 
-def _shared_outputs(grid: Grid) -> dict[str, Any]:
+def _log_probs(grid: Grid) -> dict[str, Any]:
     return {
-        "sequence_length": each(grid, lambda out: out.num_input_tokens + len(out.tokens)),
         "output_log_probs": padded(each(grid, lambda out: [t.log_prob for t in out.tokens]), 0.0),
         "cum_log_probs": each(grid, lambda out: out.cum_log_prob),
     }
@@ -92,8 +91,10 @@ def token_contract(integer: str, seed: str) -> Contract:
 
     def decode(message: Message) -> Decoded:
         rows = _rows(message, inputs, "input_ids input_lengths request_output_len")
+        prompts = []  # as sent: clients subtract these lengths, so a start token must not count
         for row in rows:
             trim_ids(row)
+            prompts.append(row["input_ids"])
             if (start := row.pop("start_id", None)) is not None:
                 row["input_ids"] = row["input_ids"] or [start]
             for name in row.keys() & {"stop_words_list", "bad_words_list"}:
@@ -101,20 +102,18 @@ def token_contract(integer: str, seed: str) -> Contract:
         requests, names = build(rows, _ALIASES, _DEFAULTS)
 
         def encode(grid: Grid) -> dict[str, Any]:
-            pairs = list(zip(requests, grid, strict=True))
-            width = max(row[0].num_input_tokens + (ask.max_tokens or 0) for ask, row in pairs)
-            ids = [
-                [
-                    [
-                        *(ask.input_ids or [out.end_id]),
-                        *(t.id for t in out.tokens),
-                        *[out.end_id] * width,
-                    ][:width]
-                    for out in row
-                ]
-                for ask, row in pairs
+            sequences = [
+                [[*prompt, *(token.id for token in out.tokens)] for out in row]
+                for prompt, row in zip(prompts, grid, strict=True)
             ]
-            return {"output_ids": ids, **_shared_outputs(grid)}
+            lengths = [[len(ids) for ids in row] for row in sequences]
+            asked = [len(p) + (r.max_tokens or 0) for p, r in zip(prompts, requests, strict=True)]
+            width = max(*asked, *map(max, lengths))  # a token cut at a stop may become several
+            filled = [
+                [ids + [outputs[0].end_id] * (width - len(ids)) for ids in row]
+                for row, outputs in zip(sequences, grid, strict=True)
+            ]
+            return {"output_ids": filled, "sequence_length": lengths, **_log_probs(grid)}
 
         return Decoded(requests, encode, names)
 
@@ -139,7 +138,11 @@ def _decode_text(message: Message) -> Decoded:
     requests, names = build(rows, _ALIASES, {**_DEFAULTS, "exclude_input_in_output": False})
 
     def encode(grid: Grid) -> dict[str, Any]:
-        return {"OUTPUT_0": each(grid, lambda output: output.text), **_shared_outputs(grid)}
+        return {
+            "OUTPUT_0": each(grid, lambda out: out.text),
+            "sequence_length": each(grid, lambda out: out.num_input_tokens + len(out.tokens)),
+            **_log_probs(grid),
+        }
 
     return Decoded(requests, encode, names)
 

@@ -26,6 +26,8 @@ class Completion:
         self._num_recent = max(map(len, plan.request.stop_sequences), default=0)
         # Tokens after a whole stop, while an earlier stop may still complete and claim them.
         self._undecided: tuple[Token, ...] = ()
+        # If the first of them runs past that stop, its part up to there. See `_cut_at_stop`.
+        self._cut: tuple[Token, ...] = ()
         self._news = plan.blank()
         self._news.text = plan.echo
         self.count = 0
@@ -49,17 +51,17 @@ class Completion:
             self._news.text += stops.push(self._decode(token.id), active)
         self._undecided += (token,)
         if match is None or stops.match != match:
-            for decided in self._undecided:
-                self._news.tokens.append(decided)
-                self._news.cum_log_prob += decided.log_prob
-                self._describe(decided)
-            self._undecided = ()
+            self._cut = self._cut_at_stop(token)
+            decided = len(self._undecided) - bool(self._cut)
+            self._record(self._undecided[:decided])
+            self._undecided = self._undecided[decided:]
         if ended or stops.stopped or (self._ends_with_stop_sequence(token.id) and active):
             self.finish("stop")
         elif self.count == plan.max_tokens:
             self.finish("length" if stops.match is None else "stop")
 
     def finish(self, reason: str) -> None:
+        self._record(self._cut)
         # An unfinished character is dropped: a replacement for it would not be the model's.
         self._news.text += self._stops.flush()
         self._news.finish_reason = reason
@@ -76,6 +78,25 @@ class Completion:
         twin._news = self._news.blank()
         twin._news.extend(self._news)
         return twin
+
+    def _record(self, tokens: tuple[Token, ...]) -> None:
+        for token in tokens:
+            self._news.tokens.append(token)
+            self._news.cum_log_prob += token.log_prob
+            self._describe(token)
+
+    def _cut_at_stop(self, token: Token) -> tuple[Token, ...]:
+        """If the token completes a stop and goes on, tokens that spell it up to the stop's end.
+
+        A client that sends its stops as ids reads the answer as ids, and can remove a stop only
+        from the very end of their text. The first token carries the original's probability.
+        """
+        if self._stops.match is None or not self._plan.request.stop_sequences:
+            return ()
+        if not (excess := len(self._stops.overshoot.encode() + self._partial)):
+            return ()
+        ids = self._vocabulary.spell(self._vocabulary.piece(token.id)[:-excess])
+        return (token._replace(id=ids[0]), *map(Token, ids[1:])) if ids else ()
 
     def _decode(self, token: int) -> str:
         vocabulary = self._vocabulary

@@ -14,6 +14,7 @@ class StopMatcher:
         self._held = ""
         self._released = 0  # characters
         self.match: int | None = None  # where the earliest whole stop starts, in the whole text
+        self.overshoot = ""  # what came after that stop in the piece that completed it
         self.stopped = False
 
     def push(self, piece: str, active: bool = True) -> str:
@@ -22,7 +23,7 @@ class StopMatcher:
         for stop in self._stops if active else ():
             start = held.find(stop, max(0, seen - len(stop) + 1))
             if start >= 0 and (self.match is None or self._released + start < self.match):
-                self.match = self._released + start
+                self.match, self.overshoot = self._released + start, held[start + len(stop) :]
         safe = min((_partial_start(held, stop) for stop in self._stops), default=len(held))
         if self.match is not None and self.match - self._released <= safe:
             safe, self.stopped = self.match - self._released, True

@@ -12,6 +12,7 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTABLE)))
 }
+_CHAR_OF = {byte: char for char, byte in _BYTE_OF.items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -47,6 +48,19 @@ class Vocabulary:
         """The bytes of a whole text, without its special tokens."""
         plain = [token for token in tokens if token not in self.special_ids]
         return b"".join([*map(self.opening_piece, plain[:1]), *map(self.piece, plain[1:])])
+
+    def spell(self, data: bytes) -> list[int]:
+        """Tokens that add exactly these few bytes in the middle of a text, or none if none do."""
+        tokenizer, text = self._tokenizer, data.decode(errors="ignore")
+        for tokens in (
+            tokenizer.encode(text, add_special_tokens=False),
+            tokenizer.encode(f"\n{text}", add_special_tokens=False),  # SentencePiece adds no space
+            tokenizer.convert_tokens_to_ids([_CHAR_OF[byte] for byte in data]),  # a cut character
+        ):
+            for tail in (tokens[start:] for start in range(len(tokens))):
+                if None not in tail and b"".join(map(self.piece, tail)) == data:
+                    return list(tail)
+        return []
 
     def _decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
