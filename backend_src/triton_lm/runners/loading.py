@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -13,6 +14,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from ..checkpoint import ascii_alias, fetch, native_path
+from ..configs import GENERATION_CONFIG, read_configs
 from ..errors import SetupError, first_line
 from ..settings import Device, Settings, is_split
 from .placement import devices_of, gpus_for, place, weight_bytes
@@ -54,7 +56,8 @@ class Checkpoint:
         transformers.logging.disable_progress_bar()
         # It would warn of a cast in every layer of every step.
         logging.getLogger("bitsandbytes.autograd").setLevel(logging.ERROR)
-        with _explained("config"):
+        self._generation = read_configs(Path(self._folder)).get(GENERATION_CONFIG)
+        with _explained("config.json"):
             self._config = AutoConfig.from_pretrained(self._folder, **self._trust)
 
     def tokenizer(self) -> Any:
@@ -79,6 +82,10 @@ class Checkpoint:
             arguments["offload_folder"] = self._offload_folder()
         if getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None):
             arguments["attn_implementation"] = "eager"  # the default one leaves the cap out
+        if self._generation is not None:  # transformers would drop a file with a BOM
+            with _explained(GENERATION_CONFIG):
+                generation = transformers.GenerationConfig.from_dict(self._generation)
+            arguments["generation_config"] = generation
         with _explained("weights"):
             model, report = auto.from_pretrained(
                 self._folder,
