@@ -1,12 +1,13 @@
 """The parameters in a stamped directory's config.pbtxt, and their format version."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from .errors import SetupError, brief
 from .settings import Settings
 
 FORMAT_VERSION = 1
+_NAMES = {"format_version", "contract", "engine", *(each.name for each in fields(Settings))}
 
 
 def holds_engine(parameters: Collection[str]) -> bool:
@@ -28,8 +29,13 @@ class Stamp:
 
     @classmethod
     def from_parameters(cls, parameters: Mapping[str, str]) -> "Stamp":
-        # Upper-case parameters, such as EXECUTION_ENV_PATH, belong to the Python backend.
+        for name in parameters:
+            if (meant := name.strip().lower().replace("-", "_")) in _NAMES and name != meant:
+                raise SetupError(f"the parameter {brief(name)} must be written {meant}")
+        # Other upper-case parameters, such as EXECUTION_ENV_PATH, are Triton's or the user's.
         ours = {name: value for name, value in parameters.items() if not name.isupper()}
+        if not ours:
+            raise SetupError("config.pbtxt is empty or has no parameters; stamp the model again")
         if (version := ours.pop("format_version", None)) != str(FORMAT_VERSION):
             raise SetupError(
                 f"format_version is {brief(version)} and this triton-lm reads {FORMAT_VERSION}; "

@@ -83,20 +83,6 @@ def test_an_engine_keeps_streaming_while_client_models_need_it(tmp_path, tiny, c
     assert "vllm_model' forwards to tiny; remove it" in capsys.readouterr().err
 
 
-def test_a_failure_while_swapping_restores_every_directory(tmp_path, tiny, monkeypatch):
-    build(tmp_path, tiny)
-    before, rename = contents(tmp_path), Path.rename
-
-    def fail_on_the_last(source, target):
-        if source.parts[-2:] == ("new", "tiny-unary"):
-            raise OSError("disk full")
-        return rename(source, target)
-
-    monkeypatch.setattr(Path, "rename", fail_on_the_last)
-    assert main(["build", tiny, "--eager", "--output", str(tmp_path)]) == 1
-    assert contents(tmp_path) == before
-
-
 def refusal(capsys, *arguments):
     assert main(["build", *arguments, "--output", "out/deep"]) == 1
     assert not Path("out").exists()

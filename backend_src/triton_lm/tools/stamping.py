@@ -3,11 +3,11 @@
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+import sys
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from ..checkpoint import fetch, files_of
@@ -15,10 +15,16 @@ from ..contracts import FAMILIES
 from ..errors import SetupError, suggest
 from ..settings import Settings
 from ..stamp import Stamp
-from .config import stamped_parameters, write_config
+from .config import changes, stamped_parameters, write_config
+from .resolving import download_weights
+from .signals import stopping_on_signals
+from .staging import locked, scratch_for, swap_in
 
 _PACKAGE = Path(__file__).parent.parent
+_NOT_RUNTIME = ("tools", "gateway")  # the package's top-level folders that a stamp does not need
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
+_STAMPED = ("config.pbtxt", "1/model.py", "1/triton_lm", "1/__pycache__")
+_BUNDLED = {"checkpoint": "./1/checkpoint", "adapter": "./1/adapter"}  # by setting
 
 
 class Model(NamedTuple):
@@ -74,6 +80,28 @@ def stamp(
     check: Callable[[Path], None] | None = None,
 ) -> None:
     """`check` sees each engine's directory before anything in `output` changes."""
+    try:
+        _require_replaceable(models, output, bundle)  # before the slow part
+        for model in models:  # first, because unwinding from a download waits for its end
+            if (bundle or check) and isinstance(model.stamp.source, Settings):
+                download_weights(model.stamp.source)
+        with stopping_on_signals(), scratch_for(output) as scratch:
+            for model in models:
+                _write(model, scratch / model.name, bundle)
+                if check and isinstance(model.stamp.source, Settings):
+                    check(scratch / model.name)
+            with locked(output):
+                stale = _require_replaceable(models, output, bundle)  # it may have changed since
+                notes = [_inherit(output / model.name, scratch / model.name) for model in models]
+                swap_in([model.name for model in models] + stale, scratch, output)
+    except OSError as error:
+        raise SetupError(f"cannot write to {str(output)!r} ({error}); check --output") from None
+    for note in filter(None, notes):
+        print(f"triton-lm: {note}", file=sys.stderr)
+
+
+def _require_replaceable(models: list[Model], output: Path, bundle: bool) -> list[str]:
+    """Raise if stamping would lose something. Returns the names of the models that must go."""
     for model in models:
         target = output / model.name
         if not os.path.lexists(target):
@@ -87,25 +115,31 @@ def stamp(
                 f"{str(target)!r} serves {contract} clients and {model.stamp.contract} needs "
                 "that name; remove it, or use another --output"
             )
-    names = [model.name for model in models] + _stale_forwarders(models, output)
-    try:
-        with _scratch_in(output) as scratch:
-            for model in models:
-                _write(model, scratch / "new" / model.name, bundle)
-                if check and isinstance(model.stamp.source, Settings):
-                    check(scratch / "new" / model.name)
-            _swap(names, scratch, output)
-    except OSError as error:
-        raise SetupError(f"cannot write to {str(output)!r} ({error}); check --output") from None
+        for path in _user_files(target):
+            if path.parent == target and path.name.isdecimal() and path.is_dir():
+                raise SetupError(
+                    f"{str(path)!r} is a version that build did not write, and Triton could serve "
+                    "it instead of the new stamp; move it away, or use another --name"
+                )
+        if isinstance(settings := model.stamp.source, Settings) and not bundle:
+            for source in filter(os.path.isabs, (settings.checkpoint, settings.adapter)):
+                if Path(source).resolve() in map(Path.resolve, _stamped_files(target)):
+                    raise SetupError(
+                        f"{source!r} is bundled in the model that this would replace; add --bundle"
+                    )
+    return _stale_forwarders(models, output)
 
 
 def _stale_forwarders(models: list[Model], output: Path) -> list[str]:
     """Nothing can forward to an engine that stops streaming. Its own -unary model may just go."""
     plain, stale = {model.name for model in models if not model.decoupled}, []
     for folder in sorted(config.parent for config in output.glob("*/config.pbtxt")):
-        if (engine := (stamped_parameters(folder) or {}).get("engine")) not in plain:
+        engine = None
+        with suppress(SetupError):  # another model's broken config is no reason to stop
+            engine = (stamped_parameters(folder) or {}).get("engine")
+        if engine not in plain:
             continue
-        if folder.name != f"{engine}-unary":
+        if folder.name != f"{engine}-unary" or _user_files(folder):
             raise SetupError(
                 f"{str(folder)!r} forwards to {engine}; remove it, or drop --no-streaming"
             )
@@ -114,55 +148,63 @@ def _stale_forwarders(models: list[Model], output: Path) -> list[str]:
     return stale
 
 
-@contextmanager
-def _scratch_in(output: Path) -> Iterator[Path]:
-    """On the output's file system, so that moving in is a rename. Failure leaves no new folder."""
-    created = [folder for folder in (output, *output.parents) if not folder.exists()]
+def _stamped_files(folder: Path) -> list[Path]:
+    parameters = stamped_parameters(folder) or {}
+    bundled = [path for setting, path in _BUNDLED.items() if parameters.get(setting) == path]
+    return [folder / path for path in (*_STAMPED, *bundled)]
+
+
+def _user_files(folder: Path) -> list[Path]:
+    """The files and folders that someone has added to a stamped directory."""
+    present = {*folder.iterdir(), *(folder / "1").iterdir()}
+    return sorted(present - {folder / "1", *_stamped_files(folder)})
+
+
+def _inherit(old: Path, new: Path) -> str:
+    """Give a new directory the user's files from the old one. Returns a note of what it lacks."""
+    if not old.exists():
+        return ""
+    for path in _user_files(old):
+        if os.path.lexists(target := new / path.relative_to(old)):
+            raise SetupError(f"the new stamp would overwrite {str(path)!r}; move it away")
+        if path.is_dir() and not path.is_symlink():
+            shutil.copytree(path, target, symlinks=True, copy_function=_link_or_copy)
+        else:
+            _link_or_copy(path, target)
+    changed = ", ".join(changes(old, new))
+    return changed and f"stamping replaced these in {str(old / 'config.pbtxt')!r}: {changed}"
+
+
+def _link_or_copy(source: str | Path, target: str | Path) -> None:
     try:
-        output.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=".stamping-", dir=output) as scratch:
-            yield Path(scratch)
-    except BaseException:
-        for folder in created:
-            with suppress(OSError):
-                folder.rmdir()
-        raise
+        os.link(source, target, follow_symlinks=False)
+    except OSError:
+        shutil.copy2(source, target, follow_symlinks=False)
 
 
 def _write(model: Model, folder: Path, bundle: bool) -> None:
+    def unneeded(parent: str, names: list[str]) -> list[str]:
+        return ["__pycache__", *(_NOT_RUNTIME if Path(parent) == _PACKAGE else ())]
+
     version = folder / "1"
-    unneeded = shutil.ignore_patterns("__pycache__", "tools", "gateway")
     shutil.copytree(_PACKAGE, version / "triton_lm", ignore=unneeded, copy_function=shutil.copyfile)
     shutil.copyfile(_PACKAGE / "tools/model.py.template", version / "model.py")
     # Python caches model.py before running it. A file in its way keeps the folder unchanged.
     (version / "__pycache__").touch()
     stamp, settings = model.stamp, model.stamp.source
     if bundle and isinstance(settings, Settings):
-        _copy(settings.checkpoint, settings.revision, version / "checkpoint")
-        settings = replace(settings, checkpoint="./1/checkpoint")
+        _copy(settings.checkpoint, settings.revision, folder / _BUNDLED["checkpoint"])
+        settings = replace(settings, checkpoint=_BUNDLED["checkpoint"])
         if settings.adapter:
-            _copy(settings.adapter, settings.adapter_revision, version / "adapter")
-            settings = replace(settings, adapter="./1/adapter")
+            _copy(settings.adapter, settings.adapter_revision, folder / _BUNDLED["adapter"])
+            settings = replace(settings, adapter=_BUNDLED["adapter"])
         stamp = replace(stamp, source=settings)
     (folder / "config.pbtxt").write_text(write_config(stamp, model.decoupled), "utf-8")
 
 
 def _copy(source: str, revision: str, target: Path) -> None:
-    target.mkdir()
-    for file in files_of(fetch(source, revision)):
-        shutil.copyfile(file, target / file.name)
-
-
-def _swap(names: list[str], scratch: Path, output: Path) -> None:
-    (scratch / "old").mkdir()
-    with ExitStack() as undo:
-        for name in names:
-            moves = (
-                (output / name, scratch / "old" / name),
-                (scratch / "new" / name, output / name),
-            )
-            for source, target in moves:
-                if source.exists():
-                    source.rename(target)
-                    undo.callback(target.rename, source)
-        undo.pop_all()
+    folder = fetch(source, revision)
+    for file in files_of(folder):
+        copy = target / file.relative_to(folder)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)

@@ -1,0 +1,126 @@
+"""Changes a model repository that a Triton may be reading.
+
+Triton takes every folder in a repository for a model, hidden or not. So new directories are
+written beside the repository, and each then takes the place of the old one in a single step.
+"""
+
+import ctypes
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from tempfile import mkdtemp
+
+_PREFIX = ".stamping-"
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # from Linux's headers
+
+
+@contextmanager
+def locked(folder: Path, wait: bool = True) -> Iterator[bool]:
+    """Whether the folder's lock was taken. The kernel frees it however its holder ends."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        taken = False
+        with suppress(OSError):  # it is held, or this file system has no locks
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            taken = True
+        yield taken
+    finally:
+        os.close(descriptor)
+
+
+def clear_leftovers(repository: Path) -> None:
+    """Remove the scratch folders of builds that were killed. A running build holds its lock."""
+    with suppress(OSError), locked(repository):
+        for parent, prefix in (_inside(repository), _beside(repository)):
+            for folder in [each for each in parent.iterdir() if each.name.startswith(prefix)]:
+                with suppress(OSError), locked(folder, wait=False) as abandoned:
+                    if abandoned:
+                        shutil.rmtree(folder)
+
+
+def scratch_inside(repository: Path) -> list[Path]:
+    """The scratch folders that Triton would take for models."""
+    return sorted(filter(Path.is_dir, repository.glob(f"{_PREFIX}*")))
+
+
+@contextmanager
+def scratch_for(repository: Path) -> Iterator[Path]:
+    """A folder from which a rename reaches the repository. Failure leaves no new folder."""
+    created = [folder for folder in (repository, *repository.parents) if not folder.exists()]
+    try:
+        repository.mkdir(parents=True, exist_ok=True)
+        clear_leftovers(repository)
+        with ExitStack() as stack:
+            with locked(repository):  # so that nobody clears the folder before it has its lock
+                scratch = _make_scratch(repository)
+                stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+                stack.enter_context(locked(scratch))
+            yield scratch
+    except BaseException:
+        for folder in created:
+            with suppress(OSError):
+                folder.rmdir()
+        raise
+
+
+def swap_in(names: list[str], scratch: Path, repository: Path) -> None:
+    """Make each name in the repository what it is in `scratch`, or absent. It is all or none."""
+    with ExitStack() as undo:
+        for name in names:
+            new, old = scratch / name, repository / name
+            if new.exists():
+                # Triton reloads only a version that is newer than the one it has, and that one
+                # may come from a build that started after this one.
+                os.utime(new / "1")
+            _exchange(new, old)
+            undo.callback(_exchange, new, old)
+        undo.pop_all()
+
+
+def _inside(repository: Path) -> tuple[Path, str]:
+    return repository, _PREFIX
+
+
+def _beside(repository: Path) -> tuple[Path, str]:
+    real = repository.resolve()
+    return real.parent, f".{real.name}{_PREFIX}"
+
+
+def _make_scratch(repository: Path) -> Path:
+    """Beside the repository, unless that is a mount point or its parent is read-only."""
+    parent, prefix = _beside(repository)
+    with suppress(OSError), ExitStack() as undo:
+        scratch = Path(mkdtemp(prefix=prefix, dir=parent))
+        undo.callback(shutil.rmtree, scratch)
+        # Only a rename reveals a bind mount. Triton ignores a plain file.
+        (scratch / "probe").touch()
+        (scratch / "probe").rename(repository / f"{_PREFIX}probe").unlink()
+        undo.pop_all()
+        return scratch
+    return Path(mkdtemp(prefix=_PREFIX, dir=repository))
+
+
+def _exchange(staged: Path, served: Path) -> None:
+    """Trade the places of two folders, of which one may be absent."""
+    if not served.exists():
+        staged.rename(served)
+    elif not staged.exists():
+        served.rename(staged)
+    elif not _exchange_atomically(staged, served):
+        aside = served.rename(staged.with_name(".aside"))  # no model's name starts with a dot
+        try:
+            staged.rename(served)
+        except BaseException:
+            aside.rename(served)
+            raise
+        aside.rename(staged)
+
+
+def _exchange_atomically(first: Path, second: Path) -> bool:
+    """False where the system cannot, as on NFS. Python has no binding for this call."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    arguments = (_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE)
+    return rename is not None and rename(*arguments) == 0
