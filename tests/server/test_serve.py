@@ -164,7 +164,7 @@ def test_serve_fails_when_the_engines_process_dies(tiny, tmp_path):
         tmp_path, COMMAND, "serve", tiny, *port_flags(address), "--", "--log-verbose=0"
     ) as process:
         family = wait_for_greeting(tmp_path, process)
-        (stub,) = Client(address, family[0].pid).stubs("tiny")
+        (stub,) = [each for each in family if "/tiny/1/model.py" in " ".join(each.cmdline())]
         stub.kill()
         assert process.wait(60) == 1
     assert "died" in (tmp_path / "err").read_text().splitlines()[-1]

@@ -4,15 +4,17 @@ import argparse
 import sys
 from dataclasses import fields, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from ..contracts import FAMILIES
 from ..errors import SetupError
 from ..settings import Settings
 from . import health, stamping
+from .flags import SERVICES, LastWins, Once, Switch, check_triton_flags, take_ports
 from .process import Address, require_free
+from .reaper import reaping
 from .resolving import resolve
-from .serve import serve, stop_on_signals
+from .serve import serve
+from .signals import stopping_on_signals
 
 _SETTINGS = [setting for setting in fields(Settings) if setting.name != "checkpoint"]
 _STAMP_FLAGS = ["name", "clients", "no_streaming", "bundle", "verify"]
@@ -42,7 +44,7 @@ def _add_stamp_flags(parser: argparse.ArgumentParser) -> None:
             setting.metadata["help"],
         )
         if isinstance(default, bool):
-            action = argparse.BooleanOptionalAction if default else "store_true"
+            action = Switch if default else "store_true"
             group.add_argument(
                 flag, action=action, default=None, help=text + " (default: on)" * default
             )
@@ -60,9 +62,11 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, text: str, epilog: str | None = None) -> argparse.ArgumentParser:
-        return commands.add_parser(
+        sub = commands.add_parser(
             name, help=text, description=text, epilog=epilog, allow_abbrev=False
         )
+        sub.register("action", None, Once)  # for every argument that names no other action
+        return sub
 
     sub = command("build", "Stamp model directories for checkpoints.")
     sub.add_argument("checkpoints", nargs="+", metavar="CHECKPOINT", help="a hub id or a folder")
@@ -85,9 +89,12 @@ def _parser() -> argparse.ArgumentParser:
         "--model-repository", type=Path, metavar="DIR", help="serve what is stamped here"
     )
     sub.add_argument(
-        "--host", default=Address.host, help="the address to listen on (default: %(default)s)"
+        "--host",
+        action=LastWins,
+        default=Address.host,
+        help="the address to listen on (default: %(default)s)",
     )
-    for service in ("http", "grpc", "metrics"):
+    for service in SERVICES:
         port = getattr(Address, f"{service}_port")
         sub.add_argument(
             f"--{service}-port",
@@ -97,7 +104,11 @@ def _parser() -> argparse.ArgumentParser:
             help=f"Triton's {service} port (default: %(default)s)",
         )
     sub.add_argument(
-        "--openai-port", type=_port, metavar="N", help="also run the OpenAI gateway, on this port"
+        "--openai-port",
+        action=LastWins,
+        type=_port,
+        metavar="N",
+        help="also run the OpenAI gateway, on this port",
     )
     _add_stamp_flags(sub)
 
@@ -181,8 +192,8 @@ def _serve(args: argparse.Namespace, extra: list[str]) -> None:
         raise SetupError("give either a checkpoint or --model-repository DIR")
     names = ("http_port", "grpc_port", "metrics_port", "openai_port")
     ports = {f"--{name.replace('_', '-')}": port for name in names if (port := getattr(args, name))}
+    check_triton_flags(extra, args.host)
     require_free(args.host, ports)
-    stop_on_signals()
     address = Address(args.host, args.http_port, args.grpc_port, args.metrics_port)
     if args.model_repository:
         for name in (*_STAMP_FLAGS, *(setting.name for setting in _SETTINGS)):
@@ -192,9 +203,9 @@ def _serve(args: argparse.Namespace, extra: list[str]) -> None:
                 )
         serve(args.model_repository, address, extra, args.openai_port)
         return
-    with TemporaryDirectory(prefix="triton-lm-") as repository:
-        _build(args, Path(repository))
-        serve(Path(repository), address, extra, args.openai_port)
+    with reaping() as reaper:
+        _build(args, reaper.folder / "models")
+        serve(reaper.folder / "models", address, extra, args.openai_port)
 
 
 def _run(args: argparse.Namespace, extra: list[str]) -> None:
@@ -203,7 +214,8 @@ def _run(args: argparse.Namespace, extra: list[str]) -> None:
             for model in _build(args, args.output):
                 print(f"stamped {args.output / model.name}")
         case "serve":
-            _serve(args, extra)
+            with stopping_on_signals():
+                _serve(args, extra)
         case "verify":
             _verify(args.model_dir)
         case "gateway":
@@ -218,8 +230,9 @@ def _run(args: argparse.Namespace, extra: list[str]) -> None:
 def main(argv: list[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     cut = words.index("--") if words[:1] == ["serve"] and "--" in words else len(words)
+    ports, extra = take_ports(words[cut + 1 :])
     try:
-        _run(_parser().parse_args(words[:cut]), words[cut + 1 :])
+        _run(_parser().parse_args(words[:cut] + ports), extra)
     except SetupError as error:
         print(f"triton-lm: {' '.join(str(error).splitlines())}", file=sys.stderr)
         return 1

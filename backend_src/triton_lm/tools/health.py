@@ -36,10 +36,11 @@ def is_ready(url: str) -> bool:
 
 
 def engines(url: str) -> list[str]:
-    """The loaded models that hold an engine."""
-    names = [model["name"] for model in call(f"{url}/v2/repository/index", {"ready": True})]
+    """The loaded models that hold an engine, once each, however many versions are loaded."""
+    index = call(f"{url}/v2/repository/index", {"ready": True})
+    names = dict.fromkeys(model["name"] for model in index)
     configs = {name: call(f"{url}/v2/models/{quote(name)}/config") for name in names}
-    return [name for name, config in configs.items() if holds_engine(config["parameters"])]
+    return [name for name, config in configs.items() if holds_engine(config.get("parameters", ()))]
 
 
 def check_engines(url: str) -> list[str]:

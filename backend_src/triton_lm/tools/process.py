@@ -15,15 +15,15 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import IO
 
 import psutil
 
-from ..checkpoint import ascii_alias
 from ..errors import SetupError
 from .binaries import tritonserver
+from .flags import SERVICES, is_off, triton_value
 from .health import is_ready
+from .reaper import Reaper, reaping
 
 _DRAIN_SECONDS = 30  # Triton's own default for requests in flight
 _STACK_BYTES = 256 << 20
@@ -31,6 +31,8 @@ _STACK_BYTES = 256 << 20
 _CAUSES = (
     r"cannot load: (.*?)\"?$",
     r"(failed to load '.*?)\"?$",
+    r"(Poll failed for model directory .*?)\"?$",
+    r"(failed to start .*?)\"?$",
     r"^(Signal .*)",
     r"^E\d.*?\] (.*)",
     r"(.+)",
@@ -48,6 +50,9 @@ class Address:
         """Where a client on this machine finds the port."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
         return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+    def port(self, service: str) -> int:
+        return int(getattr(self, f"{service}_port"))
 
     @property
     def url(self) -> str:
@@ -75,9 +80,15 @@ class Server:
         self._reader = threading.Thread(target=self._copy_log, args=(log,), daemon=True)
         self._reader.start()
 
-    def wait_until_ready(self) -> None:
-        while not is_ready(self.address.url):
-            self.check()
+    def wait_until_ready(self, services: list[str]) -> None:
+        """Triton binds its ports after loading, so an answer on one may be another server's."""
+        ports = {f"--{service}-port": self.address.port(service) for service in services}
+        while not (self._listens_on(set(ports.values())) and is_ready(self.address.url)):
+            try:
+                self.check()
+            except SetupError:
+                require_free(self.address.host, ports)  # says which port it lost, if it lost one
+                raise
             time.sleep(0.1)
         self._causes.clear()  # whatever it complained of while starting, it survived
 
@@ -89,15 +100,6 @@ class Server:
             cause = next(causes, "it logged no cause")
             raise SetupError(f"tritonserver exited with status {status}: {cause}")
 
-    def dead_models(self) -> set[int]:
-        """Stubs that have died. Triton reaps those that it unloads, and misses the others."""
-        dead = set()
-        with suppress(psutil.Error):
-            for child in psutil.Process(self.process.pid).children():
-                if child.status() == psutil.STATUS_ZOMBIE:
-                    dead.add(child.pid)
-        return dead
-
     def stop(self, drain_seconds: float) -> None:
         self.process.terminate()
         try:
@@ -108,6 +110,19 @@ class Server:
                 os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
             self._reader.join(2)
+
+    def _listens_on(self, ports: set[int]) -> bool:
+        try:
+            server = psutil.Process(self.process.pid)
+            for process in (server, *server.children(recursive=True)):  # it may be a wrapper
+                sockets = process.net_connections("tcp")
+                if ports <= {each.laddr.port for each in sockets if each.status == "LISTEN"}:
+                    return True
+        except psutil.NoSuchProcess:
+            pass
+        except psutil.AccessDenied:  # a privileged binary hides its sockets, and so does a dead one
+            return self.process.poll() is None
+        return False
 
     def _copy_log(self, log: IO[str]) -> None:
         for line in self.process.stdout or ():
@@ -124,21 +139,21 @@ def run_server(
     repository: Path, address: Address, extra: list[str], log: IO[str] = sys.stderr
 ) -> Iterator[Server]:
     """A server that is ready. It drains on the way out, unless it is left by an error."""
-    # The stub cannot import from a path that is not ASCII.
-    with (
-        TemporaryDirectory(prefix="triton-lm-") as scratch,
-        ascii_alias(repository.absolute()) as path,
-    ):
-        command, environment = tritonserver(Path(scratch))
+    with reaping() as reaper:
+        command, environment = tritonserver(reaper.folder)
+        environment["TMPDIR"] = str(reaper.folder)  # a killed stub cannot remove its own folders
+        path = repository.absolute()
+        if not str(path).isascii():  # the stub cannot import from such a path
+            path = reaper.folder / "repository"
+            path.symlink_to(repository.absolute())
         command.append(f"--model-repository={path}")
-        regions = f"{Path(scratch).name}-shm"  # named, so that a crash does not leak them
-        command.append(f"--backend-config=python,shm-region-prefix-name={regions}")
-        for service in ("http", "grpc", "metrics"):
+        command.append(f"--backend-config=python,shm-region-prefix-name={reaper.folder.name}-shm")
+        for service in SERVICES:
             host = (
                 f"[{address.host}]" if service == "grpc" and ":" in address.host else address.host
             )
             command.append(f"--{service}-address={host}")
-            command.append(f"--{service}-port={getattr(address, f'{service}_port')}")
+            command.append(f"--{service}-port={address.port(service)}")
         process = subprocess.Popen(
             command + extra,
             env=environment,
@@ -148,21 +163,20 @@ def run_server(
             encoding="utf-8",
             errors="replace",
             start_new_session=True,  # its own group, which Ctrl-C misses and `stop` kills whole
-            preexec_fn=partial(_prepare_child, ctypes.CDLL(None).prctl),
+            preexec_fn=partial(_prepare_child, ctypes.CDLL(None).prctl, reaper),
         )
         server, drain = Server(process, address, log), 0
         try:
-            server.wait_until_ready()
+            server.wait_until_ready([s for s in SERVICES if not is_off(extra, f"--allow-{s}")])
             yield server
             drain = _drain_seconds(extra) + 10
         finally:
             server.stop(drain)
-            for region in Path("/dev/shm").glob(f"{regions}*"):
-                region.unlink(missing_ok=True)
 
 
-def _prepare_child(prctl: Callable[[int, int], int]) -> None:
-    prctl(1, int(signal.SIGTERM))  # PR_SET_PDEATHSIG: stop if this process is killed
+def _prepare_child(prctl: Callable[[int, int], int], reaper: Reaper) -> None:
+    reaper.adopt_this_group()
+    prctl(1, int(signal.SIGTERM))  # PR_SET_PDEATHSIG, in case the reaper is killed as well
     # Triton 2.51 copies a form-encoded body, which is what `curl -d` declares, twice onto a
     # thread's stack, and crashes if it does not fit. Stack that is never touched costs nothing.
     hard = resource.getrlimit(resource.RLIMIT_STACK)[1]
@@ -171,5 +185,5 @@ def _prepare_child(prctl: Callable[[int, int], int]) -> None:
 
 
 def _drain_seconds(extra: list[str]) -> int:
-    given = re.search(r"--exit-timeout-secs[= ](\d+)", " ".join(extra))
-    return int(given[1]) if given else _DRAIN_SECONDS
+    given = triton_value(extra, "--exit-timeout-secs")
+    return int(given) if given.isdecimal() else _DRAIN_SECONDS

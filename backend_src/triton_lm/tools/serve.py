@@ -2,34 +2,31 @@
 
 import json
 import shlex
-import signal
 import sys
 import threading
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from ..checkpoint import fetch, is_folder
 from ..errors import SetupError
 from ..settings import Settings
 from ..stamp import Stamp
-from .config import stamped_parameters
+from .config import require_readable_by_triton, stamped_parameters
+from .flags import is_off, triton_value
 from .health import call, engines
 from .process import Address, Server, run_server
+from .resolving import download_weights
+from .staging import clear_leftovers, scratch_inside
+from .stubs import StubWatch
 
 _SAMPLE = {"text_input": "def fib(n):", "max_tokens": 32, "temperature": 0}
-
-
-def stop_on_signals() -> None:
-    """Make each of them unwind the stack, as Ctrl-C does."""
-    for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN:  # nohup
-            signal.signal(each, signal.default_int_handler)
 
 
 def serve(repository: Path, address: Address, extra: list[str], openai_port: int | None) -> None:
     if not repository.is_dir():
         raise SetupError(f"{str(repository)!r} is not a folder; stamp one with triton-lm build")
+    clear_leftovers(repository)
+    _check_repository(repository, extra)
     with ExitStack() as stack:
         if openai_port:  # outlives the server, so that requests in flight drain through it
             from ..gateway.running import in_background
@@ -42,18 +39,36 @@ def serve(repository: Path, address: Address, extra: list[str], openai_port: int
             _watch(server)
 
 
+def _check_repository(repository: Path, extra: list[str]) -> None:
+    """Fail before any weights load, or only warn if Triton is told to run without some models."""
+    tolerant = (
+        triton_value(extra, "--model-control-mode") == "explicit"
+        or triton_value(extra, "--model-config-name")
+        or is_off(extra, "--exit-on-error")
+    )
+    scratch = scratch_inside(repository)
+    for folder in sorted(repository.iterdir()):
+        try:
+            if folder in scratch:
+                raise SetupError(
+                    f"Triton would take build's scratch folder {str(folder)!r} for a model; "
+                    "wait for that build, or remove the folder"
+                )
+            with suppress(OSError):  # Triton reports a file that it may not open
+                require_readable_by_triton(folder)
+        except SetupError as error:
+            if not tolerant:
+                raise
+            print(f"triton-lm: {error}", file=sys.stderr)
+
+
 def _download(repository: Path) -> None:
     """Here rather than in the server, where no progress would show."""
     for folder in sorted(repository.iterdir()):
         with suppress(SetupError):  # the server reports it, if it loads this model at all
             settings = Stamp.from_parameters(stamped_parameters(folder) or {}).source
             if isinstance(settings, Settings):
-                for source, revision in (
-                    (settings.checkpoint, settings.revision),
-                    (settings.adapter, settings.adapter_revision),
-                ):
-                    if source and not is_folder(source):
-                        fetch(source, revision)
+                download_weights(settings)
 
 
 def _greet(address: Address, openai_port: int | None) -> None:
@@ -71,11 +86,8 @@ def _greet(address: Address, openai_port: int | None) -> None:
 
 
 def _watch(server: Server) -> None:
-    suspects: set[int] = set()
+    stubs = StubWatch(server.process.pid, server.address.url)
     while True:
         server.check()
-        dead = server.dead_models()
-        if dead & suspects:  # twice in a row, so not an unload in progress
-            raise SetupError(f"a model's process (pid {min(dead)}) died; was it out of memory?")
-        suspects = dead
+        stubs.check()
         time.sleep(1)

@@ -1,0 +1,59 @@
+"""No flag is overridden in silence."""
+
+import argparse
+
+import pytest
+
+from triton_lm.errors import SetupError
+from triton_lm.tools import cli
+
+REQUIRED = {"build": ["m"], "verify": ["m"]}
+REPLACEABLE = {("serve", "--host"), ("serve", "--openai-port")}
+
+
+def flags_with_values():
+    (commands,) = [a for a in cli._parser()._actions if isinstance(a, argparse._SubParsersAction)]
+    for command, parser in commands.choices.items():
+        for action in parser._actions:
+            if action.option_strings and action.nargs != 0:
+                yield command, action.option_strings[0]
+
+
+def test_every_flag_refuses_a_second_value():
+    flags = set(flags_with_values()) - REPLACEABLE
+    assert {("build", "--adapter"), ("serve", "--clients"), ("gateway", "--port")} < flags
+    for command, flag in flags:
+        first, second = ("http://1", "http://2") if flag == "--url" else "12"
+        words = [command, *REQUIRED.get(command, ()), flag, first]
+        cli._parser().parse_args([*words, flag, first])
+        with pytest.raises(
+            SetupError, match=f"{flag} was given twice, as '{first}' and '{second}'"
+        ):
+            cli._parser().parse_args([*words, f"{flag}={second}"])
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("build m --adapter a --adapter b", "--adapter was given twice, as 'a' and 'b'"),
+        ("build m --prefix-cache --no-prefix-cache", "--prefix-cache contradicts --no-prefix"),
+        ("serve m --http-port 1 -- --http-port=2", "--http-port was given twice"),
+        ("serve m -- --grpc-port 1 --grpc-p 2", "--grpc-port was given twice"),
+        ("serve m -- --http-address=127.0.0.2", "--http-address contradicts --host 127.0.0.1"),
+        ("serve m -- --allow-http false", "serve watches Triton over HTTP"),
+    ],
+)
+def test_a_contradiction_gets_one_line(capsys, words, message):
+    assert cli.main(words.split()) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_users_replace_what_the_makefile_and_the_image_put_first(capsys):
+    words = "serve --host 0.0.0.0 --openai-port 8080 m --host ::1 --openai-port 9090"
+    args = cli._parser().parse_args(words.split())
+    assert (args.host, args.openai_port) == ("::1", 9090)
+    assert capsys.readouterr().err.splitlines() == [
+        "triton-lm: --host ::1 replaces the earlier 0.0.0.0",
+        "triton-lm: --openai-port 9090 replaces the earlier 8080",
+    ]
