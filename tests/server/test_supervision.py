@@ -128,7 +128,9 @@ def test_an_unload_or_a_reload_is_no_death(repository):
             set_instances(repository, count)
             client.grpc.load_model("shout")
             settle(count)
-        client.stubs("shout")[0].kill()
+        (stub,) = client.stubs("shout")
+        stub.kill()
+        assert_gone([stub])
         with pytest.raises(SetupError, match="shout/1 died"):
             eventually(watch.check)
 
@@ -176,9 +178,10 @@ def test_leftovers_are_cleared_and_two_versions_are_one_model(tiny, tmp_path, ca
         (lambda text: "\ufeff" + text, "config.pbtxt' starts with a byte order mark (BOM)"),
         (lambda text: "", "config.pbtxt' is empty"),
         (lambda text: "# nothing\n", "config.pbtxt' is empty"),
+        (lambda text: text.replace("\n", "\r"), "config.pbtxt' ends its lines with CR alone"),
         (lambda text: text.replace("max_queue", "MAX_QUEUE"), "must be written max_queue"),
     ],
-    ids=["bom", "empty", "comment", "capitals"],
+    ids=["bom", "empty", "comment", "cr", "capitals"],
 )
 def test_serve_names_the_fault_in_a_config(tiny, tmp_path, capsys, edit, message):
     build(tmp_path, tiny, "--no-streaming")

@@ -102,7 +102,11 @@ def require_readable_by_triton(model_dir: Path) -> None:
             "save it as UTF-8 without one"
         )
     if has_runtime(model_dir) and not re.sub(rb"#.*", b"", content).strip():
-        read_config(model_dir)  # says whether it is empty or missing
+        read_config(model_dir)  # raises if it is empty or missing
+        raise SetupError(
+            f"{str(file)!r} ends its lines with CR alone, so Triton reads it as one comment; "
+            "save it with LF or CRLF"
+        )
 
 
 def changes(old_dir: Path, new_dir: Path) -> list[str]:
