@@ -1,5 +1,6 @@
 """Docs and deployment files, held to the code and to their schemas."""
 
+import json
 import re
 from dataclasses import fields
 
@@ -13,6 +14,7 @@ from triton_lm.errors import OUTCOMES
 from triton_lm.runners.precision import TRAITS
 from triton_lm.settings import PRECISIONS, Settings
 from triton_lm.tools.cli import _parser
+from triton_lm.tools.serve import _SAMPLE
 
 
 def section(page, heading):
@@ -46,6 +48,16 @@ def test_every_setting_bound_and_outcome_is_documented():
             rf"`{name}`.* \| {error} \| {1 - disagreement:.0%}", section("models.md", "Verify")
         )
     assert all(f"`{outcome}`" in section("operations.md", "Metrics") for outcome in OUTCOMES)
+
+
+def test_no_example_sends_an_empty_list_to_generate():
+    """Triton refuses one from release 26.04 on, and the Triton that the tests run does not."""
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    blocks = [b for page in pages for b in page.read_text("utf-8").split("```")[1::2]]
+    examples = [block for block in blocks if "/generate" in block]
+    assert len(examples) >= 5
+    for example in (*examples, json.dumps(_SAMPLE)):
+        assert not re.search(r"""["']\s*:\s*\[\s*\]""", example), example
 
 
 def test_the_kubernetes_objects_fit_their_schemas():
