@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from transformers.monkey_patching import apply_patches
 
 from ..checkpoint import ascii_alias, fetch, native_path
+from ..configs import GENERATION_CONFIG, read_configs
 from ..errors import SetupError, first_line
 from ..settings import Device, Settings, is_split
 from .adapter import merge_adapter, tokenizer_files
@@ -66,7 +67,10 @@ class Checkpoint:
         transformers.logging.disable_progress_bar()
         # It would warn of a cast in every layer of every step.
         logging.getLogger("bitsandbytes.autograd").setLevel(logging.ERROR)
-        with _explained("config"):
+        self._generation = read_configs(Path(self._folder)).get(GENERATION_CONFIG)
+        if self._adapter:
+            read_configs(Path(self._adapter))
+        with _explained("config.json"):
             self._config = AutoConfig.from_pretrained(self._folder, **self._trust)
 
     def tokenizer(self) -> Any:
@@ -131,6 +135,10 @@ class Checkpoint:
             arguments["offload_folder"] = self._offload_folder()
         if getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None):
             arguments["attn_implementation"] = "eager"  # the default one leaves the cap out
+        if self._generation is not None:  # transformers would drop a file with a BOM
+            with _explained(GENERATION_CONFIG):
+                generation = transformers.GenerationConfig.from_dict(self._generation)
+            arguments["generation_config"] = generation
         with _explained("weights"):
             model, report = auto.from_pretrained(
                 self._folder,
