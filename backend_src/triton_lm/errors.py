@@ -1,6 +1,7 @@
 """The two kinds of failure that users see."""
 
 import difflib
+import logging
 import reprlib
 import traceback
 from collections.abc import Iterable, Mapping
@@ -49,6 +50,15 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def as_request_error(error: BaseException) -> RequestError:
+    """What a client is told of an exception in its request. One that we did not raise is logged."""
+    if isinstance(error, RequestError):
+        return error.renamed({})  # a copy, whose traceback does not keep the request alive
+    logging.getLogger("triton_lm").error("a request failed: %s", describe_crash(error))
+    problem = f"the request failed with an unexpected {type(error).__name__}; see the server's log"
+    return RequestError("", problem, "INTERNAL")
 
 
 def describe_crash(error: BaseException) -> str:

@@ -56,9 +56,6 @@ class BeamSearch:
             return [each.completion.take() for _, each in self._finished[: request.num_outputs]]
         for parent, child in children:  # may run out of memory, so before anything is scheduled
             child.state = copy.deepcopy(parent.state)
-        for parent, child in children:
-            self._scheduler.fork(parent, child)
-        for parent in self._beams:
-            self._scheduler.remove(parent)
+        self._scheduler.branch(self._beams, children)
         self._beams[:] = [child for _, child in children]
         return None

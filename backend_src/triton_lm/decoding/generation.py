@@ -2,6 +2,7 @@
 
 import copy
 import secrets
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,10 +27,13 @@ class Generation(Sequence):
         twin = copy.copy(self)
         twin.tokens, twin.completion = list(self.tokens), self.completion.fork()
         twin.pages, twin.hashes, twin.num_computed, twin.state = [], [], 0, None
+        twin.slots = 1
         return twin
 
 
-def start(plan: Plan, vocabulary: Vocabulary, prefix_cache: bool) -> list[Generation]:
+def start(
+    plan: Plan, vocabulary: Vocabulary, prefix_cache: bool, group: Hashable = None
+) -> list[Generation]:
     """A request's first sequences. Beam search starts from one and forks."""
     request = plan.request
     # Without the prefix cache, a salt of its own still lets a request's sequences share the prompt.
@@ -40,6 +44,8 @@ def start(plan: Plan, vocabulary: Vocabulary, prefix_cache: bool) -> list[Genera
             next_logit=0 if plan.score_prompt else len(plan.prompt) - 1,
             salt=salt,
             encoder_tokens=plan.encoder_prompt,
+            group=group or plan,
+            slots=request.beam_width,
             plan=plan,
             index=index,
             completion=Completion(plan, vocabulary),

@@ -2,6 +2,8 @@
 
 import logging
 from collections import Counter
+from collections.abc import Hashable
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -11,7 +13,7 @@ from ..decoding.beams import BeamSearch
 from ..decoding.generation import Generation
 from ..decoding.guides import GuideCompiler
 from ..decoding.sampler import Result, Sampler
-from ..errors import RequestError
+from ..errors import RequestError, describe_crash
 from ..output import Output
 from ..request import Request
 from ..runners.runner import Runner
@@ -20,6 +22,7 @@ from ..scheduling.sequence import Batch, Chunk
 from ..settings import Settings
 from ..text.planning import Plan, Planner
 from ..transfer import Upload
+from .failures import is_fatal, is_out_of_memory, request_error, too_large
 
 log = logging.getLogger("triton_lm")
 
@@ -50,6 +53,8 @@ class Engine:
         self._full_budget, self._calm_steps = scheduler.budget, 0
         self._sequences: dict[Plan, list[Generation]] = {}  # the unfinished ones
         self._searches: dict[Plan, BeamSearch] = {}
+        # Those of a step that raised. Until each has got past it, every request runs apart.
+        self._suspects: set[Generation] = set()
         self.drafts: Counter[str] = Counter()  # proposed, accepted
 
     @property
@@ -57,15 +62,17 @@ class Engine:
         return bool(self._sequences)
 
     def plan(self, request: Request) -> Plan:
-        """Tokenize, check and compile. Unlike the other methods, this may run on another thread."""
+        """Tokenize, check and compile. Unlike the other methods, this may run on any thread."""
         plan = self.planner.plan(request)
         if kind := request.guided_decoding_guide_type:
             plan.guide = self._guides.compile(kind, request.guided_decoding_guide)
             plan.eos_ids |= frozenset(self.planner.eos_ids)  # a guide ends through them
         return plan
 
-    def add(self, plan: Plan) -> None:
-        sequences = generation.start(plan, self.planner.vocabulary, self._settings.prefix_cache)
+    def add(self, plan: Plan, group: Hashable = None) -> None:
+        """Plans with the same `group`, such as the rows of a call, are scheduled as one request."""
+        vocabulary = self.planner.vocabulary
+        sequences = generation.start(plan, vocabulary, self._settings.prefix_cache, group)
         self._sequences[plan] = sequences
         if plan.request.beam_width > 1:
             self._searches[plan] = BeamSearch(sequences, self.scheduler)
@@ -75,47 +82,53 @@ class Engine:
     def abort(self, plan: Plan) -> None:
         self._searches.pop(plan, None)
         for sequence in self._sequences.pop(plan, ()):
+            self._suspects.discard(sequence)
             self.scheduler.remove(sequence)
 
     @torch.inference_mode()
     def step(self) -> list[Event]:
         """One forward. Raises only if the engine itself is broken."""
-        self._draft()
+        events = self._draft()
         batch = self.scheduler.schedule()
-        if not batch.chunks:
-            return []
-        try:
-            upload = Upload(self.runner.loaded.device)
-            sampler = Sampler(batch, upload, self.planner.vocab_size)
-            results = iter(sampler.run(self.runner.forward(batch, upload)))
-        except (MemoryError, RuntimeError) as error:
-            if not _is_out_of_memory(error):
-                raise
-            return self._shrink(batch)
-        # A lowered budget grows back only between prefills: another failure would restart them.
-        self._calm_steps += 1
+        parts = _by_request(batch) if self._suspects else [batch] if batch.chunks else []
+        work: list[tuple[Chunk[Generation], list[Result]]] = []
+        for index, part in enumerate(parts):
+            try:
+                work += self._forward(part)
+            except BaseException as error:
+                # Later chunks may read pages that this part should have filled.
+                undone = tuple(chunk for later in parts[index:] for chunk in later.chunks)
+                events += self._recover(error, part, Batch(undone, part.copies))
+                break
+        else:
+            self._regrow_budget(batch)
+        for chunk, rows in work:
+            plan = chunk.sequence.plan
+            if rows:
+                self._suspects.discard(chunk.sequence)
+            try:
+                if plan in self._sequences:  # a sibling may have just failed it
+                    events += self._advance(chunk, rows)
+            except BaseException as error:
+                events.append(self._fail(plan, request_error(error, plan)))
+        return events
+
+    def _forward(self, batch: Batch[Generation]) -> list[tuple[Chunk[Generation], list[Result]]]:
+        upload = Upload(self.runner.loaded.device)
+        sampler = Sampler(batch, upload, self.planner.vocab_size)
+        results = iter(sampler.run(self.runner.forward(batch, upload)))
+        return [(chunk, [next(results) for _ in chunk.logit_positions]) for chunk in batch.chunks]
+
+    def _regrow_budget(self, batch: Batch[Generation]) -> None:
+        """A lowered budget grows back only between prefills: another failure would restart them."""
+        self._calm_steps += bool(batch.chunks)
         if self._calm_steps >= _CALM_STEPS and all(c.logit_positions for c in batch.chunks):
             self.scheduler.budget = min(self._full_budget, 2 * self.scheduler.budget)
             self._calm_steps = 0
 
-        events: list[Event] = []
-        work = [(chunk, [next(results) for _ in chunk.logit_positions]) for chunk in batch.chunks]
-        for chunk, rows in work:
-            plan = chunk.sequence.plan
-            try:
-                if plan in self._sequences:  # a sibling may have just failed it
-                    events += self._advance(chunk, rows)
-            except RequestError as error:
-                events.append(self._fail(plan, error))
-            except (MemoryError, RuntimeError) as error:
-                if not _is_out_of_memory(error):
-                    raise
-                events.append(self._fail(plan, _too_large(plan)))
-        return events
-
-    def _draft(self) -> None:
+    def _draft(self) -> list[Event]:
         scheduler = self.scheduler
-        most = 0
+        most, failures = 0, {}
         if scheduler.paged and scheduler.running and not scheduler.waiting:
             rows = _DRAFT_ROWS[self.runner.loaded.device.type] // len(scheduler.running)
             most = min(self._settings.speculative_tokens, rows - 1)
@@ -123,9 +136,13 @@ class Engine:
             count = min(most, each.plan.max_tokens - each.completion.count - 1)
             decoding = each.num_computed == each.next_logit == len(each.tokens) - 1
             free = not each.guide and each.plan not in self._searches
-            each.drafts = (
-                each.drafter.propose(each.tokens, count) if count > 0 and decoding and free else []
-            )
+            each.drafts = []
+            try:
+                if count > 0 and decoding and free:
+                    each.drafts = each.drafter.propose(each.tokens, count)
+            except BaseException as error:
+                failures[each.plan] = request_error(error, each.plan)
+        return [self._fail(plan, error) for plan, error in failures.items()]
 
     def _advance(self, chunk: Chunk[Generation], rows: list[Result]) -> list[Event]:
         """Take a chunk's results. The cache keeps only positions whose tokens proved right."""
@@ -182,10 +199,25 @@ class Engine:
         self.abort(plan)
         return [Event(plan, index, output) for index, output in enumerate(best)]
 
+    def _recover(
+        self, error: BaseException, failed: Batch[Generation], undone: Batch[Generation]
+    ) -> list[Event]:
+        """After a forward that raised, fail only a request that was alone in it."""
+        if is_fatal(error):
+            raise error
+        self.scheduler.undo(undone)
+        if is_out_of_memory(error):
+            return self._shrink(failed)
+        plan, *others = {chunk.sequence.plan for chunk in failed.chunks}
+        if not others:
+            return [self._fail(plan, request_error(error, plan))]
+        log.warning("a step failed, so its requests will run apart: %s", describe_crash(error))
+        self._suspects.update(chunk.sequence for chunk in failed.chunks)
+        return []
+
     def _shrink(self, batch: Batch[Generation]) -> list[Event]:
         """Out of memory: retry with half the tokens, and fail only a step that cannot shrink."""
         scheduler = self.scheduler
-        scheduler.undo(batch)
         self._calm_steps = 0
         if len(batch.chunks) > 1 or (scheduler.paged and batch.num_tokens > 1):
             scheduler.budget = max(1, min(scheduler.budget, batch.num_tokens) // 2)
@@ -193,22 +225,18 @@ class Engine:
             return []
         plan = batch.chunks[0].sequence.plan
         scheduler.budget = self._full_budget
-        return [self._fail(plan, _too_large(plan))]
+        return [self._fail(plan, too_large(plan))]
 
     def _fail(self, plan: Plan, error: RequestError) -> Event:
         self.abort(plan)
         return Event(plan, 0, error)
 
 
-def _too_large(plan: Plan) -> RequestError:
-    problem = "this request ran out of memory on its own; shorten it"
-    return RequestError(plan.request.prompt_field, problem, "INTERNAL")
+def _by_request(batch: Batch[Generation]) -> list[Batch[Generation]]:
+    """The batch in parts of one request each, in its order. The first part makes the copies."""
+    runs = groupby(batch.chunks, lambda chunk: chunk.sequence.plan)
+    return [Batch(tuple(run), () if i else batch.copies) for i, (_, run) in enumerate(runs)]
 
 
 def _nothing_allowed() -> RequestError:
     return RequestError("bad_words", "together with min_tokens and any guide, they leave no token")
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
-    return typed or "can't allocate memory" in str(error)  # torch's CPU allocator

@@ -1,5 +1,6 @@
 """The state that the scheduler and the runners share."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -23,6 +24,8 @@ class Sequence:
     pages: list[int] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)  # of the full pages offered for sharing
     state: Any = None  # the fallback runner's own cache
+    group: Hashable = field(default_factory=object)  # the same for all sequences of one request
+    slots: int = 1  # a beam search's first sequence takes the slots of all its beams
 
     @property
     def idle(self) -> bool:
@@ -47,6 +50,11 @@ class Chunk(Generic[S_co]):
         return known[self.start : self.end] + self.sequence.drafts[: max(0, self.end - len(known))]
 
     @property
+    def num_tokens(self) -> int:
+        """What it costs. An encoder reads its whole prompt along with the first chunk."""
+        return self.end - self.start + (0 if self.start else len(self.sequence.encoder_tokens))
+
+    @property
     def logit_positions(self) -> range:
         return range(max(self.start, self.sequence.next_logit), self.end)
 
@@ -58,4 +66,4 @@ class Batch(Generic[S_co]):
 
     @property
     def num_tokens(self) -> int:
-        return sum(chunk.end - chunk.start for chunk in self.chunks)
+        return sum(chunk.num_tokens for chunk in self.chunks)

@@ -1,0 +1,128 @@
+"""One request's size or failure costs no other its answer, and the engine's limits hold."""
+
+import pytest
+
+from tests.engine.test_loop import ids, run
+from tests.support.reference import Reference
+from tests.support.tiny import save_tiny
+from triton_lm.decoding.drafts import Drafter
+from triton_lm.decoding.edits import Edits
+from triton_lm.engine.startup import complete
+from triton_lm.request import Request
+from triton_lm.text.completion import Completion
+
+
+class PanicException(BaseException):
+    """As the libraries written in Rust raise it."""
+
+
+def batches_of(engine, monkeypatch):
+    """For each forward from now on: its sequences, and its tokens with the encoder's."""
+    forward, seen = engine.runner.forward, []
+
+    def recording(batch, upload):
+        encoded = sum(len(c.sequence.encoder_tokens) for c in batch.chunks if not c.sequence.state)
+        assert len(batch.chunks) <= len(engine.scheduler.running)
+        seen.append(
+            (len(engine.scheduler.running), encoded + sum(len(c.tokens) for c in batch.chunks))
+        )
+        return forward(batch, upload)
+
+    monkeypatch.setattr(engine.runner, "forward", recording)
+    return seen
+
+
+def test_a_small_request_passes_one_with_256_sequences_and_neither_changes(tiny, start_engine):
+    engine = start_engine(tiny)
+    wide = Request(
+        input_ids=(7, 8),
+        max_tokens=24,
+        temperature=1,
+        seed=1,
+        num_return_sequences=256,
+        ignore_eos=True,
+    )
+    prompt = tuple(range(10, 110))
+    (expected,) = ids(complete(engine, [wide]))
+    engine.add(first := engine.plan(wide))
+    events = [event for _ in range(9) for event in engine.step()]
+    assert len(engine.scheduler.running) == 256
+    engine.add(second := engine.plan(Request(input_ids=prompt, max_tokens=4)))
+    events += [event for _ in range(5) for event in engine.step()]
+    small = [token.id for plan, _, news in events if plan is second for token in news.tokens]
+    assert small == Reference(tiny).greedy(prompt, 4)
+    while engine.busy:
+        events += engine.step()
+    tokens = [[] for _ in expected]
+    for plan, index, news in events:
+        tokens[index] += [token.id for token in news.tokens if plan is first]
+    assert tokens == expected
+
+
+def test_an_encoders_prompt_counts_against_the_budget(tmp_path, start_engine, monkeypatch):
+    checkpoint = save_tiny(tmp_path, "t5", decoder_start_token_id=0)
+    engine = start_engine(checkpoint, max_batch_tokens=16)
+    seen = batches_of(engine, monkeypatch)
+    prompts = [tuple(range(10 + i, 10 + i + length)) for i, length in enumerate([120, 6, 6] * 4)]
+    answers = run(engine, [Request(input_ids=prompt, max_tokens=3) for prompt in prompts])
+    reference = Reference(checkpoint)
+    assert answers == [reference.greedy(prompt, 3) for prompt in prompts]
+    assert [tokens for _, tokens in seen if tokens > 16] == [121] * 4  # an encoder reads it whole
+
+
+@pytest.mark.parametrize("model_type", ["llama", "bloom"])
+@pytest.mark.parametrize("most", [1, 3, 9])
+def test_beams_keep_to_max_sequences(model_type, most, tmp_path, start_engine, monkeypatch):
+    checkpoint = save_tiny(tmp_path, model_type)
+    engine, reference = start_engine(checkpoint, max_sequences=most), Reference(checkpoint)
+    seen = batches_of(engine, monkeypatch)
+    cases = [(tuple(range(10 + i, 30)), width) for i, width in enumerate([4, 1, 8, 4, 2])]
+    rows = complete(
+        engine, [Request(input_ids=p, max_tokens=6, beam_width=w, end_id=-1) for p, w in cases]
+    )
+    assert ids(rows) == [
+        reference.generate(prompt, 6, num_beams=n, num_return_sequences=n, eos_token_id=None)
+        for prompt, n in cases
+    ]
+    assert max(running for running, _ in seen) <= most
+    assert engine.scheduler.pool.in_use == 0
+
+
+@pytest.mark.parametrize("kind", [KeyError, RuntimeError, PanicException])
+@pytest.mark.parametrize("place", ["forward", "sampler", "text", "drafts"])
+def test_an_unexpected_exception_fails_only_its_request(
+    tiny, start_engine, monkeypatch, caplog, place, kind
+):
+    engine, stem = start_engine(tiny), tuple(range(100, 132))
+
+    def is_cursed(tokens):
+        return 499 in tokens[:33] and len(tokens) > 35
+
+    target, name, raises = {
+        "forward": (
+            engine.runner,
+            "forward",
+            lambda batch, _: any(is_cursed(c.sequence.tokens[: c.end]) for c in batch.chunks),
+        ),
+        "sampler": (Edits, "add", lambda _, row, sequence, position: is_cursed(sequence.tokens)),
+        "text": (Completion, "push", lambda self, _: 499 in self._plan.prompt and self.count),
+        "drafts": (Drafter, "propose", lambda _, tokens, most: is_cursed(tokens)),
+    }[place]
+    real = getattr(target, name)
+
+    def faulty(*arguments):
+        if raises(*arguments):
+            raise kind("a bug")
+        return real(*arguments)
+
+    monkeypatch.setattr(target, name, faulty)
+    prompts = [(*stem, last) for last in (499, 7, 499, 8)]
+    results = run(engine, [Request(input_ids=prompt, max_tokens=12) for prompt in prompts])
+    for error in results[::2]:
+        assert (error.code, kind.__name__ in str(error)) == ("INTERNAL", True)
+    assert results[1::2] == [Reference(tiny).greedy(prompt, 12) for prompt in prompts[1::2]]
+    assert "in faulty" in caplog.text
+
+    seen = batches_of(engine, monkeypatch)
+    run(engine, [Request(input_ids=(token,), max_tokens=1) for token in (7, 8)])
+    assert seen == [(2, 2)]  # requests are batched again
