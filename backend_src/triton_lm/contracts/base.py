@@ -38,6 +38,11 @@ def table(dtype: str, names: str, dims: tuple[int, ...] = (1,)) -> tuple[Tensor,
     return tuple(Tensor(name, dtype, dims) for name in names.split())
 
 
+def size_of(array: NDArray[Any]) -> int:
+    """About how many bytes a tensor holds, with its strings."""
+    return array.nbytes + (sum(map(len, array.flat)) if array.dtype == object else 0)
+
+
 @dataclass(frozen=True)
 class Message:
     """A Triton request as plain values."""
@@ -45,6 +50,10 @@ class Message:
     tensors: Arrays
     parameters: dict[str, Any] = field(default_factory=dict)
     named_outputs: frozenset[str] = frozenset()  # empty if the client takes them all
+
+    def size(self) -> int:
+        """About how many bytes it holds."""
+        return sum(map(size_of, self.tensors.values())) + len(repr(self.parameters))
 
     def settings(self) -> dict[str, Any]:
         """The parameters that are meant for the model."""

@@ -15,8 +15,10 @@ from ..errors import SetupError, suggest
 from ..settings import Settings
 from ..stamp import Stamp
 from .forwarder import Forwarder
+from .instances import Instances
 from .intake import Intake
 from .metrics import exporting
+from .peers import Peers
 from .responder import Responder
 from .source import Source
 from .stats import Stats
@@ -55,12 +57,8 @@ class TritonPythonModel:
             self._intake.take(request)
 
     def is_ready(self) -> bool:
-        """Called by Triton 26.03 and later."""
-        try:
-            self._source.check()
-        except Exception:
-            return False
-        return True
+        """Triton 26.03 and later ask each instance before every BLS call, so it must not wait."""
+        return self._source.is_ready()
 
     def finalize(self) -> None:
         self._resources.close()
@@ -73,17 +71,25 @@ class TritonPythonModel:
         )
         if stamp.contract not in CONTRACTS:
             raise SetupError(f"unknown contract; {suggest(stamp.contract, CONTRACTS)}")
+        # These close in reverse: work ends, then its responses go out, then their counts.
+        peers = resources.enter_context(closing(Peers(args["model_name"])))
+        metrics = resources.enter_context(ExitStack())
         stats = Stats()
-        responder = resources.enter_context(closing(Responder(stats)))
         source: Source
         if isinstance(stamp.source, Settings):
-            source = _start_engine(stamp.source, args, stats)
-            resources.enter_context(exporting(stats, args["model_name"], args["model_version"]))
+            responder = resources.enter_context(closing(Responder(stats)))
+            source = resources.enter_context(closing(_start_engine(stamp.source, args, stats)))
+            instances = Instances(peers, source, stats, args)
+            labels = {"model": args["model_name"], "version": args["model_version"]}
+            metrics.enter_context(exporting(stats, instances, peers, labels))
+            check = instances.check
         else:
-            source = Forwarder(stamp.source, responder.flush)
-        self._source = resources.enter_context(closing(source))
+            responder = resources.enter_context(closing(Responder(None)))
+            source = resources.enter_context(closing(Forwarder(stamp.source, responder.flush)))
+            check = source.check
         decoupled = pb_utils.using_decoupled_model_transaction_policy(config)
-        self._intake = Intake(CONTRACTS[stamp.contract], source, responder, decoupled)
+        intake = Intake(CONTRACTS[stamp.contract], source, check, responder, peers, decoupled)
+        self._source, self._intake = source, resources.enter_context(closing(intake))
 
 
 def _check_numpy() -> None:

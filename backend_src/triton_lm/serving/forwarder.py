@@ -27,6 +27,8 @@ from .source import Cancel, Emit
 log = logging.getLogger("triton_lm")
 
 _KEEP_SECONDS = 10
+_POLL_SECONDS = 0.5
+_FIRST_POLL_SECONDS = 0.1
 
 
 class Forwarder:
@@ -38,6 +40,9 @@ class Forwarder:
         self._lock = threading.Lock()
         threading.stack_size(1 << 20)  # `serve` raises the default a great deal
         self._threads: WeakSet[threading.Thread] = WeakSet()
+        self._engine_ready = True  # at the last poll
+        self._polling = False
+        self._polled, self._closed = threading.Event(), threading.Event()
 
     def submit(self, requests: list[Request], emit: Emit) -> Cancel:
         ticket, started = secrets.token_hex(16), threading.Event()
@@ -45,6 +50,7 @@ class Forwarder:
 
         def generate() -> None:
             ending: Update | RequestError = self._unavailable("it stopped answering")
+            lost: RequestError | None = None
             try:
                 replies = self._call(relay.START, whole)
                 first = next(replies)
@@ -52,6 +58,9 @@ class Forwarder:
                 while first is None and requests[0].stream:
                     # A draining server refuses pulls. The ending then brings the rest.
                     *_, chunk = self._call(relay.PULL, name)
+                    if isinstance(chunk, RequestError) and chunk.code == "INTERNAL":
+                        lost = chunk  # the ending would hide the gap that this chunk leaves
+                        cancel()
                     if not isinstance(chunk, Update) or chunk.final:
                         break
                     emit(chunk)
@@ -61,7 +70,7 @@ class Forwarder:
                 log.error("forwarding failed: %s", describe_crash(error))
             finally:
                 started.set()
-                emit(ending)
+                emit(lost or ending)
 
         def cancel() -> None:
             started.wait()  # or the cancellation could overtake the request
@@ -71,13 +80,37 @@ class Forwarder:
         return partial(self._spawn, cancel)
 
     def check(self) -> None:
-        """The engine's own model reports on the engine."""
+        """Never call it while the model loads: that can abort the server."""
+        if not pb_utils.is_model_ready(self._engine):
+            raise self._unavailable("")
+
+    def is_ready(self) -> bool:
+        """Triton asks on the thread that brings BLS responses, so the answer comes from a poll.
+
+        Polling starts with the first question, which older versions of Triton never ask.
+        """
+        if not self._polling:
+            self._polling = True
+            self._spawn(self._poll)
+            self._polled.wait(_FIRST_POLL_SECONDS)
+        return self._engine_ready
 
     def close(self) -> None:
+        self._closed.set()
         with self._lock:
             threads = list(self._threads)
         for thread in threads:
             thread.join()
+
+    def _poll(self) -> None:
+        while not self._closed.is_set():
+            try:
+                self.check()
+                self._engine_ready = True
+            except (RequestError, pb_utils.TritonModelException):
+                self._engine_ready = False
+            self._polled.set()
+            self._closed.wait(_POLL_SECONDS)
 
     def _spawn(self, work: Callable[[], None]) -> None:
         # Not a ThreadPoolExecutor: before Python 3.12 it can queue work behind blocked threads.
@@ -110,4 +143,4 @@ class Forwarder:
 
     def _unavailable(self, cause: str) -> RequestError:
         problem = f"the model {self._engine!r}, which holds the engine, is not loaded or not ready"
-        return RequestError("", f"{problem}: {cause}", "UNAVAILABLE")
+        return RequestError("", f"{problem}: {cause}" if cause else problem, "UNAVAILABLE")

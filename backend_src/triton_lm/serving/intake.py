@@ -1,40 +1,46 @@
-"""Reads a Triton request and hands it to the source."""
+"""Reads a Triton request and hands it to the source. Triton's thread does only what is quick."""
 
 import json
-import logging
+import threading
+from collections.abc import Callable
 from functools import partial
 from math import prod
 from typing import Any
 
 from ..contracts import relay
 from ..contracts.base import Contract, Message
-from ..errors import RequestError, describe_crash
+from ..errors import RequestError, as_request_error
 from ..request import MAX_BAD_WORDS, MAX_ROWS, Request
 from ..rules import choice
+from .lanes import SMALL, Lanes
 from .outboxes import NOTHING_MORE, Outboxes
+from .peers import Peers
 from .rendering import Renderer, render_health, render_relayed
 from .responder import Call, Responder
-from .source import Emit, Source
-
-log = logging.getLogger("triton_lm")
+from .routing import Router, in_background
+from .source import Emit, Source, cancelled
 
 _MAX_STRINGS = MAX_ROWS * MAX_BAD_WORDS
-
-
-def _refusal(error: Exception) -> RequestError:
-    if isinstance(error, RequestError):
-        return error.renamed({})  # a copy, whose traceback does not keep the request alive
-    log.error("a request could not be read: %s", describe_crash(error))
-    return RequestError("", f"the request could not be read ({type(error).__name__})", "INTERNAL")
+_MAX_UNREAD_BYTES = 256 << 20  # of large requests that wait for a lane
+_verb = choice(relay.GENERATE, relay.START, relay.PULL, relay.CANCEL, relay.HEALTH)
 
 
 class Intake:
     def __init__(
-        self, contract: Contract, source: Source, responder: Responder, decoupled: bool
+        self,
+        contract: Contract,
+        source: Source,
+        check_health: Callable[[], None],
+        responder: Responder,
+        peers: Peers,
+        decoupled: bool,
     ) -> None:
         self._contract, self._source, self._responder = contract, source, responder
-        self._decoupled, self._outboxes = decoupled, Outboxes(responder)
+        self._check_health, self._decoupled = check_health, decoupled
+        self._outboxes, self._lanes = Outboxes(), Lanes()
+        self._router = Router(peers, responder, self._outboxes)
         self._all_outputs = {tensor.name for tensor in contract.outputs}
+        self._lock, self._unread_bytes = threading.Lock(), 0
 
     def take(self, request: Any) -> None:
         """Never raises, and sees to it that the request gets exactly one final response."""
@@ -44,17 +50,25 @@ class Intake:
         try:
             message = self._read(request, wanted)
             if relay.PARAMETER in message.parameters:
-                self._take_relayed(call, message)
-                return
-            renderer.decoded = self._contract.decode(message)
-            name = request.request_id() and f"id {request.request_id()}"
-            if renderer.decoded.requests:
-                call.name = name
-                self._submit(call, renderer.decoded.requests)
+                verb = _verb(relay.PARAMETER, message.parameters[relay.PARAMETER])
+                if verb == relay.HEALTH:
+                    call.counted, call.render = False, render_health
+                    in_background(partial(self._guarded, call, partial(self._report_health, call)))
+                    return
+                call.render, call.forwarded = render_relayed, verb != relay.GENERATE
+                handle = partial(self._take_relayed, call, message, verb)
             else:
-                self._stop(call, name)
+                call.name = request.request_id() and f"id {request.request_id()}"
+                handle = partial(self._take_direct, call, message, renderer)
+            if (size := message.size()) <= SMALL:
+                handle()
+            else:
+                self._defer(call, handle, size)
         except Exception as error:
-            self._responder.send(call, _refusal(error))
+            self._responder.send(call, as_request_error(error))
+
+    def close(self) -> None:
+        self._lanes.close()
 
     def _read(self, request: Any, wanted: set[str]) -> Message:
         tensors = {}
@@ -65,7 +79,7 @@ class Intake:
             )
             if strings and (count := prod(tensor.shape())) > _MAX_STRINGS:
                 raise RequestError(tensor.name(), f"has {count} items; the limit is {_MAX_STRINGS}")
-            tensors[tensor.name()] = tensor.as_numpy()
+            tensors[tensor.name()] = tensor.as_numpy().copy()  # Triton's lasts only for `execute`
         try:
             parameters = json.loads(request.parameters() or "{}")
         except ValueError:
@@ -74,43 +88,71 @@ class Intake:
             tensors, parameters, frozenset(() if wanted == self._all_outputs else wanted)
         )
 
-    def _submit(self, call: Call, requests: list[Request], emit: Emit | None = None) -> None:
-        """From here on, the call ends through `emit`."""
-        emit = emit or partial(self._responder.send, call)
-        try:
-            if requests[0].stream and not self._decoupled:
-                raise RequestError("stream", "must be false: this model is not decoupled")
-            call.cancel = self._source.submit(requests, emit)
-        except Exception as error:
-            emit(_refusal(error))
-        else:
-            self._responder.watch(call)
+    def _defer(self, call: Call, handle: Callable[[], None], size: int) -> None:
+        def run() -> None:
+            with self._lock:
+                self._unread_bytes -= size
+            if call.cancelled:
+                raise cancelled()
+            handle()
 
-    def _stop(self, call: Call, name: str) -> None:
-        call.counted = False
-        self._responder.cancel_named(name)
+        with self._lock:
+            if self._unread_bytes and self._unread_bytes + size > _MAX_UNREAD_BYTES:
+                problem = f"{_MAX_UNREAD_BYTES >> 20} MiB of requests wait to be read; retry later"
+                raise RequestError("max_queue", f"the queue is full: {problem}", "UNAVAILABLE")
+            self._unread_bytes += size
+        self._responder.watch(call, None)
+        self._lanes.submit(partial(self._guarded, call, run), size)
+
+    def _guarded(self, call: Call, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Exception as error:
+            self._responder.send(call, as_request_error(error))
+
+    def _report_health(self, call: Call) -> None:
+        self._check_health()
         self._responder.send(call, NOTHING_MORE)
 
-    def _take_relayed(self, call: Call, message: Message) -> None:
-        verbs = choice(relay.GENERATE, relay.START, relay.PULL, relay.CANCEL, relay.HEALTH)
-        verb = verbs(relay.PARAMETER, message.parameters[relay.PARAMETER])
-        if verb == relay.HEALTH:
-            call.counted, call.render = False, render_health
-            self._source.check()
-            self._responder.send(call, NOTHING_MORE)
-            return
-        call.render = render_relayed
+    def _take_direct(self, call: Call, message: Message, renderer: Renderer) -> None:
+        renderer.decoded = self._contract.decode(message)
+        if renderer.decoded.requests:
+            self._submit(call, renderer.decoded.requests, partial(self._responder.send, call))
+        else:
+            self._stop(call, call.name)
+
+    def _take_relayed(self, call: Call, message: Message, verb: str) -> None:
         payload = message.tensors.get("text_input")
         if payload is None or payload.size != 1:
             raise RequestError("text_input", "must hold one relayed call")
         ticket, requests = relay.unpack_call(payload.item())
         if verb == relay.PULL:
-            self._outboxes.pull(ticket, call)
-        elif verb == relay.CANCEL or not requests:
+            self._router.pull(ticket, call)
+            return
+        if verb == relay.CANCEL or not requests:
             self._stop(call, ticket and f"ticket {ticket}")
+            return
+        call.name, send = f"ticket {ticket}", partial(self._responder.send, call)
+        if not self._decoupled:  # which allows one response, so no acknowledgement
+            self._submit(call, requests, lambda reply: send(reply) if reply else None)
+        elif verb == relay.START:
+            self._submit(call, requests, self._outboxes.emitter(ticket, send))
+            send(None)  # at once: BLS holds only 32 requests that await their first response
+        else:  # acknowledged by the engine after its checks, so a refusal can set an HTTP status
+            self._submit(call, requests, send)
+
+    def _submit(self, call: Call, requests: list[Request], emit: Emit) -> None:
+        """From here on, the call ends through `emit`."""
+        try:
+            if requests[0].stream and not self._decoupled:
+                raise RequestError("stream", "must be false: this model is not decoupled")
+            cancel = self._source.submit(requests, emit)
+        except Exception as error:
+            emit(as_request_error(error))
         else:
-            call.name = f"ticket {ticket}"
-            emit = self._outboxes.emitter(ticket, call) if verb == relay.START else None
-            self._submit(call, requests, emit)
-            if self._decoupled:  # BLS holds only 32 requests that await their first response
-                self._responder.send(call, None)
+            self._responder.watch(call, cancel)
+
+    def _stop(self, call: Call, name: str) -> None:
+        call.counted = False
+        self._router.cancel(name)
+        self._responder.send(call, NOTHING_MORE)

@@ -1,36 +1,26 @@
-"""Exports Stats on Triton's Prometheus port."""
+"""Exports Stats on Triton's Prometheus port.
 
+All stubs of one model version write to the same series, so totals run on across instances and
+reloads. Triton counts a series' users for each stub apart: when one stub deletes its Metric, the
+series is freed, and another stub's next update crashes the server. So we never delete a Metric.
+"""
+
+import ctypes
 import logging
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
 from ..errors import OUTCOMES, describe_crash
-from .stats import Stats
+from .instances import Instances
+from .peers import Peers
+from .stats import COUNTERS, GAUGES, HISTOGRAMS, Stats
 
 log = logging.getLogger("triton_lm")
 
-HISTOGRAMS = {
-    "first_token": "Seconds from a request's arrival to a sequence's first token",
-    "inter_token": "Seconds between a sequence's tokens",
-    "request": "Seconds from a successful request's arrival to its last token",
-}
-COUNTERS = {
-    "prompt_tokens": "Prompt tokens accepted",
-    "generated_tokens": "Tokens generated",
-    "prefix_hit_tokens": "Tokens found in the prefix cache",
-    "preemptions": "Sequences that lost their pages and were computed again",
-    "draft_tokens": "Tokens drafted",
-    "accepted_draft_tokens": "Drafted tokens that proved right",
-}
-GAUGES = {
-    "requests_running": "Sequences in the batch",
-    "requests_waiting": "Sequences in the queue",
-    "kv_cache_usage": "Share of the KV cache's pages in use, from 0 to 1",
-}
 _EXPORT_SECONDS = 0.25
 _BUCKETS = [0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60, 180, 600]
 
@@ -38,18 +28,18 @@ _BUCKETS = [0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60, 180, 60
 class Metrics:
     """Each update is a round trip to the server, so `export` runs on a timer and sends changes."""
 
-    def __init__(self, stats: Stats, model: str, version: str) -> None:
-        self._stats = stats
-        self._sent: dict[str, float] = {}
-        self._metrics: dict[str, Any] = {}  # declared first: a metric must go before its family
-        self._families: list[Any] = []
-        labels, kinds = {"model": model, "version": version}, pb_utils.MetricFamily
+    def __init__(self, stats: Stats, instances: Instances, labels: dict[str, str]) -> None:
+        self._stats, self._instances = stats, instances
+        self._counted: dict[str, float] = {}
+        self._gauges: dict[str, float] = {}
+        self._metrics: dict[str, Any] = {}
+        kinds = pb_utils.MetricFamily
 
         def family(name: str, description: str, kind: Any) -> Any:
-            self._families.append(
-                kinds(name=f"triton_lm_{name}", description=description, kind=kind)
-            )
-            return self._families[-1]
+            made = kinds(name=f"triton_lm_{name}", description=description, kind=kind)
+            # A family owns its Metrics. This keeps it even from the interpreter's shutdown.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(made))
+            return made
 
         for name, text in HISTOGRAMS.items():
             histogram = family(f"{name}_seconds", text, kinds.HISTOGRAM)
@@ -62,46 +52,59 @@ class Metrics:
         for outcome in OUTCOMES:
             self._metrics[outcome] = requests.Metric(labels={**labels, "outcome": outcome})
 
-    def export(self) -> None:
+    def export(self, last: bool = False) -> None:
         stats = self._stats
         for name, value in stats.values.copy().items():
-            if change := value - self._sent.get(name, 0):
-                self._sent[name] = value
-                if name in GAUGES:
-                    self._metrics[name].set(value)
-                else:
-                    self._metrics[name].increment(change)
+            if name not in GAUGES and (change := value - self._counted.get(name, 0)):
+                self._counted[name] = value
+                self._metrics[name].increment(change)
         for _ in range(len(stats.observations)):
             name, seconds = stats.observations.popleft()
             self._metrics[name].observe(seconds)
-
-    def close(self) -> None:
-        self._metrics.clear()
-        self._families.clear()
+        with suppress(TimeoutError):  # health checks report an instance that does not answer
+            gauges = self._instances.gauges(leaving=last)
+            for name, value in gauges.items():
+                # The instance that set the gauges before may have had the last word, so a value
+                # is left out only while no other instance runs.
+                if self._instances.shared or value != self._gauges.get(name):
+                    self._metrics[name].set(value)
+            self._gauges = {} if self._instances.shared else gauges
 
 
 @contextmanager
-def exporting(stats: Stats, model: str, version: str) -> Iterator[None]:
-    try:
-        metrics = Metrics(stats, model, version)
-    except pb_utils.TritonModelException as error:
-        log.warning("serving without metrics: %s", error)
-        metrics = None
+def exporting(
+    stats: Stats, instances: Instances, peers: Peers, labels: dict[str, str]
+) -> Iterator[None]:
     done = threading.Event()
 
     def export() -> None:
-        while metrics and not done.wait(_EXPORT_SECONDS):
+        # A stub of release 0.1 deletes the series as it ends. Until then, `stats` keeps our counts.
+        while peers.strangers():
+            started.set()
+            if done.wait(_EXPORT_SECONDS):
+                return
+        try:
+            metrics = Metrics(stats, instances, labels)
+        except pb_utils.TritonModelException as error:
+            log.warning("serving without metrics: %s", error)
+            return
+        while True:
+            last = done.is_set()
             try:
-                metrics.export()
+                metrics.export(last)
             except Exception as error:
                 log.error("metrics could not be exported: %s", describe_crash(error))
+            started.set()
+            if last:
+                return
+            done.wait(_EXPORT_SECONDS)
 
-    thread = threading.Thread(target=export, daemon=True)
+    started, thread = threading.Event(), threading.Thread(target=export, daemon=True)
     thread.start()
+    while thread.is_alive() and not started.wait(0.01):  # a model that is ready has its series
+        pass
     try:
         yield
     finally:
         done.set()
         thread.join()
-        if metrics:
-            metrics.close()

@@ -3,45 +3,50 @@
 import threading
 from functools import partial
 
+from ..contracts.relay import Reply
 from ..errors import RequestError
 from ..output import Update
-from .responder import Call, Responder
 from .source import Emit
 
 NOTHING_MORE = Update([], final=True)
 
 
 class _Outbox:
-    def __init__(self, call: Call) -> None:
-        self.call = call
+    def __init__(self, end: Emit) -> None:
+        self.end = end
         self.held: Update | None = None  # never together with a puller
-        self.puller: Call | None = None
+        self.puller: Emit | None = None
 
 
 class Outboxes:
-    def __init__(self, responder: Responder) -> None:
-        self._send = responder.send
-        self._lock = threading.Lock()  # the engine's thread emits while Triton's thread pulls
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # the engine's thread emits while others pull
         self._open: dict[str, _Outbox] = {}
 
-    def emitter(self, ticket: str, call: Call) -> Emit:
+    def emitter(self, ticket: str, end: Emit) -> Emit:
+        """Open an outbox. `end` gets the ending, with any chunks that nobody pulled."""
         with self._lock:
             if ticket in self._open:
                 raise RequestError("relay", "the ticket is in use")
-            self._open[ticket] = _Outbox(call)
+            self._open[ticket] = _Outbox(end)
         return partial(self._emit, ticket)
 
-    def pull(self, ticket: str, puller: Call) -> None:
-        puller.counted, puller.one_chunk = False, True
+    def pull(self, ticket: str, puller: Emit) -> bool:
+        """False if there is no such outbox. Else `puller` gets one Update, after None if later."""
         with self._lock:
             outbox = self._open.get(ticket)
-            if outbox is None or outbox.puller:
-                self._send(puller, NOTHING_MORE)
+            if outbox is None:
+                return False
+            if outbox.puller:
+                puller(NOTHING_MORE)
             else:
-                self._send(puller, outbox.held)  # with nothing held, this acknowledges it
+                puller(outbox.held)
                 outbox.puller, outbox.held = None if outbox.held else puller, None
+            return True
 
-    def _emit(self, ticket: str, reply: Update | RequestError) -> None:
+    def _emit(self, ticket: str, reply: Reply) -> None:
+        if reply is None:
+            return
         with self._lock:
             outbox = self._open[ticket]
             if isinstance(reply, Update) and outbox.held:
@@ -49,10 +54,10 @@ class Outboxes:
             puller, outbox.puller, outbox.held = outbox.puller, None, None
             if isinstance(reply, RequestError) or reply.final:
                 del self._open[ticket]
-                self._send(outbox.call, reply)
+                outbox.end(reply)
                 if puller:
-                    self._send(puller, NOTHING_MORE)
+                    puller(NOTHING_MORE)
             elif puller:
-                self._send(puller, reply)
+                puller(reply)
             else:
                 outbox.held = reply

@@ -18,8 +18,9 @@ import triton_python_backend_utils as pb_utils
 
 from ..contracts.base import Arrays
 from ..contracts.relay import Reply
-from ..errors import RequestError, describe_crash
+from ..errors import RequestError, as_request_error, describe_crash
 from ..output import Update
+from .shared_memory import to_tensors
 from .source import Cancel
 from .stats import Stats
 
@@ -40,7 +41,10 @@ class Call:
     name: str = ""  # by which another request may cancel it
     counted: bool = True
     one_chunk: bool = False  # ends with its first Update, final or not
+    forwarded: bool = False  # its replies go to another stub, through BLS
+    cancelled: bool = False
     closed: bool = False
+    arrival: float = field(default_factory=time.monotonic)
     backlog: deque[Reply] = field(default_factory=deque)
 
     def next_reply(self, merge: bool) -> Reply:
@@ -55,16 +59,24 @@ class Call:
 
 
 class Responder:
-    def __init__(self, stats: Stats) -> None:
+    def __init__(self, stats: Stats | None) -> None:
         self._stats = stats
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._open: set[Call] = set()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
-    def watch(self, call: Call) -> None:
-        """Look out for the call's cancellation until it ends."""
-        self._inbox.put(lambda: None if call.closed else self._open.add(call))
+    def watch(self, call: Call, cancel: Cancel | None) -> None:
+        """Look out for the call's cancellation until it ends. `cancel` may be given later."""
+
+        def start() -> None:
+            if call.cancelled and cancel:
+                cancel()
+            elif not call.closed:
+                call.cancel = cancel
+                self._open.add(call)
+
+        self._inbox.put(start)
 
     def send(self, call: Call, reply: Reply) -> None:
         call.backlog.append(reply)
@@ -101,9 +113,13 @@ class Responder:
 
     def _cancel(self, chosen: Callable[[Call], bool]) -> None:
         for call in list(filter(chosen, self._open)):
-            self._open.discard(call)
-            if call.cancel:
-                call.cancel()
+            self._cancel_one(call)
+
+    def _cancel_one(self, call: Call) -> None:
+        self._open.discard(call)
+        call.cancelled = True
+        if call.cancel:
+            call.cancel()
 
     def _send_next(self, call: Call) -> None:
         """Many streams can outrun this thread. Unmerged, their chunks would delay all others."""
@@ -114,31 +130,46 @@ class Responder:
         if call.closed:
             return
         try:
-            content = call.render(reply)
-            response = None if content is None else _response(content)
+            response = _response(call, reply)
         except Exception as error:
-            log.error("a response could not be encoded: %s", describe_crash(error))
-            self._cancel(lambda other: other is call)
-            reply = RequestError("", "the response could not be encoded", "INTERNAL")
-            response = _response(reply)
-        flags = 0
-        if isinstance(reply, RequestError) or (
-            reply is not None and (reply.final or call.one_chunk)
-        ):
-            call.closed, flags = True, pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
-            self._open.discard(call)
-            if call.counted:
-                self._stats.count(reply.outcome if isinstance(reply, RequestError) else "success")
-        sender = call.sender
-        if call.closed:
-            call.sender = call.cancel = None  # the job refers back to this call
-        if response is not None or flags:
-            sender.send(response, flags=flags)
+            reply = self._give_up(call, error)
+            response = _response(call, reply)
+        if isinstance(reply, RequestError):
+            self._send_last(call, response, reply.outcome)
+        elif reply is not None and (reply.final or call.one_chunk):
+            self._send_last(call, response, "success")
+        elif response is not None:
+            try:
+                call.sender.send(response)
+            except Exception as error:  # the stream must not go on without this chunk
+                self._send(call, self._give_up(call, error))
+
+    def _give_up(self, call: Call, error: Exception) -> RequestError:
+        """Stop the work for a call whose reply cannot be sent, and return its ending."""
+        self._cancel_one(call)
+        return as_request_error(error)
+
+    def _send_last(self, call: Call, response: Any, outcome: str) -> None:
+        sender, call.closed = call.sender, True
+        call.sender = call.cancel = None  # the job refers back to this call
+        self._open.discard(call)
+        try:
+            sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+        except Exception as error:
+            log.error("a final response was lost: %s", describe_crash(error))
+            outcome = "error"
+        if self._stats and call.counted:
+            self._stats.count(outcome)
+            if outcome == "success":
+                self._stats.observe("request", time.monotonic() - call.arrival)
 
 
-def _response(content: Arrays | RequestError) -> Any:
+def _response(call: Call, reply: Reply) -> Any:
+    content = call.render(reply)
+    if content is None:
+        return None
     if isinstance(content, RequestError):
         message = str(content).encode(errors="backslashreplace").decode()
         code = getattr(pb_utils.TritonError, content.code)
         return pb_utils.InferenceResponse(error=pb_utils.TritonError(message, code))
-    return pb_utils.InferenceResponse([pb_utils.Tensor(n, array) for n, array in content.items()])
+    return pb_utils.InferenceResponse(to_tensors(content, call.forwarded))

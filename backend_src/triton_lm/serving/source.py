@@ -7,18 +7,26 @@ from ..errors import RequestError
 from ..output import Update
 from ..request import Request
 
-Emit = Callable[[Update | RequestError], None]
+Emit = Callable[[Update | RequestError | None], None]
 Cancel = Callable[[], None]
+
+
+def cancelled() -> RequestError:
+    return RequestError("", "the request was cancelled", "CANCELLED")
 
 
 class Source(Protocol):
     def submit(self, requests: list[Request], emit: Emit) -> Cancel:
-        """Either raise RequestError, or later emit exactly one ending: an error or a final Update.
+        """Either raise RequestError, or emit exactly one ending: an error or a final Update.
 
-        `emit` is called on another thread. Cancelling hastens the ending and never blocks.
+        An engine first emits None, once the requests have passed all its checks. `emit` may be
+        called on any thread. Cancelling hastens the ending and never blocks.
         """
 
     def check(self) -> None:
-        """Raise RequestError if no request can be served any more."""
+        """Raise RequestError if no request can be served now."""
+
+    def is_ready(self) -> bool:
+        """What `check` would find, without waiting for anything."""
 
     def close(self) -> None: ...

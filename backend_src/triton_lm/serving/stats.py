@@ -6,6 +6,26 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ..engine.loop import Engine
 
+HISTOGRAMS = {
+    "first_token": "Seconds from a request's arrival to a sequence's first token",
+    "inter_token": "Seconds between a sequence's tokens",
+    "request": "Seconds from a successful request's arrival to its last token",
+}
+COUNTERS = {
+    "prompt_tokens": "Prompt tokens accepted",
+    "generated_tokens": "Tokens generated",
+    "prefix_hit_tokens": "Tokens found in the prefix cache",
+    "preemptions": "Sequences that lost their pages and were computed again",
+    "draft_tokens": "Tokens drafted",
+    "accepted_draft_tokens": "Drafted tokens that proved right",
+}
+GAUGES = {
+    "requests_running": "Sequences in the batch",
+    "requests_waiting": "Sequences in the queue",
+    "kv_cache_usage": "Share of the KV cache's pages in use, from 0 to 1",
+    "fallbacks": "Fast paths that failed their check at load",
+}
+
 
 class Stats:
     """Each name has one writing thread."""
@@ -29,6 +49,7 @@ class Stats:
             requests_running=len(scheduler.running),
             requests_waiting=len(scheduler.waiting),
             kv_cache_usage=scheduler.pool.in_use / scheduler.pool.size,
+            fallbacks=len(engine.runner.fallbacks),
             prefix_hit_tokens=scheduler.reused_tokens,
             preemptions=scheduler.preemptions,
             draft_tokens=engine.drafts["proposed"],

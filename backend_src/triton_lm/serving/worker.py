@@ -1,8 +1,9 @@
-"""The engine's thread: takes calls in, steps, and gathers each call's outputs."""
+"""The engine's thread, and the threads around it that prepare its requests and watch its steps."""
 
 import logging
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
@@ -10,36 +11,21 @@ from queue import Empty, SimpleQueue
 
 from ..engine.loop import Engine, Event
 from ..engine.startup import open_engine
-from ..errors import RequestError, describe_crash
-from ..output import Update
+from ..errors import RequestError, as_request_error, describe_crash
 from ..request import Request
 from ..settings import Settings
 from ..text.planning import Plan
-from .source import Cancel, Emit
+from .jobs import Job, Jobs
+from .lanes import Lanes
+from .source import Cancel, Emit, cancelled
 from .stats import Stats
 
 log = logging.getLogger("triton_lm")
 
-
-class Job:
-    """One call's rows, and what they have produced since its last update."""
-
-    def __init__(
-        self, plans: list[Plan], emit: Emit, arrival: float, default_timeout: float
-    ) -> None:
-        self.emit, self.arrival = emit, arrival
-        requests = [plan.request for plan in plans]
-        self.rows = {p: [p.blank() for _ in range(p.request.num_outputs)] for p in plans}
-        self.stream = requests[0].stream
-        self.size = sum(request.num_sequences for request in requests)
-        self.unfinished = sum(request.num_outputs for request in requests)
-        self.timeout = min(request.timeout_seconds or default_timeout for request in requests)
-        self.last_token: dict[tuple[Plan, int], float] = {}
-
-    def take(self) -> Update:
-        grid = list(self.rows.values())
-        self.rows = {plan: [output.blank() for output in row] for plan, row in self.rows.items()}
-        return Update(grid, final=not self.unfinished)
+_WATCH_SECONDS = 0.05
+# llguidance recurses once for each rule in a chain, and a few thousand overflow the usual 8 MiB,
+# which would end the process. Stack that is never touched costs nothing.
+_STACK_BYTES = 256 << 20
 
 
 class Worker:
@@ -48,36 +34,72 @@ class Worker:
     def __init__(self, settings: Settings, model_dir: str, stats: Stats) -> None:
         self._settings, self._stats = settings, stats
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._jobs: dict[Plan, Job] = {}
-        # Sequences accepted and ended. Each count has one writer, so neither needs a lock.
-        self._accepted = self._ended = 0
+        self._jobs = Jobs(settings, on_end=lambda job: self._inbox.put(partial(self._drop, job)))
+        self._job_of: dict[Plan, Job] = {}  # the plans that the engine has
+        self._lanes = Lanes()
         self._failure: RequestError | None = None
+        self._busy_since: float | None = None
+        self._closed = threading.Event()
+        threading.stack_size(_STACK_BYTES)
         loaded: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, args=(model_dir, loaded), daemon=True)
         self._thread.start()
         loaded.result()
+        threading.Thread(target=self._watch, daemon=True).start()
 
     def submit(self, requests: list[Request], emit: Emit) -> Cancel:
         self.check()
-        arrival, settings = time.monotonic(), self._settings
-        load, limit = self._accepted - self._ended, settings.max_sequences + settings.max_queue
-        if load and load + sum(request.num_sequences for request in requests) > limit:
-            problem = f"the queue is full, with {load} of {limit} sequences; retry later"
-            raise RequestError("max_queue", problem, "UNAVAILABLE")
-        plans = [self._engine.plan(request) for request in requests]
-        job = Job(plans, emit, arrival, settings.request_timeout)
-        self._accepted += job.size
-        self._inbox.put(partial(self._start, job))
-        cancelled = RequestError("", "the request was cancelled", "CANCELLED")
-        return partial(self._inbox.put, partial(self._end, job, cancelled))
+        size = sum(len(repr(request.changed())) for request in requests)
+        guided = any(request.guided_decoding_guide_type for request in requests)
+        job = Job(requests, emit, self._settings.request_timeout)
+        self._jobs.accept(job)
+        try:
+            self._lanes.submit(partial(self._prepare, job, requests), size, guided)
+        except RuntimeError as error:  # no thread could start
+            self._jobs.end(job, as_request_error(error))
+        return partial(self._jobs.end, job, cancelled())
 
     def check(self) -> None:
-        if self._failure:
-            raise self._failure.renamed({})
+        if failure := self._failure or self._stuck():
+            raise failure.renamed({})
+
+    def is_ready(self) -> bool:
+        return not (self._failure or self._stuck())
 
     def close(self) -> None:
+        self._closed.set()
+        self._lanes.close()
+        self._jobs.end_all(RequestError("", "the model is unloading", "UNAVAILABLE"))
         self._inbox.put(None)
-        self._thread.join()
+        while self._thread.is_alive() and not self._stuck():
+            self._thread.join(_WATCH_SECONDS)
+
+    def _prepare(self, job: Job, requests: list[Request]) -> None:
+        """On a lane: tokenize and compile, unless the job ends first."""
+        try:
+            plans = [self._engine.plan(request) for request in requests if not job.ended]
+            self._jobs.send(job, None)
+            self._inbox.put(partial(self._start, job, plans))
+        except BaseException as error:  # a panic in a library written in Rust is no Exception
+            self._jobs.end(job, as_request_error(error))
+
+    def _stuck(self) -> RequestError | None:
+        since, limit = self._busy_since, self._settings.step_timeout
+        if since is None or time.monotonic() - since <= limit:
+            return None
+        problem = f"a step has run for longer than step_timeout, which is {limit} seconds"
+        return RequestError("", f"{problem}; restart or reload the model", "UNAVAILABLE")
+
+    def _watch(self) -> None:
+        """Requests that a stuck step left unanswered would keep the model from unloading."""
+        was_stuck = False
+        while not self._closed.wait(_WATCH_SECONDS):
+            self._jobs.end_overdue()
+            if stuck := self._stuck():
+                if not was_stuck:
+                    log.error("%s", stuck)
+                self._jobs.end_all(stuck)
+            was_stuck = bool(stuck)
 
     def _run(self, model_dir: str, loaded: Future[None]) -> None:
         try:
@@ -87,7 +109,6 @@ class Worker:
                 loaded.set_result(None)
                 while self._turn():
                     pass
-                self._fail(RequestError("", "the model is unloading", "UNAVAILABLE"))
         except BaseException as error:
             if loaded.done():
                 raise
@@ -95,7 +116,7 @@ class Worker:
 
     def _turn(self) -> bool:
         """Read the inbox, then step. False once closed."""
-        wait = not self._jobs
+        wait = not self._job_of
         try:
             while True:
                 try:
@@ -106,43 +127,57 @@ class Worker:
                     return False
                 action()
                 wait = False
-            if self._failure:
-                return True
-            now = time.monotonic()
-            for job in {job for job in self._jobs.values() if now > job.arrival + job.timeout}:
-                problem = f"the deadline of {job.timeout:g} seconds passed"
-                self._end(job, RequestError("timeout_seconds", problem, "UNAVAILABLE"))
-            self._stats.read(self._engine)
-            self._deliver(self._engine.step())
-            self._stats.read(self._engine)
+            if not self._failure:
+                self._stats.read(self._engine)
+                self._busy_since = time.monotonic()
+                self._deliver(self._engine.step())
+                self._stats.read(self._engine)
         except BaseException as error:  # after a device error, no later step can be trusted
             log.error("the engine has failed: %s", describe_crash(error))
             problem = f"the engine has failed ({type(error).__name__}); restart or reload the model"
-            self._fail(RequestError("", problem, "INTERNAL"))
+            self._failure = RequestError("", problem, "INTERNAL")
+            self._stats.clear_gauges()
+            self._jobs.end_all(self._failure)
+        self._busy_since = None
         return True
 
-    def _start(self, job: Job) -> None:
-        self._jobs.update(dict.fromkeys(job.rows, job))
+    def _start(self, job: Job, plans: list[Plan]) -> None:
         if self._failure:
-            return self._end(job, self._failure)
-        for plan, row in job.rows.items():
-            self._engine.add(plan)
-            self._stats.count("prompt_tokens", row[0].num_input_tokens)
-        return None
+            self._jobs.end(job, self._failure)
+        try:
+            for plan in () if job.ended else plans:
+                job.rows[plan] = [plan.blank() for _ in range(plan.request.num_outputs)]
+                self._job_of[plan] = job
+                self._engine.add(plan, group=job)
+                self._stats.count("prompt_tokens", job.rows[plan][0].num_input_tokens)
+        except BaseException as error:
+            self._jobs.end(job, as_request_error(error))
+
+    def _drop(self, job: Job) -> None:
+        """Free what an ended job still holds."""
+        for plan in job.rows:
+            del self._job_of[plan]
+            if not self._failure:
+                self._engine.abort(plan)
 
     def _deliver(self, events: list[Event]) -> None:
+        by_job: defaultdict[Job, list[Event]] = defaultdict(list)
+        for event in events:
+            by_job[self._job_of[event.plan]].append(event)
+        for job, its_events in by_job.items():
+            try:
+                self._update(job, its_events)
+            except Exception as error:
+                self._jobs.end(job, as_request_error(error))
+
+    def _update(self, job: Job, events: list[Event]) -> None:
         now, stats = time.monotonic(), self._stats
-        touched: dict[Job, None] = {}
         for plan, index, news in events:
-            if (job := self._jobs.get(plan)) is None:
-                continue
             if isinstance(news, RequestError):
-                touched.pop(job, None)
-                self._end(job, news)
-                continue
+                self._jobs.end(job, news)
+                return
             job.rows[plan][index].extend(news)
             job.unfinished -= bool(news.finish_reason)
-            touched[job] = None
             if count := len(news.tokens):
                 stats.count("generated_tokens", count)
                 if last := job.last_token.get((plan, index)):
@@ -150,22 +185,7 @@ class Worker:
                 else:
                     stats.observe("first_token", now - job.arrival)
                 job.last_token[plan, index] = now
-        for job in touched:
-            if not job.unfinished:
-                stats.observe("request", now - job.arrival)
-                self._end(job, job.take())
-            elif job.stream:
-                job.emit(job.take())
-
-    def _end(self, job: Job, ending: Update | RequestError) -> None:
-        if all(self._jobs.pop(plan, None) for plan in job.rows):  # else it has ended already
-            self._ended += job.size
-            job.emit(ending)
-            for plan in () if self._failure else job.rows:
-                self._engine.abort(plan)
-
-    def _fail(self, failure: RequestError) -> None:
-        self._failure = failure
-        self._stats.clear_gauges()
-        for job in set(self._jobs.values()):
-            self._end(job, failure)
+        if not job.unfinished:
+            self._jobs.end(job, job.take())
+        elif job.stream:
+            self._jobs.send(job, job.take())

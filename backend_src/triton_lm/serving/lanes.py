@@ -1,0 +1,58 @@
+"""Threads for parsing, tokenizing and compiling, so that costly work delays only its like."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from typing import TypeVar
+
+T = TypeVar("T")
+
+SMALL = 8 << 10  # bytes of input that take a few milliseconds, or a guide's few tenths of a second
+_LARGE = 256 << 10
+# A thread that lets go of the GIL, as the engine's does in each torch call, gets it back from a
+# busy thread only after the switch interval. At Python's 5 ms, one step would take seconds.
+_SHORT_SWITCH_SECONDS = 0.0001
+_USUAL_SWITCH_SECONDS = sys.getswitchinterval()
+_lock = threading.Lock()
+_costly_tasks = 0
+
+
+class Lanes:
+    """One thread for each class of size and kind of work. Each starts when it is first needed."""
+
+    def __init__(self) -> None:
+        self._lanes = {
+            (size, compiles): ThreadPoolExecutor(1)
+            for size in range(3)
+            for compiles in (False, True)
+        }
+
+    def submit(self, work: Callable[[], T], size: int, compiles: bool = False) -> Future[T]:
+        """`size` is the input's, in bytes. `compiles` says that it holds a guide."""
+
+        def run() -> T:
+            with _switching_often() if size > SMALL or compiles else nullcontext():
+                return work()
+
+        return self._lanes[(size > SMALL) + (size > _LARGE), compiles].submit(run)
+
+    def close(self) -> None:
+        for lane in self._lanes.values():
+            lane.shutdown(wait=False, cancel_futures=True)
+
+
+@contextmanager
+def _switching_often() -> Iterator[None]:
+    def count(change: int) -> None:
+        global _costly_tasks
+        with _lock:
+            _costly_tasks += change
+            sys.setswitchinterval(_SHORT_SWITCH_SECONDS if _costly_tasks else _USUAL_SWITCH_SECONDS)
+
+    count(1)
+    try:
+        yield
+    finally:
+        count(-1)

@@ -1,0 +1,42 @@
+"""Makes sure that a response fits in /dev/shm, through which a stub passes it to Triton.
+
+`send` marks a call as answered before it copies the tensors. If the copy fails, not even an error
+can follow, and the client waits for ever. So large tensors are copied first. The only call that
+does that and fails cleanly is a BLS request, which we address to a model that cannot exist. A
+tensor keeps its copy, and `send` uses it.
+"""
+
+import shutil
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from ..contracts.base import Arrays, size_of
+from ..errors import RequestError
+from ..settings import format_size
+
+_FOLDER = "/dev/shm"
+_ALWAYS_FITS = 64 << 10  # bytes; a stub starts with a pool of 1 MiB
+_GROWTH = 2 << 20  # more than a pool adds beyond what it was asked for
+
+
+def to_tensors(arrays: Arrays, forwarded: bool) -> list[Any]:
+    """Tensors that are safe to send. A `forwarded` reply also needs room in the stub it goes to."""
+    tensors = [pb_utils.Tensor(name, array) for name, array in arrays.items()]
+    size = sum(map(size_of, arrays.values()))
+    if size > _ALWAYS_FITS and (not _copied(tensors) or (forwarded and _free() < size + _GROWTH)):
+        problem = (
+            f"the reply of {format_size(size)} does not fit in shared memory, as {_FOLDER} has "
+            f"{format_size(_free())} free; ask for less, or enlarge it, as with docker's --shm-size"
+        )
+        raise RequestError("", problem, "INTERNAL")
+    return tensors
+
+
+def _copied(tensors: list[Any]) -> bool:
+    request = pb_utils.InferenceRequest(model_name="/", inputs=tensors, requested_output_names=[])
+    return "shared memory" not in request.exec().error().message()
+
+
+def _free() -> int:
+    return shutil.disk_usage(_FOLDER).free
