@@ -1,5 +1,6 @@
 """What a client asks for, whichever contract it speaks. Building a Request validates it."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar
@@ -18,6 +19,9 @@ MAX_BAD_WORDS = 1024
 MAX_WORD_BYTES = 1024
 MAX_BIASES = 4096
 MAX_GUIDE_BYTES = 128 << 10
+# Over all rows of a call. Each sequence works through its own copy of a guide at every step.
+MAX_BANNED_BYTES = 256 << 10
+MAX_GUIDE_WORK = 2 << 20  # a guide's bytes times the sequences that follow it
 MAX_TOP = 20
 MAX_BEAMS = 32
 INT32_MAX = 2**31 - 1
@@ -62,6 +66,11 @@ def _message(name: str, value: Any) -> dict[str, Any]:
         content = "".join(text(MAX_PROMPT_BYTES)(name, part.get("text")) for part in content)
     if not isinstance(content, str):
         raise RequestError(name, f"each needs text as its content, got {brief(value)}")
+    try:  # a template may print the role and any other key, and the relay must carry them
+        rest = json.dumps({**value, "content": ""}, ensure_ascii=False, allow_nan=False)
+    except ValueError:
+        raise RequestError(name, f"numbers must be finite, got {brief(value)}") from None
+    text(MAX_PROMPT_BYTES)(name, rest)
     return {**value, "content": text(MAX_PROMPT_BYTES)(name, content)}
 
 
@@ -231,3 +240,20 @@ def check_call(requests: Sequence[Request]) -> None:
     if (total := sum(request.num_sequences for request in requests)) > MAX_SEQUENCES:
         problem = f"the rows ask for {total} sequences in all; the limit is {MAX_SEQUENCES}"
         raise RequestError(count, problem)
+    _check_costs(requests)
+
+
+def _check_costs(requests: Sequence[Request]) -> None:
+    """Refuse what would take seconds to tokenize, or slow every step for everyone."""
+    banned = {
+        ("bad_words", "bytes"): sum(len(w.encode()) for r in requests for w in r.bad_words),
+        ("bad_sequences", "ids"): sum(len(ids) for r in requests for ids in r.bad_sequences),
+    }
+    for (name, unit), total in banned.items():
+        if total > MAX_BANNED_BYTES:
+            problem = f"the rows have {total} {unit} in all; the limit is {MAX_BANNED_BYTES}"
+            raise RequestError(name, problem)
+    work = sum(len(r.guided_decoding_guide.encode()) * r.num_sequences for r in requests)
+    if work > MAX_GUIDE_WORK:
+        problem = f"its bytes times its sequences come to {work}; the limit is {MAX_GUIDE_WORK}"
+        raise RequestError("guided_decoding_guide", problem)

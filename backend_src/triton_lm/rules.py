@@ -11,6 +11,8 @@ Rule = Callable[[str, Any], T]
 
 MAX_JSON_BYTES = 8 << 20
 MAX_JSON_DEPTH = 64
+# json.loads keeps the GIL while it builds them, and millions take seconds.
+MAX_JSON_CONTAINERS = 1 << 18
 
 
 def integer(low: int, high: int) -> Rule[int]:
@@ -76,21 +78,34 @@ def many(item: Rule[T], max_items: int) -> Rule[tuple[T, ...]]:
     return check
 
 
-def parse_json(name: str, value: Any, max_bytes: int = MAX_JSON_BYTES) -> Any:
+def json_text(name: str, value: Any, max_bytes: int) -> str:
+    """Text that is small enough to parse as JSON."""
+    source = outside = text(max_bytes)(name, value)
+    if source.count("[") + source.count("{") > MAX_JSON_CONTAINERS:  # some may be inside strings
+        outside = "".join(source.replace("\\\\", "").replace('\\"', "").split('"')[::2])
+    if (count := outside.count("[") + outside.count("{")) > MAX_JSON_CONTAINERS:
+        problem = f"has {count} arrays and objects; the limit is {MAX_JSON_CONTAINERS}"
+        raise RequestError(name, problem)
+    return source
+
+
+def parse_json(
+    name: str, value: Any, max_bytes: int = MAX_JSON_BYTES, max_depth: int = MAX_JSON_DEPTH
+) -> Any:
     """Strict JSON of bounded size and depth."""
 
     def refuse(constant: str) -> None:
         raise ValueError(f"{constant} is not JSON")
 
-    too_deep = RequestError(name, f"is nested deeper than the limit of {MAX_JSON_DEPTH} levels")
+    too_deep = RequestError(name, f"is nested deeper than the limit of {max_depth} levels")
     try:
-        parsed = json.loads(text(max_bytes)(name, value), parse_constant=refuse)
+        parsed = json.loads(json_text(name, value, max_bytes), parse_constant=refuse)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
         raise RequestError(name, f"must be valid JSON ({error}), got {brief(value)}") from None
     level = [parsed]
-    for _ in range(MAX_JSON_DEPTH + 1):
+    for _ in range(max_depth + 1):
         groups = [x.values() if type(x) is dict else x for x in level if type(x) in (dict, list)]
         if not groups:
             return parsed

@@ -11,7 +11,7 @@ from typing import Any
 from ..errors import RequestError
 from ..output import Output, Token, Update
 from ..request import MAX_PROMPT_BYTES, MAX_ROWS, Request, check_call
-from ..rules import json_object, many, parse_json, text
+from ..rules import MAX_JSON_DEPTH, json_object, json_text, many, parse_json, text
 
 PARAMETER = "relay"
 GENERATE = "generate"  # answered by an acknowledgement, any chunks, and the ending
@@ -19,6 +19,9 @@ START = "start"  # the same, but the chunks wait for PULLs; the ending brings wh
 PULL = "pull"  # answered by one chunk, or by a final Update once there will be no more
 CANCEL = "cancel"
 HEALTH = "health"
+
+_MAX_BYTES = 3 * MAX_PROMPT_BYTES
+_MAX_DEPTH = MAX_JSON_DEPTH + 3  # a field lies in its row, in the list of rows, in the call
 
 Reply = Update | RequestError | None  # None acknowledges a call
 
@@ -31,12 +34,20 @@ def _dump(value: Any) -> bytes:
 
 def pack_call(ticket: str, requests: list[Request]) -> bytes:
     """`ticket` is an unguessable name for the call, which a PULL or CANCEL repeats."""
-    return _dump({"ticket": ticket, "requests": [request.changed() for request in requests]})
+    rows = [request.changed() for request in requests]
+    data = _dump({"ticket": ticket, "requests": rows})
+    try:
+        json_text(PARAMETER, data, _MAX_BYTES)
+    except RequestError as error:  # the engine would blame `relay`, which the client never sent
+        fields = {name for row in rows for name in row}
+        largest = max(fields, key=lambda name: len(_dump([row.get(name) for row in rows])))
+        raise RequestError(largest, f"is too large: as JSON, the call {error.problem}") from None
+    return data
 
 
 def unpack_call(data: bytes) -> tuple[str, list[Request]]:
     """Any client can send this, so nothing in it is trusted."""
-    call = json_object(PARAMETER, parse_json(PARAMETER, data, 3 * MAX_PROMPT_BYTES))
+    call = json_object(PARAMETER, parse_json(PARAMETER, data, _MAX_BYTES, _MAX_DEPTH))
     rows = many(json_object, MAX_ROWS)(PARAMETER, call.get("requests"))
     requests = [Request.of(row) for row in rows]
     if requests:

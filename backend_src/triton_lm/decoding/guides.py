@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from ..errors import RequestError, first_line
 from ..rules import json_object
 
+MAX_GBNF_RULES = 1000
+MAX_SCHEMA_PROPERTIES = 2000
 _FIELD = "guided_decoding_guide"
 # With free whitespace, a model can pad a value until max_tokens.
 _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -24,6 +26,27 @@ def _reason(matcher: LLMatcher) -> str:
     reason = re.split(r"<state>|\n *\d+ \|", matcher.get_error())[0]
     reason = reason.replace("NoExtensionBias", "no token can come next")
     return " ".join(reason.split())[:300]
+
+
+def _check_size(kind: str, guide: str) -> None:
+    """The time to compile grows with the square of these counts."""
+    if kind == "ebnf_grammar" and (count := guide.count("::=")) > MAX_GBNF_RULES:
+        problem = f"has {count} GBNF rules; the limit is {MAX_GBNF_RULES}"
+        raise RequestError(_FIELD, problem)
+    if kind == "json_schema":
+        count = _count_properties(json_object(_FIELD, guide))
+        if count > MAX_SCHEMA_PROPERTIES:
+            problem = f"has {count} properties in all; the limit is {MAX_SCHEMA_PROPERTIES}"
+            raise RequestError(_FIELD, problem)
+
+
+def _count_properties(schema: Any) -> int:
+    if isinstance(schema, list):
+        return sum(map(_count_properties, schema))
+    if not isinstance(schema, dict):
+        return 0
+    own = schema.get("properties")
+    return len(own if isinstance(own, dict) else ()) + _count_properties([*schema.values()])
 
 
 class Guide:
@@ -61,6 +84,7 @@ class GuideCompiler:
             raise RequestError("guided_decoding_guide_type", problem) from None
 
     def _compile(self, kind: str, guide: str) -> Guide:
+        _check_size(kind, guide)
         try:
             if kind == "regex":
                 grammar = LLMatcher.grammar_from_regex(guide)

@@ -5,6 +5,7 @@ import json
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine
 from contextlib import aclosing, asynccontextmanager
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI
@@ -13,9 +14,11 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from ..contracts import relay
 from ..errors import RequestError, brief
 from ..output import Update
 from ..rules import MAX_JSON_BYTES, json_object, text
+from .offloading import off_loop, size_of
 from .replies import Reply
 from .requests import Ask, translate
 from .triton import Triton
@@ -129,22 +132,32 @@ async def _find(triton: Triton, name: str | None, any_name: bool = False) -> str
     raise Refusal(404, f"model: {brief(name)} does not exist; {served}", "model", "model_not_found")
 
 
-async def _read_body(http: Http) -> dict[str, Any]:
+async def _read_body(http: Http) -> bytes:
     data = bytearray()
     async for part in http.stream():
         data += part
         if len(data) > MAX_JSON_BYTES:
             raise Refusal(413, f"the body is larger than the limit of {MAX_JSON_BYTES} bytes")
-    return json_object("body", bytes(data))
+    return bytes(data)
+
+
+def _parse(data: bytes, chat: bool) -> tuple[Ask, str | None, bytes]:
+    """What the body asks, the model that it names, and the call for that model's engine."""
+    body = json_object("body", data)
+    ask = translate(body, chat)
+    name = None if body.get("model") is None else text(256)("model", body["model"])
+    try:
+        return ask, name, relay.pack_call("", ask.requests)
+    except RequestError as error:
+        raise error.renamed(ask.names) from None
 
 
 async def _complete(http: Http, chat: bool, engine: str | None = None) -> Response:
     triton: Triton = http.app.state.triton
-    body = await _read_body(http)
-    ask = translate(body, chat)
-    name = None if body.get("model") is None else text(256)("model", body["model"])
+    data = await _read_body(http)
+    ask, name, call = await off_loop(partial(_parse, data, chat), len(data))
     model = await _find(triton, engine or name, any_name=engine is not None)
-    return await _while_connected(http, _answer(ask, model, triton.generate(model, ask.requests)))
+    return await _while_connected(http, _answer(ask, model, triton.generate(model, call)))
 
 
 async def _while_connected(http: Http, answer: Coroutine[Any, Any, Response]) -> Response:
@@ -167,10 +180,14 @@ async def _answer(ask: Ask, model: str, updates: AsyncGenerator[Update | None, N
         (update,) = [update async for update in updates if update]
     except RequestError as error:
         raise error.renamed(ask.names) from None
-    return JSONResponse(reply.whole(update))
+    return await off_loop(lambda: JSONResponse(reply.whole(update)), size_of(update))
 
 
 _UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+def _as_events(reply: Reply, update: Update) -> str:
+    return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in reply.chunks(update))
 
 
 async def _events(
@@ -179,8 +196,8 @@ async def _events(
     async with aclosing(updates):
         try:
             while True:
-                for chunk in reply.chunks(update) if update else ():
-                    yield f"data: {json.dumps(chunk)}\n\n"
+                if update:
+                    yield await off_loop(partial(_as_events, reply, update), size_of(update))
                 if update and update.final:
                     break
                 update = await anext(updates)

@@ -22,7 +22,6 @@ class _Choice:
     """One choice across the chunks of a stream."""
 
     def __init__(self, offset: int) -> None:
-        self.started = False
         self._offset, self._partial = offset, b""
 
     def completion_log_probs(self, output: Output, echo: bool) -> dict[str, Any]:
@@ -84,16 +83,29 @@ class Reply:
             for _ in range(request.num_outputs)
         ]
         self._generated = 0
+        self._opened = False
 
     def whole(self, update: Update) -> dict[str, Any]:
         return {**self._head, "choices": self._news(update), "usage": self._usage(update)}
 
     def chunks(self, update: Update) -> Iterator[dict[str, Any]]:
         usage = {"usage": None} if self._ask.include_usage else {}
-        for choice in self._news(update):
+        for choice in self._openings() + self._news(update):
             yield {**self._head, "choices": [choice], **usage}
         if update.final and usage:
             yield {**self._head, "choices": [], "usage": self._usage(update)}
+
+    def _openings(self) -> list[dict[str, Any]]:
+        """A chat's choices open with the role alone, as OpenAI's do.
+
+        OpenAI's SDK counts twice any logprobs in a choice's first chunk.
+        """
+        opened, self._opened = self._opened, True
+        delta = {"role": "assistant", "content": ""}
+        return [
+            {"index": index, "finish_reason": None, "logprobs": None, "delta": delta}
+            for index in range(len(self._choices) if self._ask.chat and not opened else 0)
+        ]
 
     def _usage(self, update: Update) -> dict[str, int]:
         prompt, generated = sum(row[0].num_input_tokens for row in update.grid), self._generated
@@ -127,10 +139,6 @@ class Reply:
             return choice | {"text": output.text}
         if request.describe_tokens:
             choice["logprobs"] = _chat_log_probs(output)
-        message = (
-            {"content": output.text}
-            if state.started
-            else {"role": "assistant", "content": output.text}
-        )
-        state.started = True
-        return choice | {"delta" if self._streaming else "message": message}
+        if self._streaming:
+            return choice | {"delta": {"content": output.text}}
+        return choice | {"message": {"role": "assistant", "content": output.text}}

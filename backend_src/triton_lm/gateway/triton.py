@@ -3,6 +3,7 @@
 import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
+from functools import partial
 
 import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
@@ -10,8 +11,8 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from ..contracts import relay
 from ..errors import RequestError
 from ..output import Update
-from ..request import Request
 from ..stamp import holds_engine
+from .offloading import off_loop
 
 _LIST_SECONDS = 5  # how long a list of models is trusted
 _CALL_SECONDS = 10
@@ -41,11 +42,12 @@ class Triton:
             models = []
             with self._reachable():
                 ask = service_pb2.RepositoryIndexRequest(ready=True)
-                for each in (await self._stub.RepositoryIndex(ask, timeout=_CALL_SECONDS)).models:
-                    ask = service_pb2.ModelConfigRequest(name=each.name)
+                index = await self._stub.RepositoryIndex(ask, timeout=_CALL_SECONDS)
+                for name in dict.fromkeys(each.name for each in index.models):  # one per version
+                    ask = service_pb2.ModelConfigRequest(name=name)
                     config = (await self._stub.ModelConfig(ask, timeout=_CALL_SECONDS)).config
                     if holds_engine(config.parameters):
-                        models.append(each.name)
+                        models.append(name)
             self._models, self._listed = models, time.monotonic()
         return self._models
 
@@ -53,18 +55,16 @@ class Triton:
         async for _ in self._call(model, relay.HEALTH, b"", _CALL_SECONDS):
             pass
 
-    async def generate(
-        self, model: str, requests: list[Request]
-    ) -> AsyncGenerator[Update | None, None]:
-        """Yields None once the engine has accepted the call. Closing this cancels the work."""
+    async def generate(self, model: str, call: bytes) -> AsyncGenerator[Update | None, None]:
+        """Yields None once the engine has accepted the packed call. Closing this cancels it."""
         ending: Update | RequestError = RequestError(
             "", "Triton ended the answer early", "UNAVAILABLE"
         )
-        replies = self._call(model, relay.GENERATE, relay.pack_call("", requests), None)
+        replies = self._call(model, relay.GENERATE, call, None)
         # Read to the end: Triton 2.51 cannot unload a model whose finished stream was cancelled.
         async with aclosing(replies):
             async for data in replies:
-                reply = relay.unpack_reply(data)
+                reply = await off_loop(partial(relay.unpack_reply, data), len(data))
                 if isinstance(reply, RequestError) or (reply and reply.final):
                     ending = reply
                 else:
