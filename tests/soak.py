@@ -1,11 +1,13 @@
 """A bounded soak on loopback: `python -m tests.soak [--requests N] [--clients N]`.
 
 A tenth of the requests are cancelled and a tenth are invalid. Half go through a forwarding model.
+With `--reloads N`, it instead restamps and reloads a model N times while clients use it.
 """
 
 import argparse
 import queue
 import random
+import re
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -16,12 +18,23 @@ from tempfile import TemporaryDirectory
 import psutil
 from tritonclient.utils import InferenceServerException
 
+from tests.support.reloading import MODES, reload_under_load
 from tests.support.server import build, serving
 from tests.support.tiny import save_tiny
 from triton_lm.errors import OUTCOMES
 
 INVALID = [{"top_p": 2.0}, {"max_tokens": 99999}, {"input_ids": [512]}, {"logit_bias": "{"}]
-ALLOWED_GROWTH = 40e6  # bytes, over all of the server's processes
+ALLOWED_GROWTH = 40e6  # bytes, over all stubs
+
+
+def own_memory(pid):
+    """What a process has allocated, without the files and shared memory that it maps.
+
+    Only the stubs run our code. Triton's own process keeps about 5.5 KB for each gRPC chunk that
+    it has sent, so its size follows how fast the streams happened to flow.
+    """
+    status = Path(f"/proc/{pid}/status").read_text()
+    return 1024 * int(re.search(r"^RssAnon:\s*(\d+) kB", status, re.M)[1])
 
 
 def soak(server, requests, clients, cancelled=0.1, invalid=0.1, forwarded=0.5):
@@ -73,8 +86,7 @@ def soak(server, requests, clients, cancelled=0.1, invalid=0.1, forwarded=0.5):
 
     def memory():
         server.wait_until_idle("soak")  # so pages in use are back to zero
-        triton = psutil.Process(server.pid)
-        return sum(process.memory_info().rss for process in (triton, *triton.children()))
+        return sum(own_memory(stub.pid) for stub in psutil.Process(server.pid).children())
 
     def outcomes():
         return Counter(
@@ -120,6 +132,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=5000)
     parser.add_argument("--clients", type=int, default=200)
+    parser.add_argument("--reloads", type=int, default=0)
+    parser.add_argument("--mode", choices=MODES, default="explicit")
+    parser.add_argument("--instances", type=int, default=1, help="of the model that is reloaded")
+    parser.add_argument("--from-release", action="store_true", help="start from a stamp of 0.1")
     arguments = parser.parse_args()
     with TemporaryDirectory() as scratch:
-        print(run(Path(scratch), arguments.requests, arguments.clients))
+        if arguments.reloads:
+            how = (arguments.mode, arguments.instances, arguments.from_release)
+            print(reload_under_load(Path(scratch), arguments.reloads, *how))
+        else:
+            print(run(Path(scratch), arguments.requests, arguments.clients))

@@ -153,3 +153,21 @@ def test_a_bad_guide_is_refused_before_the_engine_sees_it(tiny, start_engine, ki
     with pytest.raises(RequestError, match=r"^guided_decoding_guide: ") as refusal:
         start_engine(tiny).plan(guided(kind, guide, 0))
     assert not any(dump in str(refusal.value) for dump in ("<state>", "| start:"))
+
+
+def test_a_guide_that_would_take_seconds_to_compile_is_refused_by_its_limit(tiny, start_engine):
+    def chain(count):
+        rules = [f'r{i} ::= "a" r{i + 1}' for i in range(count - 2)]
+        return "ebnf_grammar", "\n".join(["root ::= r0", *rules, f'r{count - 2} ::= "b"'])
+
+    def nested(count):
+        half = {"properties": {str(i): {} for i in range(count // 2 - 1)}}
+        return "json_schema", json.dumps({"anyOf": [record(a=half), record(b=half)]})
+
+    engine = start_engine(tiny)
+    with pytest.raises(RequestError, match="has 3000 GBNF rules; the limit is 1000"):
+        engine.plan(guided(*chain(3000), 0))
+    with pytest.raises(RequestError, match="has 4000 properties in all; the limit is 2000"):
+        engine.plan(guided(*nested(4000), 0))
+    assert engine.plan(guided(*chain(1000), 0)).guide
+    assert engine.plan(guided(*nested(2000), 0)).guide

@@ -1,5 +1,6 @@
 """The OpenAI endpoint, through the official client."""
 
+import asyncio
 import json
 import socket
 
@@ -9,6 +10,7 @@ import pytest
 from benchmarks.common import free_ports
 from tests.support.reference import GPT2, SMOL, reference
 from tests.support.server import eventually, post
+from triton_lm.gateway import app
 from triton_lm.gateway.running import in_background
 
 MODEL = "smollm2-135m-instruct"
@@ -126,6 +128,40 @@ def test_chat_streamed_and_not(client):
         assert stream.get_final_completion().choices[0].message.content == choice.message.content
 
 
+def test_each_streamed_choice_opens_with_its_role_so_the_sdk_counts_logprobs_once(client):
+    asked = {"model": MODEL, "messages": QUESTION, "n": 2, "logprobs": True, "max_tokens": 4}
+    with client.chat.completions.stream(**asked) as stream:
+        chunks = [event.chunk.choices[0] for event in stream if event.type == "chunk"]
+        streamed = stream.get_final_completion()
+    for index, choice in enumerate(client.chat.completions.create(**asked).choices):
+        first, *rest = [chunk for chunk in chunks if chunk.index == index]
+        assert (first.delta.role, first.delta.content, first.logprobs) == ("assistant", "", None)
+        assert {chunk.delta.role for chunk in rest} == {None}
+        joined = streamed.choices[index]
+        assert joined.message.content == choice.message.content
+        assert [each.token for each in joined.logprobs.content] == [
+            each.token for each in choice.logprobs.content
+        ]
+
+
+def test_large_bodies_and_replies_are_handled_off_the_event_loop(client, monkeypatch):
+    on_loop = []
+
+    def noting(real):
+        def call(*arguments):
+            on_loop.append(asyncio._get_running_loop() is not None)
+            return real(*arguments)
+
+        return call
+
+    monkeypatch.setattr(app, "translate", noting(app.translate))
+    monkeypatch.setattr(app.Reply, "whole", noting(app.Reply.whole))
+    reply = client.completions.create(
+        model="pieces", prompt=[[123] * 100] * 32, max_tokens=1, echo=True, logprobs=1
+    )
+    assert (reply.usage.prompt_tokens, on_loop) == (3200, [False, False])
+
+
 def test_response_format(client):
     schema = {
         "type": "object",
@@ -150,6 +186,11 @@ def test_response_format(client):
         ("completions", {"prompt": "a", "stop": [1]}, "stop"),
         ("completions", {"prompt": "a", "model": None}, "model"),
         ("chat/completions", {"messages": QUESTION}, "messages"),
+        (
+            "chat/completions",
+            {"model": MODEL, "messages": [{"role": "\ud800", "content": "a"}]},
+            "messages",
+        ),
         ("chat/completions", {"messages": QUESTION, "tools": [{}]}, "tools"),
         (
             "chat/completions",

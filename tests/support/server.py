@@ -6,7 +6,7 @@ import re
 import time
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import psutil
@@ -153,15 +153,22 @@ class Client:
             finally:
                 client.stop_stream(cancel_requests=cancel)
 
-    def metric(self, name, model, **labels):
+    def series(self, name, model, **labels):
+        """The values of all series that have these labels."""
         url = f"http://{self.address.target(self.address.metrics_port)}/metrics"
         with urllib.request.urlopen(url) as response:
             lines = re.findall(
                 rf"^triton_lm_{name}\{{(.*)\}} (\S+)$", response.read().decode(), re.M
             )
         wanted = [f'{key}="{value}"' for key, value in {"model": model, **labels}.items()]
-        (value,) = [value for found, value in lines if all(each in found for each in wanted)]
-        return float(value)
+        return [float(value) for found, value in lines if all(each in found for each in wanted)]
+
+    def metric(self, name, model, **labels):
+        (value,) = self.series(name, model, **labels)
+        return value
+
+    def has_metrics(self, model):
+        return bool(self.series("requests_total", model, outcome="error"))  # the last to appear
 
     def wait_until_idle(self, model):
         time.sleep(0.6)  # two exports of the metrics
@@ -169,5 +176,8 @@ class Client:
         eventually(lambda: not any(self.metric(name, model) for name in gauges))
 
     def stubs(self, model):
-        children = psutil.Process(self.pid).children()
-        return [child for child in children if f"/{model}/1/model.py" in " ".join(child.cmdline())]
+        found = []
+        for child in psutil.Process(self.pid).children():
+            with suppress(psutil.NoSuchProcess):  # it has just been unloaded
+                found += [child] * (f"/{model}/1/model.py" in " ".join(child.cmdline()))
+        return found

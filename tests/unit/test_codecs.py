@@ -6,8 +6,11 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.support.tiny import VOCAB, byte_level_tokenizer
+from triton_lm import rules
 from triton_lm.contracts import CONTRACTS, relay
 from triton_lm.contracts.base import DTYPES, Message
 from triton_lm.errors import RequestError
@@ -88,6 +91,22 @@ def decode_native(parameters=None, **values):
             "suffix: brings the text",
         ),
         ({"text_input": [[b"a"]] * 5, "bad_words": [[b"a"] * 1000] * 5}, "5000 in all"),
+        (
+            {"text_input": [[b"a"]] * 4, "bad_words": [[b"a" * 1024] * 1024] * 4},
+            "bad_words: the rows have 4194304 bytes in all; the limit is 262144",
+        ),
+        (
+            {
+                "guided_decoding_guide_type": b"regex",
+                "guided_decoding_guide": b"a" * 10_000,
+                "num_return_sequences": 256,
+            },
+            "guided_decoding_guide: its bytes times its sequences come to 2560000; the limit is",
+        ),
+        (
+            {"text_input": None, "messages": b"[" + b"[]," * 300_000 + b"0]"},
+            "messages: has 300001 arrays and objects; the limit is 262144",
+        ),
         ({"parameters": {"max_token": 1}}, "max_token: .* nearest known name is max_tokens"),
         ({"parameters": {"max_new_tokens": "x"}}, "max_new_tokens: must be an integer"),
         ({"parameters": {"do_sample": False}, "temperature": 1}, "do_sample: False contradicts"),
@@ -169,6 +188,44 @@ def test_tensorrt_llm_refusals_use_its_names():
 def test_the_gateway_ignores_nothing_silently(body, message):
     with pytest.raises(RequestError, match=message):
         translate({"prompt": "a", **body}, chat=False)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        r'{"role": "\ud800", "content": "a"}',
+        r'{"role": "user", "content": "\ud800"}',
+        r'{"role": "user", "content": "a", "name": "\udfff"}',
+        r'{"role": "user", "content": "a", "\ud800": 1}',
+        r'{"role": "user", "content": "a", "tool_calls": [{"id": "\ud800"}]}',
+        r'{"role": "user", "content": "a", "weight": 1e999}',
+    ],
+)
+def test_a_message_that_json_cannot_carry_is_refused_by_its_own_field(message):
+    refusal = "^messages: (must be valid UTF-8|numbers must be finite)"
+    with pytest.raises(RequestError, match=refusal):
+        translate(json.loads(f'{{"messages": [{message}]}}'), chat=True)
+    with pytest.raises(RequestError, match=refusal):
+        decode_native(text_input=None, messages=f"[{message}]".encode())
+
+
+def test_the_relay_carries_the_deepest_messages_and_names_a_field_that_is_too_large():
+    deep = Request(messages='[{"role": "user", "content": "", "x": ' + "[" * 62 + "]" * 62 + "}]")
+    assert relay.unpack_call(relay.pack_call("t", [deep])) == ("t", [deep])
+    with pytest.raises(RequestError, match=r"^text_input: is too large: .* the limit is 25165824"):
+        relay.pack_call("t", [Request(text_input="\x01" * 5_000_000, stop_words=("a",))])
+
+
+@given(st.recursive(st.text('[{"\\a'), lambda inner: st.lists(inner, max_size=3)))
+def test_only_real_arrays_count_against_their_limit(value):
+    def arrays(each):
+        return 1 + sum(map(arrays, each)) if isinstance(each, list) else 0
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(rules, "MAX_JSON_CONTAINERS", arrays(value))
+        assert rules.parse_json("x", json.dumps(value)) == value
+        with pytest.raises(RequestError, match="arrays and objects"):
+            rules.parse_json("x", json.dumps([value]))
 
 
 def test_openais_smallest_nucleus_is_greedy():

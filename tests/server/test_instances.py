@@ -1,0 +1,73 @@
+"""Models with two instances, to either of which Triton may give any request."""
+
+import queue
+from contextlib import ExitStack, closing
+
+import numpy as np
+import pytest
+import tritonclient.grpc as grpc
+
+from tests.support.fragile import DEVICE_ERROR, ENDLESS, Gate, health, save_fragile, set_instances
+from tests.support.reference import Reference
+from tests.support.server import build, eventually, serving
+from tests.support.tiny import save_tiny
+
+
+@pytest.fixture(scope="module")
+def twins(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("instances")
+    checkpoint, repository = save_fragile(folder / "twin", Gate(folder)), folder / "repository"
+    flags = ("--trust-remote-code", "--clients=tensorrt-llm", "--kv-cache-memory=256MiB")
+    build(repository, checkpoint, *flags)
+    for model in ("twin", "ensemble"):
+        set_instances(repository / model, 2)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_MODULES_CACHE", str(folder / "modules"))
+        with serving(repository) as client:
+            assert [len(client.stubs(model)) for model in ("twin", "ensemble")] == [2, 2]
+            eventually(lambda: client.has_metrics("twin"))
+            yield client
+
+
+def cancellations(server):
+    return server.metric("requests_total", "twin", outcome="cancelled")
+
+
+def test_forwarded_streams_flow_and_are_cancelled_and_gauges_add_up(twins, tmp_path):
+    expected, before = Reference(save_tiny(tmp_path)), cancellations(twins)
+    with ExitStack() as stack:
+        asked = ENDLESS | {"temperature": 0.0, "repetition_penalty": 2.0, "stream": True}
+        streams = [
+            stack.enter_context(closing(twins.stream("ensemble", **asked))) for _ in range(6)
+        ]
+        for stream in streams:  # a pull that missed its instance would stall a stream until its end
+            ids = [i for _ in range(20) for i in next(stream)["output_ids"][0, 0].tolist()]
+            assert ids[:20] == expected.greedy([7], 20, repetition_penalty=2.0, eos_token_id=None)
+        eventually(lambda: twins.metric("requests_running", "twin") == 6)
+        assert twins.metric("fallbacks", "twin") == 2 + 2
+        assert 0 < twins.metric("kv_cache_usage", "twin") < 1
+    eventually(lambda: cancellations(twins) == before + 6)
+    twins.wait_until_idle("twin")
+
+
+def test_a_stop_by_id_reaches_the_instance_that_has_the_request(twins):
+    before, results = cancellations(twins), queue.SimpleQueue()
+    with grpc.InferenceServerClient(twins.target) as client:
+        client.start_stream(lambda result, error: results.put(error))
+        for number in range(5):
+            inputs = twins.tensors("ensemble", ENDLESS)
+            client.async_stream_infer("ensemble", inputs, request_id=str(number))
+        eventually(lambda: twins.metric("requests_running", "twin") == 5)
+        for number in (0, 2, 4, 1, 3):
+            inputs = twins.tensors("ensemble", {"stop": np.array([[True]])})
+            client.async_stream_infer("ensemble", inputs, request_id=str(number))
+        eventually(lambda: cancellations(twins) == before + 5)
+    twins.wait_until_idle("twin")
+
+
+def test_health_reports_a_failed_instance_whichever_one_is_asked(twins):
+    assert [health(twins, "twin") for _ in range(4)] == [""] * 4
+    assert "the engine has failed" in twins.refusal("twin", input_ids=DEVICE_ERROR)
+    for _ in range(8):
+        assert "instance twin_0_" in (error := health(twins, "twin"))
+        assert "the engine has failed" in error

@@ -1,0 +1,109 @@
+"""A tiny checkpoint whose own code fails, or waits, when a prompt tells it to."""
+
+import re
+from pathlib import Path
+
+from tests.support.server import post
+from tests.support.tiny import save_tiny
+
+DEVICE_ERROR, BUG, STUCK = ([token] * 3 for token in (499, 498, 497))
+SLOW_TEXT = "wait " * 4000  # tokenizing it waits
+ENDLESS = {"input_ids": [7], "max_tokens": 100_000, "ignore_eos": True, "temperature": 1.0}
+SHORT = {"input_ids": [7], "max_tokens": 3, "ignore_eos": True}
+
+_CODE = """
+import pathlib, sys, time
+from transformers import LlamaForCausalLM, PreTrainedTokenizerFast
+
+def wait():
+    pathlib.Path(GATE + ".reached").touch()
+    while pathlib.Path(GATE).exists():
+        time.sleep(0.02)
+
+def encode(self, text, *others, real=PreTrainedTokenizerFast.encode, **options):
+    if text.startswith("wait wait"):
+        wait()
+    if text == "a bug":
+        raise KeyError(text)
+    return real(self, text, *others, **options)
+
+PreTrainedTokenizerFast.encode = encode
+
+def with_fallbacks(real):
+    def start(engine, runner, *others):
+        runner.fallbacks[:] = ["one fast path failed", "and another"]
+        real(engine, runner, *others)
+    return start
+
+for name, module in list(sys.modules.items()):
+    if name.endswith(".triton_lm.engine.loop"):
+        module.Engine.__init__ = with_fallbacks(module.Engine.__init__)
+
+class Fragile(LlamaForCausalLM):
+    def forward(self, input_ids, logits_to_keep=0, **others):
+        ids = input_ids[0].tolist()
+        thrice = {a for a, b, c in zip(ids, ids[1:], ids[2:]) if a == b == c}
+        if 499 in thrice:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        if 498 in thrice:
+            raise IndexError("a bug")
+        if 497 in thrice:
+            wait()
+        return super().forward(input_ids, logits_to_keep=logits_to_keep, **others)
+"""
+# Our Triton is too old to call `is_ready`, so this model.py calls it for a request that asks.
+_ASKING = """
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+class TritonPythonModel(TritonPythonModel):
+    def execute(self, requests):
+        if requests[0].parameters() != '{"is_ready":true}':
+            return super().execute(requests)
+        answer = pb_utils.Tensor("text_output", np.array([[str(self.is_ready())]], object))
+        requests[0].get_response_sender().send(pb_utils.InferenceResponse([answer]), flags=1)
+"""
+
+
+class Gate:
+    """Inside `with`, the checkpoint's code that waits does not return."""
+
+    def __init__(self, folder):
+        self.file = folder / "gate"
+        self.reached = self.file.with_suffix(".reached").exists
+
+    def __enter__(self):
+        self.file.with_suffix(".reached").unlink(missing_ok=True)
+        self.file.touch()
+
+    def __exit__(self, *error):
+        self.file.unlink()
+
+
+def save_fragile(folder, gate):
+    auto_map = {"AutoModelForCausalLM": "fragile.Fragile"}
+    checkpoint = save_tiny(folder, max_position_embeddings=1 << 17, auto_map=auto_map)
+    Path(checkpoint, "fragile.py").write_text(f"GATE = {str(gate.file)!r}\n{_CODE}")
+    return checkpoint
+
+
+def expose_is_ready(model_dir):
+    with (model_dir / "1/model.py").open("a") as file:
+        file.write(_ASKING)
+
+
+def is_ready(server, model):
+    return server.generate(model, text_input="", is_ready=True)["text_output"] == "True"
+
+
+def health(server, model):
+    """The error that the model's health check reports, or "" if there is none."""
+    body = {"relay": "health", "text_input": ""}
+    return post(f"{server.address.url}/v2/models/{model}/generate", body)[1].get("error", "")
+
+
+def set_instances(model_dir, count):
+    config = model_dir / "config.pbtxt"
+    text, found = re.subn(r"\bcount: 1\b", f"count: {count}", config.read_text())
+    assert found == 1
+    config.write_text(text)
