@@ -19,9 +19,9 @@ MAX_BAD_WORDS = 1024
 MAX_WORD_BYTES = 1024
 MAX_BIASES = 4096
 MAX_GUIDE_BYTES = 128 << 10
-# Over all rows of a call. Each sequence works through its own copy of a guide at every step.
-MAX_BANNED_BYTES = 256 << 10
-MAX_GUIDE_WORK = 2 << 20  # a guide's bytes times the sequences that follow it
+MAX_BANNED_BYTES = 256 << 10  # of bad words, or ids of bad sequences, over all rows
+# Each sequence works through its own copy of a guide at every step, on the engine's thread.
+MAX_GUIDE_WORK = 1 << 20  # a guide's bytes times the sequences that follow it
 MAX_TOP = 20
 MAX_BEAMS = 32
 INT32_MAX = 2**31 - 1

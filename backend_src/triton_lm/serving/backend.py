@@ -71,22 +71,24 @@ class TritonPythonModel:
         )
         if stamp.contract not in CONTRACTS:
             raise SetupError(f"unknown contract; {suggest(stamp.contract, CONTRACTS)}")
-        # These close in reverse: work ends, then its responses go out, then their counts.
-        peers = resources.enter_context(closing(Peers(args["model_name"])))
-        metrics = resources.enter_context(ExitStack())
-        stats = Stats()
+        # Work ends first, then its responses go out, and only then the last of their counts.
+        closed_last = resources.enter_context(ExitStack())
+        stats, holds_engine = Stats(), isinstance(stamp.source, Settings)
+        responder = resources.enter_context(closing(Responder(stats if holds_engine else None)))
         source: Source
         if isinstance(stamp.source, Settings):
-            responder = resources.enter_context(closing(Responder(stats)))
-            source = resources.enter_context(closing(_start_engine(stamp.source, args, stats)))
+            source = _start_engine(stamp.source, args, stats)
+        else:
+            source = Forwarder(stamp.source, responder.flush)
+        resources.enter_context(closing(source))
+        # Only now: a stub that is loading could keep its peers waiting for answers.
+        peers = closed_last.enter_context(closing(Peers(args["model_name"])))
+        check = source.check
+        if holds_engine:
             instances = Instances(peers, source, stats, args)
             labels = {"model": args["model_name"], "version": args["model_version"]}
-            metrics.enter_context(exporting(stats, instances, peers, labels))
+            closed_last.enter_context(exporting(stats, instances, peers, labels))
             check = instances.check
-        else:
-            responder = resources.enter_context(closing(Responder(None)))
-            source = resources.enter_context(closing(Forwarder(stamp.source, responder.flush)))
-            check = source.check
         decoupled = pb_utils.using_decoupled_model_transaction_policy(config)
         intake = Intake(CONTRACTS[stamp.contract], source, check, responder, peers, decoupled)
         self._source, self._intake = source, resources.enter_context(closing(intake))

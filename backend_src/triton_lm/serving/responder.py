@@ -40,7 +40,7 @@ class Call:
     cancel: Cancel | None = None
     name: str = ""  # by which another request may cancel it
     counted: bool = True
-    one_chunk: bool = False  # ends with its first Update, final or not
+    chunk_of: str | None = None  # a pull's stream, by name; a pull ends with its first Update
     forwarded: bool = False  # its replies go to another stub, through BLS
     cancelled: bool = False
     closed: bool = False
@@ -136,7 +136,7 @@ class Responder:
             response = _response(call, reply)
         if isinstance(reply, RequestError):
             self._send_last(call, response, reply.outcome)
-        elif reply is not None and (reply.final or call.one_chunk):
+        elif reply is not None and (reply.final or call.chunk_of):
             self._send_last(call, response, "success")
         elif response is not None:
             try:
@@ -146,8 +146,12 @@ class Responder:
 
     def _give_up(self, call: Call, error: Exception) -> RequestError:
         """Stop the work for a call whose reply cannot be sent, and return its ending."""
+        ending = as_request_error(error)
+        for stream in [each for each in self._open if each.name == call.chunk_of]:
+            self._cancel_one(stream)
+            self._send(stream, ending)
         self._cancel_one(call)
-        return as_request_error(error)
+        return ending
 
     def _send_last(self, call: Call, response: Any, outcome: str) -> None:
         sender, call.closed = call.sender, True

@@ -26,9 +26,9 @@ class Router:
         peers.handlers.update(pull=self._pull_for_peer, cancel=self._cancel_for_peer)
 
     def pull(self, ticket: str, puller: Call) -> None:
-        puller.counted, puller.one_chunk = False, True
-        # If the chunk cannot be sent, the stream must not go on without it.
-        puller.cancel = partial(self.cancel, f"ticket {ticket}")
+        puller.counted, puller.chunk_of = False, f"ticket {ticket}"
+        # If the chunk cannot be sent, the stream must not go on without it, in any instance.
+        puller.cancel = partial(self.cancel, puller.chunk_of)
         send = partial(self._responder.send, puller)
         if self._outboxes.pull(ticket, send):
             return
