@@ -7,12 +7,14 @@ Decoupled BLS in Triton 2.51 deadlocks under load in two ways, both between the 
 """
 
 import logging
+import re
 import secrets
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 from weakref import WeakSet
 
 import numpy as np
@@ -27,6 +29,7 @@ from .source import Cancel, Emit
 log = logging.getLogger("triton_lm")
 
 _KEEP_SECONDS = 10
+_NOT_READY = re.compile("not ready|unknown model")  # in the words of Triton 2.51 and of 2.71
 _POLL_SECONDS = 0.5
 _FIRST_POLL_SECONDS = 0.1
 
@@ -80,9 +83,14 @@ class Forwarder:
         return partial(self._spawn, cancel)
 
     def check(self) -> None:
-        """Never call it while the model loads: that can abort the server."""
-        if not pb_utils.is_model_ready(self._engine):
-            raise self._unavailable("")
+        """Ask Triton whether the engine's model is ready, which is the first step of any BLS call.
+
+        This call gets no further, because it is not decoupled and the engine is. We cannot use
+        `is_model_ready`: while the server starts or stops, its error corrupts shared memory.
+        """
+        response = self._request(relay.CANCEL, relay.pack_call("", [])).exec()
+        if response.has_error() and _NOT_READY.search(cause := response.error().message()):
+            raise self._unavailable(cause)
 
     def is_ready(self) -> bool:
         """Triton asks on the thread that brings BLS responses, so the answer comes from a poll.
@@ -119,15 +127,17 @@ class Forwarder:
         with self._lock:
             self._threads.add(thread)
 
-    def _call(self, verb: str, payload: bytes) -> Iterator[relay.Reply]:
-        request = pb_utils.InferenceRequest(
+    def _request(self, verb: str, payload: bytes) -> Any:
+        return pb_utils.InferenceRequest(
             model_name=self._engine,
             inputs=[pb_utils.Tensor("text_input", np.array([[payload]], object))],
             requested_output_names=["text_output"],
             parameters={relay.PARAMETER: verb},
         )
+
+    def _call(self, verb: str, payload: bytes) -> Iterator[relay.Reply]:
         try:
-            responses = request.exec(decoupled=True)
+            responses = self._request(verb, payload).exec(decoupled=True)
         except pb_utils.TritonModelException as error:
             yield self._unavailable(str(error))
             return
@@ -143,4 +153,4 @@ class Forwarder:
 
     def _unavailable(self, cause: str) -> RequestError:
         problem = f"the model {self._engine!r}, which holds the engine, is not loaded or not ready"
-        return RequestError("", f"{problem}: {cause}" if cause else problem, "UNAVAILABLE")
+        return RequestError("", f"{problem}: {cause}", "UNAVAILABLE")

@@ -2,7 +2,7 @@
 
 `send` marks a call as answered before it copies the tensors. If the copy fails, not even an error
 can follow, and the client waits for ever. So large tensors are copied first. The only call that
-does that and fails cleanly is a BLS request, which we address to a model that cannot exist. A
+does that and fails cleanly is a BLS request, which we address to a model that does not exist. A
 tensor keeps its copy, and `send` uses it.
 """
 
@@ -34,8 +34,11 @@ def to_tensors(arrays: Arrays, forwarded: bool) -> list[Any]:
 
 
 def _copied(tensors: list[Any]) -> bool:
-    request = pb_utils.InferenceRequest(model_name="/", inputs=tensors, requested_output_names=[])
-    return "shared memory" not in request.exec().error().message()
+    request = pb_utils.InferenceRequest(
+        model_name="no such model", inputs=tensors, requested_output_names=[]
+    )
+    response = request.exec()
+    return not (response.has_error() and "shared memory" in response.error().message())
 
 
 def _free() -> int:
