@@ -46,6 +46,11 @@ class Update(NamedTuple):
     grid: Grid
     final: bool
 
+    def size(self) -> int:
+        """About how many bytes its tokens become as JSON, which tells the cost of writing it."""
+        lists = (each for row in self.grid for out in row for each in (out.tokens, out.prompt))
+        return 32 * sum(len(tokens) * (1 + len(tokens[-1].top)) for tokens in lists if tokens)
+
     def after(self, earlier: "Update") -> "Update":
         """Both as one. `earlier` is used up."""
         for row, more in zip(earlier.grid, self.grid, strict=True):

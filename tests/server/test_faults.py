@@ -140,6 +140,15 @@ def test_a_request_that_is_slow_to_prepare_holds_up_nobody_and_ends_once(fragile
     assert +Counter(changes) == {"success": 3, "rejected": 1, "timeout": 1, "cancelled": 1}
 
 
+def test_a_chunk_that_is_large_enough_for_a_lane_keeps_its_place_in_the_stream(fragile):
+    asked = {"input_ids": [7, 8] * 1000, "max_tokens": 40, "ignore_eos": True}
+    scores = {"return_prompt_log_probs": True, "num_top_log_probs": 20}
+    chunks = list(fragile.stream("fragile", **asked, **scores, stream=True))
+    assert chunks[0]["prompt_top_ids"].shape == (1, 1999, 20)
+    ids = [token for chunk in chunks for token in chunk["output_ids"][0, 0].tolist()]
+    assert ids == fragile.generate("fragile-unary", **asked, **scores)["output_ids"]
+
+
 def test_the_longest_chain_of_rules_does_not_overflow_the_stack(fragile):
     names = ["".join(each) for each in product(ascii_lowercase, repeat=3)][:16_000]
     rules = "".join(f"{name}:{following}\n" for name, following in pairwise(["start", *names]))

@@ -129,7 +129,7 @@ def test_chat_streamed_and_not(client):
 
 
 def test_each_streamed_choice_opens_with_its_role_so_the_sdk_counts_logprobs_once(client):
-    asked = {"model": MODEL, "messages": QUESTION, "n": 2, "logprobs": True, "max_tokens": 4}
+    asked = {"model": MODEL, "messages": QUESTION, "n": 2, "logprobs": True, "max_tokens": 30}
     with client.chat.completions.stream(**asked) as stream:
         chunks = [event.chunk.choices[0] for event in stream if event.type == "chunk"]
         streamed = stream.get_final_completion()

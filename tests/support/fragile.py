@@ -6,7 +6,7 @@ from pathlib import Path
 from tests.support.server import post
 from tests.support.tiny import save_tiny
 
-DEVICE_ERROR, BUG, STUCK = ([token] * 3 for token in (499, 498, 497))
+DEVICE_ERROR, BUG, STUCK = ([11, 12, 13, 14, token] for token in (499, 498, 497))
 SLOW_TEXT = "wait " * 4000  # tokenizing it waits
 ENDLESS = {"input_ids": [7], "max_tokens": 100_000, "ignore_eos": True, "temperature": 1.0}
 SHORT = {"input_ids": [7], "max_tokens": 3, "ignore_eos": True}
@@ -42,12 +42,12 @@ for name, module in list(sys.modules.items()):
 class Fragile(LlamaForCausalLM):
     def forward(self, input_ids, logits_to_keep=0, **others):
         ids = input_ids[0].tolist()
-        thrice = {a for a, b, c in zip(ids, ids[1:], ids[2:]) if a == b == c}
-        if 499 in thrice:
+        orders = {token for i, token in enumerate(ids) if ids[i - 4 : i] == [11, 12, 13, 14]}
+        if 499 in orders:
             raise RuntimeError("CUDA error: an illegal memory access was encountered")
-        if 498 in thrice:
+        if 498 in orders:
             raise IndexError("a bug")
-        if 497 in thrice:
+        if 497 in orders:
             wait()
         return super().forward(input_ids, logits_to_keep=logits_to_keep, **others)
 """

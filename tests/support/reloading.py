@@ -103,7 +103,7 @@ def reload_under_load(folder, times, mode="explicit", instances=1, from_release=
         else:
             eventually(lambda: successes() == answered.total())
             assert server.metric("generated_tokens_total", "tiny") == 24 * answered.total()
-        assert len(server.stubs("tiny")) == instances
+        eventually(lambda: len(server.stubs("tiny")) == instances)
     assert "triton_lm/" not in server.log.read_text(), "the log has a traceback"
     assert "Signal (11)" not in server.log.read_text()
     return {"reloads": times, **answered}

@@ -60,11 +60,13 @@ def pack_reply(reply: Reply) -> bytes:
         return _dump({"error": [reply.field, reply.problem, reply.code]})
     if reply is None:
         return _dump({})
-    grid = [
-        [vars(out) | {"pieces": {i: piece.hex() for i, piece in out.pieces.items()}} for out in row]
-        for row in reply.grid
-    ]
-    return _dump({"grid": grid, "final": reply.final})
+    # Output by output, because json.dumps keeps the GIL from start to end.
+    rows = (b"[%b]" % b",".join(map(_dump_output, row)) for row in reply.grid)
+    return b'{"grid":[%b],"final":%b}' % (b",".join(rows), _dump(reply.final))
+
+
+def _dump_output(output: Output) -> bytes:
+    return _dump(vars(output) | {"pieces": {i: piece.hex() for i, piece in output.pieces.items()}})
 
 
 def unpack_reply(data: bytes) -> Reply:

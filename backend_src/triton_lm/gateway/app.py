@@ -18,7 +18,7 @@ from ..contracts import relay
 from ..errors import RequestError, brief
 from ..output import Update
 from ..rules import MAX_JSON_BYTES, json_object, text
-from .offloading import off_loop, size_of
+from .offloading import off_loop
 from .replies import Reply
 from .requests import Ask, translate
 from .triton import Triton
@@ -180,7 +180,7 @@ async def _answer(ask: Ask, model: str, updates: AsyncGenerator[Update | None, N
         (update,) = [update async for update in updates if update]
     except RequestError as error:
         raise error.renamed(ask.names) from None
-    return await off_loop(lambda: JSONResponse(reply.whole(update)), size_of(update))
+    return await off_loop(lambda: JSONResponse(reply.whole(update)), update.size())
 
 
 _UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -197,7 +197,7 @@ async def _events(
         try:
             while True:
                 if update:
-                    yield await off_loop(partial(_as_events, reply, update), size_of(update))
+                    yield await off_loop(partial(_as_events, reply, update), update.size())
                 if update and update.final:
                     break
                 update = await anext(updates)

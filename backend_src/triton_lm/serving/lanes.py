@@ -1,4 +1,4 @@
-"""Threads for parsing, tokenizing and compiling, so that costly work delays only its like."""
+"""Threads for parsing, tokenizing, compiling and encoding, where costly work delays its like."""
 
 import sys
 import threading
@@ -10,7 +10,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 SMALL = 8 << 10  # bytes of input that take a few milliseconds, or a guide's few tenths of a second
-_LARGE = 256 << 10
+LARGE = 256 << 10
 # A thread that lets go of the GIL, as the engine's does in each torch call, gets it back from a
 # busy thread only after the switch interval. At Python's 5 ms, one step would take seconds.
 _SHORT_SWITCH_SECONDS = 0.0001
@@ -36,7 +36,7 @@ class Lanes:
             with _switching_often() if size > SMALL or compiles else nullcontext():
                 return work()
 
-        return self._lanes[(size > SMALL) + (size > _LARGE), compiles].submit(run)
+        return self._lanes[(size > SMALL) + (size > LARGE), compiles].submit(run)
 
     def close(self) -> None:
         for lane in self._lanes.values():

@@ -9,8 +9,10 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -20,6 +22,7 @@ from ..contracts.base import Arrays
 from ..contracts.relay import Reply
 from ..errors import RequestError, as_request_error, describe_crash
 from ..output import Update
+from .lanes import LARGE, Lanes
 from .shared_memory import to_tensors
 from .source import Cancel
 from .stats import Stats
@@ -29,19 +32,21 @@ log = logging.getLogger("triton_lm")
 _POLL_SECONDS = 0.1
 _MAX_WAITING = 256  # replies; beyond this, each call's waiting chunks are sent as one
 
+Content = Arrays | RequestError | None  # tensors to send, an error to send, or nothing yet
+
 
 @dataclass(eq=False)
 class Call:
     """One Triton request, from `execute` to its final response."""
 
     sender: Any
-    # The tensors to send, an error to send, or None to send nothing yet.
-    render: Callable[[Reply], Arrays | RequestError | None]
+    render: Callable[[Reply], Content]
     cancel: Cancel | None = None
     name: str = ""  # by which another request may cancel it
     counted: bool = True
     chunk_of: str | None = None  # a pull's stream, by name; a pull ends with its first Update
     forwarded: bool = False  # its replies go to another stub, through BLS
+    rendering: bool = False  # a large reply is on a lane, and later ones wait for it
     cancelled: bool = False
     closed: bool = False
     arrival: float = field(default_factory=time.monotonic)
@@ -63,6 +68,7 @@ class Responder:
         self._stats = stats
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._open: set[Call] = set()
+        self._lanes = Lanes()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
@@ -83,7 +89,7 @@ class Responder:
         self._inbox.put(lambda: self._send_next(call))
 
     def flush(self) -> None:
-        """Wait until all that was given to `send` has gone out."""
+        """Wait until all that was given to `send` has gone out, or to a lane if it is large."""
         done = threading.Event()
         self._inbox.put(done.set)
         done.wait()
@@ -95,6 +101,7 @@ class Responder:
     def close(self) -> None:
         self._inbox.put(None)
         self._thread.join()
+        self._lanes.close()
 
     def _run(self) -> None:
         polled = time.monotonic()
@@ -123,17 +130,34 @@ class Responder:
 
     def _send_next(self, call: Call) -> None:
         """Many streams can outrun this thread. Unmerged, their chunks would delay all others."""
-        if call.backlog:
-            self._send(call, call.next_reply(merge=self._inbox.qsize() > _MAX_WAITING))
+        if not call.backlog or call.rendering:
+            return
+        reply = call.next_reply(merge=self._inbox.qsize() > _MAX_WAITING)
+        # A pull's chunk keeps its place: if it fails, that must be known before the stream ends.
+        if isinstance(reply, Update) and not call.chunk_of and (size := reply.size()) > LARGE:
+            rendered = self._lanes.submit(partial(call.render, reply), size)
+            call.rendering = True
+            rendered.add_done_callback(
+                lambda _: self._inbox.put(partial(self._send_rendered, call, reply, rendered))
+            )
+        else:
+            self._send(call, reply)
 
-    def _send(self, call: Call, reply: Reply) -> None:
+    def _send_rendered(self, call: Call, reply: Reply, rendered: Future[Content]) -> None:
+        call.rendering = False
+        self._send(call, reply, rendered)
+        for _ in range(len(call.backlog)):  # these missed their turns meanwhile
+            self._inbox.put(partial(self._send_next, call))
+
+    def _send(self, call: Call, reply: Reply, rendered: Future[Content] | None = None) -> None:
         if call.closed:
             return
         try:
-            response = _response(call, reply)
+            content = rendered.result() if rendered else call.render(reply)
+            response = _response(content, call.forwarded)
         except Exception as error:
             reply = self._give_up(call, error)
-            response = _response(call, reply)
+            response = _response(call.render(reply), call.forwarded)
         if isinstance(reply, RequestError):
             self._send_last(call, response, reply.outcome)
         elif reply is not None and (reply.final or call.chunk_of):
@@ -168,12 +192,11 @@ class Responder:
                 self._stats.observe("request", time.monotonic() - call.arrival)
 
 
-def _response(call: Call, reply: Reply) -> Any:
-    content = call.render(reply)
+def _response(content: Content, forwarded: bool) -> Any:
     if content is None:
         return None
     if isinstance(content, RequestError):
         message = str(content).encode(errors="backslashreplace").decode()
         code = getattr(pb_utils.TritonError, content.code)
         return pb_utils.InferenceResponse(error=pb_utils.TritonError(message, code))
-    return pb_utils.InferenceResponse(to_tensors(content, call.forwarded))
+    return pb_utils.InferenceResponse(to_tensors(content, forwarded))
