@@ -59,7 +59,7 @@ def fragile(folder, gate):
         patch.setattr("triton_lm.tools.process._STACK_BYTES", 8 << 20)  # as a plain Triton has
         with serving(repository, "--model-control-mode=explicit", "--load-model=*") as client:
             yield client
-    assert "Signal (6)" not in client.log.read_text()  # it stopped while `is_ready` was polling
+    assert "Signal (6)" not in client.log.read_text()  # an abort at shutdown fails no request
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@ Decoupled BLS in Triton 2.51 deadlocks under load in two ways, both between the 
 """
 
 import logging
+import math
 import re
 import secrets
 import threading
@@ -30,8 +31,8 @@ log = logging.getLogger("triton_lm")
 
 _KEEP_SECONDS = 10
 _NOT_READY = re.compile("not ready|unknown model")  # in the words of Triton 2.51 and of 2.71
-_POLL_SECONDS = 0.5
-_FIRST_POLL_SECONDS = 0.1
+_FRESH_SECONDS = 0.5  # how long the engine's readiness is trusted
+_PATIENCE_SECONDS = 0.05  # how long `is_ready` waits for a new answer, which usually takes 1 ms
 
 
 class Forwarder:
@@ -43,9 +44,7 @@ class Forwarder:
         self._lock = threading.Lock()
         threading.stack_size(1 << 20)  # `serve` raises the default a great deal
         self._threads: WeakSet[threading.Thread] = WeakSet()
-        self._engine_ready = True  # at the last poll
-        self._polling = False
-        self._polled, self._closed = threading.Event(), threading.Event()
+        self._engine_ready, self._fresh_until = True, 0.0
 
     def submit(self, requests: list[Request], emit: Emit) -> Cancel:
         ticket, started = secrets.token_hex(16), threading.Event()
@@ -93,39 +92,37 @@ class Forwarder:
             raise self._unavailable(cause)
 
     def is_ready(self) -> bool:
-        """Triton asks on the thread that brings BLS responses, so the answer comes from a poll.
+        """Triton asks on the thread that brings BLS responses, so another thread finds out.
 
-        Polling starts with the first question, which older versions of Triton never ask.
+        A timer would not do: Triton stops serving BLS calls before it tells a model to close.
         """
-        if not self._polling:
-            self._polling = True
-            self._spawn(self._poll)
-            self._polled.wait(_FIRST_POLL_SECONDS)
+        if time.monotonic() > self._fresh_until:
+            self._fresh_until = math.inf  # while the question is under way
+            self._spawn(self._refresh_readiness).join(_PATIENCE_SECONDS)
         return self._engine_ready
 
     def close(self) -> None:
-        self._closed.set()
         with self._lock:
             threads = list(self._threads)
         for thread in threads:
             thread.join()
 
-    def _poll(self) -> None:
-        while not self._closed.is_set():
-            try:
-                self.check()
-                self._engine_ready = True
-            except (RequestError, pb_utils.TritonModelException):
-                self._engine_ready = False
-            self._polled.set()
-            self._closed.wait(_POLL_SECONDS)
+    def _refresh_readiness(self) -> None:
+        try:
+            self.check()
+            self._engine_ready = True
+        except (RequestError, pb_utils.TritonModelException):
+            self._engine_ready = False
+        finally:
+            self._fresh_until = time.monotonic() + _FRESH_SECONDS
 
-    def _spawn(self, work: Callable[[], None]) -> None:
+    def _spawn(self, work: Callable[[], None]) -> threading.Thread:
         # Not a ThreadPoolExecutor: before Python 3.12 it can queue work behind blocked threads.
         thread = threading.Thread(target=work, daemon=True)
         thread.start()
         with self._lock:
             self._threads.add(thread)
+        return thread
 
     def _request(self, verb: str, payload: bytes) -> Any:
         return pb_utils.InferenceRequest(

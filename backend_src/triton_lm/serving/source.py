@@ -8,7 +8,7 @@ from ..output import Update
 from ..request import Request
 
 Emit = Callable[[Update | RequestError | None], None]
-Cancel = Callable[[], None]
+Cancel = Callable[[], object]
 
 
 def cancelled() -> RequestError:
@@ -27,6 +27,6 @@ class Source(Protocol):
         """Raise RequestError if no request can be served now."""
 
     def is_ready(self) -> bool:
-        """What `check` would find, without waiting for anything."""
+        """What `check` would find, without waiting for a request or a step."""
 
     def close(self) -> None: ...
