@@ -7,12 +7,15 @@ Decoupled BLS in Triton 2.51 deadlocks under load in two ways, both between the 
 """
 
 import logging
+import math
+import re
 import secrets
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 from weakref import WeakSet
 
 import numpy as np
@@ -27,6 +30,9 @@ from .source import Cancel, Emit
 log = logging.getLogger("triton_lm")
 
 _KEEP_SECONDS = 10
+_NOT_READY = re.compile("not ready|unknown model")  # in the words of Triton 2.51 and of 2.71
+_FRESH_SECONDS = 0.5  # how long the engine's readiness is trusted
+_PATIENCE_SECONDS = 0.05  # how long `is_ready` waits for a new answer, which usually takes 1 ms
 
 
 class Forwarder:
@@ -38,6 +44,7 @@ class Forwarder:
         self._lock = threading.Lock()
         threading.stack_size(1 << 20)  # `serve` raises the default a great deal
         self._threads: WeakSet[threading.Thread] = WeakSet()
+        self._engine_ready, self._fresh_until = True, 0.0
 
     def submit(self, requests: list[Request], emit: Emit) -> Cancel:
         ticket, started = secrets.token_hex(16), threading.Event()
@@ -45,6 +52,7 @@ class Forwarder:
 
         def generate() -> None:
             ending: Update | RequestError = self._unavailable("it stopped answering")
+            lost: RequestError | None = None
             try:
                 replies = self._call(relay.START, whole)
                 first = next(replies)
@@ -52,6 +60,9 @@ class Forwarder:
                 while first is None and requests[0].stream:
                     # A draining server refuses pulls. The ending then brings the rest.
                     *_, chunk = self._call(relay.PULL, name)
+                    if isinstance(chunk, RequestError) and chunk.code == "INTERNAL":
+                        lost = chunk  # the ending would hide the gap that this chunk leaves
+                        cancel()
                     if not isinstance(chunk, Update) or chunk.final:
                         break
                     emit(chunk)
@@ -61,7 +72,7 @@ class Forwarder:
                 log.error("forwarding failed: %s", describe_crash(error))
             finally:
                 started.set()
-                emit(ending)
+                emit(lost or ending)
 
         def cancel() -> None:
             started.wait()  # or the cancellation could overtake the request
@@ -71,7 +82,24 @@ class Forwarder:
         return partial(self._spawn, cancel)
 
     def check(self) -> None:
-        """The engine's own model reports on the engine."""
+        """Ask Triton whether the engine's model is ready, which is the first step of any BLS call.
+
+        This call gets no further, because it is not decoupled and the engine is. We cannot use
+        `is_model_ready`: while the server starts or stops, its error corrupts shared memory.
+        """
+        response = self._request(relay.CANCEL, relay.pack_call("", [])).exec()
+        if response.has_error() and _NOT_READY.search(cause := response.error().message()):
+            raise self._unavailable(cause)
+
+    def is_ready(self) -> bool:
+        """Triton asks on the thread that brings BLS responses, so another thread finds out.
+
+        A timer would not do: Triton stops serving BLS calls before it tells a model to close.
+        """
+        if time.monotonic() > self._fresh_until:
+            self._fresh_until = math.inf  # while the question is under way
+            self._spawn(self._refresh_readiness).join(_PATIENCE_SECONDS)
+        return self._engine_ready
 
     def close(self) -> None:
         with self._lock:
@@ -79,22 +107,34 @@ class Forwarder:
         for thread in threads:
             thread.join()
 
-    def _spawn(self, work: Callable[[], None]) -> None:
+    def _refresh_readiness(self) -> None:
+        try:
+            self.check()
+            self._engine_ready = True
+        except (RequestError, pb_utils.TritonModelException):
+            self._engine_ready = False
+        finally:
+            self._fresh_until = time.monotonic() + _FRESH_SECONDS
+
+    def _spawn(self, work: Callable[[], None]) -> threading.Thread:
         # Not a ThreadPoolExecutor: before Python 3.12 it can queue work behind blocked threads.
         thread = threading.Thread(target=work, daemon=True)
         thread.start()
         with self._lock:
             self._threads.add(thread)
+        return thread
 
-    def _call(self, verb: str, payload: bytes) -> Iterator[relay.Reply]:
-        request = pb_utils.InferenceRequest(
+    def _request(self, verb: str, payload: bytes) -> Any:
+        return pb_utils.InferenceRequest(
             model_name=self._engine,
             inputs=[pb_utils.Tensor("text_input", np.array([[payload]], object))],
             requested_output_names=["text_output"],
             parameters={relay.PARAMETER: verb},
         )
+
+    def _call(self, verb: str, payload: bytes) -> Iterator[relay.Reply]:
         try:
-            responses = request.exec(decoupled=True)
+            responses = self._request(verb, payload).exec(decoupled=True)
         except pb_utils.TritonModelException as error:
             yield self._unavailable(str(error))
             return
