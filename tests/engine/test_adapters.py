@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from tests.support.server import build
 from tests.support.tiny import VOCAB, byte_level_tokenizer, save_tiny
@@ -28,7 +28,7 @@ def tied(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("tied"), tokenizer=tokenizer, tie_word_embeddings=True)
 
 
-def adapt(base, folder, vocab=VOCAB, save_embedding_layers="auto", **options):
+def adapt(base, folder, vocab=VOCAB, save_embedding_layers="auto", size=0.1, **options):
     """Saves an adapter whose every weight has moved, and returns the model that holds it."""
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_pretrained(base)
@@ -38,7 +38,7 @@ def adapt(base, folder, vocab=VOCAB, save_embedding_layers="auto", **options):
     with torch.no_grad():
         for weight in adapted.parameters():
             if weight.requires_grad:
-                weight.add_(torch.randn_like(weight) * 0.1)
+                weight.add_(torch.randn_like(weight) * size)
     adapted.save_pretrained(folder, save_embedding_layers=save_embedding_layers)
     return adapted
 
@@ -92,6 +92,32 @@ def test_a_merge_holds_in_narrow_precisions(tied, tmp_path, start_engine, precis
     engine = start_engine(tied, adapter=str(tmp_path), precision=precision)
     assert engine.runner.fallbacks == []
     base = AutoModelForCausalLM.from_pretrained(tied)
+    assert largest_error(engine, adapted) < 0.1 * largest_error(engine, base)
+
+
+@pytest.mark.parametrize("precision", ["int8", "nf4"])
+def test_a_change_below_one_quantization_step_is_kept(tiny, tmp_path, start_engine, precision):
+    adapt(tiny, tmp_path, size=0.001)
+    config = BitsAndBytesConfig(
+        load_in_8bit=precision == "int8", load_in_4bit=precision == "nf4", bnb_4bit_quant_type="nf4"
+    )
+    base = AutoModelForCausalLM.from_pretrained(tiny, quantization_config=config, device_map="cpu")
+    if precision == "int8":  # the same codes, with activations that are not rounded
+        quantized, base = base, AutoModelForCausalLM.from_pretrained(tiny)
+        for name, codes in quantized.named_parameters():
+            if codes.dtype == torch.int8:
+                base.get_parameter(name).data = codes.data * codes.SCB[:, None] / 127
+    engine = start_engine(tiny, adapter=str(tmp_path), precision=precision, device_map="cpu")
+    assert engine.runner.fallbacks == []
+    without = largest_error(engine, base)
+    assert largest_error(engine, PeftModel.from_pretrained(base, tmp_path)) < 0.05 * without
+
+
+def test_a_variant_that_must_be_merged_into_int8_warns(tiny, tmp_path, start_engine, caplog):
+    adapted = adapt(tiny, tmp_path, use_dora=True)
+    engine = start_engine(tiny, adapter=str(tmp_path), precision="int8")
+    assert "rounds small changes away" in caplog.text
+    base = AutoModelForCausalLM.from_pretrained(tiny)
     assert largest_error(engine, adapted) < 0.1 * largest_error(engine, base)
 
 

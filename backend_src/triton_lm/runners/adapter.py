@@ -1,7 +1,10 @@
 """Merges a PEFT adapter into its base model, with the tokens and the template that it brings."""
 
+import logging
 import warnings
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +13,8 @@ from torch import Tensor
 
 from ..errors import SetupError
 from .linear import frozen
+
+log = logging.getLogger("triton_lm")
 
 # A tokenizer's settings belong together, so an adapter that has its own inherits none of them.
 _TOKENIZER_SETTINGS = (
@@ -50,13 +55,45 @@ def merge_adapter(model: Any, folder: str) -> Any:
         warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # `_untie` sees to that
         adapted = PeftModel.from_pretrained(model, folder, torch_device="cpu")
         _untie(adapted)
-        model = adapted.merge_and_unload(safe_merge=True)
+        with _quantized_layers_set_aside(model):
+            model = adapted.merge_and_unload(safe_merge=True)
     if added_rows and any(table.weight[-added_rows:].isnan().any() for table in _tables(model)):
         raise SetupError(
             f"it adds {added_rows} tokens and lacks their rows in the embedding or the output "
             "layer; save it with save_embedding_layers=True"
         )
     return model
+
+
+@contextmanager
+def _quantized_layers_set_aside(model: Any) -> Iterator[None]:
+    """Keep the LoRA of each bitsandbytes layer out of the merge, and beside that layer.
+
+    A merge would round to the same steps again, which erases every change below half a step.
+    """
+    from bitsandbytes.nn import Linear4bit, Linear8bitLt
+    from peft.tuners.lora import LoraLayer
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    quantized = {
+        name: layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, BaseTunerLayer)
+        and isinstance(layer.get_base_layer(), Linear4bit | Linear8bitLt)
+    }
+    # Variants such as DoRA read the base layer's weights in every step, so they are merged.
+    aside = {
+        n: it for n, it in quantized.items() if isinstance(it, LoraLayer) and not it.lora_variant
+    }
+    if len(aside) < len(quantized):
+        log.warning(
+            "this adapter is merged into quantized weights, which rounds small changes away"
+        )
+    for name, layer in aside.items():
+        model.set_submodule(name, layer.get_base_layer())
+    yield
+    for name, layer in aside.items():
+        model.set_submodule(name, layer)
 
 
 def _tables(model: Any) -> list[Any]:

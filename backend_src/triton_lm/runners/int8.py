@@ -43,7 +43,9 @@ def quantize_remaining(model: nn.Module) -> None:
 
 
 def is_llm_int8(module: Any) -> bool:
-    return type(module).__name__ == "Linear8bitLt" and module.weight.dtype == torch.int8
+    """By name, since importing bitsandbytes takes seconds. PEFT has a wrapper of the same name."""
+    kind = f"{type(module).__module__}.{type(module).__name__}"
+    return kind == "bitsandbytes.nn.modules.Linear8bitLt" and module.weight.dtype == torch.int8
 
 
 def adopt_bitsandbytes(model: nn.Module, dtype: torch.dtype) -> None:
