@@ -159,6 +159,11 @@ def test_the_longest_chain_of_rules_does_not_overflow_the_stack(fragile):
     assert reply["text_output"] == "yes"
 
 
+def test_deeply_nested_json_does_not_overflow_a_forwarding_models_stack(fragile):
+    error = fragile.refusal("fragile-unary", messages="[" * 20_000)
+    assert error.startswith("messages") and "64" in error
+
+
 @pytest.mark.parametrize("prompt", [{"input_ids": BUG}, {"text_input": "a bug"}], ids=str)
 def test_an_unexpected_exception_fails_only_its_request(fragile, prompt):
     with closing(fragile.stream("fragile", **ENDLESS, stream=True)) as running:

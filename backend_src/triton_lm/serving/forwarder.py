@@ -42,7 +42,9 @@ class Forwarder:
         self._engine, self._flush = engine, flush
         self._spent: deque[tuple[float, object]] = deque()  # finished iterators, oldest first
         self._lock = threading.Lock()
-        threading.stack_size(1 << 20)  # `serve` raises the default a great deal
+        # `serve` raises the default a great deal. From Python 3.12, parsing deeply nested JSON
+        # overflows a much smaller stack before it raises RecursionError.
+        threading.stack_size(8 << 20)
         self._threads: WeakSet[threading.Thread] = WeakSet()
         self._engine_ready, self._fresh_until = True, 0.0
 
