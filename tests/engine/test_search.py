@@ -169,5 +169,8 @@ def test_a_guide_that_would_take_seconds_to_compile_is_refused_by_its_limit(tiny
         engine.plan(guided(*chain(3000), 0))
     with pytest.raises(RequestError, match="has 4000 properties in all; the limit is 2000"):
         engine.plan(guided(*nested(4000), 0))
+    overlapping = {"properties": {"0": {}, "a": {}}, "required": [str(i) for i in range(2000)]}
+    with pytest.raises(RequestError, match="has 2001 properties in all; the limit is 2000"):
+        engine.plan(guided("json_schema", json.dumps(overlapping), 0))
     assert engine.plan(guided(*chain(1000), 0)).guide
     assert engine.plan(guided(*nested(2000), 0)).guide

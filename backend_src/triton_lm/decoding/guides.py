@@ -45,8 +45,11 @@ def _count_properties(schema: Any) -> int:
         return sum(map(_count_properties, schema))
     if not isinstance(schema, dict):
         return 0
-    own = schema.get("properties")
-    return len(own if isinstance(own, dict) else ()) + _count_properties([*schema.values()])
+    own, required = schema.get("properties"), schema.get("required")
+    names = set(own if isinstance(own, dict) else ())
+    if isinstance(required, list):  # a required name is a property even if it is not described
+        names.update(name for name in required if isinstance(name, str))
+    return len(names) + _count_properties([*schema.values()])
 
 
 class Guide:

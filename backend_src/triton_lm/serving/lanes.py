@@ -9,8 +9,10 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-SMALL = 8 << 10  # bytes of input that take a few milliseconds, or a guide's few tenths of a second
+SMALL = 8 << 10  # bytes of input that take a few milliseconds, unless they hold a guide
 LARGE = 256 << 10
+# A guide's size does not bound its cost: 1 KB of `anyOf` inside `allOf` compiles for seconds.
+_COMPILING_THREADS = 4
 # A thread that lets go of the GIL, as the engine's does in each torch call, gets it back from a
 # busy thread only after the switch interval. At Python's 5 ms, one step would take seconds.
 _SHORT_SWITCH_SECONDS = 0.0001
@@ -20,11 +22,11 @@ _costly_tasks = 0
 
 
 class Lanes:
-    """One thread for each class of size and kind of work. Each starts when it is first needed."""
+    """A lane for each class of size and kind of work. Threads start when they are first needed."""
 
     def __init__(self) -> None:
         self._lanes = {
-            (size, compiles): ThreadPoolExecutor(1)
+            (size, compiles): ThreadPoolExecutor(_COMPILING_THREADS if compiles else 1)
             for size in range(3)
             for compiles in (False, True)
         }
