@@ -183,9 +183,11 @@ def test_a_stuck_step_fails_health_and_its_requests_until_it_returns(fragile, ga
         assert problem in fragile.refusal("fragile-unary", input_ids=STUCK, max_tokens=1)
         assert time.monotonic() - started > STEP_TIMEOUT
         assert problem in health(fragile, "fragile")
+        assert problem in health(fragile, "fragile-unary")
         assert problem in fragile.refusal("fragile", **SHORT)
         assert (post(f"{gateway}/health", None)[0], is_ready(fragile, "fragile")) == (503, False)
     eventually(lambda: is_ready(fragile, "fragile"))
+    assert health(fragile, "fragile-unary") == ""
     assert fragile.generate("fragile", **SHORT)["num_output_tokens"] == 3
 
 
@@ -203,7 +205,8 @@ def test_a_fatal_error_answers_everyone_and_a_reload_mends_it(fragile, gateway, 
     assert "illegal memory access" in fragile.log.read_text()
 
     (stub,) = fragile.stubs("fragile")
-    assert (is_ready(fragile, "fragile"), health(fragile, "fragile-unary")) == (False, "")
+    assert not is_ready(fragile, "fragile")
+    assert "the engine has failed" in health(fragile, "fragile-unary")
     eventually(lambda: is_ready(fragile, "fragile-unary"))
     fragile.grpc.unload_model("fragile")
     eventually(lambda: not stub.is_running())  # and with it, all of its memory

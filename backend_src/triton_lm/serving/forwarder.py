@@ -84,14 +84,10 @@ class Forwarder:
         return partial(self._spawn, cancel)
 
     def check(self) -> None:
-        """Ask Triton whether the engine's model is ready, which is the first step of any BLS call.
-
-        This call gets no further, because it is not decoupled and the engine is. We cannot use
-        `is_model_ready`: while the server starts or stops, its error corrupts shared memory.
-        """
-        response = self._request(relay.CANCEL, relay.pack_call("", [])).exec()
-        if response.has_error() and _NOT_READY.search(cause := response.error().message()):
-            raise self._unavailable(cause)
+        """Relay the health check. Its one response is "ok" or a plain Triton error."""
+        for reply in list(self._call(relay.HEALTH, b"", unpack=lambda _: None)):
+            if isinstance(reply, RequestError):
+                raise reply
 
     def is_ready(self) -> bool:
         """Triton asks on the thread that brings BLS responses, so another thread finds out.
@@ -110,10 +106,16 @@ class Forwarder:
             thread.join()
 
     def _refresh_readiness(self) -> None:
+        """Ask Triton whether the engine's model is ready, which is the first step of any BLS call.
+
+        This call gets no further, because it is not decoupled and the engine is. We cannot use
+        `is_model_ready`: while the server starts or stops, its error corrupts shared memory.
+        """
         try:
-            self.check()
-            self._engine_ready = True
-        except (RequestError, pb_utils.TritonModelException):
+            response = self._request(relay.CANCEL, relay.pack_call("", [])).exec()
+            refusal = response.error().message() if response.has_error() else ""
+            self._engine_ready = not _NOT_READY.search(refusal)
+        except pb_utils.TritonModelException:
             self._engine_ready = False
         finally:
             self._fresh_until = time.monotonic() + _FRESH_SECONDS
@@ -134,7 +136,9 @@ class Forwarder:
             parameters={relay.PARAMETER: verb},
         )
 
-    def _call(self, verb: str, payload: bytes) -> Iterator[relay.Reply]:
+    def _call(
+        self, verb: str, payload: bytes, unpack: Callable[[bytes], relay.Reply] = relay.unpack_reply
+    ) -> Iterator[relay.Reply]:
         try:
             responses = self._request(verb, payload).exec(decoupled=True)
         except pb_utils.TritonModelException as error:
@@ -144,7 +148,7 @@ class Forwarder:
             if response.has_error():
                 yield self._unavailable(response.error().message())
             for tensor in response.output_tensors():
-                yield relay.unpack_reply(tensor.as_numpy().item())
+                yield unpack(tensor.as_numpy().item())
         with self._lock:
             self._spent.append((time.monotonic(), responses))
             while self._spent[0][0] < time.monotonic() - _KEEP_SECONDS:
