@@ -1,6 +1,7 @@
 """Models with two instances, to either of which Triton may give any request."""
 
 import queue
+import shutil
 from contextlib import ExitStack, closing
 
 import numpy as np
@@ -21,6 +22,9 @@ def twins(tmp_path_factory):
     build(repository, checkpoint, *flags)
     for model in ("twin", "ensemble"):
         set_instances(repository / model, 2)
+    shutil.copytree(repository / "ensemble/1", repository / "ensemble/2")
+    with (repository / "ensemble/config.pbtxt").open("a") as config:
+        config.write("version_policy { all {} }")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_MODULES_CACHE", str(folder / "modules"))
         with serving(repository) as client:
@@ -62,6 +66,28 @@ def test_a_stop_by_id_reaches_the_instance_that_has_the_request(twins):
             inputs = twins.tensors("ensemble", {"stop": np.array([[True]])})
             client.async_stream_infer("ensemble", inputs, request_id=str(number))
         eventually(lambda: cancellations(twins) == before + 5)
+    twins.wait_until_idle("twin")
+
+
+def test_a_stop_by_id_spares_the_requests_of_another_version(twins):
+    before, stop = cancellations(twins), {"stop": np.array([[True]])}
+    with grpc.InferenceServerClient(twins.target) as client:
+
+        def send(version, values):
+            inputs = twins.tensors("ensemble", values)
+            client.async_stream_infer("ensemble", inputs, model_version=version, request_id="same")
+
+        client.start_stream(lambda result, error: None)
+        send("1", ENDLESS)
+        send("2", ENDLESS)
+        eventually(lambda: twins.metric("requests_running", "twin") == 2)
+        send("2", stop)
+        eventually(lambda: cancellations(twins) > before)
+        tokens = twins.metric("generated_tokens_total", "twin")
+        eventually(lambda: twins.metric("generated_tokens_total", "twin") > tokens + 99)
+        assert cancellations(twins) == before + 1
+        send("1", stop)
+        eventually(lambda: cancellations(twins) == before + 2)
     twins.wait_until_idle("twin")
 
 

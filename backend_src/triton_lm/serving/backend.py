@@ -90,7 +90,8 @@ class TritonPythonModel:
             closed_last.enter_context(exporting(stats, instances, peers, labels))
             check = instances.check
         decoupled = pb_utils.using_decoupled_model_transaction_policy(config)
-        intake = Intake(CONTRACTS[stamp.contract], source, check, responder, peers, decoupled)
+        contract, version = CONTRACTS[stamp.contract], args["model_version"]
+        intake = Intake(contract, source, check, responder, peers, decoupled, version)
         self._source, self._intake = source, resources.enter_context(closing(intake))
 
 

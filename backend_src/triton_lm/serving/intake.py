@@ -34,9 +34,10 @@ class Intake:
         responder: Responder,
         peers: Peers,
         decoupled: bool,
+        version: str,
     ) -> None:
         self._contract, self._source, self._responder = contract, source, responder
-        self._check_health, self._decoupled = check_health, decoupled
+        self._check_health, self._decoupled, self._version = check_health, decoupled, version
         self._outboxes, self._lanes = Outboxes(), Lanes()
         self._router = Router(peers, responder, self._outboxes)
         self._all_outputs = {tensor.name for tensor in contract.outputs}
@@ -58,7 +59,8 @@ class Intake:
                 call.render, call.forwarded = render_relayed, verb != relay.GENERATE
                 handle = partial(self._take_relayed, call, message, verb)
             else:
-                call.name = request.request_id() and f"id {request.request_id()}"
+                if request_id := request.request_id():  # a stop reaches the peers of every version
+                    call.name = f"version {self._version} id {request_id}"
                 handle = partial(self._take_direct, call, message, renderer)
             if (size := message.size()) <= SMALL:
                 handle()
