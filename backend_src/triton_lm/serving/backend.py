@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import threading
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
@@ -24,6 +25,12 @@ from .source import Source
 from .stats import Stats
 
 log = logging.getLogger("triton_lm")
+
+_CLOSE_SECONDS = 10
+_CANNOT_CLOSE = (
+    f"an instance has not closed after {_CLOSE_SECONDS} seconds. If `count` was lowered while it "
+    "had requests, they and the load will never end: restart Triton, and restamp to lower `count`"
+)
 
 
 class _TritonLog(logging.Handler):
@@ -61,7 +68,16 @@ class TritonPythonModel:
         return self._source.is_ready()
 
     def finalize(self) -> None:
-        self._resources.close()
+        """Triton 2.51 has stopped serving responses and BLS calls by now, so any late one hangs.
+
+        We must not give up on it: if we return with one pending, the whole server crashes.
+        """
+        alarm = threading.Timer(_CLOSE_SECONDS, log.error, [_CANNOT_CLOSE])
+        alarm.start()
+        try:
+            self._resources.close()
+        finally:
+            alarm.cancel()
 
     def _start(self, args: dict[str, str], resources: ExitStack) -> None:
         _check_numpy()

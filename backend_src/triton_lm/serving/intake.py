@@ -3,6 +3,7 @@
 import json
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 from math import prod
 from typing import Any
@@ -18,7 +19,7 @@ from .peers import Peers
 from .rendering import Renderer, render_health, render_relayed
 from .responder import Call, Responder
 from .routing import Router, in_background
-from .source import Emit, Source, cancelled
+from .source import Emit, Source, cancelled, unloading
 
 _MAX_STRINGS = MAX_ROWS * MAX_BAD_WORDS
 _MAX_UNREAD_BYTES = 256 << 20  # of large requests that wait for a lane
@@ -98,13 +99,19 @@ class Intake:
                 raise cancelled()
             handle()
 
+        def end_if_dropped(future: Future[None]) -> None:
+            if future.cancelled():  # by `close`
+                self._responder.send(call, unloading())
+
         with self._lock:
             if self._unread_bytes and self._unread_bytes + size > _MAX_UNREAD_BYTES:
                 problem = f"{_MAX_UNREAD_BYTES >> 20} MiB of requests wait to be read; retry later"
                 raise RequestError("max_queue", f"the queue is full: {problem}", "UNAVAILABLE")
             self._unread_bytes += size
         self._responder.watch(call, None)
-        self._lanes.submit(partial(self._guarded, call, run), size)
+        self._lanes.submit(partial(self._guarded, call, run), size).add_done_callback(
+            end_if_dropped
+        )
 
     def _guarded(self, call: Call, work: Callable[[], None]) -> None:
         try:

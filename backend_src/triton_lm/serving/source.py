@@ -15,6 +15,10 @@ def cancelled() -> RequestError:
     return RequestError("", "the request was cancelled", "CANCELLED")
 
 
+def unloading() -> RequestError:
+    return RequestError("", "the model is unloading", "UNAVAILABLE")
+
+
 class Source(Protocol):
     def submit(self, requests: list[Request], emit: Emit) -> Cancel:
         """Either raise RequestError, or emit exactly one ending: an error or a final Update.

@@ -17,7 +17,7 @@ from ..settings import Settings
 from ..text.planning import Plan
 from .jobs import Job, Jobs
 from .lanes import Lanes
-from .source import Cancel, Emit, cancelled
+from .source import Cancel, Emit, cancelled, unloading
 from .stats import Stats
 
 log = logging.getLogger("triton_lm")
@@ -69,7 +69,7 @@ class Worker:
     def close(self) -> None:
         self._closed.set()
         self._lanes.close()
-        self._jobs.end_all(RequestError("", "the model is unloading", "UNAVAILABLE"))
+        self._jobs.end_all(unloading())
         self._inbox.put(None)
         while self._thread.is_alive() and not self._stuck():
             self._thread.join(_WATCH_SECONDS)
