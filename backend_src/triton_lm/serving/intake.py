@@ -3,6 +3,7 @@
 import json
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 from math import prod
 from typing import Any
@@ -18,7 +19,7 @@ from .peers import Peers
 from .rendering import Renderer, render_health, render_relayed
 from .responder import Call, Responder
 from .routing import Router, in_background
-from .source import Emit, Source, cancelled
+from .source import Emit, Source, cancelled, unloading
 
 _MAX_STRINGS = MAX_ROWS * MAX_BAD_WORDS
 _MAX_UNREAD_BYTES = 256 << 20  # of large requests that wait for a lane
@@ -34,9 +35,10 @@ class Intake:
         responder: Responder,
         peers: Peers,
         decoupled: bool,
+        version: str,
     ) -> None:
         self._contract, self._source, self._responder = contract, source, responder
-        self._check_health, self._decoupled = check_health, decoupled
+        self._check_health, self._decoupled, self._version = check_health, decoupled, version
         self._outboxes, self._lanes = Outboxes(), Lanes()
         self._router = Router(peers, responder, self._outboxes)
         self._all_outputs = {tensor.name for tensor in contract.outputs}
@@ -58,7 +60,8 @@ class Intake:
                 call.render, call.forwarded = render_relayed, verb != relay.GENERATE
                 handle = partial(self._take_relayed, call, message, verb)
             else:
-                call.name = request.request_id() and f"id {request.request_id()}"
+                if request_id := request.request_id():  # a stop reaches the peers of every version
+                    call.name = f"version {self._version} id {request_id}"
                 handle = partial(self._take_direct, call, message, renderer)
             if (size := message.size()) <= SMALL:
                 handle()
@@ -96,13 +99,19 @@ class Intake:
                 raise cancelled()
             handle()
 
+        def end_if_dropped(future: Future[None]) -> None:
+            if future.cancelled():  # by `close`
+                self._responder.send(call, unloading())
+
         with self._lock:
             if self._unread_bytes and self._unread_bytes + size > _MAX_UNREAD_BYTES:
                 problem = f"{_MAX_UNREAD_BYTES >> 20} MiB of requests wait to be read; retry later"
                 raise RequestError("max_queue", f"the queue is full: {problem}", "UNAVAILABLE")
             self._unread_bytes += size
         self._responder.watch(call, None)
-        self._lanes.submit(partial(self._guarded, call, run), size)
+        self._lanes.submit(partial(self._guarded, call, run), size).add_done_callback(
+            end_if_dropped
+        )
 
     def _guarded(self, call: Call, work: Callable[[], None]) -> None:
         try:
