@@ -133,7 +133,10 @@ class Scheduler(Generic[S]):
 
     def _least_end(self, sequence: S) -> int:
         """Where its smallest possible chunk ends."""
-        return 1 + (sequence.num_computed if self.paged else sequence.next_logit)
+        if self.paged:
+            return sequence.num_computed + 1
+        # A prompt that is being scored also goes in whole, as far as MAX_SCORED allows.
+        return max(sequence.next_logit + 1, min(len(sequence.tokens), MAX_SCORED))
 
     def _least_tokens(self, sequence: S) -> int:
         return Chunk(sequence, sequence.num_computed, self._least_end(sequence)).num_tokens
