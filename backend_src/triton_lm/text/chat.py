@@ -50,9 +50,17 @@ class Chat:
         if not (control := self._control_tokens):
             return ids
         marks = Marks(random_digits(), random_digits())
-        marked = control.mark(list(messages), marks)
+        marked = [control.mark(each, marks) for each in messages]
         parts = control.split(rendered if marked == list(messages) else self.render(marked), marks)
-        return ids if control.all_from_template(ids, parts) else control.encode(parts)
+        if (name := control.surplus(ids, parts)) is None:
+            return ids
+        if (aligned := control.align(rendered, parts)) is None:
+            raise RequestError(
+                "messages",
+                f"they hold the control token {brief(name)}, and the chat template rewrites them "
+                "so that it cannot be told from the template's own; remove it",
+            )
+        return control.encode(aligned)
 
     def _require_every_message(self, messages: Messages) -> None:
         """Render the contents between numbered tags, and see which numbers come out.

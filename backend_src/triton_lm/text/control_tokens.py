@@ -2,7 +2,8 @@
 
 A rendered chat does not show who wrote what. So the messages are rendered a second time, with
 marks around every control token's name and around the punctuation that could begin or end one.
-A name that is whole and unmarked in that text can only be the template's.
+A name that is whole and unmarked in that text can only be the template's. Marks can change what a
+template does, so that text only locates the template's tokens and never becomes the prompt.
 
 transformers' `sanitize_control_tokens` is not enough. It misses a name that is in a key or that
 the template joins from pieces, it tokenizes once more for every name, and it changes the ids of
@@ -12,6 +13,7 @@ ordinary chats whose template cuts an earlier answer at </think>.
 import copy
 import re
 import secrets
+from collections import Counter
 from collections.abc import Collection
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -19,6 +21,11 @@ from typing import Any, NamedTuple
 from tokenizers import AddedToken, Tokenizer
 
 Part = str | int  # text, or the id of a control token that the template wrote
+
+# Tags that divide a turn and do not open one. Clients send them back in reasoning and tool loops,
+# and templates look for them, whether or not they are tokens.
+_ANSWER_TAG = re.compile(r"</?(?:\w+:)?(?:think|tool_call|arg_key|arg_value)>")
+_INNER_TAG = re.compile(f"{_ANSWER_TAG.pattern}|</?tool_response>")
 
 
 def random_digits() -> str:
@@ -32,7 +39,7 @@ class Marks(NamedTuple):
 
 
 class ControlTokens:
-    """Every special token, and the other added tokens that appear in `template_text`."""
+    """Every special token, and the added tokens in `template_text` that could open a turn."""
 
     def __init__(self, tokenizer: Any, template_text: str) -> None:
         self._tokenizer = tokenizer
@@ -44,27 +51,40 @@ class ControlTokens:
             if token.special
             or i in special
             or token.content in declared
-            or (token.content in template_text and _looks_like_markup(token.content))
+            or (token.content in template_text and _could_open_a_turn(token.content))
         }
         self._names = {i: name for name, i in self._ids.items()}
         any_name = _alternatives(self._ids) or "(?!)"
         ends = {char for name in self._ids for char in (name[0], name[-1])}
         punctuation = re.escape("".join(char for char in ends if re.match(r"[^\w\s]", char)))
         self._name = re.compile(f"({any_name})")
-        self._to_mark = re.compile(f"{any_name}|[{punctuation}]" if punctuation else any_name)
+        to_mark = f"{any_name}|{_INNER_TAG.pattern}"
+        self._to_mark = re.compile(f"{to_mark}|[{punctuation}]" if punctuation else to_mark)
         backend = getattr(tokenizer, "backend_tokenizer", None)
         self._aliased = None if backend is None else _AliasedTokenizer(backend, self._names)
 
-    def mark(self, value: Any, marks: Marks) -> Any:
-        """A copy of a JSON value with marks in its strings.
+    def mark(self, message: dict[str, Any], marks: Marks) -> Any:
+        """A copy of a message with marks in its strings.
 
-        Names stay whole, so that a template can still split an answer at </think>.
+        Names stay whole, so that a template can still cut an answer at one.
         """
-        if isinstance(value, str):
-            return self._to_mark.sub(lambda match: marks.open + match[0] + marks.close, value)
-        if isinstance(value, dict):
-            return {self.mark(key, marks): self.mark(item, marks) for key, item in value.items()}
-        return [self.mark(item, marks) for item in value] if isinstance(value, list) else value
+
+        def mark_match(match: re.Match[str]) -> str:
+            found = match[0]
+            if found in self._ids:
+                allowed = message["role"] == "assistant" and _ANSWER_TAG.fullmatch(found)
+            else:
+                allowed = _INNER_TAG.fullmatch(found)
+            return found if allowed else marks.open + found + marks.close
+
+        def mark_value(value: Any) -> Any:
+            if isinstance(value, str):
+                return self._to_mark.sub(mark_match, value)
+            if isinstance(value, dict):
+                return {mark_value(key): mark_value(item) for key, item in value.items()}
+            return list(map(mark_value, value)) if isinstance(value, list) else value
+
+        return mark_value(message)
 
     def split(self, rendered: str, marks: Marks) -> list[Part]:
         """The parts of a chat that was rendered from marked messages, without the marks."""
@@ -79,10 +99,38 @@ class ControlTokens:
             parts.append(marked)
         return parts
 
-    def all_from_template(self, ids: list[int], parts: list[Part]) -> bool:
-        """Whether the template's control tokens account for all those in `ids`, in their order."""
-        written = iter(parts)
-        return all(token in written for token in ids if token in self._names)
+    def surplus(self, ids: list[int], parts: list[Part]) -> str | None:
+        """The name of a control token in `ids` that the template's own do not account for."""
+        written, found = iter(parts), [token for token in ids if token in self._names]
+        if all(token in written for token in found):
+            return None
+        extra = Counter(found) - Counter(part for part in parts if isinstance(part, int))
+        return self._names[next(iter(extra), found[0])]
+
+    def align(self, rendered: str, parts: list[Part]) -> list[Part] | None:
+        """The true text, cut at the template's tokens. None if `parts` does not show where.
+
+        Marks keep a template from stripping white space, so positions do not count it.
+        """
+        written: Counter[tuple[int, Part]] = Counter()
+        texts, position = [], 0
+        for part in parts:
+            if isinstance(part, int):
+                written[position, part] += 1
+            texts.append(_without_space(part if isinstance(part, str) else self._names[part]))
+            position += len(texts[-1])
+        if "".join(texts) != _without_space(rendered):
+            return None
+        aligned: list[Part] = []
+        position = 0
+        for piece in self._name.split(rendered):
+            if piece in self._ids and written[position, self._ids[piece]]:
+                written[position, self._ids[piece]] -= 1
+                aligned.append(self._ids[piece])
+            else:
+                aligned.append(piece)
+            position += len(_without_space(piece))
+        return None if written.total() else aligned
 
     def encode(self, parts: list[Part]) -> list[int]:
         """Ids in which text is never a control token."""
@@ -146,9 +194,14 @@ class _AliasedTokenizer:
         return [token.id for token in self._twin.model.tokenize(text)]
 
 
-def _looks_like_markup(name: str) -> bool:
+def _without_space(text: str) -> str:
+    return "".join(text.split())
+
+
+def _could_open_a_turn(name: str) -> bool:
     """Added tokens also include words and runs of spaces, which any template may contain."""
-    return bool(re.search(r"\w", name) and re.search(r"[^\w\s\u2581]", name))
+    is_markup = re.search(r"\w", name) and re.search(r"[^\w\s\u2581]", name)
+    return bool(is_markup) and not _INNER_TAG.fullmatch(name)
 
 
 def _alternatives(names: Collection[str]) -> str:
