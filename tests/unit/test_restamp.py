@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import struct
 import subprocess
 import sys
 import threading
@@ -86,6 +87,44 @@ def test_a_repository_that_is_a_mount_point_is_stamped_from_inside(repository, t
     assert read_parameters(repository / "tiny")["eager"] == "true"
     assert os.listdir(repository.parent) == ["repository"]
     assert sorted(os.listdir(repository)) == ["tiny", "tiny-unary"]
+
+
+def share_by_group(folder):
+    others = {1} if os.geteuid() == 0 else set(os.getgroups()) - {os.getegid()}
+    if not others:
+        pytest.skip("the user has only one group")
+    os.chown(folder, -1, min(others))
+    folder.chmod(0o2770)
+
+
+def share_by_acl(folder):
+    """What `setfacl -d -m u::rwx,g::-,g:1:rx,m::rx,o::-` writes, as (tag, permissions, id)."""
+    entries = [(1, 7, -1), (4, 0, -1), (8, 5, 1), (16, 5, -1), (32, 0, -1)]
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+    try:
+        os.setxattr(folder, "system.posix_acl_default", acl)
+    except OSError:
+        pytest.skip("the file system has no ACLs")
+
+
+def access(path):
+    acls = {name: os.getxattr(path, name) for name in os.listxattr(path) if "acl" in name}
+    return path.stat().st_gid, path.stat().st_mode, acls
+
+
+@pytest.mark.parametrize("share", [share_by_group, share_by_acl])
+@pytest.mark.parametrize("shared", ["repository", "."])
+def test_a_stamp_inherits_access_from_the_repository_alone(repository, tiny, share, shared):
+    share(repository.parent / shared)
+    with staging.scratch_for(repository) as scratch:
+        assert not scratch.is_relative_to(repository)
+    build(repository, tiny)
+    (repository / "plain").mkdir()
+    (repository / "plain/file").touch()
+    for name in ("tiny", "tiny/1", "tiny-unary"):
+        assert access(repository / name) == access(repository / "plain")
+    for name in ("config.pbtxt", "1/model.py", "1/triton_lm/text/chat.py"):
+        assert access(repository / "tiny" / name) == access(repository / "plain/file")
 
 
 def test_a_reader_never_sees_a_model_missing_or_a_stranger(repository, tiny):

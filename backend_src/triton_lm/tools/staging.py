@@ -8,6 +8,7 @@ import ctypes
 import fcntl
 import os
 import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ from tempfile import mkdtemp
 
 _PREFIX = ".stamping-"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # from Linux's headers
+_DEFAULT_ACL = "system.posix_acl_default"
 
 
 @contextmanager
@@ -90,17 +92,41 @@ def _beside(repository: Path) -> tuple[Path, str]:
 
 
 def _make_scratch(repository: Path) -> Path:
-    """Beside the repository, unless that is a mount point or its parent is read-only."""
+    """Beside the repository, or inside it if that fails.
+
+    It fails for a mount point, a read-only parent, and a setgid group that the user is not in.
+    """
     parent, prefix = _beside(repository)
     with suppress(OSError), ExitStack() as undo:
         scratch = Path(mkdtemp(prefix=prefix, dir=parent))
         undo.callback(shutil.rmtree, scratch)
+        _copy_inheritance(repository, scratch)
         # Only a rename reveals a bind mount. Triton ignores a plain file.
         (scratch / "probe").touch()
         (scratch / "probe").rename(repository / f"{_PREFIX}probe").unlink()
         undo.pop_all()
         return scratch
     return Path(mkdtemp(prefix=_PREFIX, dir=repository))
+
+
+def _copy_inheritance(repository: Path, scratch: Path) -> None:
+    """Make new files in `scratch` get the group and ACL that they would get in the repository."""
+    wanted = repository.stat()
+    setgid = wanted.st_mode & stat.S_ISGID
+    if setgid:
+        os.chown(scratch, -1, wanted.st_gid)
+    if scratch.stat().st_mode & stat.S_ISGID != setgid:  # a non-member's chmod would clear it
+        scratch.chmod(stat.S_IRWXU | setgid)
+    if _has_default_acl(repository):
+        os.setxattr(scratch, _DEFAULT_ACL, os.getxattr(repository, _DEFAULT_ACL))
+    elif _has_default_acl(scratch):
+        os.removexattr(scratch, _DEFAULT_ACL)
+
+
+def _has_default_acl(folder: Path) -> bool:
+    with suppress(OSError):  # this file system has no extended attributes
+        return _DEFAULT_ACL in os.listxattr(folder)
+    return False
 
 
 def _exchange(staged: Path, served: Path) -> None:
