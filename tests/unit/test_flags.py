@@ -6,6 +6,8 @@ import pytest
 
 from triton_lm.errors import SetupError
 from triton_lm.tools import cli
+from triton_lm.tools.flags import check_triton_flags
+from triton_lm.tools.process import Address
 
 REQUIRED = {"build": ["m"], "verify": ["m"]}
 REPLACEABLE = {("serve", "--host"), ("serve", "--openai-port")}
@@ -57,3 +59,15 @@ def test_users_replace_what_the_makefile_and_the_image_put_first(capsys):
         "triton-lm: --host ::1 replaces the earlier 0.0.0.0",
         "triton-lm: --openai-port 9090 replaces the earlier 8080",
     ]
+
+
+@pytest.mark.parametrize(("host", "other"), [("0.0.0.0", "::1"), ("::", "127.0.0.1")])
+def test_triton_may_stay_on_loopback_behind_a_public_gateway(capsys, host, other):
+    target = Address(host).target(8000).removesuffix(":8000")
+    extra = [f"--http-address={target.strip('[]')}", f"--grpc-address={target}"]
+    check_triton_flags(extra, host)
+    assert capsys.readouterr().err.splitlines() == [
+        f"triton-lm: {flag} replaces the value that serve gives Triton" for flag in extra
+    ]
+    with pytest.raises(SetupError, match="--http-address contradicts --host"):
+        check_triton_flags([f"--http-address={other}"], host)

@@ -105,7 +105,8 @@ def check_triton_flags(extra: list[str], host: str) -> None:
     """Refuse the arguments that cut `serve` off from Triton, and mention the other overrides."""
     if is_off(extra, "--allow-http"):
         raise SetupError("serve watches Triton over HTTP; drop --allow-http")
-    if triton_value(extra, "--http-address") not in ("", host, "0.0.0.0"):
+    target = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)  # where serve looks for Triton
+    if triton_value(extra, "--http-address") not in ("", host, target, "0.0.0.0"):
         raise SetupError(f"--http-address contradicts --host {host}; give only --host")
     replaceable = [*(f"--{service}-address" for service in SERVICES), "--backend-directory"]
     for flag in triton_flags(extra):
