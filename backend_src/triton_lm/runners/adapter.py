@@ -71,7 +71,7 @@ def _quantized_layers_set_aside(model: Any) -> Iterator[None]:
 
     A merge would round to the same steps again, which erases every change below half a step.
     """
-    from bitsandbytes.nn import Linear4bit, Linear8bitLt
+    from bitsandbytes.nn.modules import Linear4bit, Linear8bitLt
     from peft.tuners.lora import LoraLayer
     from peft.tuners.tuners_utils import BaseTunerLayer
 
