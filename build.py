@@ -6,7 +6,7 @@ from pathlib import Path
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parent / "backend_src"))
     try:
-        from triton_lm.tools.cli import main
+        from triton_lm.cli.main import main
     except ModuleNotFoundError as error:
         sys.exit(f"triton-lm: {error}; run `. .venv/bin/activate` or `pip install .` first")
 

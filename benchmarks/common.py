@@ -12,8 +12,8 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from tempfile import TemporaryDirectory
 
-from triton_lm.tools.cli import main as triton_lm
-from triton_lm.tools.process import Address, Server, run_server
+from triton_lm.cli.main import main as triton_lm
+from triton_lm.cli.process import Address, Server, run_server
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Real prose and real code that every Python has.

@@ -6,25 +6,19 @@ own row, and the rest still run.
 
 import argparse
 import importlib.util
-import multiprocessing
 import subprocess
 import sys
 import time
-from collections.abc import Callable
-from multiprocessing.connection import Connection
 from tempfile import TemporaryDirectory
-from typing import Any
-
-import psutil
-
-from triton_lm.errors import first_line
 
 from . import gpu_cases as cases
+from .isolation import Subprocess
 
 OURS = "triton-lm"
 TESTS = [
     "tests/unit/test_cuda_kernel.py",
     "tests/engine/test_loop.py",
+    "tests/engine/test_overlap.py",
     *(
         f"tests/engine/test_architectures.py::test_tokens_and_log_probs_equal_transformers[{name}]"
         for name in ("codegen", "gpt2", "mixtral", "bloom")
@@ -33,50 +27,6 @@ TESTS = [
 # With their widths. Speeds are tokens a second.
 COLUMNS = {"shape": 12, "precision": 12, "system": 21, "one": 7, "bandwidth": 9, "crowd": 7}
 COLUMNS |= {"sampled": 7, "long": 7, "GiB": 5, "paths": 21, "problem": 0}
-
-
-class Worker:
-    """Calls functions in another process, since a CUDA error spoils its whole process."""
-
-    def __init__(self) -> None:
-        self._process: Any = None
-
-    def call(self, seconds: float, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Raises RuntimeError on any failure. The next call then gets a new process."""
-        if self._process is None:
-            context = multiprocessing.get_context("spawn")
-            self._pipe, theirs = context.Pipe()
-            self._process = context.Process(target=_serve, args=(theirs,))
-            self._process.start()
-            theirs.close()
-        try:
-            self._pipe.send((function, arguments))
-            answered = self._pipe.poll(seconds)
-            problem, result = self._pipe.recv() if answered else (f"over {seconds:.0f} s", None)
-        except (EOFError, OSError):
-            problem = "its process crashed"
-        if problem:
-            self.stop()
-            raise RuntimeError(problem)
-        return result
-
-    def stop(self) -> None:
-        if self._process is not None:
-            if self._process.is_alive():
-                for child in psutil.Process(self._process.pid).children(recursive=True):
-                    child.kill()  # vLLM's engine
-            self._process.kill()
-            self._process.join()
-            self._process = None
-
-
-def _serve(pipe: Connection) -> None:
-    while True:
-        function, arguments = pipe.recv()
-        try:
-            pipe.send(("", function(*arguments)))
-        except Exception as error:  # a peer may lack a shape, and a card the memory
-            pipe.send((f"{type(error).__name__}: {first_line(error)}", None))
 
 
 def run_tests(seconds: float) -> tuple[bool, str]:
@@ -100,7 +50,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--seconds", type=float, default=540, help="the time for everything")
     parser.add_argument("--no-tests", action="store_true", help="only measure")
     args = parser.parse_args(argv)
-    deadline, worker, passed = time.monotonic() + args.seconds, Worker(), True
+    deadline, child_process, passed = time.monotonic() + args.seconds, Subprocess(), True
     report = []
     if not args.no_tests:
         passed, summary = run_tests(args.seconds / 3)
@@ -110,7 +60,7 @@ def main(argv: list[str] | None = None) -> int:
     if not importlib.util.find_spec("vllm"):
         del systems["vLLM"]
     try:
-        device, bf16 = worker.call(args.seconds / 3, cases.describe_device)
+        device, bf16 = child_process.call(args.seconds / 3, cases.describe_device)
     except RuntimeError as error:
         device, bf16, passed = f"The device does not work: {error}", False, False
     report += [device, _row({name: name for name in COLUMNS})]
@@ -131,15 +81,17 @@ def main(argv: list[str] | None = None) -> int:
                     continue
                 print("measuring", *case, file=sys.stderr, flush=True)
                 try:
-                    cells |= worker.call(min(left, args.seconds / 3), cases.measure, *case, scratch)
+                    cells |= child_process.call(
+                        min(left, args.seconds / 3), cases.measure, *case, scratch
+                    )
                 except RuntimeError as error:
                     cells["problem"] = f"failed: {error}"
                 passed &= not (cells["system"] == OURS and cells.get("problem"))
                 report.append(_row(cells))
                 if cells["system"] == "vLLM":  # it keeps the GPU's memory
-                    worker.stop()
+                    child_process.stop()
         finally:
-            worker.stop()
+            child_process.stop()
             print(*report, sep="\n")
     return int(not passed)
 

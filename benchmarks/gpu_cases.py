@@ -17,11 +17,11 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
+from triton_lm.api.request import Request
+from triton_lm.api.settings import Settings
 from triton_lm.engine.startup import complete, open_engine
-from triton_lm.request import Request
-from triton_lm.runners.machine import give_back_memory
-from triton_lm.runners.precision import Precision
-from triton_lm.settings import Settings
+from triton_lm.model.machine import give_back_memory
+from triton_lm.model.precision import Precision
 
 from .common import bandwidth, timed
 
@@ -194,7 +194,7 @@ def measure(system: str, shape: str, precision: str, scratch: str) -> dict[str, 
             ask = partial(Request, max_tokens=count, ignore_eos=True, **sampling)
             return complete(engine, [ask(input_ids=tuple(prompt)) for prompt in prompts])
 
-        greedy, runner = partial(ours, temperature=0), engine.runner
+        greedy, runner = partial(ours, temperature=0), engine.executor.runner
         graphs = getattr(runner, "graphs", None)
         return {
             **greedy_rates(greedy),
@@ -202,5 +202,5 @@ def measure(system: str, shape: str, precision: str, scratch: str) -> dict[str, 
             "long": f"{_decoding_rate(greedy, long, new):.1f}",
             "GiB": f"{runner.loaded.model.get_memory_footprint() / 2**30:.2f}",
             "paths": f"{runner.name}, graphs " + (f"to {graphs.buckets[-1]}" if graphs else "off"),
-            "problem": "; ".join(runner.fallbacks),
+            "problem": "; ".join(runner.loaded.fallbacks),
         }

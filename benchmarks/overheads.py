@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from triton_lm.gateway.running import in_background
+from triton_lm.gateway.server import in_background
 
 from .common import MODEL, free_ports, timed, triton
 

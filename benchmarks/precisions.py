@@ -6,10 +6,10 @@ import statistics
 import time
 from contextlib import ExitStack
 
+from triton_lm.api.request import Request
+from triton_lm.api.settings import PRECISIONS, Settings
 from triton_lm.engine.loop import Engine
 from triton_lm.engine.startup import complete, open_engine
-from triton_lm.request import Request
-from triton_lm.settings import PRECISIONS, Settings
 
 from .common import CODE, MODEL, PROSE
 
@@ -71,7 +71,7 @@ def main() -> None:
         for name, engine in engines.items():
             cells = [
                 f"`{name}`",
-                f"{engine.runner.loaded.model.get_memory_footprint() / 2**20:.0f}",
+                f"{engine.executor.runner.loaded.model.get_memory_footprint() / 2**20:.0f}",
             ]
             for batch in BATCHES:
                 ours = rates[name, batch]

@@ -17,8 +17,8 @@ from typing import Any
 
 import psutil
 
-from triton_lm.errors import SetupError
-from triton_lm.tools.health import call
+from triton_lm.api.errors import SetupError
+from triton_lm.cli.health import call
 
 from .common import free_ports, timed, triton
 
@@ -172,9 +172,9 @@ def ctranslate2_generate(compute_type: str, checkpoint: str, resources: ExitStac
 
 
 def bare_engine(checkpoint: str, resources: ExitStack) -> Generate:
+    from triton_lm.api.request import Request
+    from triton_lm.api.settings import Settings
     from triton_lm.engine.startup import open_engine
-    from triton_lm.request import Request
-    from triton_lm.settings import Settings
 
     settings = Settings(checkpoint=checkpoint, prefix_cache=False, speculative_tokens=0)
     engine = resources.enter_context(open_engine(settings))

@@ -1,11 +1,13 @@
+import gc
 from contextlib import ExitStack
 
 import pytest
 from hypothesis import settings as hypothesis_settings
 
+from tests.support.steps import Delayed
 from tests.support.tiny import save_tiny
+from triton_lm.api.settings import Settings
 from triton_lm.engine.startup import open_engine
-from triton_lm.settings import Settings
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
@@ -17,6 +19,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         shared = {"server", "more"} & set(item.fixturenames)
         item.add_marker(pytest.mark.xdist_group("server" if shared else item.path.stem))
+
+
+def pytest_collection_finish():
+    """Each load collects garbage, which would otherwise walk through every imported module."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -32,8 +40,11 @@ def start_engine():
 
         def start(checkpoint, **settings):
             settings = {"precision": "fp32", "kv_cache_memory": "64MiB", **settings}
-            return stack.enter_context(
+            engine = stack.enter_context(
                 open_engine(Settings(checkpoint=str(checkpoint), **settings))
             )
+            if settings.get("overlap") == "on":
+                engine.executor = Delayed(engine.executor)
+            return engine
 
         yield start

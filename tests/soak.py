@@ -11,7 +11,7 @@ import re
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -21,7 +21,7 @@ from tritonclient.utils import InferenceServerException
 from tests.support.reloading import MODES, reload_under_load
 from tests.support.server import build, serving
 from tests.support.tiny import save_tiny
-from triton_lm.errors import OUTCOMES
+from triton_lm.api.errors import OUTCOMES
 
 INVALID = [{"top_p": 2.0}, {"max_tokens": 99999}, {"input_ids": [512]}, {"logit_bias": "{"}]
 ALLOWED_GROWTH = 40e6  # bytes, over all stubs
@@ -85,7 +85,7 @@ def soak(server, requests, clients, cancelled=0.1, invalid=0.1, forwarded=0.5):
         return "answered"
 
     def memory():
-        server.wait_until_idle("soak")  # so pages in use are back to zero
+        server.wait_until_idle("soak")  # so blocks in use are back to zero
         return sum(own_memory(stub.pid) for stub in psutil.Process(server.pid).children())
 
     def outcomes():
@@ -112,20 +112,13 @@ def soak(server, requests, clients, cancelled=0.1, invalid=0.1, forwarded=0.5):
     }
 
 
-def run(folder, requests, clients, **mix):
+@contextmanager
+def soak_server(folder):
     checkpoint = save_tiny(folder / "soak", max_position_embeddings=16384)
-    build(
-        folder / "repository",
-        checkpoint,
-        "--clients",
-        "tensorrt-llm",
-        "--precision",
-        "fp32",
-        "--kv-cache-memory",
-        "8MiB",
-    )
+    flags = ("--clients=tensorrt-llm", "--precision=fp32", "--kv-cache-memory=8MiB")
+    build(folder / "repository", checkpoint, *flags)
     with serving(folder / "repository") as server:
-        return soak(server, requests, clients, **mix)
+        yield server
 
 
 if __name__ == "__main__":
@@ -142,4 +135,5 @@ if __name__ == "__main__":
             how = (arguments.mode, arguments.instances, arguments.from_release)
             print(reload_under_load(Path(scratch), arguments.reloads, *how))
         else:
-            print(run(Path(scratch), arguments.requests, arguments.clients))
+            with soak_server(Path(scratch)) as server:
+                print(soak(server, arguments.requests, arguments.clients))

@@ -11,10 +11,10 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from tests.support.server import build
 from tests.support.tiny import VOCAB, byte_level_tokenizer, save_tiny
+from triton_lm.api.errors import SetupError
+from triton_lm.api.request import Request
+from triton_lm.cli.verify import measure
 from triton_lm.engine.startup import complete
-from triton_lm.errors import SetupError
-from triton_lm.request import Request
-from triton_lm.tools.verify import measure
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 PROMPT = list(range(30, 50))
@@ -81,7 +81,7 @@ def chat_prompt(engine):
 def test_a_merge_equals_peft_on_a_model_with_tied_weights(tied, tmp_path, start_engine, options):
     adapted = adapt(tied, tmp_path, **options)
     engine = start_engine(tied, adapter=str(tmp_path))
-    assert engine.runner.fallbacks == []
+    assert engine.executor.runner.loaded.fallbacks == []
     assert largest_error(engine, adapted) < 1e-4
     assert largest_error(engine, AutoModelForCausalLM.from_pretrained(tied)) > 0.01
 
@@ -90,7 +90,7 @@ def test_a_merge_equals_peft_on_a_model_with_tied_weights(tied, tmp_path, start_
 def test_a_merge_holds_in_narrow_precisions(tied, tmp_path, start_engine, precision):
     adapted = adapt(tied, tmp_path, target_modules=["q_proj", "up_proj", "lm_head"])
     engine = start_engine(tied, adapter=str(tmp_path), precision=precision)
-    assert engine.runner.fallbacks == []
+    assert engine.executor.runner.loaded.fallbacks == []
     base = AutoModelForCausalLM.from_pretrained(tied)
     assert largest_error(engine, adapted) < 0.1 * largest_error(engine, base)
 

@@ -8,8 +8,8 @@ import torch
 
 from tests.support.reference import Reference
 from tests.support.tiny import ROOT, save_tiny
+from triton_lm.api.request import Request
 from triton_lm.engine.startup import complete
-from triton_lm.request import Request
 
 SLIDING = ["sliding_attention", "full_attention"]
 LINEAR = ["linear_attention", "full_attention"]
@@ -51,8 +51,8 @@ def test_tokens_and_log_probs_equal_transformers(name, tmp_path, start_engine, c
     checkpoint = save_tiny(tmp_path, name.split("+")[0], **(PACKED | FALLBACK)[name])
     reference, rng = Reference(checkpoint), random.Random(0)
     engine = start_engine(checkpoint, max_batch_tokens=24, max_model_len=128)
-    assert engine.runner.name == ("packed" if name in PACKED else "fallback")
-    assert "without fused modules" not in caplog.text
+    assert engine.executor.runner.name == ("packed" if name in PACKED else "fallback")
+    assert "serving without" not in caplog.text
     prompts = [[rng.randrange(6, 500) for _ in range(length)] for length in (9, 41, 19)]
     scored = not reference.two_stacks
     requests = [
@@ -79,10 +79,10 @@ def test_a_forced_first_token_starts_the_decoder(tmp_path, start_engine):
 
 def test_longrope_is_packed_within_its_original_length(tmp_path, start_engine):
     checkpoint = save_tiny(tmp_path, "phi3", **FALLBACK["phi3+longrope"])
-    assert start_engine(checkpoint, max_model_len=24).runner.name == "packed"
+    assert start_engine(checkpoint, max_model_len=24).executor.runner.name == "packed"
 
 
-def test_a_window_longer_than_the_probe_is_not_missed(tmp_path, start_engine):
+def test_a_window_longer_than_the_self_check_is_not_missed(tmp_path, start_engine):
     """PhiMoE puts its window only in the mask, which the packed runner does not build."""
     checkpoint = save_tiny(tmp_path, "phimoe", sliding_window=40)
     prompt = torch.randint(6, 500, (90,), generator=torch.Generator().manual_seed(0)).tolist()

@@ -7,10 +7,12 @@ import time
 import pytest
 
 from benchmarks import gpu, gpu_cases
+from benchmarks.isolation import Subprocess
 
 
 def test_a_failed_test_costs_no_figure(capsys, monkeypatch):
     monkeypatch.setattr(gpu, "TESTS", ["--no-such-option"])
+    monkeypatch.setitem(gpu_cases.PEERS, "transformers batching", (None, ("fp16",)))
     assert gpu.main(["--tiny", "--seconds", "3000"]) == 1
     report = capsys.readouterr().out
     assert "--no-such-option" in report
@@ -26,13 +28,13 @@ def test_a_failed_test_costs_no_figure(capsys, monkeypatch):
     assert "transformers batching" in measured
 
 
-def test_the_worker_survives_a_crash_and_a_hang():
-    worker = gpu.Worker()
+def test_the_measuring_process_survives_a_crash_and_a_hang():
+    process = Subprocess()
     try:
         with pytest.raises(RuntimeError, match="over 1 s"):
-            worker.call(1, time.sleep, 300)
+            process.call(1, time.sleep, 300)
         with pytest.raises(RuntimeError, match="its process crashed"):
-            worker.call(300, os._exit, 1)
-        assert worker.call(300, abs, -2) == 2
+            process.call(300, os._exit, 1)
+        assert process.call(300, abs, -2) == 2
     finally:
-        worker.stop()
+        process.stop()

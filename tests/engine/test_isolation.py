@@ -5,10 +5,10 @@ import pytest
 from tests.engine.test_loop import ids, run
 from tests.support.reference import Reference
 from tests.support.tiny import save_tiny
-from triton_lm.decoding.drafts import Drafter
-from triton_lm.decoding.edits import Edits
+from triton_lm.api.request import Request
+from triton_lm.engine import step_input
 from triton_lm.engine.startup import complete
-from triton_lm.request import Request
+from triton_lm.executor.proposers import PromptLookup
 from triton_lm.text.completion import Completion
 
 
@@ -16,19 +16,17 @@ class PanicException(BaseException):
     """As the libraries written in Rust raise it."""
 
 
-def batches_of(engine, monkeypatch):
+def batches_of(engine, monkeypatch, overlap=False):
     """For each forward from now on: its sequences, and its tokens with the encoder's."""
-    forward, seen = engine.runner.forward, []
+    forward, seen = engine.executor.runner.forward, []
 
-    def recording(batch, upload):
-        encoded = sum(len(c.sequence.encoder_tokens) for c in batch.chunks if not c.sequence.state)
-        assert len(batch.chunks) <= len(engine.scheduler.running)
-        seen.append(
-            (len(engine.scheduler.running), encoded + sum(len(c.tokens) for c in batch.chunks))
-        )
-        return forward(batch, upload)
+    def recording(inputs, sampled):
+        assert overlap or len(inputs.starts) <= len(engine.scheduler.running)
+        tokens = len(inputs.token_ids) + len(inputs.encoder_token_ids)
+        seen.append((len(engine.scheduler.running), tokens))
+        return forward(inputs, sampled)
 
-    monkeypatch.setattr(engine.runner, "forward", recording)
+    monkeypatch.setattr(engine.executor.runner, "forward", recording)
     return seen
 
 
@@ -49,13 +47,13 @@ def test_a_small_request_passes_one_with_256_sequences_and_neither_changes(tiny,
     assert len(engine.scheduler.running) == 256
     engine.add(second := engine.plan(Request(input_ids=prompt, max_tokens=4)))
     events += [event for _ in range(5) for event in engine.step()]
-    small = [token.id for plan, _, news in events if plan is second for token in news.tokens]
+    small = [token.id for plan, _, output in events if plan is second for token in output.tokens]
     assert small == Reference(tiny).greedy(prompt, 4)
     while engine.busy:
         events += engine.step()
     tokens = [[] for _ in expected]
-    for plan, index, news in events:
-        tokens[index] += [token.id for token in news.tokens if plan is first]
+    for plan, index, output in events:
+        tokens[index] += [token.id for token in output.tokens if plan is first]
     assert tokens == expected
 
 
@@ -85,28 +83,40 @@ def test_beams_keep_to_max_sequences(model_type, most, tmp_path, start_engine, m
         for prompt, n in cases
     ]
     assert max(running for running, _ in seen) <= most
-    assert engine.scheduler.pool.in_use == 0
+    assert engine.scheduler.blocks.in_use == 0
 
 
+@pytest.mark.parametrize("overlap", ["off", "on"])
 @pytest.mark.parametrize("kind", [KeyError, RuntimeError, PanicException])
 @pytest.mark.parametrize("place", ["forward", "sampler", "text", "drafts"])
 def test_an_unexpected_exception_fails_only_its_request(
-    tiny, start_engine, monkeypatch, caplog, place, kind
+    tiny, start_engine, monkeypatch, caplog, place, kind, overlap
 ):
-    engine, stem = start_engine(tiny), tuple(range(100, 132))
+    engine, stem = start_engine(tiny, overlap=overlap), tuple(range(100, 132))
 
     def is_cursed(tokens):
         return 499 in tokens[:33] and len(tokens) > 35
 
+    def computes_a_cursed_token(inputs, sampled):
+        cursed = {each.state_index for each in engine.scheduler.running if 499 in each.tokens[:33]}
+        ends = inputs.starts + inputs.num_tokens
+        return any(
+            i in cursed and end > 35 for i, end in zip(inputs.state_indices, ends, strict=True)
+        )
+
     target, name, raises = {
-        "forward": (
-            engine.runner,
-            "forward",
-            lambda batch, _: any(is_cursed(c.sequence.tokens[: c.end]) for c in batch.chunks),
+        "forward": (engine.executor.runner, "forward", computes_a_cursed_token),
+        "sampler": (
+            step_input,
+            "_biases",
+            lambda rows: any(is_cursed(r.sequence.tokens) for r in rows),
         ),
-        "sampler": (Edits, "add", lambda _, row, sequence, position: is_cursed(sequence.tokens)),
         "text": (Completion, "push", lambda self, _: 499 in self._plan.prompt and self.count),
-        "drafts": (Drafter, "propose", lambda _, tokens, most: is_cursed(tokens)),
+        "drafts": (
+            PromptLookup,
+            "propose",
+            lambda _, asked: any(is_cursed(r.tokens) for r in asked),
+        ),
     }[place]
     real = getattr(target, name)
 
@@ -117,12 +127,14 @@ def test_an_unexpected_exception_fails_only_its_request(
 
     monkeypatch.setattr(target, name, faulty)
     prompts = [(*stem, last) for last in (499, 7, 499, 8)]
-    results = run(engine, [Request(input_ids=prompt, max_tokens=12) for prompt in prompts])
+    results = run(engine, [Request(input_ids=p, max_tokens=12, min_tokens=1) for p in prompts])
     for error in results[::2]:
         assert (error.code, kind.__name__ in str(error)) == ("INTERNAL", True)
-    assert results[1::2] == [Reference(tiny).greedy(prompt, 12) for prompt in prompts[1::2]]
+    assert results[1::2] == [
+        Reference(tiny).greedy(prompt, 12, min_new_tokens=1) for prompt in prompts[1::2]
+    ]
     assert "in faulty" in caplog.text
 
-    seen = batches_of(engine, monkeypatch)
+    seen = batches_of(engine, monkeypatch, overlap == "on")
     run(engine, [Request(input_ids=(token,), max_tokens=1) for token in (7, 8)])
-    assert seen == [(2, 2)]  # requests are batched again
+    assert [tokens for _, tokens in seen] == [2]  # requests are batched again

@@ -13,12 +13,12 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from tests.support.reference import DISTILGPT2, FLAN, Reference
 from tests.support.server import build
 from tests.support.tiny import byte_level_tokenizer, save_tiny, tiny_model
-from triton_lm.checkpoint import fetch
-from triton_lm.cpu import library
+from triton_lm.api.errors import SetupError
+from triton_lm.api.request import Request
+from triton_lm.cli.main import main
 from triton_lm.engine.startup import complete
-from triton_lm.errors import SetupError
-from triton_lm.request import Request
-from triton_lm.tools.cli import main
+from triton_lm.kernels.cpu import library
+from triton_lm.model.files import fetch
 
 PROMPT = tuple(range(30, 50))
 
@@ -129,7 +129,10 @@ def test_a_prequantized_checkpoint_loads_as_it_is(tiny, tmp_path, start_engine, 
     model.save_pretrained(tmp_path)
     byte_level_tokenizer().save_pretrained(tmp_path)
     engine = start_engine(tmp_path, precision="auto", device_map="cpu", eager=True)
-    assert (engine.runner.loaded.precision.name, engine.runner.name) == (precision, "packed")
+    assert (engine.executor.runner.loaded.precision.name, engine.executor.runner.name) == (
+        precision,
+        "packed",
+    )
     assert (
         greedy(engine) == model.generate(torch.tensor([PROMPT]), max_new_tokens=8)[0, 20:].tolist()
     )
@@ -195,6 +198,6 @@ def test_tied_weights_are_held_once_at_their_stored_width(tmp_path, start_engine
     model.save_pretrained(tmp_path)
     byte_level_tokenizer().save_pretrained(tmp_path)
     engine = start_engine(tmp_path, device_map="cpu", precision=precision)
-    held = engine.runner.loaded.model.get_memory_footprint()
+    held = engine.executor.runner.loaded.model.get_memory_footprint()
     assert held == pytest.approx(model.get_memory_footprint(), rel=0.01)
     assert greedy(engine) == Reference(tmp_path).greedy(PROMPT, 8)

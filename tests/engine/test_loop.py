@@ -1,25 +1,20 @@
 """Batching, the prefix cache, drafts, graphs and faults, on a tiny model in this process."""
 
-import logging
 import random
 
 import pytest
 import torch
 
 from tests.support.reference import Reference
+from tests.support.steps import chunk, packed
 from tests.support.tiny import save_tiny
-from triton_lm.attention import cpu, reference
-from triton_lm.attention.step import Step, lay_out
-from triton_lm.cpu import library, tape
+from triton_lm.api.errors import RequestError
+from triton_lm.api.request import Request
 from triton_lm.engine.startup import complete
-from triton_lm.errors import RequestError
-from triton_lm.request import Request
-from triton_lm.runners import choosing, graphs
-from triton_lm.runners.preparing import largest_batch
-from triton_lm.scheduling.sequence import Batch
-from triton_lm.transfer import Upload
+from triton_lm.executor.runners import graphs
+from triton_lm.executor.startup.capacity import largest_step
 
-TIGHT = "48KiB"  # six pages
+TIGHT = "48KiB"  # six blocks
 
 
 def mixed_requests(count=16):
@@ -55,9 +50,11 @@ def run(engine, requests):
     for plan in results:
         engine.add(plan)
     while engine.busy:
-        for plan, _, news in engine.step():
-            results[plan] = news if isinstance(news, RequestError) else results[plan] + news.tokens
-    assert engine.scheduler.pool.in_use == 0
+        for plan, _, output in engine.step():
+            results[plan] = (
+                output if isinstance(output, RequestError) else results[plan] + output.tokens
+            )
+    assert engine.scheduler.blocks.in_use == 0
     return [
         it if isinstance(it, RequestError) else [token.id for token in it]
         for it in results.values()
@@ -71,6 +68,9 @@ def run(engine, requests):
         {"max_batch_tokens": 5},
         {"kv_cache_memory": TIGHT},
         {"max_sequences": 2, "prefix_cache": False},
+        {"overlap": "on"},
+        {"overlap": "on", "max_batch_tokens": 5},
+        {"overlap": "on", "kv_cache_memory": TIGHT},
     ],
     ids=str,
 )
@@ -80,18 +80,21 @@ def test_each_request_equals_its_plain_solo_run(tiny, start_engine, settings):
     engine = start_engine(tiny, **settings)
     assert ids(complete(engine, mixed_requests())) == expected
     assert [ids(complete(engine, [request]))[0] for request in mixed_requests()] == expected
-    assert engine.scheduler.pool.in_use == 0
-    assert 0 < engine.drafts["accepted"] < engine.drafts["proposed"]
+    assert engine.scheduler.blocks.in_use == 0
+    assert 0 < engine.speculation.accepted < engine.speculation.proposed
     assert bool(engine.scheduler.preemptions) == ("kv_cache_memory" in settings)
-    assert plain.drafts["proposed"] == 0
+    assert plain.speculation.proposed == 0
 
 
-def test_the_fallback_runner_preempts_forks_and_samples_alike(tmp_path, start_engine):
+@pytest.mark.parametrize("overlap", ["off", "on"])
+def test_the_fallback_runner_preempts_forks_and_samples_alike(tmp_path, start_engine, overlap):
     checkpoint = save_tiny(tmp_path, "bloom")
-    roomy, tight = start_engine(checkpoint), start_engine(checkpoint, kv_cache_memory="96KiB")
+    roomy = start_engine(checkpoint)
+    tight = start_engine(checkpoint, kv_cache_memory="96KiB", overlap=overlap)
     expected = [ids(complete(roomy, [request]))[0] for request in mixed_requests(8)]
     assert ids(complete(tight, mixed_requests(8))) == expected
     assert tight.scheduler.preemptions
+    assert not tight.executor.runner._states
 
 
 @pytest.mark.parametrize("prefix_cache", [True, False])
@@ -99,9 +102,9 @@ def test_a_prefix_is_computed_once(tiny, start_engine, prefix_cache):
     engine = start_engine(tiny, prefix_cache=prefix_cache)
 
     def reused(**more):
-        before = engine.scheduler.reused_tokens
+        before = engine.scheduler.blocks.reused_tokens
         complete(engine, [Request(input_ids=tuple(range(50, 100)), max_tokens=2, **more)])
-        return engine.scheduler.reused_tokens - before
+        return engine.scheduler.blocks.reused_tokens - before
 
     assert reused(num_return_sequences=4) == 3 * 48
     assert reused() == 48 * prefix_cache
@@ -139,9 +142,10 @@ def test_a_request_that_bans_everything_fails_alone(tiny, start_engine):
     assert tokens == Reference(tiny).greedy([7], 4)
 
 
-def test_non_finite_logits_fail_their_row_and_poison_no_pages(tiny, start_engine):
-    engine, stem = start_engine(tiny), tuple(range(100, 118))
-    engine.runner.loaded.model.get_input_embeddings().register_forward_hook(
+@pytest.mark.parametrize("overlap", ["off", "on"])
+def test_non_finite_logits_fail_their_row_and_poison_no_blocks(tiny, start_engine, overlap):
+    engine, stem = start_engine(tiny, overlap=overlap), tuple(range(100, 118))
+    engine.executor.runner.loaded.model.get_input_embeddings().register_forward_hook(
         lambda table, inputs, rows: rows.masked_fill(inputs[0][..., None] == 499, torch.nan)
     )
     error, neighbour = run(
@@ -156,18 +160,19 @@ def test_non_finite_logits_fail_their_row_and_poison_no_pages(tiny, start_engine
     assert [neighbour, later] == [Reference(tiny).greedy(prompt, 4) for prompt in ([7], stem)]
 
 
+@pytest.mark.parametrize("overlap", ["off", "on"])
 def test_out_of_memory_shrinks_the_step_and_fails_only_what_cannot_fit(
-    tiny, start_engine, monkeypatch
+    tiny, start_engine, monkeypatch, overlap
 ):
-    engine = start_engine(tiny)
-    forward = engine.runner.forward
+    engine = start_engine(tiny, overlap=overlap)
+    forward = engine.executor.runner.forward
 
-    def cramped(batch, upload):
-        if batch.num_tokens > 10 or any(chunk.end > 60 for chunk in batch.chunks):
+    def cramped(inputs, sampled):
+        if len(inputs.token_ids) > 10 or max(inputs.starts + inputs.num_tokens) > 60:
             torch.empty(1 << 60, dtype=torch.uint8)
-        return forward(batch, upload)
+        return forward(inputs, sampled)
 
-    monkeypatch.setattr(engine.runner, "forward", cramped)
+    monkeypatch.setattr(engine.executor.runner, "forward", cramped)
     prompts = [tuple(range(50, 50 + length)) for length in (40, 100, 35)]
     first, error, last = run(
         engine, [Request(input_ids=prompt, max_tokens=5) for prompt in prompts]
@@ -179,22 +184,21 @@ def test_out_of_memory_shrinks_the_step_and_fails_only_what_cannot_fit(
 @pytest.mark.kernel
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "codegen", "gemma2", "gpt_neox"])
 def test_a_decode_forward_reads_nothing_on_the_host(model_type, tmp_path, start_engine):
-    runner = start_engine(save_tiny(tmp_path, model_type)).runner
-    layout = lay_out(Batch(()), 4, runner.cache.num_pages)
-    step = Step(layout, torch.from_numpy(layout.flat).to(runner.loaded.device))
-    assert graphs.host_reads(lambda: runner.run(step)) == set()
+    runner = start_engine(save_tiny(tmp_path, model_type)).executor.runner
+    batch = packed([chunk(0, 1, 1, [0])], runner.loaded.device, 4, runner.cache.scratch_block)
+    assert graphs.host_reads(lambda: runner.call_model(batch)) == set()
     assert runner.graphs is not None
     for read in (lambda x: x.sum().item(), torch.Tensor.tolist, torch.nonzero, lambda x: x[x > 0]):
-        assert graphs.host_reads(lambda read=read: read(step.lengths))
+        assert graphs.host_reads(lambda read=read: read(batch.lengths))
 
 
 def test_padded_buckets_give_the_same_tokens(tiny, start_engine, monkeypatch):
     expected = ids(complete(start_engine(tiny, eager=True), mixed_requests()))
-    monkeypatch.setattr("triton_lm.runners.preparing.CPU_BUCKETS", graphs.CUDA_BUCKETS[2:8])
+    monkeypatch.setattr("triton_lm.executor.startup.record.CPU_BUCKETS", graphs.CUDA_BUCKETS[2:8])
     engine = start_engine(tiny)
-    replay, used = engine.runner.graphs.replay, set()
+    replay, used = engine.executor.runner.graphs.replay, set()
     monkeypatch.setattr(
-        engine.runner.graphs,
+        engine.executor.runner.graphs,
         "replay",
         lambda bucket, flat: used.add(bucket) or replay(bucket, flat),
     )
@@ -203,61 +207,6 @@ def test_padded_buckets_give_the_same_tokens(tiny, start_engine, monkeypatch):
 
 
 def test_the_step_that_sizes_a_gpus_cache_runs(tiny, start_engine):
-    runner, batch = start_engine(tiny).runner, largest_batch(300, 140, 128)
+    runner, inputs = start_engine(tiny).executor.runner, largest_step(300, 140, 128)
     with torch.no_grad():
-        assert (batch.num_tokens, len(runner.forward(batch, Upload(runner.loaded.device)))) == (
-            300,
-            140,
-        )
-
-
-def wrong_rewrite(model, like, context):
-    model.model.norm.weight.neg_()
-
-
-@pytest.mark.parametrize(
-    ("target", "name", "wrong", "message"),
-    [
-        (
-            cpu,
-            "attend",
-            lambda *args: reference.attend(*args) * 2,
-            "serving on the reference attention",
-        ),
-        (
-            tape,
-            "record",
-            lambda forward, workspace: forward().clone,
-            "decode graphs are off: the graph",
-        ),
-        (choosing, "rewrite", wrong_rewrite, "serving without fused modules: the logits differ"),
-    ],
-)
-def test_a_wrong_fast_path_is_caught_at_load(
-    tiny, start_engine, monkeypatch, caplog, target, name, wrong, message
-):
-    monkeypatch.setattr(target, name, wrong)
-    (tokens,) = run(
-        start_engine(tiny, device_map="cpu"), [Request(input_ids=(7, 8), max_tokens=20)]
-    )
-    assert message in caplog.text
-    assert tokens == Reference(tiny).greedy([7, 8], 20)
-
-
-@pytest.mark.parametrize("precision", ["fp32", "int8-weights"])
-def test_a_machine_with_no_compiler_still_serves(
-    tiny, start_engine, monkeypatch, tmp_path, caplog, precision
-):
-    expected = ids(
-        complete(start_engine(tiny, precision=precision, device_map="cpu"), mixed_requests(4))
-    )
-    monkeypatch.setenv("CC", "no-such-compiler")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    caplog.set_level(logging.WARNING)
-    library.load.cache_clear()
-    try:
-        engine = start_engine(tiny, precision=precision, device_map="cpu")
-        assert ids(complete(engine, mixed_requests(4))) == expected
-    finally:
-        library.load.cache_clear()
-    assert "serving without the CPU kernels" in caplog.text
+        assert (len(inputs.token_ids), len(runner.forward(inputs))) == (300, 140)

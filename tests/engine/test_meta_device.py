@@ -13,15 +13,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.engine.test_architectures import PACKED
+from tests.support.steps import chunk, packed
 from tests.support.tiny import save_tiny
-from triton_lm.attention import cuda
-from triton_lm.attention.step import Step, lay_out
-from triton_lm.cpu import library
-from triton_lm.runners.experts import recordable_experts
-from triton_lm.runners.graphs import host_reads
-from triton_lm.runners.precision import choose_precision
-from triton_lm.scheduling.sequence import Batch, Chunk, Sequence
-from triton_lm.transfer import Upload
+from triton_lm.executor.runners.graphs import host_reads
+from triton_lm.executor.step import ForwardInput, placeholder
+from triton_lm.kernels import table
+from triton_lm.kernels.cpu import library
+from triton_lm.kernels.cuda import attention as cuda
+from triton_lm.model.experts import recordable_experts
+from triton_lm.model.precision import choose_precision
 
 META = torch.device("meta")
 
@@ -53,48 +53,50 @@ class Launches(list):
 def on_meta(start_engine, monkeypatch):
     """Loads as on a GPU, with true 16-bit arithmetic and no CPU kernel, then moves the model."""
     monkeypatch.setattr(library, "load", lambda: None)
-    monkeypatch.setattr("triton_lm.attention.cpu.load", lambda: None)
+    monkeypatch.setattr(table, "fastest", lambda device, dtype: {})
     monkeypatch.setattr(cuda, "paged_attention", Launches())
     monkeypatch.setattr(
-        "triton_lm.runners.loading.choose_precision",
+        "triton_lm.model.loader.choose_precision",
         lambda asked, config, *_: choose_precision(asked, config, cuda=True, cuda_bf16=True),
     )
 
     def start(checkpoint, precision):
-        runner = start_engine(checkpoint, precision=precision, device_map="cpu").runner
+        runner = start_engine(checkpoint, precision=precision, device_map="cpu").executor.runner
         assert runner.name == "packed"
-        assert runner.fallbacks == ["serving on the reference attention: no kernel covers it here"]
+        assert runner.loaded.fallbacks == [
+            "serving on the reference attention: no kernel covers it here"
+        ]
         runner.loaded.model.to(META)
         runner.loaded.device = META
         for layer in runner.cache.layers:
             layer.device = META
-        runner.cache.attends = [cuda.attend for _ in runner.cache.layers]
+        runner.loaded.kernels.attention = cuda.kernel_for
         runner.cache.resize(8)
         return runner
 
     return start
 
 
-def decode_and_prefill():
-    decoding = Chunk(Sequence([7] * 21, 20, pages=[0, 1]), 20, 21)
-    return Batch((decoding,)), Batch((decoding, Chunk(Sequence([7] * 30, 29, pages=[2, 3]), 0, 30)))
-
-
 def run_steps(runner):
     """A graph's padded decode step and a mixed one. Returns the first's operations."""
-    decode, mixed = decode_and_prefill()
+    decode, prefill = chunk(20, 21, 1, [0, 1]), chunk(0, 30, 1, [2, 3])
     counts = []
     with torch.no_grad(), recordable_experts(runner.loaded.model, [4]) as buckets:
         assert buckets == [4]
-        for layout, rows in ((lay_out(decode, 4, 8), 4), (lay_out(mixed), 2)):
-            forward = partial(runner.run, Step(layout, torch.from_numpy(layout.flat).to(META)))
+        for batch, rows in (
+            (packed([decode], META, 4, 8), 4),
+            (packed([decode, prefill], META), 2),
+        ):
+            forward = partial(runner.call_model, batch)
             with Operations() as operations:
                 logits = forward()
             assert (logits.device, logits.shape) == (META, (rows, 512))
             assert not operations.on_cpu
             assert not host_reads(forward)
             counts.append(operations.counts)
-        assert runner.forward(mixed, Upload(META)).shape == (2, 512)
+        ahead = ForwardInput.of([decode._replace(token_ids=[placeholder(0)]), prefill], [(4, 5)])
+        sampled = torch.empty(1, dtype=torch.int64, device=META)
+        assert runner.forward(ahead, sampled).shape == (2, 512)
     launches = cuda.paged_attention
     assert len(launches) == 5 * len(runner.cache.layers)
     assert all(x.is_meta for args in launches for x in args if isinstance(x, torch.Tensor))
@@ -116,9 +118,9 @@ def test_a_llama_layer_makes_four_products(tiny, on_meta, precision):
 
 
 def test_large_experts_are_recorded_for_small_steps_only(tmp_path, start_engine, monkeypatch):
-    model = start_engine(save_tiny(tmp_path, "mixtral"), eager=True).runner.loaded.model
+    model = start_engine(save_tiny(tmp_path, "mixtral"), eager=True).executor.runner.loaded.model
     stock, one_expert = model.config._experts_implementation, 2 * 96 * 64 * 4
-    monkeypatch.setattr("triton_lm.runners.experts._GATHERED", 16 * one_expert)
+    monkeypatch.setattr("triton_lm.model.experts._GATHERED", 16 * one_expert)
     with recordable_experts(model, [1, 2, 4, 8]) as buckets:
         assert (buckets, model.config._experts_implementation) == ([1, 2, 4], "batched_mm")
     assert model.config._experts_implementation == stock != "batched_mm"

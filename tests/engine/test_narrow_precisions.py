@@ -10,16 +10,20 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from tests.engine.test_architectures import FALLBACK, PACKED
 from tests.support.reference import SMOL, Reference
 from tests.support.tiny import save_tiny, tiny_model
-from triton_lm.attention import cpu, reference
-from triton_lm.cpu import library
+from triton_lm.api.errors import SetupError
+from triton_lm.api.request import Request
 from triton_lm.engine.startup import complete
-from triton_lm.errors import SetupError
-from triton_lm.request import Request
-from triton_lm.runners import choosing, int8, probe
-from triton_lm.runners.fused import GatedMlp, RmsNorm
-from triton_lm.runners.linear import CpuLinear, Int8Linear
-from triton_lm.runners.precision import TRAITS
-from triton_lm.runners.rewrites import rewrite
+from triton_lm.kernels.cpu import attention as cpu
+from triton_lm.kernels.cpu import library
+from triton_lm.kernels.reference import attention as reference
+from triton_lm.kernels.reference.matrix import Int8Matrix
+from triton_lm.model import int8, self_check
+from triton_lm.model.edits import Edits
+from triton_lm.model.fused_modules import GatedMlp, RmsNorm
+from triton_lm.model.fusions import FUSIONS
+from triton_lm.model.linear import Linear
+from triton_lm.model.loaded import LoadedModel
+from triton_lm.model.precision import TRAITS
 
 pytestmark = pytest.mark.skipif(library.load() is None, reason="needs gcc and AVX2")
 NARROW = ["fp16", "bf16", "int8", "int8-weights"]
@@ -53,12 +57,12 @@ def test_the_whole_tuned_path_is_used_and_rows_are_independent(
 ):
     checkpoint = save_tiny(tmp_path, name)
     engine = start_engine(checkpoint, precision=precision, device_map="cpu", prefix_cache=False)
-    runner = engine.runner
-    assert (runner.name, runner.fallbacks) == ("packed", [])
+    runner = engine.executor.runner
+    assert (runner.name, runner.loaded.fallbacks) == ("packed", [])
     assert runner.graphs
-    assert set(runner.cache.attends) == {cpu.attend}
+    assert runner.attention_functions == {cpu.attend}
     stored = TRAITS[precision].dtype or torch.int8
-    products = [m.panels.dtype for m in runner.loaded.model.modules() if type(m) is CpuLinear]
+    products = [m.matrix.panels.dtype for m in runner.loaded.model.modules() if type(m) is Linear]
     assert products[:-1] == [stored] * 8
     assert errors(engine, Reference(checkpoint)).mean() < TRAITS[precision].bounds[0]
     alone, crowded = scores(engine, PROMPT), scores(engine, PROMPT, PROMPT[::-1], [9] * 70)
@@ -70,27 +74,31 @@ def test_the_whole_tuned_path_is_used_and_rows_are_independent(
 def test_half_precision_keeps_embeddings_and_experts_in_16_bits(name, tmp_path, start_engine):
     checkpoint = save_tiny(tmp_path, name, **PACKED[name])
     engine = start_engine(checkpoint, precision="fp16", device_map="cpu")
-    assert engine.runner.fallbacks == []
+    assert engine.executor.runner.loaded.fallbacks == []
     assert errors(engine, Reference(checkpoint)).mean() < 0.02
     whole = Reference(checkpoint).model.get_memory_footprint()
-    assert engine.runner.loaded.model.get_memory_footprint() < 0.6 * whole
+    assert engine.executor.runner.loaded.model.get_memory_footprint() < 0.6 * whole
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_a_half_precision_cache_holds_twice_the_tokens(tiny, start_engine, precision):
     wide, half = (start_engine(tiny, precision=p, device_map="cpu") for p in ("fp32", precision))
-    assert half.runner.cache.num_pages == 2 * wide.runner.cache.num_pages
-    assert {layer.keys.dtype for layer in half.runner.cache.layers} == {TRAITS[precision].dtype}
+    assert half.executor.runner.cache.num_blocks == 2 * wide.executor.runner.cache.num_blocks
+    assert {layer.keys.dtype for layer in half.executor.runner.cache.layers} == {
+        TRAITS[precision].dtype
+    }
 
 
 @pytest.mark.parametrize("name", ["bloom", "gpt_neo"])
 def test_a_fallback_model_keeps_16_bits_and_is_reported(name, tmp_path, start_engine, caplog):
     checkpoint = save_tiny(tmp_path, name, **FALLBACK[name])
     engine = start_engine(checkpoint, precision="fp16", device_map="cpu")
-    (reason,) = engine.runner.fallbacks
+    (reason,) = engine.executor.runner.loaded.fallbacks
     assert reason.startswith(f"using the fallback runner, one request at a time, for {name}: ")
     assert ("triton_lm", logging.WARNING, reason) in caplog.record_tuples
-    assert {each.dtype for each in engine.runner.loaded.model.parameters()} == {torch.float16}
+    assert {each.dtype for each in engine.executor.runner.loaded.model.parameters()} == {
+        torch.float16
+    }
     assert errors(engine, Reference(checkpoint)).mean() < TRAITS["fp16"].bounds[0]
 
 
@@ -118,11 +126,11 @@ def test_int8_weights_are_quantized_as_they_are_read(name, tmp_path):
     )
     assert not any(report.values())
     floats = Reference(checkpoint).model
-    layers = {path: m for path, m in model.named_modules() if type(m) is Int8Linear}
+    layers = {path: m for path, m in model.named_modules() if type(m) is Linear}
     assert len(layers) == {"llama": 14, "gpt2": 8}[name]
     for path, layer in layers.items():
         original = floats.get_submodule(path)
-        x = torch.randn(3, layer.inputs, generator=torch.Generator().manual_seed(0))
+        x = torch.randn(3, layer.matrix.inputs, generator=torch.Generator().manual_seed(0))
         assert (layer(x) - original(x)).norm() < 0.01 * original(x).norm()
 
 
@@ -135,7 +143,7 @@ def test_int8_weights_load_on_a_split_map(tiny, tmp_path, start_engine):
         device_map=f'{{{places}, "model.layers.1": "disk"}}',
         offload_folder=str(tmp_path),
     )
-    assert count(engine.runner.loaded.model, Int8Linear) == 7 + 1
+    assert count(engine.executor.runner.loaded.model, Int8Matrix) == 7 + 1
     assert errors(engine, Reference(tiny)).mean() < TRAITS["int8-weights"].bounds[0]
 
 
@@ -143,14 +151,14 @@ def test_int8_weights_need_room_only_for_the_quantized_model(tiny, start_engine)
     with pytest.raises(SetupError, match="too little"):
         start_engine(tiny, max_memory="cpu=400KiB")
     engine = start_engine(tiny, precision="int8-weights", max_memory="cpu=400KiB")
-    assert engine.runner.loaded.places == ["cpu"]
+    assert engine.executor.runner.loaded.places == ["cpu"]
 
 
 def test_the_check_allows_the_rounding_that_the_stock_cache_shows(start_engine, monkeypatch):
     """LLM.int8 moves SmolLM2's logits by about 0.1 on a GPU, and by half of that here."""
-    monkeypatch.setattr(probe, "_LLM_INT8_NOISE", 0.04)
-    runner = start_engine(SMOL, precision="int8", eager=True).runner
-    assert (runner.name, runner.fallbacks) == ("packed", [])
+    monkeypatch.setattr(self_check, "_LLM_INT8_NOISE", 0.04)
+    runner = start_engine(SMOL, precision="int8", eager=True).executor.runner
+    assert (runner.name, runner.loaded.fallbacks) == ("packed", [])
 
 
 def test_rounding_excuses_neither_a_wrong_kernel_nor_a_model_that_is_not_causal(
@@ -158,26 +166,26 @@ def test_rounding_excuses_neither_a_wrong_kernel_nor_a_model_that_is_not_causal(
 ):
     with pytest.raises(SetupError, match="not causal"):
         start_engine(save_tiny(tmp_path, "bert"), precision="fp16", eager=True)
-    monkeypatch.setattr(choosing, "_kernel_for", lambda layer: lambda *a: reference.attend(*a) / 2)
-    runner = start_engine(tiny, precision="bf16").runner
-    (reason,) = runner.fallbacks
-    assert "as the kernel failed: the logits differ from the stock model's" in reason
-    assert set(runner.cache.attends) == {reference.attend}
+    monkeypatch.setattr(cpu, "attend", lambda *a: reference.attend(*a) / 2)
+    runner = start_engine(tiny, precision="bf16", device_map="cpu").executor.runner
+    (reason,) = runner.loaded.fallbacks
+    assert "without the attention kernel: the logits differ from the stock model's" in reason
+    assert runner.attention_functions == {reference.attend}
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @torch.no_grad()
-def test_16_bit_arithmetic_fuses_gemmas_norms_and_mlps_that_can_overflow(dtype, monkeypatch):
-    monkeypatch.setattr(library, "load", lambda: None)
+def test_16_bit_arithmetic_fuses_gemmas_norms_and_mlps_that_can_overflow(dtype):
     model, ids = tiny_model("gemma2").to(dtype), torch.tensor([PROMPT])
     for layer in model.model.layers:
         layer.mlp.up_proj.weight.mul_(50)
         loud = layer.mlp(torch.full((64,), 60, dtype=dtype))
         assert loud.isfinite().all() == (dtype == torch.bfloat16)
     expected = model(ids).logits[0]
-    rewrite(model, torch.empty(0, dtype=dtype), 128)
+    for fuse in FUSIONS.values():
+        fuse(LoadedModel(model, None, dtype, 128, ids.device, ["cpu"]), Edits())
     assert (count(model, GatedMlp), count(model, RmsNorm)) == (2, 9)
-    assert probe.relative_error(model(ids).logits[0], expected) < 8 * torch.finfo(dtype).eps
+    assert self_check.relative_error(model(ids).logits[0], expected) < 8 * torch.finfo(dtype).eps
 
 
 def test_no_load_fetches_kernels_from_the_hub(tiny, start_engine, monkeypatch):

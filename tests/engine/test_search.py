@@ -8,9 +8,9 @@ import pytest
 
 from tests.support.reference import DISTILGPT2, GPT2, Reference, reference
 from tests.support.tiny import save_tiny
+from triton_lm.api.errors import RequestError
+from triton_lm.api.request import Request
 from triton_lm.engine.startup import complete
-from triton_lm.errors import RequestError
-from triton_lm.request import Request
 
 
 def check_beams(engine, expected, cases, eos):
@@ -39,7 +39,7 @@ def check_beams(engine, expected, cases, eos):
         )
         trimmed = [beam[: beam.index(eos) + 1] if eos in beam else beam for beam in beams]
         assert [[token.id for token in output.tokens] for output in row] == trimmed
-    assert engine.scheduler.pool.in_use == 0
+    assert engine.scheduler.blocks.in_use == 0
 
 
 CASES = [
@@ -50,9 +50,10 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("eos", [50256, 13], ids=["end-of-text", "full-stop"])
-def test_beams_equal_transformers_on_gpt2(start_engine, eos):
-    check_beams(start_engine(GPT2), reference(GPT2), CASES, eos)
+def test_beams_equal_transformers_on_gpt2(start_engine):
+    engine = start_engine(GPT2)
+    for eos in (50256, 13):  # the end of the text, and a full stop
+        check_beams(engine, reference(GPT2), CASES, eos)
 
 
 @pytest.mark.parametrize(
@@ -63,13 +64,13 @@ def test_beams_equal_transformers_on_the_fallback_runner(model_type, more, tmp_p
     check_beams(start_engine(checkpoint), Reference(checkpoint), CASES[:2], eos=2)
 
 
-def test_beams_share_their_prompts_pages(tiny, start_engine):
+def test_beams_share_their_prompts_blocks(tiny, start_engine):
     engine = start_engine(tiny)
     engine.add(engine.plan(Request(input_ids=tuple(range(10, 110)), max_tokens=8, beam_width=8)))
     peak = 0
     while engine.busy:
         engine.step()
-        peak = max(peak, engine.scheduler.pool.in_use)
+        peak = max(peak, engine.scheduler.blocks.in_use)
     assert 6 < peak <= 6 + 8
 
 

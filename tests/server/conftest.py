@@ -25,6 +25,10 @@ def server(tmp_path_factory, pieces):
     settings = ("--precision", "fp32", "--kv-cache-memory", "1GiB")
     build(repository, SMOL, "--clients", "tensorrt-llm,vllm", *settings)
     build(repository, GPT2, "--clients", "fauxpilot", *settings)
-    build(repository, pieces, *settings)
+    # This family's models have the same names as others here, so they get a prefix.
+    build(other := repository.with_name("other"), GPT2, "--clients", "fastertransformer")
+    for name in ("fastertransformer", "ensemble"):
+        shutil.move(other / name, repository / f"ft.{name}")
+    build(repository, pieces, *settings, "--overlap", "on")
     with serving(repository) as client:
         yield client

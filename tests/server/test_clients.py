@@ -9,8 +9,7 @@ import tritonclient.grpc as grpc
 from tritonclient.grpc import service_pb2
 from tritonclient.utils import InferenceServerException
 
-from tests.support.reference import DISTILGPT2, GPT2, SMOL, reference
-from tests.support.server import build, serving
+from tests.support.reference import GPT2, SMOL, reference
 
 MODEL = "smollm2-135m-instruct"
 EOS = 50256
@@ -110,37 +109,31 @@ def test_the_start_token_of_an_empty_prompt_is_not_part_of_the_answer(server):
     assert reply["sequence_length"].tolist() == [[10]] * 2
 
 
-def test_fastertransformer(tmp_path):
-    build(
-        tmp_path / "repository", DISTILGPT2, "--clients", "fastertransformer", "--precision", "fp32"
-    )
-    model = reference(DISTILGPT2)
+def test_fastertransformer(server):
+    model = reference(GPT2)
     long, short = model.encode(PROMPT), model.encode("Hello")
-    with serving(tmp_path / "repository") as server:
-        rows = {
-            "input_ids": [long, short + [0] * 4],
-            "input_lengths": [[5], [1]],
-            "request_output_len": [[4], [4]],
-        }
-        ids = server.infer("fastertransformer", **rows)["output_ids"]
-        assert ids.tolist() == [
-            [long + model.greedy(long, 4)],
-            [short + model.greedy(short, 4) + [EOS] * 4],
-        ]
+    rows = {
+        "input_ids": [long, short + [0] * 4],
+        "input_lengths": [[5], [1]],
+        "request_output_len": [[4], [4]],
+    }
+    ids = server.infer("ft.fastertransformer", **rows)["output_ids"]
+    assert ids.tolist() == [
+        [long + model.greedy(long, 4)],
+        [short + model.greedy(short, 4) + [EOS] * 4],
+    ]
 
-        row = {"input_ids": long, "input_lengths": 5, "request_output_len": 6, "random_seed": 2**63}
-        ids = server.infer("fastertransformer", **row, beam_width=2, len_penalty=1)["output_ids"]
-        assert ids[0, :, 5:].tolist() == model.generate(
-            long, 6, num_beams=2, num_return_sequences=2
-        )
+    row = {"input_ids": long, "input_lengths": 5, "request_output_len": 6, "random_seed": 2**63}
+    ids = server.infer("ft.fastertransformer", **row, beam_width=2, len_penalty=1)["output_ids"]
+    assert ids[0, :, 5:].tolist() == model.generate(long, 6, num_beams=2, num_return_sequences=2)
 
-        banned = [model.encode(word) for word in ("the", " the", "a, b", " a, b")]
-        text = model.decode(model.greedy(long, 12, bad_words_ids=banned))
-        stop = text[-6:-3]
-        reply = server.infer(
-            "ensemble", INPUT_0=PROMPT, INPUT_1=12, INPUT_2='the,"a, b"', INPUT_3=f'zzz,"{stop}"'
-        )
-        assert reply["OUTPUT_0"].item() == PROMPT + text.split(stop)[0]
+    banned = [model.encode(word) for word in ("the", " the", "a, b", " a, b")]
+    text = model.decode(model.greedy(long, 12, bad_words_ids=banned))
+    stop = text[-6:-3]
+    reply = server.infer(
+        "ft.ensemble", INPUT_0=PROMPT, INPUT_1=12, INPUT_2='the,"a, b"', INPUT_3=f'zzz,"{stop}"'
+    )
+    assert reply["OUTPUT_0"].item() == PROMPT + text.split(stop)[0]
 
 
 @pytest.mark.parametrize("model", ["ensemble", MODEL])

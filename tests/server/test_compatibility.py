@@ -22,7 +22,7 @@ from benchmarks.common import free_ports
 from tests.support.reference import Reference
 from tests.support.server import build, post, serving
 from tests.support.tiny import ROOT, save_tiny
-from triton_lm.tools.config import read_config
+from triton_lm.cli.config import read_config
 
 RELEASE = "14ce080"
 PROMPT, COUNT = "The Work and", 6
@@ -54,7 +54,9 @@ def release(tmp_path_factory):
 @pytest.fixture
 def both(release):
     """Gives a module of the release, and today's."""
-    return lambda name: [importlib.import_module(f"{p}.{name}") for p in ("released", "triton_lm")]
+    return lambda then, now=None: [
+        importlib.import_module(name) for name in (f"released.{then}", f"triton_lm.{now or then}")
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -147,7 +149,9 @@ def test_either_gateway_serves_either_engine(mixed, both, expected, age):
     (port,), text = free_ports(1), expected[2]
     url, ask = f"http://127.0.0.1:{port}", {"max_tokens": COUNT, "temperature": 0}
     with (
-        both("gateway.running")[age].in_background(mixed.target, "127.0.0.1", port),
+        both("gateway.running", "gateway.server")[age].in_background(
+            mixed.target, "127.0.0.1", port
+        ),
         OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client,
     ):
         assert sorted(model.id for model in client.models.list()) == ["new", "old"]
@@ -212,7 +216,7 @@ def test_no_input_has_another_default(both):
 
 
 def test_an_unset_max_tokens_and_other_names_for_inputs_are_kept(both):
-    old, new = both("text.planning")
+    old, new = both("text.planning", "text.planner")
     assert new.DEFAULT_MAX_TOKENS == old.DEFAULT_MAX_TOKENS
     old, new = both("contracts.native")
     assert old.ALIASES.items() <= new.ALIASES.items()
@@ -230,10 +234,10 @@ def test_no_command_flag_or_default_is_lost(both):
             for name in action.option_strings or [action.dest]
         }
 
-    old, new = map(flags, both("tools.cli"))
+    old, new = map(flags, both("tools.cli", "cli.main"))
     assert len(old) > 50
     assert old - new == set()
-    old, new = both("settings")
+    old, new = both("settings", "api.settings")
     assert vars(old.Settings()).items() <= vars(new.Settings()).items()
     assert set(old.PRECISIONS) <= set(new.PRECISIONS)
 

@@ -15,7 +15,6 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 from benchmarks.common import free_ports
-from tests import soak
 from tests.support.fragile import (
     BUG,
     DEVICE_ERROR,
@@ -30,9 +29,9 @@ from tests.support.fragile import (
     save_fragile,
 )
 from tests.support.server import build, eventually, post, serving
-from triton_lm.errors import OUTCOMES
-from triton_lm.gateway.running import in_background
-from triton_lm.tools.cli import main
+from triton_lm.api.errors import OUTCOMES
+from triton_lm.cli.main import main
+from triton_lm.gateway.server import in_background
 
 STEP_TIMEOUT = 8
 
@@ -56,7 +55,7 @@ def fragile(folder, gate):
         expose_is_ready(repository / model)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_MODULES_CACHE", str(folder / "modules"))
-        patch.setattr("triton_lm.tools.process._STACK_BYTES", 8 << 20)  # as a plain Triton has
+        patch.setattr("triton_lm.cli.process._STACK_BYTES", 8 << 20)  # as a plain Triton has
         with serving(repository, "--model-control-mode=explicit", "--load-model=*") as client:
             yield client
     assert "Signal (6)" not in client.log.read_text()  # an abort at shutdown fails no request
@@ -249,20 +248,3 @@ def test_an_unload_drains(fragile):
         fragile.grpc.unload_model("fragile")
     assert reply.result()["num_output_tokens"] == 2000
     eventually(lambda: not stub.is_running())
-
-
-def test_a_short_soak(tmp_path):
-    report = soak.run(tmp_path, requests=1000, clients=200)
-    assert min(report["cancelled"], report["invalid"]) > 70
-
-
-def test_a_forwarding_model_survives_a_storm_of_cancellations(tmp_path):
-    report = soak.run(
-        tmp_path, requests=2000, clients=200, cancelled=0.16, invalid=0.07, forwarded=1
-    )
-    assert (report["cancelled"] >= 300, report["invalid"] >= 100) == (True, True)
-
-
-def test_streams_that_outrun_the_sending_hold_up_nobody(tmp_path):
-    report = soak.run(tmp_path, requests=600, clients=200, cancelled=0.3, forwarded=0)
-    assert report["cancelled"] > 150

@@ -11,7 +11,7 @@ from benchmarks.common import free_ports
 from tests.support.reference import GPT2, SMOL, reference
 from tests.support.server import eventually, post
 from triton_lm.gateway import app
-from triton_lm.gateway.running import in_background
+from triton_lm.gateway.server import in_background
 
 MODEL = "smollm2-135m-instruct"
 AUTHORIZED = {"Authorization": "Bearer open-sesame"}

@@ -11,8 +11,8 @@ from tests.server.test_clients import EOS, fauxpilot
 from tests.support.reference import GPT2, SMOL, Reference, reference
 from tests.support.server import build, serving
 from tests.support.tiny import ROOT
-from triton_lm.runners.precision import TRAITS
-from triton_lm.tools.cli import main
+from triton_lm.cli.main import main
+from triton_lm.model.precision import TRAITS
 
 PRECISIONS = ["int8", "fp16"]
 # CodeGen-350M has 20 layers. Two keep the test quick, and every other size is the real one.

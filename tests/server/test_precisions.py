@@ -1,16 +1,19 @@
 """Precisions, offload, encoder-decoders and moved bundles, each served by Triton."""
 
 import shutil
+from contextlib import ExitStack
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from tests.support.reference import FLAN, PYTHIA, reference
+from tests.support.reference import FLAN, reference
 from tests.support.server import build, serving
 from tests.support.tiny import save_tiny
 
 PROMPT = list(range(30, 50))
+QUESTION = "Translate to German: The house is small and very old."
+TOKEN = "hf_" + "secret" * 5
 STOCK = {
     "fp16": {"dtype": torch.float16},
     "int8": {"quantization_config": BitsAndBytesConfig(load_in_8bit=True)},
@@ -29,9 +32,24 @@ def served(tmp_path_factory, tiny):
     awkward = save_tiny(folder / 'Modèle "à" l\'essai \\ 日本')
     offload = ("--max-memory", "cpu=300KiB", "--offload-folder", folder / "déchargé")
     build(repository, awkward, "--name", "disk", "--no-streaming", *offload)
-    build(repository, FLAN, "--precision", "fp32")
-    with serving(repository) as client:
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_TOKEN", TOKEN)
+        build(repository, FLAN, "--bundle", "--precision", "fp32")
+    moved = shutil.move(repository, folder / "là-bas")
+    files = times_of_change(moved)
+    with ExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("HF_TOKEN", TOKEN)
+            patch.setenv("HF_HUB_OFFLINE", "1")
+            patch.setenv("HF_HUB_CACHE", str(folder / "empty"))
+            client = stack.enter_context(serving(moved))
+        client.repository, client.files = moved, files
         yield client
+    assert times_of_change(moved) == files  # nor does an unload write
+
+
+def times_of_change(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
 
 
 @pytest.mark.parametrize("precision", STOCK)
@@ -54,7 +72,7 @@ def test_disk_offload_from_a_path_with_quotes_spaces_and_accents(served, tiny):
 
 def test_flan_t5_equals_generate(served):
     model = reference(FLAN)
-    for prompt in ("Translate to German: The house is small and very old.", "Is fire hot?"):
+    for prompt in (QUESTION, "Is fire hot?"):
         expected = model.greedy(prompt, 30)
         reply = served.generate(
             "flan-t5-small", text_input=prompt, max_tokens=30, return_log_probs=True
@@ -75,19 +93,10 @@ def test_flan_t5_equals_generate(served):
     )
 
 
-def test_a_moved_bundle_loads_with_no_network_and_is_never_written_to(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_TOKEN", token := "hf_" + "secret" * 5)
-    build(tmp_path / "here", PYTHIA, "--bundle", "--precision", "fp32")
-    expected = reference(PYTHIA).greedy("Hello", 6)
-    moved = shutil.move(tmp_path / "here", tmp_path / "là-bas")
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "empty"))
-    files = {path: path.stat().st_mtime_ns for path in moved.rglob("*")}
-    with serving(moved) as server:
-        assert (
-            server.generate("pythia-70m-unary", text_input="Hello", max_tokens=6)["output_ids"]
-            == expected
-        )
-    assert files == {path: path.stat().st_mtime_ns for path in moved.rglob("*")}
-    assert not any(path.is_symlink() for path in files)
-    assert token not in server.log.read_text() + (moved / "pythia-70m/config.pbtxt").read_text()
+def test_a_moved_bundle_loads_with_no_network_and_is_never_written_to(served):
+    reply = served.generate("flan-t5-small-unary", text_input=QUESTION, max_tokens=6)
+    assert reply["output_ids"] == reference(FLAN).greedy(QUESTION, 6)
+    assert times_of_change(served.repository) == served.files
+    assert not any(path.is_symlink() for path in served.files)
+    config = served.repository / "flan-t5-small/config.pbtxt"
+    assert TOKEN not in served.log.read_text() + config.read_text()

@@ -17,10 +17,10 @@ import pytest
 from benchmarks.common import free_ports
 from tests.support.server import Client, build, eventually, post, strict_json
 from tests.support.tiny import ROOT, save_tiny
-from triton_lm.tools import binaries
-from triton_lm.tools.cli import main
-from triton_lm.tools.health import is_ready
-from triton_lm.tools.process import Address
+from triton_lm.cli import binaries
+from triton_lm.cli.health import is_ready
+from triton_lm.cli.main import main
+from triton_lm.cli.process import Address
 
 COMMAND = str(Path(sys.executable).with_name("triton-lm"))
 

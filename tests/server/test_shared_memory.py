@@ -11,13 +11,13 @@ from tritonclient.utils import InferenceServerException
 from benchmarks.common import free_ports
 from tests.support.server import Client, build, eventually
 from tests.support.tiny import byte_level_tokenizer, save_tiny
-from triton_lm.tools.health import is_ready
-from triton_lm.tools.process import Address
+from triton_lm.cli.health import is_ready
+from triton_lm.cli.process import Address
 
 # Runs a command with a small /dev/shm of its own, which needs no privileges on most systems.
 CRAMPED = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
 CRAMPED += ['mount -t tmpfs -o size=10m tmpfs /dev/shm && exec "$@"', "sh"]
-SERVE = "import sys; from triton_lm.tools.cli import main; sys.exit(main(sys.argv[1:]))"
+SERVE = "import sys; from triton_lm.cli.main import main; sys.exit(main(sys.argv[1:]))"
 
 
 @pytest.fixture(scope="module")

@@ -13,12 +13,13 @@ from benchmarks.common import free_ports
 from tests.server.test_serve import COMMAND, assert_gone, port_flags, started, wait_for_greeting
 from tests.support.server import Client, build, eventually, post, serving
 from tests.support.tiny import ROOT, save_tiny
-from triton_lm.errors import SetupError
-from triton_lm.stamp import Stamp
-from triton_lm.tools import staging, stamping
-from triton_lm.tools.cli import main
-from triton_lm.tools.process import Address, run_server
-from triton_lm.tools.stubs import StubWatch
+from triton_lm.api.errors import SetupError
+from triton_lm.api.stamp import Stamp
+from triton_lm.cli import build as stamping
+from triton_lm.cli import repository as staging
+from triton_lm.cli.main import main
+from triton_lm.cli.process import Address, run_server
+from triton_lm.cli.stubs import StubWatch
 
 # The kernel reaps the children of a process that ignores SIGCHLD, and exec keeps that setting.
 # Under this prefix Triton 2.51 therefore leaves no zombie, like Triton 26.01 and later.

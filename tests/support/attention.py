@@ -4,13 +4,13 @@ import random
 
 import torch
 
-from triton_lm.attention.layer import Layer
-from triton_lm.attention.step import Step, lay_out
-from triton_lm.scheduling.sequence import PAGE_SIZE, Batch, Chunk, Sequence, pages_for
+from tests.support.steps import chunk, packed
+from triton_lm.kernels.blocks import BLOCK_SIZE, blocks_for
+from triton_lm.kernels.paged import AttentionLayer
 
 
 class Case:
-    """Sequences with some tokens cached on shuffled pages, NaN in every unwritten slot."""
+    """Sequences with some tokens cached on shuffled blocks, NaN in every unwritten slot."""
 
     def __init__(self, seed, size, dtype=torch.float32, device="cpu", shapes=None):
         rng = random.Random(seed)
@@ -37,33 +37,32 @@ class Case:
             )
             for old, new in shapes
         ]
-        self.layer = layer = Layer(
+        self.layer = layer = AttentionLayer(
             *self.dense[0], size**-0.5, rng.choice([0, 0, 5, 40]), rng.choice([0, 0, 2.0])
         )
         layer.sinks = torch.randn(layer.heads).to(device) if rng.random() < 0.4 else None
         free = rng.sample(
-            range(sum(pages_for(sum(shape)) for shape in shapes) + 3),
-            sum(pages_for(sum(s)) for s in shapes),
+            range(sum(blocks_for(sum(shape)) for shape in shapes) + 3),
+            sum(blocks_for(sum(s)) for s in shapes),
         )
         layer.allocate(len(free) + 3)
         layer.keys.fill_(torch.nan)
         layer.values.fill_(torch.nan)
         chunks = []
         for (old, new), (_, k, v) in zip(shapes, self.dense, strict=True):
-            pages = [free.pop() for _ in range(pages_for(old + new))]
+            blocks = [free.pop() for _ in range(blocks_for(old + new))]
             for p in range(old):
-                layer.keys[pages[p // PAGE_SIZE], :, p % PAGE_SIZE] = k[0, :, p]
-                layer.values[pages[p // PAGE_SIZE], :, p % PAGE_SIZE] = v[0, :, p]
-            chunks.append(Chunk(Sequence([0] * (old + new), old, pages=pages), old, old + new))
-        layout = lay_out(Batch(tuple(chunks)))
-        self.step = Step(layout, torch.from_numpy(layout.flat).to(device))
+                layer.keys[blocks[p // BLOCK_SIZE], :, p % BLOCK_SIZE] = k[0, :, p]
+                layer.values[blocks[p // BLOCK_SIZE], :, p % BLOCK_SIZE] = v[0, :, p]
+            chunks.append(chunk(old, old + new, new, blocks))
+        self.batch = packed(chunks, device)
 
     def run(self, attend):
         new = [
             torch.cat([each[i][:, :, -each[0].shape[2] :] for each in self.dense], 2)
             for i in range(3)
         ]
-        return attend(*new, self.layer, self.step).float()
+        return attend(*new, self.layer, self.batch).float()
 
     def expected(self):
         """From the definition, one query at a time, in fp64."""

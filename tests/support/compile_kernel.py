@@ -8,15 +8,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from triton_lm.attention import cuda
-from triton_lm.attention.layer import Layer
+from triton_lm.kernels.cuda import attention as cuda
+from triton_lm.kernels.paged import AttentionLayer
 
 NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 
 
 def shared_memory(arch, dtype, size, tokens):
     q, k = (torch.empty(1, heads, 1, size, dtype=dtype, device="meta") for heads in (8, 2))
-    layer = Layer(q, k, k, 1.0, window=100, softcap=1.0)
+    layer = AttentionLayer(q, k, k, 1.0, window=100, softcap=1.0)
     layer.sinks = torch.empty(8)
     layer.allocate(1)
     constants = cuda.constants(layer, tokens, 1)

@@ -30,9 +30,9 @@ def encode(self, text, *others, real=PreTrainedTokenizerFast.encode, **options):
 PreTrainedTokenizerFast.encode = encode
 
 def with_fallbacks(real):
-    def start(engine, runner, *others):
-        runner.fallbacks[:] = ["one fast path failed", "and another"]
-        real(engine, runner, *others)
+    def start(engine, executor, *others):
+        executor.info.fallbacks[:] = ["one fast path failed", "and another"]
+        real(engine, executor, *others)
     return start
 
 for name, module in list(sys.modules.items()):

@@ -13,7 +13,7 @@ from tests.support.fragile import set_instances
 from tests.support.reference import Reference
 from tests.support.server import build, eventually, post, serving
 from tests.support.tiny import ROOT, save_tiny
-from triton_lm.gateway.running import in_background
+from triton_lm.gateway.server import in_background
 
 ASK = {"input_ids": [7, 8, 9], "max_tokens": 24, "ignore_eos": True}
 MODELS = ("tiny", "tiny-unary", "ensemble")

@@ -14,8 +14,8 @@ import tritonclient.grpc as grpc
 from tritonclient.utils import np_to_triton_dtype, triton_to_np_dtype
 
 from benchmarks.common import free_ports
-from triton_lm.tools.cli import main
-from triton_lm.tools.process import Address, run_server
+from triton_lm.cli.main import main
+from triton_lm.cli.process import Address, run_server
 
 
 def build(repository, *arguments):

@@ -14,10 +14,10 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from tests.support.reference import DISTILGPT2
 from tests.support.server import build
 from tests.support.tiny import ROOT
-from triton_lm.settings import Settings
-from triton_lm.stamp import Stamp
-from triton_lm.tools.cli import main
-from triton_lm.tools.config import read_parameters
+from triton_lm.api.settings import Settings
+from triton_lm.api.stamp import Stamp
+from triton_lm.cli.config import read_parameters
+from triton_lm.cli.main import main
 
 
 def contents(folder):
@@ -38,7 +38,7 @@ def test_build_py_pins_the_revision_and_imports_no_torch(tmp_path, tiny):
         "tiny-unary",
     ]
     assert re.fullmatch("[0-9a-f]{40}", read_parameters(repository / "distilgpt2")["revision"])
-    assert not (repository / "tiny/1/triton_lm/tools").exists()
+    assert not (repository / "tiny/1/triton_lm/cli").exists()
 
 
 def test_build_py_says_how_to_get_its_dependencies():

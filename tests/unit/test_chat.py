@@ -14,9 +14,9 @@ from transformers import AutoTokenizer, ByT5Tokenizer
 
 from tests.support.reference import FLAN, SMOL
 from tests.support.tiny import byte_level_tokenizer, sentencepiece_tokenizer
-from triton_lm.errors import RequestError
-from triton_lm.request import Request
-from triton_lm.text.planning import Planner
+from triton_lm.api.errors import RequestError
+from triton_lm.api.request import Request
+from triton_lm.text.planner import Planner
 
 TURNS = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ m.tool_calls | default('') }}</s>"

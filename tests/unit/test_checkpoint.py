@@ -18,12 +18,12 @@ from tests.support.hub import COMMIT, LISTING, hub
 from tests.support.reference import Reference
 from tests.support.server import build
 from tests.support.tiny import ROOT, byte_level_tokenizer, tiny_model
-from triton_lm.configs import read_configs
+from triton_lm.api.errors import SetupError
+from triton_lm.api.request import Request
+from triton_lm.cli.config import read_parameters
+from triton_lm.cli.main import main
 from triton_lm.engine.startup import complete
-from triton_lm.errors import SetupError
-from triton_lm.request import Request
-from triton_lm.tools.cli import main
-from triton_lm.tools.config import read_parameters
+from triton_lm.model.configs import read_configs
 
 
 @pytest.fixture

@@ -10,16 +10,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.tiny import VOCAB, byte_level_tokenizer
-from triton_lm import rules
+from triton_lm.api import rules
+from triton_lm.api.errors import RequestError
+from triton_lm.api.output import Token, Update
+from triton_lm.api.request import Request
 from triton_lm.contracts import CONTRACTS, relay
 from triton_lm.contracts.base import DTYPES, Message
-from triton_lm.errors import RequestError
 from triton_lm.gateway.replies import Reply
 from triton_lm.gateway.requests import translate
-from triton_lm.output import Token, Update
-from triton_lm.request import Request
 from triton_lm.text.completion import Completion
-from triton_lm.text.planning import Planner
+from triton_lm.text.planner import Planner
 
 PLANNER = Planner(byte_level_tokenizer(), {}, VOCAB, 64, False)
 NATIVE = CONTRACTS["native"]

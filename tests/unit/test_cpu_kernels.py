@@ -13,10 +13,14 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from tests.support.attention import Case
-from triton_lm.attention import cpu, reference
-from triton_lm.cpu import library, ops, tape
-from triton_lm.runners import int8
-from triton_lm.runners.linear import Int8Linear, product
+from triton_lm.kernels.cpu import attention as cpu
+from triton_lm.kernels.cpu import elementwise, library, tape
+from triton_lm.kernels.cpu.matrix import OneDnnMatrix, PanelMatrix
+from triton_lm.kernels.reference import attention as reference
+from triton_lm.kernels.reference import elementwise as plain
+from triton_lm.kernels.reference.matrix import FloatMatrix, Int8Matrix
+from triton_lm.model import int8
+from triton_lm.model.linear import Linear, as_linear
 
 needs_kernels = pytest.mark.skipif(library.load() is None, reason="needs gcc and AVX2")
 
@@ -57,8 +61,8 @@ def test_a_half_precision_cache_is_written_and_read_as_torch_would(seed, dtype):
 def test_a_cached_library_that_was_cut_short_is_built_again(tmp_path):
     def multiply():
         code = (
-            "import torch; from triton_lm.cpu import ops;"
-            "print(ops.Matrix(torch.ones(1, 3), None)(torch.ones(1, 3)).item())"
+            "import torch; from triton_lm.kernels.cpu.matrix import FloatMatrix, PanelMatrix;"
+            "print(PanelMatrix(FloatMatrix(torch.ones(1, 3)))(torch.ones(1, 3), None).item())"
         )
         environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path)}
         return subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
@@ -71,7 +75,7 @@ def test_a_cached_library_that_was_cut_short_is_built_again(tmp_path):
 
 
 @needs_kernels
-@pytest.mark.parametrize("stored", [*ops.KINDS, "a scale for each row"])
+@pytest.mark.parametrize("stored", [*library.KINDS, "a scale for each row"])
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (70, 45), (128, 64), (203, 1600)])
 def test_products_equal_torch_and_ignore_their_neighbours(stored, outputs, inputs):
     torch.manual_seed(0)
@@ -81,19 +85,27 @@ def test_products_equal_torch_and_ignore_their_neighbours(stored, outputs, input
     elif stored == "a scale for each row":
         codes = torch.randint(-127, 128, (outputs, 1, inputs), dtype=(stored := torch.int8))
         scales = torch.rand(outputs, 1, 1) / 127 / inputs**0.5
-        layer = Int8Linear(codes, scales, layer.bias, inputs, torch.float32)
+        layer = Linear(Int8Matrix(codes, scales, inputs), layer.bias, torch.float32)
     else:
         layer.weight.copy_(layer.weight.to(stored))
-    packed, x = product(layer), torch.randn(131, inputs)
-    assert packed.panels.dtype == stored
+    packed = Linear(PanelMatrix(as_linear(layer).matrix), layer.bias, torch.float32)
+    assert packed.matrix.panels.dtype == stored
+    assert torch.equal(packed.matrix.unpack().dense(torch.float32), layer.weight)
+    x = torch.randn(131, inputs)
     whole = packed(x)
     assert_close(whole, layer(x), atol=1e-5, rtol=1e-5)
     for rows in (0, 1, 2, 3, 4, 5, 6, 7, 13):
         assert torch.equal(packed(x[:rows]), whole[:rows])
 
 
+def test_onednns_layout_multiplies_and_gives_its_weights_back():
+    weight, bias, x = torch.randn(70, 45), torch.randn(70), torch.randn(3, 45)
+    assert_close(OneDnnMatrix(weight)(x, bias), functional.linear(x, weight, bias))
+    assert torch.equal(OneDnnMatrix(weight).unpack().dense(torch.float32), weight)
+
+
 def test_int8_weights_round_to_the_nearest_step(monkeypatch):
-    monkeypatch.setattr(int8, "_BLOCK", 140)  # two rows at a time
+    monkeypatch.setattr(int8, "_AT_ONCE", 140)  # two rows at a time
     torch.manual_seed(0)
     weight = (layer := nn.Linear(70, 5).requires_grad_(False)).weight
     weight[0] = 0
@@ -101,25 +113,34 @@ def test_int8_weights_round_to_the_nearest_step(monkeypatch):
     assert (error <= weight.abs().amax(1, keepdim=True) / 254 + 1e-7).all()
 
 
-@needs_kernels
-def test_elementwise_kernels_equal_torch():
+@pytest.mark.parametrize("ops", [plain, pytest.param(elementwise, marks=needs_kernels)])
+@pytest.mark.parametrize("size", [48, 10])
+def test_elementwise_kernels_equal_torch(ops, size):
     torch.manual_seed(0)
-    x, weight = torch.randn(1, 40, 48) * torch.logspace(-3, 2, 40)[:, None], torch.randn(48)
-    assert_close(ops.silu_gate(x), functional.silu(x[..., :24]) * x[..., 24:])
-    assert_close(ops.rms_norm(x, weight, 1e-5), functional.rms_norm(x, (48,), weight, 1e-5))
+    x, weight = torch.randn(1, 40, size) * torch.logspace(-3, 2, 40)[:, None], torch.randn(size)
+    assert_close(ops.silu_gate(x), functional.silu(x[..., : size // 2]) * x[..., size // 2 :])
+    assert_close(ops.rms_norm(x, weight, 1e-5), functional.rms_norm(x, (size,), weight, 1e-5))
     q, (cos, sin) = torch.randn(1, 40, 3, 16).transpose(1, 2), torch.randn(2, 1, 40, 16)
-    assert_close(ops.rotate(q, cos, sin), q * cos + torch.cat([-q[..., 8:], q[..., :8]], -1) * sin)
+    assert_close(ops.rotary(q, cos, sin), q * cos + torch.cat([-q[..., 8:], q[..., :8]], -1) * sin)
+
+
+@needs_kernels
+def test_a_kernel_refuses_memory_that_it_would_misread():
     with pytest.raises(TypeError, match="expected fp32"):
-        ops.rms_norm(x.half(), weight, 1e-5)
+        elementwise.rms_norm(torch.ones(2, 8).half(), torch.ones(8), 1e-5)
+
+
+def product_with(weight):
+    return Linear(PanelMatrix(FloatMatrix(weight)), None, torch.float32)
 
 
 @needs_kernels
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_tape_repeats_kernels_views_copies_and_updates(mode):
-    matrix, x = ops.Matrix(torch.randn(16, 8), None), torch.zeros(2, 8)
+    matrix, x = product_with(torch.randn(16, 8)), torch.zeros(2, 8)
 
     def forward():
-        y = ops.silu_gate(matrix(x + 1)).T.reshape(2, 8) * x
+        y = elementwise.silu_gate(matrix(x + 1)).T.reshape(2, 8) * x
         y += torch.zeros(8).add_(2)
         return torch.cat(y.max(1)[:1] + y.split(1)[0].unbind()).tanh()
 
@@ -131,12 +152,12 @@ def test_a_tape_repeats_kernels_views_copies_and_updates(mode):
 
 
 @needs_kernels
-def test_tapes_share_a_few_blocks_and_keep_what_is_still_needed():
+def test_tapes_share_a_few_buffers_and_keep_what_is_still_needed():
     torch.manual_seed(0)
-    matrix, workspace, addresses = ops.Matrix(torch.randn(8, 8) / 8, None), tape.Workspace(), set()
+    matrix, workspace, addresses = product_with(torch.randn(8, 8) / 8), tape.Workspace(), set()
 
     def forward(x):
-        early = matrix(x)[:, :4]  # only this view keeps its block
+        early = matrix(x)[:, :4]  # only this view keeps its buffer
         for _ in range(30):
             x = x + matrix(x).tanh()
             addresses.add(x.data_ptr())
@@ -155,4 +176,4 @@ def test_tapes_share_a_few_blocks_and_keep_what_is_still_needed():
 def test_a_packed_matrix_is_also_an_embedding(stored):
     weight = torch.randn(70, 45, generator=torch.Generator().manual_seed(0)).to(stored).float()
     ids = torch.arange(70).flip(0)[None]
-    assert torch.equal(ops.Matrix(weight, None).lookup()(ids), weight[ids])
+    assert torch.equal(PanelMatrix(FloatMatrix(weight)).rows(ids), weight[ids])

@@ -12,10 +12,12 @@ from torch.testing import assert_close
 from tests.support.attention import Case
 from tests.support.reference import Reference
 from tests.support.tiny import ROOT, save_tiny
-from triton_lm.attention import cuda, reference
+from triton_lm.api.request import Request
 from triton_lm.engine.startup import complete
-from triton_lm.request import Request
-from triton_lm.runners import choosing, preparing
+from triton_lm.executor.startup.fast_paths import compile_attention
+from triton_lm.kernels import table
+from triton_lm.kernels.cuda import attention as cuda
+from triton_lm.kernels.reference import attention as reference
 
 pytestmark = pytest.mark.kernel
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -50,24 +52,26 @@ def test_the_steps_run_at_load_compile_every_variant_that_traffic_can_need(seed)
     assert {variant(t, s) for t in sizes for s in sizes if s <= t} == compiled
 
 
-def test_pages_beyond_32_bit_offsets():
+def test_blocks_beyond_32_bit_offsets():
     case = Case(1, 256, torch.float16, DEVICE, shapes=[(0, 20)])
     layer, expected = case.layer, case.expected()
     shift = 2**31 // layer.keys[0].numel() + 1
-    layer.allocate(shift + len(layer.keys))  # only the pages written to take memory on the CPU
-    case.step.tables.add_(shift)
-    case.step.slots.add_(shift * 16)
+    layer.allocate(shift + len(layer.keys))  # only the blocks written to take memory on the CPU
+    case.batch.block_tables.add_(shift)
+    case.batch.slot_mapping.add_(shift * 16)
     assert_close(case.run(cuda.attend), expected, atol=4e-3, rtol=0)
 
 
 def test_the_kernel_drives_a_whole_model_to_the_same_tokens(tmp_path, start_engine, monkeypatch):
-    monkeypatch.setattr(choosing, "_kernel_for", lambda layer: cuda.attend)
+    fastest = table.fastest
+    monkeypatch.setattr(table, "fastest", lambda *a: fastest(*a) | {"attention": cuda.kernel_for})
     monkeypatch.setattr(cuda, "_MAX_SPLITS", 2)  # the interpreter runs programs one by one
+    monkeypatch.setattr("triton_lm.executor.startup.record.CPU_BUCKETS", (2,))
     checkpoint = save_tiny(tmp_path, "gemma2")
     engine = start_engine(checkpoint, max_batch_tokens=16)
     monkeypatch.setattr(cuda, "VARIANT_STEPS", ((1, 1), (3, 1), (1, 17)))
-    preparing.compile_kernels(engine.runner)
-    assert set(engine.runner.cache.attends) == {cuda.attend}
+    compile_attention(engine.executor.runner)
+    assert engine.executor.runner.attention_functions == {cuda.attend}
     prompts = [tuple(range(20, 45)), (7, 8, 9) * 3]
     rows = complete(engine, [Request(input_ids=prompt, max_tokens=6) for prompt in prompts])
     expected = Reference(checkpoint)

@@ -9,12 +9,12 @@ import pytest
 import yaml
 
 from tests.support.tiny import ROOT
+from triton_lm.api.errors import OUTCOMES
+from triton_lm.api.settings import PRECISIONS, Settings
+from triton_lm.cli.main import _parser
+from triton_lm.cli.serve import _SAMPLE
 from triton_lm.contracts import native
-from triton_lm.errors import OUTCOMES
-from triton_lm.runners.precision import TRAITS
-from triton_lm.settings import PRECISIONS, Settings
-from triton_lm.tools.cli import _parser
-from triton_lm.tools.serve import _SAMPLE
+from triton_lm.model.precision import TRAITS
 
 
 def section(page, heading):

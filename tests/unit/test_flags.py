@@ -4,10 +4,10 @@ import argparse
 
 import pytest
 
-from triton_lm.errors import SetupError
-from triton_lm.tools import cli
-from triton_lm.tools.flags import check_triton_flags
-from triton_lm.tools.process import Address
+from triton_lm.api.errors import SetupError
+from triton_lm.cli import main as cli
+from triton_lm.cli.flags import check_triton_flags
+from triton_lm.cli.process import Address
 
 REQUIRED = {"build": ["m"], "verify": ["m"]}
 REPLACEABLE = {("serve", "--host"), ("serve", "--openai-port")}

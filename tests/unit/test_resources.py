@@ -6,12 +6,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from triton_lm.errors import SetupError
-from triton_lm.runners import machine, placement, preparing
-from triton_lm.runners.loading import Loaded
-from triton_lm.runners.precision import Precision, choose_precision
-from triton_lm.settings import Settings, parse_device_map, parse_max_memory
-from triton_lm.stamp import Stamp
+from triton_lm.api.errors import SetupError
+from triton_lm.api.settings import Settings, parse_device_map, parse_max_memory
+from triton_lm.api.stamp import Stamp
+from triton_lm.executor.startup import capacity
+from triton_lm.model import machine, placement
+from triton_lm.model.loaded import LoadedModel
+from triton_lm.model.precision import Precision, choose_precision
 
 GIB = 1 << 30
 GPU0, GPU1, CPU = torch.device("cuda:0"), torch.device("cuda:1"), torch.device("cpu")
@@ -78,7 +79,7 @@ def test_the_map_leaves_room_for_the_cache_on_each_gpu():
     budgets = placement.weight_budgets(
         settings, {0: 20 * GIB, 1: 20 * GIB, "cpu": 8 * GIB}, 1 << 18
     )
-    assert budgets == {0: 14 * GIB, 1: 5 * GIB, "cpu": 8 * GIB}
+    assert budgets == {0: 14 * GIB - 256 * 5 * (1 << 18), 1: 5 * GIB, "cpu": 8 * GIB}
 
 
 @pytest.mark.parametrize(
@@ -119,28 +120,30 @@ def test_an_old_driver_is_named_with_the_one_needed(monkeypatch, cuda, driver):
 
 def test_a_trial_step_that_runs_out_of_memory_lowers_the_budget_or_names_the_flag():
     def runner(room):
-        def forward(batch, upload):
-            if batch.num_tokens > room:
+        def forward(inputs):
+            if len(inputs.token_ids) > room:
                 raise torch.OutOfMemoryError
 
-        return SimpleNamespace(forward=forward, loaded=Loaded(None, None, 4096, CPU, ["cpu"]))
+        return SimpleNamespace(
+            forward=forward, loaded=LoadedModel(None, None, None, 4096, CPU, ["cpu"])
+        )
 
     tight = runner(600)
-    assert preparing.fit_budget(tight, Settings(), 2048) == 512
+    assert capacity.fit_budget(tight, Settings(), 2048) == 512
     assert tight.loaded.fallbacks == ["steps take 512 tokens at most, as 2048 ran out of memory"]
     with pytest.raises(SetupError, match=r"a step of 2048 tokens .* lower --max-batch-tokens"):
-        preparing.fit_budget(tight, Settings(max_batch_tokens=2048), 2048)
+        capacity.fit_budget(tight, Settings(max_batch_tokens=2048), 2048)
     with pytest.raises(SetupError, match="a step of 64 tokens"):
-        preparing.fit_budget(runner(1), Settings(), 2048)
+        capacity.fit_budget(runner(1), Settings(), 2048)
 
 
-def test_the_tightest_device_sizes_the_pool():
-    page_bytes, free = {GPU0: 1 << 20, GPU1: 4 << 20}, {GPU0: 10 * GIB, GPU1: 10 * GIB}
-    assert preparing.count_pages(Settings(), page_bytes, free, 8192) == 0.9 * 10 * 1024 / 4
-    assert preparing.count_pages(Settings(kv_cache_memory="50MiB"), page_bytes, free, 8192) == 10
-    assert preparing.count_pages(Settings(), {CPU: 1 << 20}, {CPU: 100 * GIB}, 8192) == 4096
+def test_the_tightest_device_sizes_the_cache():
+    block_bytes, free = {GPU0: 1 << 20, GPU1: 4 << 20}, {GPU0: 10 * GIB, GPU1: 10 * GIB}
+    assert capacity.count_blocks(Settings(), block_bytes, free, 8192) == 0.9 * 10 * 1024 / 4
+    assert capacity.count_blocks(Settings(kv_cache_memory="50MiB"), block_bytes, free, 8192) == 10
+    assert capacity.count_blocks(Settings(), {CPU: 1 << 20}, {CPU: 100 * GIB}, 8192) == 4096
     with pytest.raises(SetupError, match=r"6\.00 GiB too large for cuda:1"):
-        preparing.count_pages(Settings(kv_cache_memory="20GiB"), page_bytes, free, 8192)
+        capacity.count_blocks(Settings(kv_cache_memory="20GiB"), block_bytes, free, 8192)
 
 
 @pytest.mark.parametrize(

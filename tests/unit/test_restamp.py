@@ -14,16 +14,17 @@ import pytest
 
 from tests.support.server import build
 from tests.unit.test_build import contents
-from triton_lm.errors import SetupError
-from triton_lm.stamp import Stamp
-from triton_lm.tools import staging, stamping
-from triton_lm.tools.cli import main
-from triton_lm.tools.config import read_parameters
+from triton_lm.api.errors import SetupError
+from triton_lm.api.stamp import Stamp
+from triton_lm.cli import build as stamping
+from triton_lm.cli import repository as staging
+from triton_lm.cli.config import read_parameters
+from triton_lm.cli.main import main
 
 # A build whose slow step, --verify, lasts until its input closes.
 SLOW_BUILD = """
 import sys
-from triton_lm.tools import cli
+from triton_lm.cli import main as cli
 cli._verify = lambda folder: print(flush=True) or sys.stdin.read()
 sys.exit(cli.main(["build", *sys.argv[1:], "--verify"]))
 """
@@ -195,12 +196,12 @@ def test_a_stamp_does_not_delete_the_bundle_that_it_points_to(repository, tiny, 
 
 def test_only_the_top_level_tools_folder_stays_out_of_a_stamp(tiny, tmp_path, monkeypatch):
     package = shutil.copytree(stamping._PACKAGE, tmp_path / "triton_lm")
-    for name in ("tools", "gateway"):
+    for name in ("cli", "gateway"):
         (package / "text" / name).mkdir()
         (package / "text" / name / "parser.py").touch()
     monkeypatch.setattr(stamping, "_PACKAGE", package)
     build(tmp_path / "out", tiny)
-    for name in ("tools", "gateway"):
+    for name in ("cli", "gateway"):
         assert (tmp_path / "out/tiny/1/triton_lm/text" / name / "parser.py").exists()
         assert not (tmp_path / "out/tiny/1/triton_lm" / name).exists()
 

@@ -1,5 +1,7 @@
 """The sampler against transformers' logits processors."""
 
+from dataclasses import fields
+
 import pytest
 import torch
 from scipy.stats import chisquare
@@ -15,13 +17,17 @@ from transformers import (
 )
 
 from tests.support.tiny import VOCAB, byte_level_tokenizer
-from triton_lm.decoding import filters, generation
-from triton_lm.decoding.drafts import Drafter
-from triton_lm.decoding.sampler import Sampler
-from triton_lm.request import Request
-from triton_lm.scheduling.sequence import Batch, Chunk
-from triton_lm.text.planning import Planner
-from triton_lm.transfer import Upload
+from triton_lm.api.request import Request
+from triton_lm.engine.scheduler import Batch
+from triton_lm.engine.sequence import first_sequences
+from triton_lm.engine.step_input import build_step_input
+from triton_lm.engine.step_output import SampledRows
+from triton_lm.executor.proposers import DraftRequest, PromptLookup
+from triton_lm.executor.sampling import filters
+from triton_lm.executor.sampling.sampler import Sampler
+from triton_lm.executor.step import Chunk, StepOutput, placeholder
+from triton_lm.executor.transfer import Download
+from triton_lm.text.planner import Planner
 
 PLANNER = Planner(byte_level_tokenizer(), {}, VOCAB, 128, False)
 PROMPT = [10, 11, 12, 10]
@@ -31,18 +37,23 @@ def random_logits(rows, vocab=VOCAB, spread=3, seed=0):
     return torch.randn(rows, vocab, generator=torch.Generator().manual_seed(seed)) * spread
 
 
-def sample(logits, requests, generated=()):
-    chunks = []
-    for request in requests:
-        (sequence,) = generation.start(
-            PLANNER.plan(Request(input_ids=PROMPT, **request)), PLANNER.vocabulary, True
-        )
+def step_for(requests, generated=()):
+    """One decoding row for each request."""
+    chunks = {}
+    for index, request in enumerate(requests):
+        plan = PLANNER.plan(Request(input_ids=PROMPT, **request))
+        (sequence,) = first_sequences(plan, PLANNER.vocabulary, True)
         sequence.tokens += generated
-        sequence.next_logit = len(sequence.tokens) - 1
-        chunks.append(Chunk(sequence, sequence.next_logit, len(sequence.tokens)))
-    return [
-        row.token for row in Sampler(Batch(tuple(chunks)), Upload(logits.device), VOCAB).run(logits)
-    ]
+        sequence.state_index, last = index, len(sequence.tokens) - 1
+        chunks[sequence] = Chunk(sequence.tokens[last:], last, 1, sequence.block_table, index)
+    return build_step_input(Batch(chunks))
+
+
+def sample(logits, requests, generated=(), sampler=None):
+    sampler = sampler or Sampler(VOCAB, len(requests), logits.device)
+    results = sampler.sample(logits, step_for(requests, generated), None)
+    rows = SampledRows(StepOutput(**Download(results).wait()))
+    return [rows.with_top(i, each.get("num_top_log_probs", 0)) for i, each in enumerate(requests)]
 
 
 def warp(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
@@ -139,13 +150,30 @@ def test_a_step_has_one_upload_and_one_download():
         {"temperature": 1, "top_k": 5, "top_p": 0.5, "repetition_penalty": 2},
         {"num_top_log_probs": 3},
     ]
-    logits = random_logits(2)
+    logits, sampler = random_logits(2), Sampler(VOCAB, 2, torch.device("cpu"))
     with Calls() as calls:
-        sample(logits, requests)
-    assert [name for name in calls.names if name in ("to", "tolist", "item", "cpu")] == [
-        "to",
-        "tolist",
+        sample(logits, requests, sampler=sampler)
+    copies = [name for name in calls.names if name in ("to", "tolist", "item", "cpu")]
+    assert copies == ["to", "to"]
+
+
+def test_the_sampler_reads_nothing_on_the_host_and_keeps_to_its_device(monkeypatch):
+    generator = torch.Generator()  # the meta device has none of its own
+    monkeypatch.setattr(torch, "Generator", lambda device: generator)
+    requests = [
+        {"temperature": 1, "top_k": 5, "top_p": 0.5, "min_p": 0.1, "repetition_penalty": 2},
+        {"num_top_log_probs": 3, "describe_tokens": True, "presence_penalty": 1, "min_tokens": 9},
+        {"beam_width": 2, "logit_bias": {7: 1}},
+        {"guided_decoding_guide_type": "json"},
     ]
+    meta, step = torch.device("meta"), step_for(requests, generated=[13, placeholder(1)])
+    logits, sampled = (
+        torch.empty(4, VOCAB, device=meta),
+        torch.zeros(2, dtype=torch.int64, device=meta),
+    )
+    results = Sampler(VOCAB, 4, meta).sample(logits, step, sampled)
+    assert results.keys() == {field.name for field in fields(StepOutput)}
+    assert all(result.is_meta and len(result) == 4 for result in results.values())
 
 
 def test_impossible_alternatives_stay_finite():
@@ -156,12 +184,16 @@ def test_impossible_alternatives_stay_finite():
 
 
 def test_drafts_follow_the_last_match_and_back_off_after_misses():
-    drafter, tokens = Drafter(), [1, 2, 3, 4, 5, 6, 7, 8, 9, 1, 2, 3, 4]
-    assert drafter.propose(tokens[:9], 8) == []
-    assert drafter.propose(tokens, 8) == [5, 6, 7]
-    assert drafter.propose(tokens, 2) == [5, 6]
+    proposer, tokens = PromptLookup(), [1, 2, 3, 4, 5, 6, 7, 8, 9, 1, 2, 3, 4]
+
+    def propose(tokens, most):
+        return proposer.propose([DraftRequest(PLANNER, tokens, most)])[0]
+
+    assert propose(tokens[:9], 8) == []
+    assert propose(tokens, 8) == [5, 6, 7]
+    assert propose(tokens, 2) == [5, 6]
     for _ in range(3):
-        drafter.learn(0)
-    assert drafter.propose(tokens, 8) == []
-    drafter.learn(1)
-    assert drafter.propose(tokens, 8) == [5, 6, 7]
+        proposer.learn(PLANNER, 0)
+    assert propose(tokens, 8) == []
+    proposer.learn(PLANNER, 1)
+    assert propose(tokens, 8) == [5, 6, 7]

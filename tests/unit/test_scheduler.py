@@ -1,65 +1,80 @@
-"""The scheduler and page pool, driving a model of the cache that records what each slot holds."""
+"""The scheduler and block manager, on a model of the cache that records what each slot holds."""
 
 import random
 from collections import Counter
 
 import pytest
 
-from triton_lm.scheduling.pages import PagePool
-from triton_lm.scheduling.scheduler import MAX_SCORED, Scheduler
-from triton_lm.scheduling.sequence import PAGE_SIZE, Sequence
+from triton_lm.api.settings import MAX_SCORED
+from triton_lm.engine.scheduler import Scheduler
+from triton_lm.engine.sequence import Sequence
+from triton_lm.executor.cache_spec import CacheConfig, PagedSpec, RecurrentSpec
+from triton_lm.kernels.blocks import BLOCK_SIZE
 
 
 def prompt(tokens, salt=b"", **more):
-    return Sequence(list(tokens), len(tokens) - 1, salt, **more)
+    return Sequence(list(tokens), len(tokens) - 1, plan=None, completion=None, salt=salt, **more)
 
 
 class Simulation:
-    def __init__(self, pages, budget, most=8, keep_idle=True):
-        self.scheduler = Scheduler(PagePool(pages, keep_idle), budget, most, paged=True)
-        self.most = most
-        self.memory = {}  # (page, offset) -> the salt and prefix whose key is there
+    def __init__(self, blocks, budget, most=8, prefix_cache=True):
+        cache = CacheConfig((PagedSpec("cpu", 1),), blocks)
+        self.scheduler, self.most = Scheduler(cache, budget, most, prefix_cache), most
+        self.memory = {}  # (block, offset) -> the salt and prefix whose key is there
+        self.states = {}  # state index -> the tokens that its sequence has computed
 
     def step(self, fail=False):
+        """The step's chunks, by sequence."""
         scheduler = self.scheduler
+        wanted = {each: each.next_logit for each in (*scheduler.running, *scheduler.waiting)}
         batch = scheduler.schedule()
         assert 0 < batch.num_tokens <= scheduler.budget
-        assert len(scheduler.running) <= self.most
-        users = Counter(page for sequence in scheduler.running for page in sequence.pages)
-        assert all(scheduler.pool.users(page) == count for page, count in users.items())
-        assert scheduler.pool.in_use == len(users) <= scheduler.pool.size
+        assert len({each.state_index for each in scheduler.running}) == len(scheduler.running)
+        assert all(each.state_index < self.most for each in scheduler.running)
+        users = Counter(block for sequence in scheduler.running for block in sequence.block_table)
+        assert all(scheduler.blocks.users[block] == count for block, count in users.items())
+        assert scheduler.blocks.in_use == len(users) <= scheduler.blocks.size
         if fail:
-            scheduler.undo(batch)
-            return []
-        copied = {
-            (to, i): self.memory.get((of, i)) for of, to in batch.copies for i in range(PAGE_SIZE)
+            scheduler.undo([batch])
+            assert all(each.next_logit == wanted[each] for each in batch.chunks)
+            return {}
+        self.memory |= {
+            (to, i): self.memory.get((of, i))
+            for of, to in batch.block_copies.values()
+            for i in range(BLOCK_SIZE)
         }
-        self.memory |= copied
+        copied = {to: self.states[of] for of, to in batch.state_copies.values()}
+        self.states = {
+            i: it for i, it in self.states.items() if i not in batch.freed_states
+        } | copied
 
         def slots(sequence, start, end):
-            tokens = sequence.tokens + sequence.drafts
+            tokens, table = sequence.tokens + sequence.drafts, sequence.block_table
             return {
-                (sequence.pages[p // PAGE_SIZE], p % PAGE_SIZE): (sequence.salt, tokens[: p + 1])
+                (table[p // BLOCK_SIZE], p % BLOCK_SIZE): (sequence.salt, tokens[: p + 1])
                 for p in range(start, end)
             }
 
-        for chunk in batch.chunks:
-            self.memory |= slots(chunk.sequence, chunk.start, chunk.end)
-        for chunk in batch.chunks:
-            sequence = chunk.sequence
-            assert chunk.start <= sequence.next_logit, "wanted logits were skipped"
+        for sequence, chunk in batch.chunks.items():
+            self.memory |= slots(sequence, chunk.start, chunk.end)
+        for sequence, chunk in batch.chunks.items():
+            assert chunk.start <= wanted[sequence], "wanted logits were skipped"
+            assert chunk.logit_positions == range(wanted[sequence], chunk.end)
+            assert chunk.token_ids == (sequence.tokens + sequence.drafts)[chunk.start : chunk.end]
             assert slots(sequence, 0, chunk.end).items() <= self.memory.items()
-            sequence.num_computed = min(chunk.end, len(sequence.tokens))
-            sequence.next_logit = max(sequence.next_logit, sequence.num_computed)
+            before = sequence.tokens[: chunk.start]
+            assert self.states.get(chunk.state_index, before) == before
+            self.states[chunk.state_index] = sequence.tokens[: chunk.end]
             sequence.drafts = []
+        assert self.states.keys() <= {each.state_index for each in scheduler.running}
         return batch.chunks
 
     def run(self, sequence):
         """Returns how many of its tokens were computed."""
         self.scheduler.add(sequence)
         count = 0
-        while not sequence.idle:
-            count += sum(chunk.end - chunk.start for chunk in self.step())
+        while not sequence.awaits_token:
+            count += sum(chunk.cost for chunk in self.step().values())
         self.scheduler.remove(sequence)
         return count
 
@@ -84,8 +99,8 @@ def test_every_sequence_reads_its_own_keys_and_finishes(seed):
         if arriving and (not left or rng.random() < 0.3):
             scheduler.add(new := arriving.pop())
             left[new] = rng.randint(1, 30)
-        for sequence in [chunk.sequence for chunk in simulation.step(fail=rng.random() < 0.003)]:
-            if not sequence.idle:
+        for sequence in simulation.step(fail=rng.random() < 0.003):
+            if not sequence.awaits_token:
                 continue
             left[sequence] -= 1
             if left[sequence] and rng.random() < 0.04:
@@ -103,7 +118,7 @@ def test_every_sequence_reads_its_own_keys_and_finishes(seed):
         if not left and not arriving:
             break
     assert not left
-    assert (scheduler.pool.in_use, scheduler.running, list(scheduler.waiting)) == (0, [], [])
+    assert (scheduler.blocks.in_use, scheduler.running, list(scheduler.waiting)) == (0, [], [])
 
 
 def test_a_long_prompt_never_stalls_a_running_stream():
@@ -111,35 +126,33 @@ def test_a_long_prompt_never_stalls_a_running_stream():
     simulation.scheduler.add(stream := prompt([1, 2]))
     simulation.step()
     simulation.scheduler.add(long := prompt(range(1024)))
-    while not long.idle:
+    while not long.awaits_token:
         stream.tokens.append(3)
-        assert [chunk.sequence for chunk in simulation.step()] == [stream, long]
+        assert [*simulation.step()] == [stream, long]
 
 
 def decode(simulation):
     """One step, after which every sequence that got its logits has a next token."""
-    chunks = simulation.step()
-    for chunk in chunks:
-        if chunk.sequence.idle:
-            chunk.sequence.tokens.append(3)
-    return chunks
+    for sequence in simulation.step():
+        if sequence.awaits_token:
+            sequence.tokens.append(3)
 
 
 @pytest.mark.parametrize(
-    ("pages", "budget", "most", "requests", "rows", "length"),
+    ("blocks", "budget", "most", "requests", "rows", "length"),
     [
         pytest.param(999, 64, 64, 1, 64, 5, id="every slot and token"),
         pytest.param(999, 64, 4, 1, 64, 5, id="every slot"),
         pytest.param(999, 64, 64, 2, 32, 5, id="two requests"),
-        pytest.param(24, 64, 64, 1, 64, 20, id="every page"),
+        pytest.param(24, 64, 64, 1, 64, 20, id="every block"),
         pytest.param(999, 64, 64, 1, 16, 900, id="many long prompts"),
         pytest.param(999, 64, 64, 1, 1, 2000, id="one long prompt"),
     ],
 )
 def test_a_small_request_starts_within_a_few_steps_of_large_ones_and_keeps_going(
-    pages, budget, most, requests, rows, length
+    blocks, budget, most, requests, rows, length
 ):
-    simulation = Simulation(pages, budget, most)
+    simulation = Simulation(blocks, budget, most)
     for row in range(requests * rows):
         simulation.scheduler.add(prompt([row] * length, group=row // rows))
     for _ in range(12):
@@ -171,15 +184,16 @@ def test_prompts_of_one_length_are_served_in_order_and_compute_their_prefix_once
     for each in prompts:
         simulation.scheduler.add(each)
     chunks = []
-    while not all(each.idle for each in prompts):
-        chunks += simulation.step()
-    assert [chunk.sequence for chunk in chunks if chunk.end == 161] == prompts
-    assert sum(chunk.num_tokens for chunk in chunks) == 160 + 4
+    while not all(each.awaits_token for each in prompts):
+        chunks += simulation.step().items()
+    assert [sequence for sequence, chunk in chunks if chunk.end == 161] == prompts
+    assert sum(chunk.cost for _, chunk in chunks) == 160 + 4
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_whole_prompts_keep_to_the_budget_or_run_alone_and_streams_go_on(seed):
-    rng, scheduler = random.Random(seed), Scheduler(PagePool(999, False), 16, 8, paged=False)
+    rng, cache = random.Random(seed), CacheConfig((RecurrentSpec("cpu", 1),), 999)
+    scheduler = Scheduler(cache, 16, 8, prefix_cache=False)
     scheduler.add(stream := prompt([1]))
     left = [
         prompt([0] * rng.choice([1, 2, 30]), encoder_tokens=[5] * rng.choice([0, 3, 14, 120]))
@@ -190,27 +204,26 @@ def test_whole_prompts_keep_to_the_budget_or_run_alone_and_streams_go_on(seed):
     stalled = 0
     while left:
         chunks = scheduler.schedule().chunks
-        encoded = sum(len(c.sequence.encoder_tokens) for c in chunks if c.start == 0)
-        assert encoded + sum(len(c.tokens) for c in chunks) <= 16 or len(chunks) == 1
+        encoded = sum(len(each.encoder_tokens) for each, c in chunks.items() if c.start == 0)
+        assert encoded + sum(len(c.token_ids) for c in chunks.values()) <= 16 or len(chunks) == 1
         stalled += 1
-        for chunk in chunks:
-            assert chunk.end == len(chunk.sequence.tokens)
-            if chunk.sequence is stream:
-                stream.num_computed = stream.next_logit = chunk.end
+        for sequence, chunk in chunks.items():
+            assert chunk.end == len(sequence.tokens)
+            if sequence is stream:
                 stream.tokens.append(1)
                 stalled = 0
             else:
-                scheduler.remove(chunk.sequence)
-                left.remove(chunk.sequence)
+                scheduler.remove(sequence)
+                left.remove(sequence)
         assert stalled <= 1
 
 
 def test_scored_positions_are_bounded_in_each_step():
     simulation = Simulation(200, budget=2048)
-    simulation.scheduler.add(scored := Sequence(list(range(1000)), next_logit=0))
-    positions = []
-    while not scored.idle:
-        (chunk,) = simulation.step()
+    simulation.scheduler.add(scored := prompt(range(1000)))
+    scored.next_logit, positions = 0, []
+    while not scored.awaits_token:
+        (chunk,) = simulation.step().values()
         assert chunk.end - chunk.start <= MAX_SCORED
         positions += range(chunk.start, chunk.end)
     assert positions == list(range(1000))
@@ -230,7 +243,7 @@ def test_prefixes_are_reused_within_a_salt_and_evicted_least_recently_used_first
     assert simulation.run(prompt(b, salt=b"other")) == 33
 
 
-def test_without_the_prefix_cache_nothing_is_kept_and_few_pages_are_touched():
-    simulation = Simulation(1000, budget=64, keep_idle=False)
+def test_without_the_prefix_cache_nothing_is_kept_and_few_blocks_are_touched():
+    simulation = Simulation(1000, budget=64, prefix_cache=False)
     assert [simulation.run(prompt([1] * 33)) for _ in range(3)] == [33] * 3
-    assert {page for page, _ in simulation.memory} == {0, 1, 2}
+    assert {block for block, _ in simulation.memory} == {0, 1, 2}

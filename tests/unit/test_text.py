@@ -10,11 +10,11 @@ from transformers import AutoTokenizer, ByT5Tokenizer
 
 from tests.support.reference import FLAN, GPT2, SMOL
 from tests.support.tiny import TEXT, byte_level_tokenizer, sentencepiece_tokenizer
-from triton_lm.errors import RequestError
-from triton_lm.output import Token
-from triton_lm.request import Request, Sampling
+from triton_lm.api.errors import RequestError
+from triton_lm.api.output import Token
+from triton_lm.api.request import Request, Sampling
 from triton_lm.text.completion import Completion
-from triton_lm.text.planning import Planner
+from triton_lm.text.planner import Planner
 from triton_lm.text.stops import StopMatcher
 
 TOKENIZERS = {
@@ -236,4 +236,4 @@ def test_suffix_uses_the_fill_in_the_middle_tokens():
 def test_unset_values_follow_the_generation_config(config, asked, expected):
     planner = make_planner(byte_level_tokenizer(), repetition_penalty=1.2, **config)
     plan = planner.plan(Request(text_input="a", **asked))
-    assert (plan.sampling, plan.repetition_penalty, plan.max_tokens) == (expected, 1.2, 256)
+    assert (plan.sampling, plan.penalties[0], plan.max_tokens) == (expected, 1.2, 256)

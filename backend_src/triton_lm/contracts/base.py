@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import RequestError
-from ..output import Grid, Output
-from ..request import MAX_PROMPT_TOKENS, MAX_ROWS, Request
-from ..rules import integer
+from ..api.errors import RequestError
+from ..api.output import Grid, Output
+from ..api.request import MAX_PROMPT_TOKENS, MAX_ROWS, Request
+from ..api.rules import integer
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -28,14 +28,14 @@ _FOREIGN_NAMES |= {"sequence_id", "sequence_start", "sequence_end"}
 _FOREIGN_PREFIXES = ("triton_", "trace", "baggage", "b3", "x-", "ot-", "uber-", "grpc-")
 
 
-class Tensor(NamedTuple):
+class TensorSpec(NamedTuple):
     name: str
     dtype: str
     dims: tuple[int, ...] = (1,)  # without the batch axis
 
 
-def table(dtype: str, names: str, dims: tuple[int, ...] = (1,)) -> tuple[Tensor, ...]:
-    return tuple(Tensor(name, dtype, dims) for name in names.split())
+def table(dtype: str, names: str, dims: tuple[int, ...] = (1,)) -> tuple[TensorSpec, ...]:
+    return tuple(TensorSpec(name, dtype, dims) for name in names.split())
 
 
 def size_of(array: NDArray[Any]) -> int:
@@ -66,7 +66,7 @@ class Message:
 
 @dataclass(frozen=True)
 class Decoded:
-    """A call's requests, and how to answer them. No requests: stop the call that has this id."""
+    """A call's requests, and how to encode the answer. With none, it cancels the call of its id."""
 
     requests: list[Request]
     encode: Callable[[Grid], dict[str, Any]]  # values for the output tensors, as nested lists
@@ -76,8 +76,8 @@ class Decoded:
 
 @dataclass(frozen=True)
 class Contract:
-    inputs: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
     decode: Callable[[Message], Decoded]
     batched: bool = True  # Triton adds the batch axis; if not, the dims are whole
 
@@ -92,7 +92,7 @@ class Contract:
         return arrays
 
 
-def read_rows(tensors: Arrays, inputs: Sequence[Tensor]) -> list[dict[str, Any]]:
+def read_rows(tensors: Arrays, inputs: Sequence[TensorSpec]) -> list[dict[str, Any]]:
     """Each row's values as Python objects. The first axis is the batch."""
     scalars = {tensor.name for tensor in inputs if tensor.dims == (1,)}
     size = max(map(len, tensors.values()), default=1)

@@ -4,12 +4,12 @@ import csv
 from itertools import pairwise
 from typing import Any
 
-from ..errors import RequestError, brief
-from ..output import Grid
-from ..request import UNSHAPED
-from ..rules import text
-from .base import Contract, Decoded, Message, Tensor, each, padded, read_rows, table, trim_ids
-from .translating import build, require_neutral
+from ..api.errors import RequestError, brief
+from ..api.output import Grid
+from ..api.request import UNSHAPED
+from ..api.rules import text
+from .base import Contract, Decoded, Message, TensorSpec, each, padded, read_rows, table, trim_ids
+from .translation import build, require_neutral
 
 _ALIASES = {
     "request_output_len": "max_tokens",
@@ -27,21 +27,24 @@ _ALIASES = {
     "INPUT_3": "stop_words",
 }
 _DEFAULTS = {**UNSHAPED, "length_penalty": 0}
-_LOG_PROBS = (Tensor("output_log_probs", "FP32", (-1, -1)), Tensor("cum_log_probs", "FP32", (-1,)))
+_LOG_PROBS = (
+    TensorSpec("output_log_probs", "FP32", (-1, -1)),
+    TensorSpec("cum_log_probs", "FP32", (-1,)),
+)
 
 
-def _sampling_inputs(integer: str, seed: str) -> tuple[Tensor, ...]:
+def _sampling_inputs(integer: str, seed: str) -> tuple[TensorSpec, ...]:
     return (
         *table(integer, "runtime_top_k beam_width start_id end_id"),
         *table("FP32", "runtime_top_p temperature len_penalty repetition_penalty"),
         *table("FP32", "presence_penalty beam_search_diversity_rate"),
-        Tensor("min_length", "INT32"),
-        Tensor("random_seed", seed),
-        Tensor("is_return_log_probs", "BOOL"),
+        TensorSpec("min_length", "INT32"),
+        TensorSpec("random_seed", seed),
+        TensorSpec("is_return_log_probs", "BOOL"),
     )
 
 
-def _rows(message: Message, inputs: tuple[Tensor, ...], required: str) -> list[dict[str, Any]]:
+def _rows(message: Message, inputs: tuple[TensorSpec, ...], required: str) -> list[dict[str, Any]]:
     for name in required.split():
         if name not in message.tensors:
             raise RequestError(name, "is required")
@@ -83,7 +86,7 @@ def _log_probs(grid: Grid) -> dict[str, Any]:
 
 def token_contract(integer: str, seed: str) -> Contract:
     inputs = (
-        Tensor("input_ids", integer, (-1,)),
+        TensorSpec("input_ids", integer, (-1,)),
         *table(integer, "input_lengths request_output_len"),
         *table("INT32", "stop_words_list bad_words_list", (2, -1)),
         *_sampling_inputs(integer, seed),
@@ -117,13 +120,16 @@ def token_contract(integer: str, seed: str) -> Contract:
 
         return Decoded(requests, encode, names)
 
-    outputs = (Tensor("output_ids", integer, (-1, -1)), Tensor("sequence_length", integer, (-1,)))
+    outputs = (
+        TensorSpec("output_ids", integer, (-1, -1)),
+        TensorSpec("sequence_length", integer, (-1,)),
+    )
     return Contract(inputs, (*outputs, *_LOG_PROBS), decode)
 
 
 _TEXT_INPUTS = (
     *table("STRING", "INPUT_0 INPUT_2 INPUT_3"),
-    Tensor("INPUT_1", "UINT32"),
+    TensorSpec("INPUT_1", "UINT32"),
     *_sampling_inputs("UINT32", "UINT64"),
 )
 
@@ -149,6 +155,10 @@ def _decode_text(message: Message) -> Decoded:
 
 TEXT_CONTRACT = Contract(
     _TEXT_INPUTS,
-    (Tensor("OUTPUT_0", "STRING", (-1,)), Tensor("sequence_length", "UINT32", (-1,)), *_LOG_PROBS),
+    (
+        TensorSpec("OUTPUT_0", "STRING", (-1,)),
+        TensorSpec("sequence_length", "UINT32", (-1,)),
+        *_LOG_PROBS,
+    ),
     _decode_text,
 )

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..errors import RequestError, suggest
-from ..output import Grid, Token
-from ..request import MAX_TOP, Request
-from ..rules import flag, integer
-from .base import Contract, Decoded, Message, Tensor, each, padded, read_rows, table, trim_ids
-from .translating import OPENAI_ALIASES, build
+from ..api.errors import RequestError, suggest
+from ..api.output import Grid, Token
+from ..api.request import MAX_TOP, Request
+from ..api.rules import flag, integer
+from .base import Contract, Decoded, Message, TensorSpec, each, padded, read_rows, table, trim_ids
+from .translation import OPENAI_ALIASES, build
 
 LIST = (-1,)
 INPUTS = (
@@ -28,18 +28,18 @@ INPUTS = (
     *table("STRING", "guided_decoding_guide_type guided_decoding_guide cache_salt"),
 )
 OUTPUTS = (
-    Tensor("text_output", "STRING", (-1,)),  # [sequences]
-    Tensor("output_ids", "INT32", (-1, -1)),  # [sequences, tokens]
-    Tensor("finish_reason", "STRING", (-1,)),
-    Tensor("num_input_tokens", "INT32"),
-    Tensor("num_output_tokens", "INT32", (-1,)),
-    Tensor("output_log_probs", "FP32", (-1, -1)),
-    Tensor("cum_log_probs", "FP32", (-1,)),
-    Tensor("top_ids", "INT32", (-1, -1, -1)),  # [sequences, tokens, K]
-    Tensor("top_log_probs", "FP32", (-1, -1, -1)),
-    Tensor("prompt_log_probs", "FP32", (-1,)),  # [prompt - 1]
-    Tensor("prompt_top_ids", "INT32", (-1, -1)),
-    Tensor("prompt_top_log_probs", "FP32", (-1, -1)),
+    TensorSpec("text_output", "STRING", (-1,)),  # [sequences]
+    TensorSpec("output_ids", "INT32", (-1, -1)),  # [sequences, tokens]
+    TensorSpec("finish_reason", "STRING", (-1,)),
+    TensorSpec("num_input_tokens", "INT32"),
+    TensorSpec("num_output_tokens", "INT32", (-1,)),
+    TensorSpec("output_log_probs", "FP32", (-1, -1)),
+    TensorSpec("cum_log_probs", "FP32", (-1,)),
+    TensorSpec("top_ids", "INT32", (-1, -1, -1)),  # [sequences, tokens, K]
+    TensorSpec("top_log_probs", "FP32", (-1, -1, -1)),
+    TensorSpec("prompt_log_probs", "FP32", (-1,)),  # [prompt - 1]
+    TensorSpec("prompt_top_ids", "INT32", (-1, -1)),
+    TensorSpec("prompt_top_log_probs", "FP32", (-1, -1)),
 )
 ALIASES = {
     "random_seed": "seed",

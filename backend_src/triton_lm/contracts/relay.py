@@ -8,10 +8,10 @@ after the first response is lost or reaches another request, and error codes are
 import json
 from typing import Any
 
-from ..errors import RequestError
-from ..output import Output, Token, Update
-from ..request import MAX_PROMPT_BYTES, MAX_ROWS, Request, check_call
-from ..rules import MAX_JSON_DEPTH, json_object, json_text, many, parse_json, text
+from ..api.errors import RequestError
+from ..api.output import Output, Token, Update
+from ..api.request import MAX_PROMPT_BYTES, MAX_ROWS, Request, check_call
+from ..api.rules import MAX_JSON_DEPTH, json_object, json_text, many, parse_json, text
 
 PARAMETER = "relay"
 GENERATE = "generate"  # answered by an acknowledgement, any chunks, and the ending
@@ -23,7 +23,7 @@ HEALTH = "health"
 _MAX_BYTES = 3 * MAX_PROMPT_BYTES
 _MAX_DEPTH = MAX_JSON_DEPTH + 3  # a field lies in its row, in the list of rows, in the call
 
-Reply = Update | RequestError | None  # None acknowledges a call
+Emission = Update | RequestError | None  # None acknowledges a call
 
 
 def _dump(value: Any) -> bytes:
@@ -55,7 +55,7 @@ def unpack_call(data: bytes) -> tuple[str, list[Request]]:
     return text(128)(PARAMETER, call.get("ticket")), requests
 
 
-def pack_reply(reply: Reply) -> bytes:
+def pack_reply(reply: Emission) -> bytes:
     if isinstance(reply, RequestError):
         return _dump({"error": [reply.field, reply.problem, reply.code]})
     if reply is None:
@@ -69,7 +69,7 @@ def _dump_output(output: Output) -> bytes:
     return _dump(vars(output) | {"pieces": {i: piece.hex() for i, piece in output.pieces.items()}})
 
 
-def unpack_reply(data: bytes) -> Reply:
+def unpack_reply(data: bytes) -> Emission:
     reply = json.loads(data)
     if "error" in reply:
         return RequestError(*reply["error"])

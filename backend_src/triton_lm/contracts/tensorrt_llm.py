@@ -3,20 +3,20 @@
 from dataclasses import replace
 from typing import Any
 
-from ..errors import RequestError
-from ..output import Grid
-from ..request import UNSHAPED, Sampling
+from ..api.errors import RequestError
+from ..api.output import Grid
+from ..api.request import UNSHAPED, Sampling
 from . import native
-from .base import Contract, Decoded, Message, Tensor
+from .base import Contract, Decoded, Message, TensorSpec
 
 # The batch axis is written out, because Triton would also add it to the rank-1 `text_output`.
 INPUTS = (
     *(t._replace(dims=(-1, *t.dims)) for t in native.INPUTS if t.name != "stop"),
-    Tensor("request_output_len", "UINT32", (-1, 1)),
-    Tensor("stop", "BOOL", (-1, 1)),  # stops the earlier request that has the same id
+    TensorSpec("request_output_len", "UINT32", (-1, 1)),
+    TensorSpec("stop", "BOOL", (-1, 1)),  # stops the earlier request that has the same id
 )
 OUTPUTS = (
-    Tensor("text_output", "STRING", (-1,)),
+    TensorSpec("text_output", "STRING", (-1,)),
     *(t._replace(dims=(-1, *t.dims)) for t in native.OUTPUTS[1:]),
 )
 

@@ -5,24 +5,24 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from ..errors import RequestError, brief
-from ..output import Grid, Output
-from ..request import UNSHAPED
-from ..rules import flag, json_object, many, parse_json, text
-from .base import Contract, Decoded, Message, Tensor, read_rows, table
-from .translating import OPENAI_ALIASES, build, require_neutral, settle_openai_forms
+from ..api.errors import RequestError, brief
+from ..api.output import Grid, Output
+from ..api.request import UNSHAPED
+from ..api.rules import flag, json_object, many, parse_json, text
+from .base import Contract, Decoded, Message, TensorSpec, read_rows, table
+from .translation import OPENAI_ALIASES, build, require_neutral, settle_openai_forms
 
 OUTPUTS = (
     *table("STRING", "text_output finish_reason logprobs", (-1,)),
-    Tensor("cumulative_logprob", "FP32", (-1,)),
-    Tensor("num_input_tokens", "UINT32"),
-    Tensor("num_output_tokens", "UINT32", (-1,)),
+    TensorSpec("cumulative_logprob", "FP32", (-1,)),
+    TensorSpec("num_input_tokens", "UINT32"),
+    TensorSpec("num_output_tokens", "UINT32", (-1,)),
 )
 _EXTRAS = [tensor.name for tensor in OUTPUTS[1:]]
 INPUTS = (
     *table("STRING", "text_input sampling_parameters"),
     *table("BOOL", "stream exclude_input_in_output"),
-    *(Tensor(f"return_{name}", "BOOL") for name in _EXTRAS),
+    *(TensorSpec(f"return_{name}", "BOOL") for name in _EXTRAS),
 )
 _ALIASES = {**OPENAI_ALIASES, "logprobs": "num_top_log_probs"}
 _NEUTRAL = {

@@ -1,1 +1,1 @@
-"""The decoding loop. Synchronous, with no threads and no Triton."""
+"""The decoding loop and its scheduler. It works on lists and arrays, and touches no tensor."""

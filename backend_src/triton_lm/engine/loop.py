@@ -1,78 +1,69 @@
-"""`add`, `abort` and `step`."""
+"""The decoding loop: schedule a batch, submit it, and turn what was sampled into output.
 
-import logging
-from collections import Counter
+With overlap, `step` leaves its batch running and returns the output of the one before. A sequence
+then goes on from a placeholder, which the executor replaces by the token that it has sampled. If
+that token turns out to end the sequence, what was computed after it is dropped.
+"""
+
+from collections import deque
 from collections.abc import Hashable
-from itertools import groupby
+from concurrent.futures import Future
 from typing import NamedTuple
 
-import torch
-
-from ..decoding import generation
-from ..decoding.beams import BeamSearch
-from ..decoding.generation import Generation
-from ..decoding.guides import GuideCompiler
-from ..decoding.sampler import Result, Sampler
-from ..errors import RequestError, describe_crash
-from ..output import Output
-from ..request import Request
-from ..runners.runner import Runner
-from ..scheduling.scheduler import Scheduler
-from ..scheduling.sequence import Batch, Chunk
-from ..settings import Settings
-from ..text.planning import Plan, Planner
-from ..transfer import Upload
-from .failures import is_fatal, is_out_of_memory, request_error, too_large
-
-log = logging.getLogger("triton_lm")
-
-# Up to this many rows a step waits on memory, so drafts cost little. Beyond it they cost in full.
-_DRAFT_ROWS = {"cpu": 9, "cuda": 64}
-_CALM_STEPS = 64  # without running out of memory, before a lowered budget is doubled
+from ..api.errors import RequestError
+from ..api.output import Output
+from ..api.request import Request
+from ..api.settings import Settings
+from ..executor.interface import Executor
+from ..executor.proposers import Proposer
+from ..executor.step import Chunk, StepOutput, placeholder
+from ..text.planner import Plan, Planner
+from .beams import BeamSearch
+from .recovery import Recovery, request_error
+from .scheduler import Batch, Scheduler
+from .sequence import Sequence, first_sequences
+from .speculation import Speculation
+from .step_input import build_step_input
+from .step_output import SampledRows
 
 
 class Event(NamedTuple):
-    """News of one sequence, or the error that ended its whole request."""
+    """New output for one sequence, or the error that ended its request."""
 
     plan: Plan
-    sequence: int
-    news: Output | RequestError
+    sequence_index: int
+    output: Output | RequestError
 
 
 class Engine:
     def __init__(
-        self,
-        runner: Runner,
-        scheduler: Scheduler[Generation],
-        planner: Planner,
-        guides: GuideCompiler,
-        settings: Settings,
+        self, executor: Executor, planner: Planner, proposer: Proposer, settings: Settings
     ) -> None:
-        self.runner, self.scheduler, self.planner = runner, scheduler, planner
-        self._guides, self._settings = guides, settings
-        self._full_budget, self._calm_steps = scheduler.budget, 0
-        self._sequences: dict[Plan, list[Generation]] = {}  # the unfinished ones
+        info = executor.info
+        self.executor, self.planner, self._prefix_cache = executor, planner, settings.prefix_cache
+        self.scheduler = Scheduler(
+            info.cache, info.token_budget, settings.max_sequences, settings.prefix_cache
+        )
+        max_drafts = settings.speculative_tokens if info.cache.rewindable else 0
+        self.speculation = Speculation(proposer, max_drafts, info.cheap_tokens)
+        self._recovery = Recovery(self.scheduler, info.cache.splittable)
+        self._overlap = {"on": True, "off": False, "auto": info.asynchronous}[settings.overlap]
+        self._sequences: dict[Plan, list[Sequence]] = {}  # those that have not ended
         self._searches: dict[Plan, BeamSearch] = {}
-        # Those of a step that raised. Until each has got past it, every request runs apart.
-        self._suspects: set[Generation] = set()
-        self.drafts: Counter[str] = Counter()  # proposed, accepted
+        self._submitted: deque[tuple[Batch, Future[StepOutput]]] = deque()  # oldest first
+        self._must_wait = False  # for the submitted step, before another can be scheduled
 
     @property
     def busy(self) -> bool:
-        return bool(self._sequences)
+        return bool(self._sequences or self._submitted)
 
     def plan(self, request: Request) -> Plan:
         """Tokenize, check and compile. Unlike the other methods, this may run on any thread."""
-        plan = self.planner.plan(request)
-        if kind := request.guided_decoding_guide_type:
-            plan.guide = self._guides.compile(kind, request.guided_decoding_guide)
-            plan.eos_ids |= frozenset(self.planner.eos_ids)  # a guide ends through them
-        return plan
+        return self.planner.plan(request)
 
     def add(self, plan: Plan, group: Hashable = None) -> None:
         """Plans with the same `group`, such as the rows of a call, are scheduled as one request."""
-        vocabulary = self.planner.vocabulary
-        sequences = generation.start(plan, vocabulary, self._settings.prefix_cache, group)
+        sequences = first_sequences(plan, self.planner.vocabulary, self._prefix_cache, group)
         self._sequences[plan] = sequences
         if plan.request.beam_width > 1:
             self._searches[plan] = BeamSearch(sequences, self.scheduler)
@@ -81,162 +72,151 @@ class Engine:
 
     def abort(self, plan: Plan) -> None:
         self._searches.pop(plan, None)
-        for sequence in self._sequences.pop(plan, ()):
-            self._suspects.discard(sequence)
-            self.scheduler.remove(sequence)
+        for sequence in list(self._sequences.get(plan, ())):
+            self._end(sequence)
 
-    @torch.inference_mode()
     def step(self) -> list[Event]:
-        """One forward. Raises only if the engine itself is broken."""
-        events = self._draft()
-        batch = self.scheduler.schedule()
-        parts = _by_request(batch) if self._suspects else [batch] if batch.chunks else []
-        work: list[tuple[Chunk[Generation], list[Result]]] = []
-        for index, part in enumerate(parts):
-            try:
-                work += self._forward(part)
-            except BaseException as error:
-                # Later chunks may read pages that this part should have filled.
-                undone = tuple(chunk for later in parts[index:] for chunk in later.chunks)
-                events += self._recover(error, part, Batch(undone, part.copies))
+        """Submit one batch, and return one batch's output. Raises only if the engine is broken."""
+        if self._must_wait:
+            self._must_wait = False
+            return self._collect_oldest()
+        failures = self.speculation.add_drafts(self.scheduler)
+        events = [self._fail(plan, error) for plan, error in failures.items()]
+        batch, overlaps = self.scheduler.schedule(), bool(self._submitted)
+        for part in self._recovery.split(batch):
+            self._submitted.append((part, self._submit(part)))
+        while self._submitted:
+            oldest, future = self._submitted[0]
+            if oldest is batch and self._overlap and _can_run_ahead(batch, future):
+                self._add_placeholders(batch)
                 break
-        else:
-            self._regrow_budget(batch)
-        for chunk, rows in work:
-            plan = chunk.sequence.plan
-            if rows:
-                self._suspects.discard(chunk.sequence)
-            try:
-                if plan in self._sequences:  # a sibling may have just failed it
-                    events += self._advance(chunk, rows)
-            except BaseException as error:
-                events.append(self._fail(plan, request_error(error, plan)))
+            if oldest is batch and overlaps:  # the previous batch's output need not wait for it
+                self._must_wait = True
+                break
+            events += self._collect_oldest()
         return events
 
-    def _forward(self, batch: Batch[Generation]) -> list[tuple[Chunk[Generation], list[Result]]]:
-        upload = Upload(self.runner.loaded.device)
-        sampler = Sampler(batch, upload, self.planner.vocab_size)
-        results = iter(sampler.run(self.runner.forward(batch, upload)))
-        return [(chunk, [next(results) for _ in chunk.logit_positions]) for chunk in batch.chunks]
+    def _submit(self, batch: Batch) -> Future[StepOutput]:
+        try:
+            return self.executor.submit(build_step_input(batch))
+        except BaseException as error:
+            return _failed_future(error)
 
-    def _regrow_budget(self, batch: Batch[Generation]) -> None:
-        """A lowered budget grows back only between prefills: another failure would restart them."""
-        self._calm_steps += bool(batch.chunks)
-        if self._calm_steps >= _CALM_STEPS and all(c.logit_positions for c in batch.chunks):
-            self.scheduler.budget = min(self._full_budget, 2 * self.scheduler.budget)
-            self._calm_steps = 0
+    def _add_placeholders(self, batch: Batch) -> None:
+        """Let the batch's sequences be scheduled again before their tokens are known."""
+        last_row = -1
+        for sequence, chunk in batch.chunks.items():
+            last_row += chunk.num_logits
+            if sequence.awaits_token and not sequence.ended:
+                if len(sequence.tokens) + 1 < len(sequence.plan.prompt) + sequence.plan.max_tokens:
+                    sequence.tokens.append(placeholder(last_row))
+                else:  # its last token is on the way, so another sequence can have its place
+                    self.scheduler.remove(sequence)
 
-    def _draft(self) -> list[Event]:
-        scheduler = self.scheduler
-        most, failures = 0, {}
-        if scheduler.paged and scheduler.running and not scheduler.waiting:
-            rows = _DRAFT_ROWS[self.runner.loaded.device.type] // len(scheduler.running)
-            most = min(self._settings.speculative_tokens, rows - 1)
-        for each in scheduler.running:
-            count = min(most, each.plan.max_tokens - each.completion.count - 1)
-            decoding = each.num_computed == each.next_logit == len(each.tokens) - 1
-            free = not each.guide and each.plan not in self._searches
-            each.drafts = []
+    def _collect_oldest(self) -> list[Event]:
+        """Wait for the oldest step, and give each of its sequences what it produced."""
+        batch, future = self._submitted[0]
+        if error := future.exception():
+            culprit = self._recovery.recover(error, [batch for batch, _ in self._submitted])
+            self._submitted.clear()
+            return [self._fail(culprit, error)] if culprit and culprit in self._sequences else []
+        self._submitted.popleft()
+        self._recovery.note_success(batch)
+        rows, first_row = SampledRows(future.result()), 0
+        events: list[Event] = []
+        for sequence, chunk in batch.chunks.items():
             try:
-                if count > 0 and decoding and free:
-                    each.drafts = each.drafter.propose(each.tokens, count)
+                if chunk.num_logits and not sequence.ended:
+                    events += self._advance(sequence, chunk, rows, first_row)
             except BaseException as error:
-                failures[each.plan] = request_error(error, each.plan)
-        return [self._fail(plan, error) for plan, error in failures.items()]
+                events.append(self._fail(sequence.plan, error))
+            first_row += chunk.num_logits
+        return events
 
-    def _advance(self, chunk: Chunk[Generation], rows: list[Result]) -> list[Event]:
-        """Take a chunk's results. The cache keeps only positions whose tokens proved right."""
-        sequence = chunk.sequence
-        plan, completion, known = sequence.plan, sequence.completion, len(sequence.tokens)
-        drafts = sequence.drafts[: max(0, chunk.end - known)]
-        sequence.num_computed = min(chunk.end, known)
-        for position, row in zip(chunk.logit_positions, rows, strict=True):
-            self._check(sequence, row)
-            sequence.num_computed = sequence.next_logit = position + 1
-            if position + 1 < len(plan.prompt):
-                completion.score(row.token)
+    def _advance(
+        self, sequence: Sequence, chunk: Chunk, rows: SampledRows, row: int
+    ) -> list[Event]:
+        """Take a chunk's rows in order, for as long as each sampled token equals the next draft."""
+        plan, completion, inputs = sequence.plan, sequence.completion, chunk.token_ids
+        request, generated, end = plan.request, 0, chunk.start + len(inputs)
+        had_drafts = end > len(plan.prompt) + completion.count
+        position = end - chunk.num_logits + 1  # of the token that `row` gives
+        while True:
+            if row in rows.not_finite:
+                self.scheduler.blocks.unindex(chunk.block_table)
+                raise _not_finite(self.executor.info.precision)
+            num_top = request.num_top_log_probs
+            token = rows.with_top(row, num_top) if num_top else rows.tokens[row]
+            if position < len(plan.prompt):
+                completion.score(token)
             elif plan.max_tokens == 0:
                 completion.finish("length")
-            elif plan in self._searches:
-                return self._search(sequence, row)
+            elif request.beam_width > 1:
+                return self._advance_beam(sequence, rows, row)
+            elif row in rows.all_banned:
+                raise _all_banned()
             else:
-                if not row.allowed:
-                    raise _nothing_allowed()
                 if sequence.guide:
-                    sequence.guide.advance(None if row.token.id in plan.eos_ids else row.token.id)
-                sequence.tokens.append(row.token.id)
-                completion.push(row.token)
-                guess = drafts[position + 1 - known :][:1]
-                if completion.finished or guess != [row.token.id]:
-                    break
-        if drafts:
-            accepted = len(sequence.tokens) - known - 1
-            sequence.drafter.learn(accepted)
-            self.drafts.update(proposed=len(drafts), accepted=accepted)
+                    sequence.guide.advance(None if token.id in plan.eos_ids else token.id)
+                sequence.tokens[position:] = (token.id,)  # in place of any placeholder
+                completion.push(token)
+                generated += 1
+            if position == end or completion.finished or inputs[position - chunk.start] != token.id:
+                break
+            row, position = row + 1, position + 1
+        if had_drafts:
+            self.speculation.accept(sequence, generated - 1)
         if completion.finished:
-            self.scheduler.remove(sequence)
-            self._sequences[plan].remove(sequence)
-            if not self._sequences[plan]:
-                del self._sequences[plan]
-        elif len(sequence.tokens) == known:
+            self._end(sequence)
+        elif not generated:
             return []
         return [Event(plan, sequence.index, completion.take())]
 
-    def _check(self, sequence: Generation, row: Result) -> None:
-        if not row.finite:
-            self.scheduler.pool.withdraw(sequence.pages)  # nobody else may start from them
-            precision = self.runner.loaded.precision.name
-            problem = f"the model's logits are not finite in {precision}; try a wider precision"
-            raise RequestError("", problem, "INTERNAL")
-
-    def _search(self, beam: Generation, row: Result) -> list[Event]:
+    def _advance_beam(self, beam: Sequence, rows: SampledRows, row: int) -> list[Event]:
         plan = beam.plan
-        best = self._searches[plan].report(beam, row.candidates)
-        if best is None:
+        candidates = rows.candidates(row, plan.request.num_top_log_probs)
+        if (best := self._searches[plan].report(beam, candidates)) is None:
             return []
         if len(best) < plan.request.num_outputs:
-            raise _nothing_allowed()
+            raise _all_banned()
         self.abort(plan)
         return [Event(plan, index, output) for index, output in enumerate(best)]
 
-    def _recover(
-        self, error: BaseException, failed: Batch[Generation], undone: Batch[Generation]
-    ) -> list[Event]:
-        """After a forward that raised, fail only a request that was alone in it."""
-        if is_fatal(error):
-            raise error
-        self.scheduler.undo(undone)
-        if is_out_of_memory(error):
-            return self._shrink(failed)
-        plan, *others = {chunk.sequence.plan for chunk in failed.chunks}
-        if not others:
-            return [self._fail(plan, request_error(error, plan))]
-        log.warning("a step failed, so its requests will run apart: %s", describe_crash(error))
-        self._suspects.update(chunk.sequence for chunk in failed.chunks)
-        return []
+    def _end(self, sequence: Sequence) -> None:
+        sequence.ended = True
+        self.scheduler.remove(sequence)
+        self._sequences[sequence.plan].remove(sequence)
+        if not self._sequences[sequence.plan]:
+            del self._sequences[sequence.plan]
+        if not self._sequences:
+            self.executor.free_states()
 
-    def _shrink(self, batch: Batch[Generation]) -> list[Event]:
-        """Out of memory: retry with half the tokens, and fail only a step that cannot shrink."""
-        scheduler = self.scheduler
-        self._calm_steps = 0
-        if len(batch.chunks) > 1 or (scheduler.paged and batch.num_tokens > 1):
-            scheduler.budget = max(1, min(scheduler.budget, batch.num_tokens) // 2)
-            log.warning("out of memory; retrying with %d tokens a step", scheduler.budget)
-            return []
-        plan = batch.chunks[0].sequence.plan
-        scheduler.budget = self._full_budget
-        return [self._fail(plan, too_large(plan))]
-
-    def _fail(self, plan: Plan, error: RequestError) -> Event:
+    def _fail(self, plan: Plan, error: BaseException) -> Event:
+        event = Event(plan, 0, request_error(error, plan))
         self.abort(plan)
-        return Event(plan, 0, error)
+        return event
 
 
-def _by_request(batch: Batch[Generation]) -> list[Batch[Generation]]:
-    """The batch in parts of one request each, in its order. The first part makes the copies."""
-    runs = groupby(batch.chunks, lambda chunk: chunk.sequence.plan)
-    return [Batch(tuple(run), () if i else batch.copies) for i, (_, run) in enumerate(runs)]
+def _failed_future(error: BaseException) -> Future[StepOutput]:
+    future: Future[StepOutput] = Future()
+    future.set_exception(error)
+    return future
 
 
-def _nothing_allowed() -> RequestError:
+def _can_run_ahead(batch: Batch, future: Future[StepOutput]) -> bool:
+    """Whether the step after this one can be scheduled without knowing this one's tokens."""
+    if future.done() and future.exception():
+        return False
+    live = [each for each in batch.chunks if not each.ended]
+    return bool(live) and not any(
+        each.drafts or (each.plan.needs_last_token and each.awaits_token) for each in live
+    )
+
+
+def _not_finite(precision: str) -> RequestError:
+    problem = f"the model's logits are not finite in {precision}; try a wider precision"
+    return RequestError("", problem, "INTERNAL")
+
+
+def _all_banned() -> RequestError:
     return RequestError("bad_words", "together with min_tokens and any guide, they leave no token")

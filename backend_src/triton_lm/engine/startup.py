@@ -2,25 +2,15 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
-import torch
-
-from ..decoding.generation import Generation
-from ..decoding.guides import GuideCompiler
-from ..errors import RequestError, SetupError
-from ..output import Output
-from ..request import Request
-from ..runners.choosing import choose_runner
-from ..runners.loading import Checkpoint
-from ..runners.machine import cpu_limit, frugal_allocation, give_back_memory
-from ..runners.packed import PackedRunner
-from ..runners.preparing import prepare
-from ..scheduling.pages import PagePool
-from ..scheduling.scheduler import Scheduler
-from ..scheduling.sequence import PAGE_SIZE
-from ..settings import Settings, format_size
-from ..text.planning import Planner
+from ..api.errors import RequestError, SetupError
+from ..api.output import Output
+from ..api.request import Request
+from ..api.settings import Settings
+from ..executor.proposers import PromptLookup
+from ..executor.startup.build import open_executor
+from ..text.planner import Planner
 from .loop import Engine
 
 log = logging.getLogger("triton_lm")
@@ -46,62 +36,37 @@ _NOT_APPLIED = {
 
 @contextmanager
 def open_engine(settings: Settings, model_dir: str = "") -> Iterator[Engine]:
-    """Call it on the thread that will step: each thread gets its own OpenMP team."""
-    torch.set_num_threads(min(torch.get_num_threads(), cpu_limit()))
-    with ExitStack() as resources:
-        with frugal_allocation():
-            engine = _build(Checkpoint(settings, model_dir, resources), settings)
-        give_back_memory()
+    """Call it on the thread that will step."""
+    with open_executor(settings, model_dir) as (executor, tokenizer):
+        info, config = executor.info, executor.info.generation_config
+        if ignored := [n for n, off in _NOT_APPLIED.items() if config.get(n) not in (None, off)]:
+            log.warning("the generation config's %s will not be applied", ", ".join(ignored))
+        planner = Planner(
+            tokenizer,
+            config,
+            info.vocab_size,
+            info.context,
+            info.cache.has_encoder,
+            settings.special_tokens_in_messages,
+        )
+        engine = Engine(executor, planner, PromptLookup(), settings)
         _warm_up(engine)
         yield engine
 
 
-@torch.no_grad()
-def _build(checkpoint: Checkpoint, settings: Settings) -> Engine:
-    tokenizer = checkpoint.tokenizer()
-    choice = choose_runner(checkpoint, settings.eager)
-    runner, loaded = choice.runner, choice.runner.loaded
-    pages, budget = prepare(choice, settings)
-    context = min(loaded.context, pages * PAGE_SIZE)
-    if context < loaded.context:
-        log.warning("the KV cache limits the context to %d of %d tokens", context, loaded.context)
-    generation = loaded.model.generation_config.to_dict()
-    if ignored := [n for n, off in _NOT_APPLIED.items() if generation.get(n) not in (None, off)]:
-        log.warning("the generation config's %s will not be applied", ", ".join(ignored))
-
-    pool = PagePool(pages, keep_idle=settings.prefix_cache)
-    paged = isinstance(runner, PackedRunner)
-    scheduler = Scheduler[Generation](pool, budget, settings.max_sequences, paged)
-    two_stacks = loaded.model.config.is_encoder_decoder
-    trusted = settings.special_tokens_in_messages
-    planner = Planner(tokenizer, generation, choice.vocab_size, context, two_stacks, trusted)
-    guides = GuideCompiler(tokenizer, choice.vocab_size, planner.eos_ids)
-    log.info(
-        "precision %s, placement %s, runner %s, weights %s, cache %d tokens (%s), context %d",
-        loaded.precision.name,
-        "+".join(f"cuda:{d}" if isinstance(d, int) else d for d in loaded.places),
-        runner.name,
-        format_size(loaded.model.get_memory_footprint()),
-        pages * PAGE_SIZE,
-        format_size(pages * sum(runner.page_bytes.values())),
-        context,
-    )
-    return Engine(runner, scheduler, planner, guides, settings)
-
-
 def complete(engine: Engine, requests: list[Request]) -> list[list[Output]]:
-    """Run requests to their end on an otherwise idle engine. Raises the first error."""
+    """Run requests to their end on an engine with no others. Raises the first error."""
     plans = [engine.plan(request) for request in requests]
     outputs = {p: [p.blank() for _ in range(p.request.num_outputs)] for p in plans}
     for plan in plans:
         engine.add(plan)
     while engine.busy:
-        for plan, index, news in engine.step():
-            if isinstance(news, RequestError):
+        for plan, index, output in engine.step():
+            if isinstance(output, RequestError):
                 for each in plans:
                     engine.abort(each)
-                raise news
-            outputs[plan][index].extend(news)
+                raise output
+            outputs[plan][index].extend(output)
     return list(outputs.values())
 
 

@@ -14,13 +14,13 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from ..api.errors import RequestError, brief
+from ..api.output import Update
+from ..api.rules import MAX_JSON_BYTES, json_object, text
 from ..contracts import relay
-from ..errors import RequestError, brief
-from ..output import Update
-from ..rules import MAX_JSON_BYTES, json_object, text
-from .offloading import off_loop
 from .replies import Reply
 from .requests import Ask, translate
+from .threads import off_loop
 from .triton import Triton
 
 _GONE = 499  # nobody reads it

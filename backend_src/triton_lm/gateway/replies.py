@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from ..output import Output, Token, Update
+from ..api.output import Output, Token, Update
 from ..text.completion import split_utf8
 from .requests import Ask
 
@@ -86,11 +86,15 @@ class Reply:
         self._opened = False
 
     def whole(self, update: Update) -> dict[str, Any]:
-        return {**self._head, "choices": self._news(update), "usage": self._usage(update)}
+        return {
+            **self._head,
+            "choices": self._changed_choices(update),
+            "usage": self._usage(update),
+        }
 
     def chunks(self, update: Update) -> Iterator[dict[str, Any]]:
         usage = {"usage": None} if self._ask.include_usage else {}
-        for choice in self._openings() + self._news(update):
+        for choice in self._openings() + self._changed_choices(update):
             yield {**self._head, "choices": [choice], **usage}
         if update.final and usage:
             yield {**self._head, "choices": [], "usage": self._usage(update)}
@@ -115,7 +119,7 @@ class Reply:
             "total_tokens": prompt + generated,
         }
 
-    def _news(self, update: Update) -> list[dict[str, Any]]:
+    def _changed_choices(self, update: Update) -> list[dict[str, Any]]:
         outputs = [output for row in update.grid for output in row]
         self._generated += sum(len(output.tokens) for output in outputs)
         return [

@@ -4,10 +4,10 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from ..contracts.translating import OPENAI_ALIASES, build, require_neutral, settle_openai_forms
-from ..errors import RequestError, brief, suggest
-from ..request import MAX_ROWS, MAX_TOP, Request, Sampling
-from ..rules import flag, integer, json_object
+from ..api.errors import RequestError, brief, suggest
+from ..api.request import MAX_ROWS, MAX_TOP, Request, Sampling
+from ..api.rules import flag, integer, json_object
+from ..contracts.translation import OPENAI_ALIASES, build, require_neutral, settle_openai_forms
 
 _SAME = {  # OpenAI's names, and ours for what it lacks
     *Sampling._fields,

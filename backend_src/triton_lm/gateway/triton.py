@@ -8,11 +8,11 @@ from functools import partial
 import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
+from ..api.errors import RequestError
+from ..api.output import Update
+from ..api.stamp import holds_engine
 from ..contracts import relay
-from ..errors import RequestError
-from ..output import Update
-from ..stamp import holds_engine
-from .offloading import off_loop
+from .threads import off_loop
 
 _LIST_SECONDS = 5  # how long a list of models is trusted
 _CALL_SECONDS = 10

@@ -1,5 +1,6 @@
 """The class that Triton's Python backend loads."""
 
+import gc
 import json
 import logging
 import os
@@ -11,10 +12,10 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
+from ..api.errors import SetupError, suggest
+from ..api.settings import Settings
+from ..api.stamp import Stamp
 from ..contracts import CONTRACTS
-from ..errors import SetupError, suggest
-from ..settings import Settings
-from ..stamp import Stamp
 from .forwarder import Forwarder
 from .instances import Instances
 from .intake import Intake
@@ -124,7 +125,13 @@ def _check_numpy() -> None:
 
 def _start_engine(settings: Settings, args: dict[str, str], stats: Stats) -> Source:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # These imports make many objects that live for good. A collector that walked through
+    # them would slow the load, and later pause a step for a fifth of a second.
+    gc.disable()
     from .worker import Worker  # imports torch, which a forwarding model must not
+
+    gc.freeze()
+    gc.enable()
 
     if settings.device_map == "auto" and args["model_instance_kind"] in ("GPU", "CPU"):
         gpu = args["model_instance_kind"] == "GPU"

@@ -21,10 +21,10 @@ from weakref import WeakSet
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
+from ..api.errors import RequestError, describe_crash
+from ..api.output import Update
+from ..api.request import Request
 from ..contracts import relay
-from ..errors import RequestError, describe_crash
-from ..output import Update
-from ..request import Request
 from .source import Cancel, Emit
 
 log = logging.getLogger("triton_lm")
@@ -137,8 +137,11 @@ class Forwarder:
         )
 
     def _call(
-        self, verb: str, payload: bytes, unpack: Callable[[bytes], relay.Reply] = relay.unpack_reply
-    ) -> Iterator[relay.Reply]:
+        self,
+        verb: str,
+        payload: bytes,
+        unpack: Callable[[bytes], relay.Emission] = relay.unpack_reply,
+    ) -> Iterator[relay.Emission]:
         try:
             responses = self._request(verb, payload).exec(decoupled=True)
         except pb_utils.TritonModelException as error:

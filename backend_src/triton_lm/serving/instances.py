@@ -4,7 +4,7 @@ import json
 import time
 from dataclasses import asdict, dataclass, replace
 
-from ..errors import RequestError
+from ..api.errors import RequestError
 from .peers import ANSWER_SECONDS, Peers
 from .source import Source
 from .stats import GAUGES, Stats

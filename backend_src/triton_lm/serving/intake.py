@@ -8,17 +8,17 @@ from functools import partial
 from math import prod
 from typing import Any
 
+from ..api.errors import RequestError, as_request_error
+from ..api.request import MAX_BAD_WORDS, MAX_ROWS, Request
+from ..api.rules import choice
 from ..contracts import relay
 from ..contracts.base import Contract, Message
-from ..errors import RequestError, as_request_error
-from ..request import MAX_BAD_WORDS, MAX_ROWS, Request
-from ..rules import choice
 from .lanes import SMALL, Lanes
 from .outboxes import NOTHING_MORE, Outboxes
 from .peers import Peers
-from .rendering import Renderer, render_health, render_relayed
+from .renderer import Renderer, render_health, render_relayed
 from .responder import Call, Responder
-from .routing import Router, in_background
+from .router import Router, in_background
 from .source import Emit, Source, cancelled, unloading
 
 _MAX_STRINGS = MAX_ROWS * MAX_BAD_WORDS

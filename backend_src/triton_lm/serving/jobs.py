@@ -1,14 +1,14 @@
-"""The calls that an engine has accepted: the bound on their number, and their one ending each."""
+"""Tracks the calls that an engine has accepted, limits their number, and ends each just once."""
 
 import threading
 import time
 from collections.abc import Callable
 
-from ..errors import RequestError
-from ..output import Output, Update
-from ..request import Request
-from ..settings import Settings
-from ..text.planning import Plan
+from ..api.errors import RequestError
+from ..api.output import Output, Update
+from ..api.request import Request
+from ..api.settings import Settings
+from ..text.planner import Plan
 from .source import Emit
 
 
@@ -33,7 +33,7 @@ class Job:
 
 
 class Jobs:
-    """Any thread may end a job, so none depends on a tokenizer or a step that does not return."""
+    """Any thread can end a job, so a deadline or a cancellation works even if a step hangs."""
 
     def __init__(self, settings: Settings, on_end: Callable[[Job], None]) -> None:
         self._limit = settings.max_sequences + settings.max_queue

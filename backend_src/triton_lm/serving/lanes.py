@@ -1,4 +1,4 @@
-"""Threads for parsing, tokenizing, compiling and encoding, where costly work delays its like."""
+"""Threads for parsing, tokenizing and encoding, by size: a large request delays only large ones."""
 
 import sys
 import threading

@@ -14,7 +14,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from ..errors import OUTCOMES, describe_crash
+from ..api.errors import OUTCOMES, describe_crash
 from .instances import Instances
 from .peers import Peers
 from .stats import COUNTERS, GAUGES, HISTOGRAMS, Stats

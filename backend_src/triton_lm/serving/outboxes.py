@@ -3,9 +3,9 @@
 import threading
 from functools import partial
 
-from ..contracts.relay import Reply
-from ..errors import RequestError
-from ..output import Update
+from ..api.errors import RequestError
+from ..api.output import Update
+from ..contracts.relay import Emission
 from .source import Emit
 
 NOTHING_MORE = Update([], final=True)
@@ -32,7 +32,7 @@ class Outboxes:
         return partial(self._emit, ticket)
 
     def pull(self, ticket: str, puller: Emit) -> bool:
-        """False if there is no such outbox. Else `puller` gets one Update, after None if later."""
+        """Give `puller` the next Update, and first None if it must wait. False for a bad ticket."""
         with self._lock:
             outbox = self._open.get(ticket)
             if outbox is None:
@@ -44,7 +44,7 @@ class Outboxes:
                 outbox.puller, outbox.held = None if outbox.held else puller, None
             return True
 
-    def _emit(self, ticket: str, reply: Reply) -> None:
+    def _emit(self, ticket: str, reply: Emission) -> None:
         if reply is None:
             return
         with self._lock:

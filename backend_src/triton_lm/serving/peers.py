@@ -19,7 +19,7 @@ from hashlib import blake2b
 
 import psutil
 
-from ..errors import describe_crash
+from ..api.errors import describe_crash
 
 log = logging.getLogger("triton_lm")
 

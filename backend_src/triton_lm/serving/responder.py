@@ -18,10 +18,10 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
+from ..api.errors import RequestError, as_request_error, describe_crash
+from ..api.output import Update
 from ..contracts.base import Arrays
-from ..contracts.relay import Reply
-from ..errors import RequestError, as_request_error, describe_crash
-from ..output import Update
+from ..contracts.relay import Emission
 from .lanes import LARGE, Lanes
 from .shared_memory import to_tensors
 from .source import Cancel
@@ -40,7 +40,7 @@ class Call:
     """One Triton request, from `execute` to its final response."""
 
     sender: Any
-    render: Callable[[Reply], Content]
+    render: Callable[[Emission], Content]
     cancel: Cancel | None = None
     name: str = ""  # by which another request may cancel it
     counted: bool = True
@@ -50,9 +50,9 @@ class Call:
     cancelled: bool = False
     closed: bool = False
     arrival: float = field(default_factory=time.monotonic)
-    backlog: deque[Reply] = field(default_factory=deque)
+    backlog: deque[Emission] = field(default_factory=deque)
 
-    def next_reply(self, merge: bool) -> Reply:
+    def next_reply(self, merge: bool) -> Emission:
         backlog = self.backlog
         reply = backlog.popleft()
         while merge and backlog and isinstance(reply, Update) and not reply.final:
@@ -84,7 +84,7 @@ class Responder:
 
         self._inbox.put(start)
 
-    def send(self, call: Call, reply: Reply) -> None:
+    def send(self, call: Call, reply: Emission) -> None:
         call.backlog.append(reply)
         self._inbox.put(lambda: self._send_next(call))
 
@@ -143,13 +143,13 @@ class Responder:
         else:
             self._send(call, reply)
 
-    def _send_rendered(self, call: Call, reply: Reply, rendered: Future[Content]) -> None:
+    def _send_rendered(self, call: Call, reply: Emission, rendered: Future[Content]) -> None:
         call.rendering = False
         self._send(call, reply, rendered)
         for _ in range(len(call.backlog)):  # these missed their turns meanwhile
             self._inbox.put(partial(self._send_next, call))
 
-    def _send(self, call: Call, reply: Reply, rendered: Future[Content] | None = None) -> None:
+    def _send(self, call: Call, reply: Emission, rendered: Future[Content] | None = None) -> None:
         if call.closed:
             return
         try:

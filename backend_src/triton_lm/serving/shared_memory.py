@@ -11,9 +11,9 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
+from ..api.errors import RequestError
+from ..api.settings import format_size
 from ..contracts.base import Arrays, size_of
-from ..errors import RequestError
-from ..settings import format_size
 
 _FOLDER = "/dev/shm"
 _ALWAYS_FITS = 64 << 10  # bytes; a stub starts with a pool of 1 MiB

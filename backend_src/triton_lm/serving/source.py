@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from ..errors import RequestError
-from ..output import Update
-from ..request import Request
+from ..api.errors import RequestError
+from ..api.output import Update
+from ..api.request import Request
 
 Emit = Callable[[Update | RequestError | None], None]
 Cancel = Callable[[], object]

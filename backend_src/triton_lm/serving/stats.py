@@ -15,14 +15,14 @@ COUNTERS = {
     "prompt_tokens": "Prompt tokens accepted",
     "generated_tokens": "Tokens generated",
     "prefix_hit_tokens": "Tokens found in the prefix cache",
-    "preemptions": "Sequences that lost their pages and were computed again",
+    "preemptions": "Sequences that lost their blocks and were computed again",
     "draft_tokens": "Tokens drafted",
     "accepted_draft_tokens": "Drafted tokens that proved right",
 }
 GAUGES = {
     "requests_running": "Sequences in the batch",
     "requests_waiting": "Sequences in the queue",
-    "kv_cache_usage": "Share of the KV cache's pages in use, from 0 to 1",
+    "kv_cache_usage": "Share of the KV cache's blocks in use, from 0 to 1",
     "fallbacks": "Fast paths that failed their check at load",
 }
 
@@ -48,10 +48,10 @@ class Stats:
         self.values.update(
             requests_running=len(scheduler.running),
             requests_waiting=len(scheduler.waiting),
-            kv_cache_usage=scheduler.pool.in_use / scheduler.pool.size,
-            fallbacks=len(engine.runner.fallbacks),
-            prefix_hit_tokens=scheduler.reused_tokens,
+            kv_cache_usage=scheduler.blocks.in_use / scheduler.blocks.size,
+            fallbacks=len(engine.executor.info.fallbacks),
+            prefix_hit_tokens=scheduler.blocks.reused_tokens,
             preemptions=scheduler.preemptions,
-            draft_tokens=engine.drafts["proposed"],
-            accepted_draft_tokens=engine.drafts["accepted"],
+            draft_tokens=engine.speculation.proposed,
+            accepted_draft_tokens=engine.speculation.accepted,
         )

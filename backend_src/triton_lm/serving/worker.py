@@ -9,12 +9,12 @@ from concurrent.futures import Future
 from functools import partial
 from queue import Empty, SimpleQueue
 
+from ..api.errors import RequestError, as_request_error, describe_crash
+from ..api.request import Request
+from ..api.settings import Settings
 from ..engine.loop import Engine, Event
 from ..engine.startup import open_engine
-from ..errors import RequestError, as_request_error, describe_crash
-from ..request import Request
-from ..settings import Settings
-from ..text.planning import Plan
+from ..text.planner import Plan
 from .jobs import Job, Jobs
 from .lanes import Lanes
 from .source import Cancel, Emit, cancelled, unloading
@@ -116,7 +116,7 @@ class Worker:
 
     def _turn(self) -> bool:
         """Read the inbox, then step. False once closed."""
-        wait = not self._job_of
+        wait = bool(self._failure) or not self._engine.busy
         try:
             while True:
                 try:
@@ -172,13 +172,13 @@ class Worker:
 
     def _update(self, job: Job, events: list[Event]) -> None:
         now, stats = time.monotonic(), self._stats
-        for plan, index, news in events:
-            if isinstance(news, RequestError):
-                self._jobs.end(job, news)
+        for plan, index, output in events:
+            if isinstance(output, RequestError):
+                self._jobs.end(job, output)
                 return
-            job.rows[plan][index].extend(news)
-            job.unfinished -= bool(news.finish_reason)
-            if count := len(news.tokens):
+            job.rows[plan][index].extend(output)
+            job.unfinished -= bool(output.finish_reason)
+            if count := len(output.tokens):
                 stats.count("generated_tokens", count)
                 if last := job.last_token.get((plan, index)):
                     stats.observe("inter_token", (now - last) / count)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from ..errors import RequestError, brief, first_line
+from ..api.errors import RequestError, brief, first_line
 from .control_tokens import ControlTokens, Marks, random_digits
 
 Messages = Sequence[dict[str, Any]]

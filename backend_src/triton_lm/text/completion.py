@@ -3,8 +3,8 @@
 import codecs
 import copy
 
-from ..output import Output, Token
-from .planning import Plan
+from ..api.output import Output, Token
+from .planner import Plan
 from .stops import StopMatcher
 from .vocabulary import Vocabulary
 
@@ -28,8 +28,8 @@ class Completion:
         self._undecided: tuple[Token, ...] = ()
         # If the first of them runs past that stop, its part up to there. See `_cut_at_stop`.
         self._cut: tuple[Token, ...] = ()
-        self._news = plan.blank()
-        self._news.text = plan.echo
+        self._output = plan.blank()
+        self._output.text = plan.echo
         self.count = 0
         self.finished = False
         if plan.score_prompt:
@@ -37,23 +37,37 @@ class Completion:
 
     def score(self, token: Token) -> None:
         """Record a prompt token's probability."""
-        self._news.prompt.append(token)
-        self._describe(token)
+        self._output.prompt.append(token)
+        if self._plan.request.describe_tokens:
+            self._describe(token)
 
     def push(self, token: Token) -> None:
         """Record a generated token."""
         plan, stops = self._plan, self._stops
         self.count += 1
+        # Nearly every token only adds its text, and this runs for each sequence in each step.
+        text = self._vocabulary.texts.get(token.id)
+        if (
+            text is not None
+            and not (self._opening or self._partial or self._num_recent)
+            and token.id not in plan.eos_ids
+            and self.count < plan.max_tokens
+            and stops.skip(text)
+        ):
+            self._output.text += text
+            self._record(token)
+            return
         active = self.count >= plan.request.min_tokens
         ended = token.id in plan.eos_ids
         match = stops.match
         if not ended:
-            self._news.text += stops.push(self._decode(token.id), active)
+            self._output.text += stops.push(self._decode(token.id), active)
         self._undecided += (token,)
         if match is None or stops.match != match:
             self._cut = self._cut_at_stop(token)
             decided = len(self._undecided) - bool(self._cut)
-            self._record(self._undecided[:decided])
+            for each in self._undecided[:decided]:
+                self._record(each)
             self._undecided = self._undecided[decided:]
         if ended or stops.stopped or (self._ends_with_stop_sequence(token.id) and active):
             self.finish("stop")
@@ -61,28 +75,29 @@ class Completion:
             self.finish("length" if stops.match is None else "stop")
 
     def finish(self, reason: str) -> None:
-        self._record(self._cut)
+        for token in self._cut:
+            self._record(token)
         # An unfinished character is dropped: a replacement for it would not be the model's.
-        self._news.text += self._stops.flush()
-        self._news.finish_reason = reason
+        self._output.text += self._stops.flush()
+        self._output.finish_reason = reason
         self.finished = True
 
     def take(self) -> Output:
         """What is new since the last call."""
-        news, self._news = self._news, self._news.blank()
-        return news
+        output, self._output = self._output, self._output.blank()
+        return output
 
     def fork(self) -> "Completion":
         twin = copy.copy(self)
         twin._stops = copy.copy(self._stops)
-        twin._news = self._news.blank()
-        twin._news.extend(self._news)
+        twin._output = self._output.blank()
+        twin._output.extend(self._output)
         return twin
 
-    def _record(self, tokens: tuple[Token, ...]) -> None:
-        for token in tokens:
-            self._news.tokens.append(token)
-            self._news.cum_log_prob += token.log_prob
+    def _record(self, token: Token) -> None:
+        self._output.tokens.append(token)
+        self._output.cum_log_prob += token.log_prob
+        if self._plan.request.describe_tokens:
             self._describe(token)
 
     def _cut_at_stop(self, token: Token) -> tuple[Token, ...]:
@@ -114,6 +129,5 @@ class Completion:
         return any(self._recent[-len(ids) :] == ids for ids in self._plan.request.stop_sequences)
 
     def _describe(self, token: Token) -> None:
-        if self._plan.request.describe_tokens:
-            for each in (token.id, *(other for other, _ in token.top)):
-                self._news.pieces[each] = self._vocabulary.piece(each)
+        for each in (token.id, *(other for other, _ in token.top)):
+            self._output.pieces[each] = self._vocabulary.piece(each)

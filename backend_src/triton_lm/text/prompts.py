@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ..errors import RequestError
-from ..request import Request
-from ..rules import text
+from ..api.errors import RequestError
+from ..api.request import Request
+from ..api.rules import text
 from .chat import Chat
 
 # Fill-in-the-middle tokens as (prefix, suffix, middle), by the family that introduced them.

@@ -11,11 +11,19 @@ class StopMatcher:
 
     def __init__(self, stops: tuple[str, ...]) -> None:
         self._stops = stops
+        self._first_characters = frozenset(stop[0] for stop in stops)
         self._held = ""
         self._released = 0  # characters
         self.match: int | None = None  # where the earliest whole stop starts, in the whole text
         self.overshoot = ""  # what came after that stop in the piece that completed it
         self.stopped = False
+
+    def skip(self, piece: str) -> bool:
+        """A quick `push` for the usual piece, which no stop touches. False if it is not one."""
+        if self._held or not self._first_characters.isdisjoint(piece):
+            return False
+        self._released += len(piece)
+        return True
 
     def push(self, piece: str, active: bool = True) -> str:
         """Return the text that is now safe to send. Stops that complete count only if `active`."""

@@ -5,6 +5,7 @@ Decoding token by token on bytes costs the same at any length, and never splits 
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 # Byte-level BPE writes printable bytes as themselves, and the others as U+0100 onward.
@@ -24,6 +25,8 @@ class Vocabulary:
         self.special_ids = frozenset(added | set(tokenizer.all_special_ids))
         self.special_by_text = {tokenizer.convert_ids_to_tokens(i): i for i in self.special_ids}
         self._pieces: dict[int, bytes] = {}
+        # The tokens seen so far that are not special and whose bytes are whole characters.
+        self.texts: dict[int, str] = {}
         # Tokenizers trim spaces at a text's edge, so a token is decoded beside this neighbour.
         # Most mark where a word starts; a few mark where it ends, and need it on the right.
         self._anchor: list[int] = tokenizer.encode("a", add_special_tokens=False)
@@ -33,7 +36,10 @@ class Vocabulary:
     def piece(self, token: int) -> bytes:
         """The token's bytes in the middle of a text. A special token gives its name."""
         if token not in self._pieces:
-            self._pieces[token] = self._find_piece(token)
+            piece = self._pieces[token] = self._find_piece(token)
+            if token not in self.special_ids:
+                with suppress(UnicodeDecodeError):
+                    self.texts[token] = piece.decode()
         return self._pieces[token]
 
     def opening_piece(self, token: int) -> bytes:

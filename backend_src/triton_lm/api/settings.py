@@ -1,0 +1,173 @@
+"""A model's settings. Each field is a build flag, a config.pbtxt parameter and a loader input."""
+
+import json
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
+
+from .errors import SetupError, brief, suggest
+
+PRECISIONS = ("auto", "fp32", "fp16", "bf16", "int8", "nf4", "int8-weights")
+MAX_SCORED = 128  # prompt positions with logits in one step, which bounds [rows, vocab] tensors
+
+T = TypeVar("T")
+Device = int | str  # as accelerate names them: a GPU's index, "cpu" or "disk"
+_MAP_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
+
+
+def parse_size(value: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", value.strip().lower())
+    if not match or not float(match[1]):
+        raise ValueError("a size such as 512MiB or 4GB")
+    power = "kmgt".index(match[2]) + 1 if match[2] else 0
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def format_size(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+
+def parse_max_memory(value: str) -> dict[Device, int]:
+    limits: dict[Device, int] = {}
+    for part in value.split(","):
+        if not (match := re.fullmatch(r"\s*(?:cpu|(?:cuda:)?(\d+))\s*[=:](.+)", part)):
+            raise ValueError("a list such as 0=20GiB,cpu=64GiB")
+        limits[int(match[1]) if match[1] else "cpu"] = parse_size(match[2])
+    return limits
+
+
+def parse_device_map(value: str) -> str | dict[str, Device]:
+    if value in _MAP_STRATEGIES:
+        return value
+    expected = f"{', '.join(_MAP_STRATEGIES)}, cpu, cuda:N or a JSON object of module to device"
+    try:
+        places = json.loads(value) if value.startswith("{") else {"": value}
+    except ValueError:
+        raise ValueError(expected) from None
+    devices: dict[str, Device] = {}
+    for module, place in places.items():
+        if not (match := re.fullmatch(r"(cpu|disk)|cuda|(?:cuda:)?(\d+)", str(place))):
+            raise ValueError(expected)
+        devices[module] = match[1] or int(match[2] or 0)
+    return devices
+
+
+def is_split(places: Collection[Device]) -> bool:
+    """Whether weights in these places are anything but a whole model on one device."""
+    return len(places) > 1 or "disk" in places
+
+
+def _one_of(*choices: str) -> Callable[[str], None]:
+    def check(value: str) -> None:
+        if value not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+
+    return check
+
+
+def _between(low: int, high: int) -> Callable[[int], None]:
+    def check(value: int) -> None:
+        if not low <= value <= high:
+            raise ValueError(f"an integer from {low} to {high}")
+
+    return check
+
+
+def _setting(default: T, help: str, check: Callable[[Any], object] | None = None) -> T:
+    return field(default=default, metadata={"help": help, "check": check})
+
+
+@dataclass(frozen=True)
+class Settings:
+    checkpoint: str = _setting("", "hub id, absolute folder, or ./folder in the model directory")
+    revision: str = _setting("", "hub branch, tag or commit; build pins it to a commit")
+    adapter: str = _setting("", "PEFT LoRA to merge at load: a hub id or a folder")
+    adapter_revision: str = _setting("", "the adapter's hub branch, tag or commit")
+    trust_remote_code: bool = _setting(False, "run Python code that comes with the checkpoint")
+    precision: str = _setting(
+        "auto",
+        f"{', '.join(PRECISIONS)}; auto is half on CUDA and fp32 on the CPU",
+        _one_of(*PRECISIONS),
+    )
+    device_map: str = _setting(
+        "auto", "an accelerate strategy, cpu, cuda:N, or JSON of module to device", parse_device_map
+    )
+    max_memory: str = _setting(
+        "", "most weight memory per device, as in 0=20GiB,cpu=64GiB", parse_max_memory
+    )
+    offload_folder: str = _setting("", "a folder where weights that do not fit may stay")
+    kv_cache_memory: str = _setting(
+        "", "size of the KV cache, as in 4GiB; unset sizes it from free memory", parse_size
+    )
+    max_model_len: int = _setting(
+        0, "most prompt plus new tokens; 0 is the checkpoint's own limit", _between(0, 1 << 24)
+    )
+    max_batch_tokens: int = _setting(
+        0, "most tokens in one step; 0 is 256 on the CPU and 2048 on CUDA", _between(0, 1 << 16)
+    )
+    max_sequences: int = _setting(256, "most sequences running at once", _between(1, 4096))
+    max_queue: int = _setting(
+        1024, "most sequences accepted beyond those that can run", _between(0, 1 << 20)
+    )
+    request_timeout: int = _setting(
+        600, "seconds allowed to a request that sets no deadline", _between(1, 86400)
+    )
+    step_timeout: int = _setting(
+        300, "seconds that one step may take before health checks fail", _between(1, 86400)
+    )
+    special_tokens_in_messages: bool = _setting(
+        False, "read a special token's name in a chat message as that token; for trusted callers"
+    )
+    prefix_cache: bool = _setting(True, "reuse the cache of prompts seen before")
+    speculative_tokens: int = _setting(
+        8, "most tokens drafted from earlier text in one step; 0 is off", _between(0, 32)
+    )
+    overlap: str = _setting(
+        "auto",
+        "schedule the next step while one runs: on, off, or auto, which is on for one GPU",
+        _one_of("auto", "on", "off"),
+    )
+    eager: bool = _setting(False, "use plain torch only: no kernels, fused modules or CUDA graphs")
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value, check = getattr(self, setting.name), setting.metadata["check"]
+            try:
+                if check and value != setting.default:
+                    check(value)
+            except ValueError as error:
+                raise SetupError(f"{setting.name} must be {error}, got {brief(value)}") from None
+        places = parse_device_map(self.device_map)
+        if self.max_memory and isinstance(places, dict) and is_split(places.values()):
+            raise SetupError("max_memory cannot limit a device_map that places modules; drop one")
+
+    def to_parameters(self) -> dict[str, str]:
+        return {
+            name: str(value).lower() if isinstance(value, bool) else str(value)
+            for name, value in vars(self).items()
+        }
+
+    @classmethod
+    def from_parameters(cls, parameters: Mapping[str, str]) -> "Settings":
+        defaults = vars(cls())
+        values: dict[str, Any] = {}
+        for name, written in parameters.items():
+            if name not in defaults:
+                raise SetupError(f"unknown parameter {brief(name)}; {suggest(name, defaults)}")
+            value = written.strip()
+            if not value:
+                continue
+            if isinstance(defaults[name], bool):
+                if value.lower() not in ("true", "false", "1", "0"):
+                    raise SetupError(f"{name} must be true or false, got {brief(value)}")
+                values[name] = value.lower() in ("true", "1")
+            elif isinstance(defaults[name], int):
+                if not value.isdecimal():
+                    raise SetupError(f"{name} must be a whole number, got {brief(value)}")
+                values[name] = int(value)
+            else:
+                values[name] = written if name in ("checkpoint", "adapter") else value
+        if "checkpoint" not in values:
+            raise SetupError("the parameter checkpoint is missing; stamp the model again")
+        return cls(**values)

@@ -1,0 +1,80 @@
+"""Checks a checkpoint or adapter from its configs alone, and pins it. No torch."""
+
+import os
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ..api.errors import SetupError
+from ..api.settings import Settings
+from ..model.configs import ADAPTER_CONFIG, CONFIG_FILES, MODEL_CONFIG, read_configs
+from ..model.files import fetch, files_of, from_hub, is_folder
+
+_GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel", "Decoder")
+_NOT_TEXT = ("num_mel_bins", "input_feat_per_channel")  # speech models generate too
+
+
+def resolve(settings: Settings) -> Settings:
+    """The settings with folders made absolute and hub revisions pinned to commits."""
+    given = settings.checkpoint
+    checkpoint, revision, config = _pin(given, settings.revision, MODEL_CONFIG)
+    classes = [*(config.get("architectures") or []), *(config.get("auto_map") or {})]
+    generative = not config.get("architectures") or any(c.endswith(_GENERATIVE) for c in classes)
+    if not generative or any(key in config for key in _NOT_TEXT):
+        raise SetupError(
+            f"{given!r} is a {', '.join(classes[:1]) or 'model'}, which does not generate text "
+            "from text; give a causal or encoder-decoder language model"
+        )
+    settings = replace(settings, checkpoint=checkpoint, revision=revision)
+    if settings.offload_folder:
+        settings = replace(settings, offload_folder=os.path.abspath(settings.offload_folder))
+    if not settings.adapter:
+        if settings.adapter_revision:
+            raise SetupError("--adapter-revision needs --adapter")
+        return settings
+    adapter, revision, config = _pin(settings.adapter, settings.adapter_revision, ADAPTER_CONFIG)
+    if config.get("peft_type") != "LORA":
+        raise SetupError(f"{settings.adapter!r} is not a LoRA; only those can be merged")
+    return replace(settings, adapter=adapter, adapter_revision=revision)
+
+
+def download_weights(settings: Settings) -> None:
+    """Fill the hub's cache with what these settings will load."""
+    for source, revision in (
+        (settings.checkpoint, settings.revision),
+        (settings.adapter, settings.adapter_revision),
+    ):
+        if source and not is_folder(source):
+            fetch(source, revision)
+
+
+def _pin(source: str, revision: str, config_name: str) -> tuple[str, str, dict[str, Any]]:
+    folder = Path(os.path.expanduser(source))
+    if source and folder.is_dir():
+        if revision:
+            raise SetupError(f"{source!r} is a folder and has no revisions; drop the revision")
+        source, configs = os.path.abspath(folder), read_configs(folder)
+        if config_name not in configs or not files_of(folder):
+            adapter = ADAPTER_CONFIG in configs and config_name == MODEL_CONFIG
+            remedy = "give its base model with --adapter" if adapter else "use save_pretrained"
+            raise SetupError(f"{source!r} lacks {config_name} or weights; {remedy}")
+    elif not source or source.startswith(("/", ".", "~")) or folder.exists():
+        raise SetupError(f"{source!r} is not a folder; give a checkpoint's folder or its hub id")
+    else:
+        folder = from_hub(source, partial(_download_configs, source, revision, config_name))
+        revision, configs = folder.name, read_configs(folder)
+    return source, revision, configs[config_name]
+
+
+def _download_configs(source: str, revision: str, required: str) -> Path:
+    """The cache's folder for this revision, whose name is the commit."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    folder = Path(hf_hub_download(source, required, revision=revision or None)).parent
+    for name in CONFIG_FILES:
+        with suppress(EntryNotFoundError):  # absent, or not cached: the load checks it then
+            hf_hub_download(source, name, revision=folder.name)
+    return folder

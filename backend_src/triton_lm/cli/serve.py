@@ -1,0 +1,93 @@
+"""`triton-lm serve`: a server in the foreground, until a signal or a death."""
+
+import json
+import shlex
+import sys
+import threading
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from ..api.errors import SetupError
+from ..api.settings import Settings
+from ..api.stamp import Stamp
+from .config import require_readable_by_triton, stamped_parameters
+from .flags import is_off, triton_value
+from .health import call, engines
+from .pins import download_weights
+from .process import Address, Server, run_server
+from .repository import clear_leftovers, scratch_inside
+from .stubs import StubWatch
+
+_SAMPLE = {"text_input": "def fib(n):", "max_tokens": 32, "temperature": 0}
+
+
+def serve(repository: Path, address: Address, extra: list[str], openai_port: int | None) -> None:
+    if not repository.is_dir():
+        raise SetupError(f"{str(repository)!r} is not a folder; stamp one with triton-lm build")
+    clear_leftovers(repository)
+    _check_repository(repository, extra)
+    with ExitStack() as stack:
+        if openai_port:  # outlives the server, so that requests in flight drain through it
+            from ..gateway.server import in_background
+
+            triton = address.target(address.grpc_port)
+            stack.enter_context(in_background(triton, address.host, openai_port))
+        _download(repository)
+        with run_server(repository, address, extra) as server, suppress(KeyboardInterrupt):
+            threading.Thread(target=_greet, args=(address, openai_port), daemon=True).start()
+            _watch(server)
+
+
+def _check_repository(repository: Path, extra: list[str]) -> None:
+    """Fail before any weights load, or only warn if Triton is told to run without some models."""
+    tolerant = (
+        triton_value(extra, "--model-control-mode") == "explicit"
+        or triton_value(extra, "--model-config-name")
+        or is_off(extra, "--exit-on-error")
+    )
+    scratch = scratch_inside(repository)
+    for folder in sorted(repository.iterdir()):
+        try:
+            if folder in scratch:
+                raise SetupError(
+                    f"Triton would take build's scratch folder {str(folder)!r} for a model; "
+                    "wait for that build, or remove the folder"
+                )
+            with suppress(OSError):  # Triton reports a file that it may not open
+                require_readable_by_triton(folder)
+        except SetupError as error:
+            if not tolerant:
+                raise
+            print(f"triton-lm: {error}", file=sys.stderr)
+
+
+def _download(repository: Path) -> None:
+    """Here rather than in the server, where no progress would show."""
+    for folder in sorted(repository.iterdir()):
+        with suppress(SetupError):  # the server reports it, if it loads this model at all
+            settings = Stamp.from_parameters(stamped_parameters(folder) or {}).source
+            if isinstance(settings, Settings):
+                download_weights(settings)
+
+
+def _greet(address: Address, openai_port: int | None) -> None:
+    for name in engines(address.url):
+        url = f"{address.url}/v2/models/{name}/generate"
+        print(f"\n{name} is ready.\n")
+        try:
+            print(f"{_SAMPLE['text_input']}{call(url, _SAMPLE, timeout=600)['text_output']}\n")
+        except SetupError as error:  # such as a context too short for the sample
+            print(f"triton-lm: no sample completion: {error}", file=sys.stderr)
+        print(f"Try it:\n  curl {url} -d {shlex.quote(json.dumps(_SAMPLE))}")
+    if openai_port:
+        print(f"OpenAI clients: http://{address.target(openai_port)}/v1")
+    print("Ctrl-C stops the server.", flush=True)
+
+
+def _watch(server: Server) -> None:
+    stubs = StubWatch(server.process.pid, server.address.url)
+    while True:
+        server.check()
+        stubs.check()
+        time.sleep(1)

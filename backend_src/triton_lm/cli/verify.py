@@ -1,0 +1,171 @@
+"""`triton-lm verify`: a stamped model's own settings, beside plain transformers in fp32."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+from ..api.errors import RequestError, SetupError, first_line
+from ..api.output import Output
+from ..api.request import Request
+from ..api.settings import Settings
+from ..api.stamp import Stamp
+from ..engine.startup import complete, open_engine
+from ..model.files import fetch
+from ..model.machine import give_back_memory
+from ..model.precision import traits_of
+from .config import read_parameters
+
+PROMPTS = (
+    "The lighthouse keeper climbed the stairs every evening, lit the lamp, and wrote down the "
+    "weather in a book that nobody else had ever read. One night in November he",
+    'def mean(values):\n    """Return the average of a list of numbers."""\n    if not values:\n'
+    "        raise ValueError('no values')\n    return",
+    "Water boils at a lower temperature on a high mountain than at the coast, because",
+    "Translate to German: The train to the city leaves at seven in the morning.",
+)
+NEW_TOKENS = 24
+
+
+@dataclass
+class Report:
+    precision: str
+    agreement: float  # how often the reference, given our tokens so far, picks our next one
+    mean_error: float
+    max_error: float
+    perplexity: float
+    reference_perplexity: float
+    vocab_size: int
+    sample: str
+
+    def problem(self) -> str:
+        most_error, most_disagreement = traits_of(self.precision).bounds
+        if not (self.mean_error <= most_error and 1 - self.agreement <= most_disagreement):
+            return (
+                f"the output diverges by more than {self.precision} explains (mean error "
+                f"{most_error}, agreement {1 - most_disagreement:.0%}); try a wider --precision"
+            )
+        if self.reference_perplexity > self.vocab_size:
+            return "it predicts text worse than chance; the weights are damaged or untrained"
+        return ""
+
+
+def verify(model_dir: Path) -> None:
+    report = measure(model_dir)
+    print(
+        f"precision         {report.precision}\n"
+        f"token agreement   {report.agreement:.1%}\n"
+        f"logprob error     mean {report.mean_error:.2g}, max {report.max_error:.2g}\n"
+        f"perplexity        {report.perplexity:.3f}, "
+        f"transformers {report.reference_perplexity:.3f}\n"
+        f"sample            {report.sample!r}"
+    )
+    if problem := report.problem():
+        raise SetupError(problem)
+    print("verified: the output is the model's own")
+
+
+def measure(model_dir: Path) -> Report:
+    model_dir = model_dir.absolute()
+    settings = Stamp.from_parameters(read_parameters(model_dir)).source
+    if not isinstance(settings, Settings):
+        return measure(model_dir.parent / settings)
+    precision, vocab_size, prompts, outputs = _run_engine(settings, model_dir)
+    give_back_memory()
+    ours: list[float] = []
+    theirs: list[float] = []
+    agreed: list[bool] = []
+    text: list[int] = []  # which of them score the prompts
+    with _reference(settings, model_dir, vocab_size) as model:
+        for prompt, output in zip(prompts, outputs, strict=True):
+            tokens, new = output.prompt[1:] + output.tokens, [token.id for token in output.tokens]
+            if model.config.is_encoder_decoder:
+                config = model.generation_config
+                start = [config.decoder_start_token_id, config.forced_bos_token_id]
+                fed = [token for token in start if token is not None] + new[:-1]
+                logits = model(
+                    input_ids=torch.tensor([prompt]), decoder_input_ids=torch.tensor([fed])
+                ).logits
+            else:
+                logits = model(input_ids=torch.tensor([prompt + new[:-1]])).logits
+            log_probs = logits[0, -len(tokens) :].float().log_softmax(-1)
+            text += range(len(ours), len(ours) + (len(output.prompt[1:]) or len(tokens)))
+            ours += [token.log_prob for token in tokens]
+            theirs += [float(row[token.id]) for row, token in zip(log_probs, tokens, strict=True)]
+            agreed += [
+                int(row.argmax()) == t.top[0][0] for row, t in zip(log_probs, tokens, strict=True)
+            ]
+    errors = [abs(a - b) for a, b in zip(ours, theirs, strict=True)]
+
+    def perplexity(values: list[float]) -> float:
+        return math.exp(min(700, -sum(values[i] for i in text) / len(text)))
+
+    return Report(
+        precision,
+        sum(agreed) / len(agreed),
+        sum(errors) / len(errors),
+        max(errors),
+        perplexity(ours),
+        perplexity(theirs),
+        vocab_size,
+        outputs[-2].text,
+    )
+
+
+def _run_engine(
+    settings: Settings, model_dir: Path
+) -> tuple[str, int, list[list[int]], list[Output]]:
+    with open_engine(settings, str(model_dir)) as engine:
+        info, half = engine.executor.info, engine.planner.context // 2
+        prompts = [engine.planner.prompts.encode(Request(text_input=p), p)[:half] for p in PROMPTS]
+        requests = [
+            Request(
+                input_ids=tuple(prompt),
+                max_tokens=min(NEW_TOKENS, half),
+                temperature=0,
+                num_top_log_probs=1,
+                return_prompt_log_probs=not info.cache.has_encoder,
+            )
+            for prompt in prompts
+        ]
+        try:
+            outputs = [row[0] for row in complete(engine, requests)]
+        except RequestError as error:
+            raise SetupError(str(error)) from None
+        return info.precision, info.vocab_size, prompts, outputs
+
+
+@contextmanager
+def _reference(settings: Settings, model_dir: Path, vocab_size: int) -> Iterator[Any]:
+    """On the CPU, and through none of our loading code."""
+    folder = fetch(settings.checkpoint, settings.revision, str(model_dir))
+    trust = settings.trust_remote_code
+    try:
+        two_stacks = AutoConfig.from_pretrained(folder, trust_remote_code=trust).is_encoder_decoder
+        auto: Any = AutoModelForSeq2SeqLM if two_stacks else AutoModelForCausalLM
+        model = auto.from_pretrained(
+            folder,
+            dtype=torch.float32,
+            device_map="cpu",
+            attn_implementation="eager",
+            trust_remote_code=trust,
+            use_kernels=False,
+        )
+        if settings.adapter:
+            from peft import PeftModel
+
+            adapter = fetch(settings.adapter, settings.adapter_revision, str(model_dir))
+            if vocab_size != model.config.get_text_config(decoder=True).vocab_size:
+                model.resize_token_embeddings(vocab_size)  # the adapter brings the new rows
+            model = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
+    except Exception as error:
+        raise SetupError(
+            f"transformers cannot load the fp32 reference: {first_line(error)}"
+        ) from None
+    with torch.no_grad():
+        yield model

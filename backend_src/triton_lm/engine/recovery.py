@@ -1,0 +1,84 @@
+"""After a step fails, finds the request at fault, so that no other has to end."""
+
+import logging
+from dataclasses import replace
+from itertools import groupby
+
+from ..api.errors import RequestError, as_request_error, describe_crash
+from ..executor.interface import DeviceError
+from ..text.planner import Plan
+from .scheduler import Batch, Scheduler
+from .sequence import Sequence
+
+log = logging.getLogger("triton_lm")
+
+_CALM_STEPS = 64  # without running out of memory, before a lowered budget is doubled
+
+
+class Recovery:
+    """Too large a step is retried with half the tokens; any other failure, request by request."""
+
+    def __init__(self, scheduler: Scheduler, splits_prompts: bool) -> None:
+        self._scheduler, self._splits_prompts = scheduler, splits_prompts
+        self._full_budget, self._calm_steps = scheduler.budget, 0
+        # The sequences of a failed step. Until each has had logits, every request runs apart.
+        self._suspects: set[Sequence] = set()
+
+    def split(self, batch: Batch) -> list[Batch]:
+        """Return the batch whole or, after a failure, as one batch for each request."""
+        self._suspects = {sequence for sequence in self._suspects if not sequence.ended}
+        if not (self._suspects and batch.chunks):
+            return [batch] if batch.chunks else []
+        first, *rest = (
+            dict(run) for _, run in groupby(batch.chunks.items(), lambda it: it[0].plan)
+        )
+        return [
+            replace(batch, chunks=first),  # it makes all the copies
+            *(Batch(chunks, indexed_blocks=batch.indexed_blocks) for chunks in rest),
+        ]
+
+    def note_success(self, batch: Batch) -> None:
+        if self._suspects:
+            self._suspects -= {each for each, chunk in batch.chunks.items() if chunk.num_logits}
+        self._calm_steps += 1
+        scheduler = self._scheduler
+        may_grow = scheduler.budget < self._full_budget and self._calm_steps >= _CALM_STEPS
+        # Only between prefills, since another failure would restart them.
+        if may_grow and all(chunk.num_logits for chunk in batch.chunks.values()):
+            scheduler.budget, self._calm_steps = min(self._full_budget, 2 * scheduler.budget), 0
+
+    def recover(self, error: BaseException, batches: list[Batch]) -> Plan | None:
+        """Take back a failed step and those after it. Returns the request at fault, if known."""
+        _raise_if_fatal(error)
+        scheduler, failed = self._scheduler, batches[0]
+        scheduler.undo(batches)
+        plan, *others = {sequence.plan for sequence in failed.chunks}
+        if isinstance(error, MemoryError):
+            self._calm_steps = 0
+            if len(failed.chunks) == 1 and not (self._splits_prompts and failed.num_tokens > 1):
+                scheduler.budget = self._full_budget
+                return plan
+            scheduler.budget = max(1, min(scheduler.budget, failed.num_tokens) // 2)
+            log.warning("out of memory; retrying with %d tokens a step", scheduler.budget)
+        elif others:
+            log.warning("a step failed, so its requests will run apart: %s", describe_crash(error))
+            self._suspects.update(failed.chunks)
+        else:
+            return plan
+        return None
+
+
+def request_error(error: BaseException, plan: Plan) -> RequestError:
+    """What the request that caused `error` is told. An error that ends the engine is raised."""
+    _raise_if_fatal(error)
+    if isinstance(error, MemoryError):
+        problem = "this request ran out of memory on its own; shorten it"
+        return RequestError(plan.request.prompt_field, problem, "INTERNAL")
+    return as_request_error(error)
+
+
+def _raise_if_fatal(error: BaseException) -> None:
+    # A panic in Rust, as in llguidance or tokenizers, has no class that can be imported.
+    survivable = isinstance(error, Exception) or type(error).__name__ == "PanicException"
+    if isinstance(error, DeviceError) or not survivable:
+        raise error

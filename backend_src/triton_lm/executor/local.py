@@ -1,0 +1,69 @@
+"""The executor for a model in this process."""
+
+import re
+import traceback
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+
+import torch
+
+from .interface import DeviceError, ExecutorInfo
+from .runners.runner import Runner
+from .sampling.sampler import Sampler
+from .step import StepInput, StepOutput
+from .transfer import Download
+
+_DEVICE_ERROR = re.compile(r"\b(CUDA|CUBLAS|cuBLAS|CUDNN|cuDNN|NCCL|HIP)")
+
+
+class LocalExecutor:
+    """On a CPU, `submit` computes the step. On a GPU it only queues the work, where it can."""
+
+    def __init__(self, runner: Runner, sampler: Sampler, info: ExecutorInfo) -> None:
+        self.runner, self._sampler, self.info = runner, sampler, info
+        self._no_tokens = torch.empty(0, dtype=torch.int64, device=runner.loaded.device)
+        self._sampled = self._no_tokens  # by the previous step, for the next one's placeholders
+        # It waits for the GPU. A thread that has not chosen one would take memory on GPU 0.
+        self._waiter = ThreadPoolExecutor(1, "", torch.cuda.set_device, (runner.loaded.device,))
+
+    @torch.inference_mode()
+    def submit(self, step: StepInput) -> Future[StepOutput]:
+        previous, self._sampled = self._sampled, self._no_tokens
+        sampled = previous if step.forward.token_ids.min() < 0 else None
+        with _plain_errors():
+            results = self._sampler.sample(
+                self.runner.forward(step.forward, sampled), step, sampled
+            )
+            download = Download(results)
+        self._sampled = results["token_ids"]
+        if self.info.asynchronous:
+            return self._waiter.submit(_output, download)
+        future: Future[StepOutput] = Future()
+        future.set_result(_output(download))
+        return future
+
+    def free_states(self) -> None:
+        self.runner.free_states()
+
+    def close(self) -> None:
+        self._waiter.shutdown(wait=False)
+
+
+def _output(download: Download) -> StepOutput:
+    with _plain_errors():
+        return StepOutput(**download.wait())
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """Turn torch's errors into those of the interface."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            traceback.clear_frames(error.__traceback__)  # frees the step's tensors for the retry
+            raise MemoryError(str(error)) from None
+        if isinstance(error, torch.AcceleratorError) or _DEVICE_ERROR.search(str(error)):
+            raise DeviceError(str(error)).with_traceback(error.__traceback__) from None
+        raise

@@ -1,0 +1,63 @@
+"""Proposers guess a sequence's next tokens, so that one step can check several of them."""
+
+from collections.abc import Hashable
+from typing import NamedTuple, Protocol
+from weakref import WeakKeyDictionary
+
+_NGRAM = 3
+_MAX_MISSES = 8
+
+
+class DraftRequest(NamedTuple):
+    key: Hashable  # stands for the sequence; what is kept for it may go once the key is freed
+    tokens: list[int]  # for one key, these only grow
+    most: int
+
+
+class Proposer(Protocol):
+    """Drafts never change the output: the model keeps only those that it would have chosen."""
+
+    def propose(self, requests: list[DraftRequest]) -> list[list[int]]:
+        """A draft for each request, which may be short or empty."""
+
+    def learn(self, key: Hashable, accepted: int) -> None:
+        """Hear how many tokens of a sequence's last draft were right."""
+
+
+class PromptLookup:
+    """Finds where the last three tokens occurred before, and proposes what followed there."""
+
+    def __init__(self) -> None:
+        self._indexes: WeakKeyDictionary[Hashable, _NgramIndex] = WeakKeyDictionary()
+
+    def propose(self, requests: list[DraftRequest]) -> list[list[int]]:
+        return [
+            self._indexes.setdefault(key, _NgramIndex()).propose(tokens, most)
+            for key, tokens, most in requests
+        ]
+
+    def learn(self, key: Hashable, accepted: int) -> None:
+        index = self._indexes[key]
+        index.misses = 0 if accepted else min(_MAX_MISSES, index.misses + 1)
+
+
+class _NgramIndex:
+    """A longer match gives a longer draft. Each rejected draft in a row shortens the next."""
+
+    def __init__(self) -> None:
+        self._follows: dict[tuple[int, ...], int] = {}  # n-gram -> the position after its last use
+        self._indexed = _NGRAM
+        self.misses = 0  # drafts in a row that were wrong from their first token
+
+    def propose(self, tokens: list[int], most: int) -> list[int]:
+        for end in range(self._indexed, len(tokens)):
+            self._follows[tuple(tokens[end - _NGRAM : end])] = end
+        self._indexed = max(_NGRAM, len(tokens))
+        source = self._follows.get(tuple(tokens[-_NGRAM:]))
+        if source is None:
+            return []
+        matched, enough = _NGRAM, min(source, most + self.misses + 1)
+        while matched < enough and tokens[source - matched - 1] == tokens[-matched - 1]:
+            matched += 1
+        period = len(tokens) - source  # a draft that reaches the end repeats itself
+        return [tokens[source + i % period] for i in range(min(most, matched - 1 - self.misses))]

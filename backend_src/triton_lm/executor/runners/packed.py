@@ -1,0 +1,99 @@
+"""Runs a whole batch as one padding-free forward over the paged cache."""
+
+import inspect
+from typing import Any
+
+from torch import Tensor
+
+from ...kernels.paged import PackedBatch
+from ...kernels.reference.attention import Attend
+from ...model.loaded import LoadedModel
+from ...model.self_check import Unsupported
+from ..cache_spec import CacheSpec, PagedSpec
+from ..step import ForwardInput
+from ..transfer import fill_placeholders, upload
+from .fallback import short_rope_limit
+from .graphs import Graphs
+from .layout import lay_out, pad
+from .paged_cache import IMPLEMENTATION, PagedCache
+
+
+def _windows(config: Any, context: int) -> list[int]:
+    """Each layer's sliding window according to the config; `context` where it has none."""
+    text = config.get_text_config(decoder=True)
+    window = min(getattr(text, "sliding_window", None) or context, context)
+    kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
+    if others := set(kinds) - {"full_attention", "sliding_attention"}:
+        raise Unsupported(f"it has layers of the type {', '.join(sorted(others))}")
+    return [window if kind == "sliding_attention" else context for kind in kinds]
+
+
+class PackedRunner:
+    name = "packed"
+
+    def __init__(self, loaded: LoadedModel, num_blocks: int) -> None:
+        """Refuses the models whose faults the self-check's short sequences would miss."""
+        self.loaded, self._model = loaded, loaded.model
+        config = self._model.config
+        if config.is_encoder_decoder:
+            raise Unsupported("it is an encoder-decoder")
+        if 0 < (limit := short_rope_limit(config)) < loaded.context:
+            raise Unsupported(f"its positions change past {limit} tokens (see --max-model-len)")
+        if "logits_to_keep" not in inspect.signature(self._model.forward).parameters:
+            raise Unsupported("it cannot compute logits for chosen tokens")
+        self._windows = _windows(config, loaded.context)
+        self.cache = PagedCache(num_blocks, loaded.kernels)
+        self.graphs: Graphs | None = None
+        config._attn_implementation = IMPLEMENTATION
+        # Nothing is padded, and looking for padding reads the ids on the host.
+        self._model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
+
+    def check_layers(self) -> None:
+        """After a forward: each layer must have called our attention once, with its own window."""
+        if self.cache.calls != len(self._windows):
+            layers = len(self._windows)
+            raise Unsupported(f"its {layers} layers make {self.cache.calls} attention calls")
+        context = self.loaded.context
+        if [min(layer.window or context, context) for layer in self.cache.layers] != self._windows:
+            raise Unsupported("its sliding windows are not given to attention")
+
+    @property
+    def cache_specs(self) -> tuple[CacheSpec, ...]:
+        return tuple(PagedSpec(str(layer.device), layer.block_bytes) for layer in self.cache.layers)
+
+    @property
+    def attention_functions(self) -> set[Attend]:
+        return set(map(self.loaded.kernels.attention, self.cache.layers))
+
+    def forward(self, inputs: ForwardInput, sampled: Tensor | None = None) -> Tensor:
+        device, layout = self.loaded.device, lay_out(inputs)
+        if len(inputs.block_copies):
+            sources, targets = upload(inputs.block_copies, device).T
+            for layer in self.cache.layers:
+                layer.copy_blocks(sources, targets)
+        if bucket := self.graphs.bucket_for(layout) if self.graphs else 0:
+            layout = pad(layout, bucket, self.cache.scratch_block)
+        flat = upload(layout.flatten(), device)
+        if sampled is not None:
+            token_ids = flat[: len(layout.token_ids)]
+            token_ids.copy_(fill_placeholders(token_ids, sampled))
+        if self.graphs and bucket:
+            return self.graphs.replay(bucket, flat)[: len(inputs.token_ids)]
+        return self.call_model(PackedBatch(layout, flat))
+
+    def free_states(self) -> None:
+        pass
+
+    def call_model(self, batch: PackedBatch) -> Tensor:
+        """transformers' own forward, on one row that holds every sequence's tokens."""
+        # torch refuses an index that is on another GPU than the last layer, and takes any array.
+        rows = batch.layout.logit_rows if self.loaded.is_split else batch.logit_rows
+        with self.cache.serving(batch):
+            output = self._model(
+                input_ids=batch.token_ids[None],
+                position_ids=batch.positions[None],
+                use_cache=False,
+                logits_to_keep=rows if len(rows) else 1,  # not every head takes no rows
+            )
+        logits: Tensor = output.logits[0, : len(rows)]
+        return logits.to(self.loaded.device)

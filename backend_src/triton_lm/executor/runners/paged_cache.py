@@ -1,0 +1,99 @@
+"""The paged cache of a whole model, and the function through which transformers reaches it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from ...kernels.paged import AttentionLayer, PackedBatch
+from ...kernels.table import Kernels
+from ...model.self_check import Unsupported
+
+IMPLEMENTATION = "triton_lm"  # our name among transformers' attention functions
+
+# Arguments that models pass along and that do not change what attention computes.
+_HARMLESS = {
+    *("dropout", "position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep"),
+    *("output_attentions", "output_hidden_states", "output_router_logits"),
+}
+
+
+class PagedCache:
+    """It learns the layers from the first forward, and then knows them by the order of calls."""
+
+    def __init__(self, num_blocks: int, kernels: Kernels) -> None:
+        self.layers: list[AttentionLayer] = []
+        self.num_blocks, self.kernels = num_blocks, kernels
+        self.calls = 0
+
+    @property
+    def scratch_block(self) -> int:
+        """One block beyond those that the engine hands out, for a graph's fillers to write to."""
+        return self.num_blocks
+
+    def resize(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        for layer in self.layers:
+            layer.allocate(num_blocks + 1)
+
+    def narrow(self, dtype: torch.dtype) -> None:
+        """Store keys and values in `dtype` from now on, though the model computes them in fp32."""
+        for layer in self.layers:
+            layer.dtype = dtype
+        self.resize(self.num_blocks)
+
+    @contextmanager
+    def serving(self, batch: PackedBatch) -> Iterator[None]:
+        # Some models drop extra keyword arguments, so the batch cannot travel as one.
+        self.calls, token = 0, _current.set((self, batch))
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+
+_current: ContextVar[tuple[PagedCache, PackedBatch] | None] = ContextVar("batch", default=None)
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    if (current := _current.get()) is None:
+        raise RuntimeError("this model is in use by a packed runner, which must make the call")
+    cache, batch = current
+    if cache.calls == len(cache.layers):
+        causal = others.pop("is_causal", None) is not False and getattr(module, "is_causal", True)
+        unknown = [name for name, it in others.items() if name not in _HARMLESS and it is not None]
+        if unknown or attention_mask is not None or not causal:
+            raise Unsupported(f"attention takes {', '.join(unknown) or 'a mask of its own'}")
+        shapes = [tuple(x.shape) for x in (query, key, value)]
+        if any(len(s) != 4 or (s[0], s[2]) != (1, batch.num_tokens) for s in shapes):
+            raise Unsupported(f"attention takes the shapes {shapes}")
+        scale = query.shape[3] ** -0.5 if scaling is None else float(scaling)
+        layer = AttentionLayer(query, key, value, scale, sliding_window or 0, float(softcap or 0))
+        layer.allocate(cache.num_blocks + 1)
+        cache.layers.append(layer)
+    layer = cache.layers[cache.calls]
+    cache.calls += 1
+    if s_aux is not None:  # taken from each call, since offloaded weights come and go
+        layer.sinks = s_aux.float().contiguous()
+    if not query.dtype == key.dtype == value.dtype:
+        query, key = query.to(value.dtype), key.to(value.dtype)
+    attend = cache.kernels.attention(layer)
+    return attend(query, key, value, layer, batch.on(layer.device)), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -1,0 +1,1 @@
+"""Turns logits into tokens, on the device that holds them."""

@@ -1,0 +1,1 @@
+"""What runs once at load, to choose an executor's parts and size them."""

@@ -1,0 +1,90 @@
+"""Loads a checkpoint and builds its executor, in the order that the memory needs."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any
+
+import torch
+
+from ...api.settings import Settings, format_size
+from ...kernels.blocks import BLOCK_SIZE
+from ...model.loaded import LoadedModel
+from ...model.loader import CheckpointLoader
+from ...model.machine import cpu_limit, frugal_allocation, give_back_memory
+from ..interface import Executor, ExecutorInfo
+from ..local import LocalExecutor
+from ..runners.packed import PackedRunner
+from ..sampling.sampler import Sampler
+from .capacity import fit_budget, size_cache
+from .fast_paths import add_fast_paths
+from .record import record_graphs
+from .selection import choose_runner
+
+log = logging.getLogger("triton_lm")
+
+_TOKEN_BUDGETS = {"cpu": 256, "cuda": 2048}
+# Up to this many tokens, a step's time goes to reading the weights and not to arithmetic.
+_CHEAP_TOKENS = {"cpu": 9, "cuda": 64}
+
+
+@contextmanager
+def open_executor(settings: Settings, model_dir: str = "") -> Iterator[tuple[Executor, Any]]:
+    """Yields it with the tokenizer. Submit on this thread: each has an OpenMP team of its own."""
+    torch.set_num_threads(min(torch.get_num_threads(), cpu_limit()))
+    with ExitStack() as resources:
+        with frugal_allocation(), torch.no_grad():
+            loader = CheckpointLoader(settings, model_dir, resources)
+            tokenizer = loader.tokenizer()
+            executor = resources.enter_context(closing(_build(loader.load(), settings)))
+        give_back_memory()
+        _describe(executor)
+        yield executor, tokenizer
+
+
+def _build(loaded: LoadedModel, settings: Settings) -> LocalExecutor:
+    runner, check = choose_runner(loaded, settings.eager)
+    if not settings.eager:
+        add_fast_paths(runner, check)
+    give_back_memory()
+    sampler = Sampler(check.vocab_size, settings.max_sequences, loaded.device)
+    budget = settings.max_batch_tokens or _TOKEN_BUDGETS[loaded.device.type]
+    on_gpu = loaded.device.type == "cuda"
+    if on_gpu and isinstance(runner, PackedRunner):
+        # torch keeps what the step needed at its peak, so that no longer counts as free.
+        budget = fit_budget(runner, settings, budget)
+    cache = size_cache(runner, settings, check.vocab_size)
+    if isinstance(runner, PackedRunner):
+        runner.cache.resize(cache.num_blocks)
+        if not settings.eager:
+            record_graphs(runner, check, budget)
+    context = min(loaded.context, cache.num_blocks * BLOCK_SIZE)
+    if context < loaded.context:
+        log.warning("the KV cache limits the context to %d of %d tokens", context, loaded.context)
+    info = ExecutorInfo(
+        precision=loaded.precision.name,
+        vocab_size=check.vocab_size,
+        context=context,
+        generation_config=loaded.model.generation_config.to_dict(),
+        cache=cache,
+        token_budget=budget,
+        cheap_tokens=_CHEAP_TOKENS[loaded.device.type],
+        # Other forwards copy between the host and the GPU, and so wait for it.
+        asynchronous=on_gpu and isinstance(runner, PackedRunner) and not loaded.is_split,
+        fallbacks=loaded.fallbacks,
+    )
+    return LocalExecutor(runner, sampler, info)
+
+
+def _describe(executor: LocalExecutor) -> None:
+    loaded, cache = executor.runner.loaded, executor.info.cache
+    log.info(
+        "precision %s, placement %s, runner %s, weights %s, cache %d tokens (%s), context %d",
+        loaded.precision.name,
+        "+".join(f"cuda:{d}" if isinstance(d, int) else d for d in loaded.places),
+        executor.runner.name,
+        format_size(loaded.model.get_memory_footprint()),
+        cache.num_blocks * BLOCK_SIZE,
+        format_size(cache.num_blocks * sum(spec.block_bytes for spec in cache.specs)),
+        executor.info.context,
+    )

@@ -1,0 +1,100 @@
+"""Gives a model its fusions and kernels. One that changes the logits is dropped, and no other."""
+
+from array import array
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from ...api.errors import first_line
+from ...kernels import table
+from ...kernels.blocks import blocks_for
+from ...kernels.reference import attention as reference
+from ...model.edits import Edits
+from ...model.fusions import FUSIONS
+from ...model.loaded import LoadedModel
+from ...model.repack import repack
+from ...model.self_check import SelfCheck
+from ..runners.packed import PackedRunner
+from ..runners.runner import Runner
+from ..step import Chunk, ForwardInput
+from .selection import in_steps
+
+FastPath = Callable[[LoadedModel, Edits], None]
+
+
+def add_fast_paths(runner: Runner, check: SelfCheck) -> None:
+    loaded = runner.loaded
+    kernels = table.fastest(loaded.device, loaded.dtype)
+    # With several places, accelerate's hooks hold on to the modules that we would replace.
+    fusions = {} if loaded.is_split else FUSIONS
+    matmul = kernels.pop("matmul", None)
+    entries = {f"the {name} kernel": partial(_use, name, it) for name, it in kernels.items()}
+    _add_checked(runner, check, {**fusions, **entries})
+    if matmul and not loaded.is_split:  # last, since fusions need the weights as they were
+        _add_checked(runner, check, {"the matmul kernel": partial(_use_matmul, matmul)})
+    if not isinstance(runner, PackedRunner):
+        return
+    if loaded.dtype != loaded.precision.dtype:
+        _narrow_cache(runner, check)
+    is_reported = loaded.kernels.attention is reference.kernel_for and "attention" in kernels
+    if reference.attend in runner.attention_functions and not is_reported:
+        loaded.fall_back("serving on the reference attention: no kernel covers it here")
+    if loaded.device.type == "cuda":
+        compile_attention(runner)
+
+
+def _use(name: str, kernel: Any, loaded: LoadedModel, edits: Edits) -> None:
+    edits.set(loaded.kernels, name, kernel)
+
+
+def _use_matmul(kernel: Any, loaded: LoadedModel, edits: Edits) -> None:
+    _use("matmul", kernel, loaded, edits)
+    repack(loaded, edits)
+
+
+def _add_checked(runner: Runner, check: SelfCheck, paths: Mapping[str, FastPath]) -> None:
+    """Try them together, which usually passes. Otherwise try them one after another."""
+    try:
+        with Edits() as edits:
+            for path in paths.values():
+                path(runner.loaded, edits)
+            check.require(in_steps(runner))
+            edits.keep()
+            return
+    except Exception as error:
+        problem = first_line(error)
+    for name, path in paths.items():
+        if len(paths) == 1:
+            runner.loaded.fall_back(f"serving without {name}: {problem}")
+        else:
+            _add_checked(runner, check, {name: path})
+
+
+def _narrow_cache(runner: PackedRunner, check: SelfCheck) -> None:
+    """Keep an upcast model's keys and values in 16 bits.
+
+    That rounding is the precision's own, and the expected logits lack it. So from here the kernel
+    is compared with the reference attention over the same cache.
+    """
+    kernels = runner.loaded.kernels
+    runner.cache.narrow(runner.loaded.precision.dtype)
+    kernel, kernels.attention = kernels.attention, reference.kernel_for
+    check.expect(in_steps(runner))
+    _add_checked(runner, check, {"the attention kernel": partial(_use, "attention", kernel)})
+
+
+def compile_attention(runner: PackedRunner) -> None:
+    """Run each variant of the CUDA attention kernel now. Compiling one would stall traffic."""
+    if runner.attention_functions == {reference.attend}:
+        return
+    from ...kernels.cuda.attention import VARIANT_STEPS
+
+    loaded = runner.loaded
+    try:
+        for sequences, tokens in VARIANT_STEPS:
+            count = min(tokens, loaded.context)
+            chunk = Chunk([0] * count, 0, 0, array("q", [0] * blocks_for(count)))
+            runner.forward(ForwardInput.of([chunk] * sequences))
+    except Exception as error:
+        loaded.kernels.attention = reference.kernel_for
+        loaded.fall_back(f"serving without the attention kernel: {first_line(error)}")

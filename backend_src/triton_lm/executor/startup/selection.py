@@ -1,0 +1,106 @@
+"""Chooses the fastest runner that gives the stock model's logits."""
+
+from array import array
+from functools import partial
+from typing import get_args
+
+import torch
+from torch import Tensor
+
+from ...api.errors import SetupError, first_line
+from ...kernels.cpu import library
+from ...model.edits import Edits
+from ...model.loaded import LoadedModel
+from ...model.self_check import Forward, SelfCheck
+from ...model.upcast import upcast
+from ..runners.fallback import Continuation, FallbackRunner
+from ..runners.packed import PackedRunner
+from ..runners.runner import Runner
+from ..step import Chunk, ForwardInput
+
+# The self-check's two sequences take a prefill, a chunk across a block's edge, and two decodes.
+_CHUNKS = ((0, 30), (30, 35), (35, 36), (36, 37)), ((0, 5), (5, 7), (7, 8), (8, 8))
+_BLOCK_TABLES = array("q", [2, 0, 3]), array("q", [1])
+
+
+def choose_runner(loaded: LoadedModel, eager: bool) -> tuple[Runner, SelfCheck]:
+    """A runner on plain torch, and the check that it has passed."""
+    upcast_failure, on_cpu = "", loaded.device.type == "cpu" and not loaded.is_split
+    if on_cpu and loaded.dtype != torch.float32 and not eager and library.load():
+        # Only a packed model is upcast, since the fallback runner's cache would double with it.
+        try:
+            with Edits() as edits:
+                upcast(loaded, edits)
+                runner = _packed(loaded, check := _self_check(loaded))
+                edits.keep()
+                return runner, check
+        except Exception as error:
+            upcast_failure = first_line(error)
+    check = _self_check(loaded)
+    try:
+        runner = _packed(loaded, check)
+    except Exception as error:  # a model that we do not fit may fail in any way
+        reason = f"for {loaded.model.config.model_type}: {first_line(error)}"
+    else:
+        if upcast_failure:
+            loaded.fall_back(f"computing in 16 bits, which is slow on a CPU: {upcast_failure}")
+        return runner, check
+    loaded.fall_back(f"using the fallback runner, one request at a time, {reason}")
+    return _fallback(loaded, check), check
+
+
+def in_steps(runner: Runner) -> Forward:
+    """The runner as the self-check calls it: both sequences in one batch, over several steps."""
+    return partial(_logits_in_steps, runner)
+
+
+def _logits_in_steps(runner: Runner, sequences: list[list[int]]) -> Tensor:
+    rows: list[list[Tensor]] = [[] for _ in sequences]
+    for bounds in zip(*_CHUNKS, strict=True):
+        chunks = [
+            Chunk(new, start, len(new), _BLOCK_TABLES[index], index, () if start else tokens)
+            for index, (tokens, (start, end)) in enumerate(zip(sequences, bounds, strict=True))
+            if (new := tokens[start:end])
+        ]
+        if chunks:
+            logits = runner.forward(ForwardInput.of(chunks)).clone()
+            for chunk, part in zip(
+                chunks, logits.split([c.num_logits for c in chunks]), strict=True
+            ):
+                rows[chunk.state_index].append(part)
+    return torch.cat([part for parts in rows for part in parts])
+
+
+def _self_check(loaded: LoadedModel) -> SelfCheck:
+    return SelfCheck(loaded, stock_cache=in_steps(FallbackRunner(loaded, "many")))
+
+
+def _packed(loaded: LoadedModel, check: SelfCheck) -> PackedRunner:
+    config = loaded.model.config
+    stock = config._attn_implementation
+    try:
+        runner = PackedRunner(loaded, sum(map(len, _BLOCK_TABLES)))
+        check.require(in_steps(runner))
+        runner.check_layers()
+    except Exception:
+        config._attn_implementation = stock
+        raise
+    return runner
+
+
+def _fallback(loaded: LoadedModel, check: SelfCheck) -> Runner:
+    problem = ""
+    for continuation in get_args(Continuation):
+        runner = FallbackRunner(loaded, continuation)
+        try:
+            check.require(in_steps(runner))
+        except Exception as error:
+            problem = first_line(error)
+            continue
+        if continuation == "none":
+            loaded.fall_back("the model's cache does not work, so each step recomputes everything")
+        return runner
+    raise SetupError(
+        f"the model's earlier logits depend on later tokens ({problem}); "
+        f"it is not causal, or {loaded.precision.name} is too coarse for it: try --precision fp32"
+    )

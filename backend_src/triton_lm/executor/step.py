@@ -1,0 +1,224 @@
+"""The records that pass between the engine and an executor: plain arrays, and nothing live.
+
+A step computes one chunk of tokens for each of S sequences, T tokens in all. The last tokens of a
+chunk may ask for logits. Those are the step's R rows, in order, and each row gives one token.
+"""
+
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from itertools import chain
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float32]
+Array = TypeVar("Array")  # a numpy array, or a tensor once the sampler has uploaded it
+
+
+def placeholder(row: int) -> int:
+    """The negative token id that means "what this row of the previous step sampled"."""
+    return -1 - row
+
+
+def ints(values: Iterable[int]) -> Ints:
+    return np.fromiter(values, np.int64)
+
+
+class Chunk(NamedTuple):
+    """One sequence's part of a step: consecutive tokens, from the position `start` on."""
+
+    token_ids: list[int]
+    start: int
+    num_logits: int  # of its last tokens
+    block_table: "array[int]"  # the cache blocks that hold the sequence, as 64-bit integers
+    state_index: int = 0  # where the executor keeps what else belongs to the sequence
+    encoder_token_ids: Sequence[int] = ()  # an encoder's prompt comes with the first chunk
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
+
+    @property
+    def logit_positions(self) -> range:
+        return range(self.end - self.num_logits, self.end)
+
+    @property
+    def cost(self) -> int:
+        """The tokens that it takes from a step's budget."""
+        return len(self.token_ids) + len(self.encoder_token_ids)
+
+
+@dataclass(frozen=True)
+class ForwardInput:
+    """A step's chunks as columns, and the changes to the cache that must come before them."""
+
+    token_ids: Ints  # [T]
+    num_tokens: Ints  # [S]
+    starts: Ints  # [S]
+    num_logits: Ints  # [S]
+    block_tables: Ints  # one table after another
+    num_blocks: Ints  # [S]
+    state_indices: Ints  # [S]
+    encoder_token_ids: Ints  # one prompt after another
+    num_encoder_tokens: Ints  # [S]
+    block_copies: Ints  # [copies, 2] source and target
+    state_copies: Ints  # [copies, 2] source and target; all are read before any is written
+    freed_states: Ints  # freed after the sources are read, and before the targets are written
+
+    @classmethod
+    def of(
+        cls,
+        chunks: Iterable[Chunk],
+        block_copies: Iterable[tuple[int, int]] = (),
+        state_copies: Iterable[tuple[int, int]] = (),
+        freed_states: Iterable[int] = (),
+    ) -> "ForwardInput":
+        tokens, starts, num_logits, tables, states, prompts = zip(*chunks, strict=True)
+        return cls(
+            token_ids=ints(chain(*tokens)),
+            num_tokens=ints(map(len, tokens)),
+            starts=ints(starts),
+            num_logits=ints(num_logits),
+            block_tables=np.frombuffer(b"".join(tables), np.int64),
+            num_blocks=ints(map(len, tables)),
+            state_indices=ints(states),
+            encoder_token_ids=ints(chain(*prompts)),
+            num_encoder_tokens=ints(map(len, prompts)),
+            block_copies=ints(chain(*block_copies)).reshape(-1, 2),
+            state_copies=ints(chain(*state_copies)).reshape(-1, 2),
+            freed_states=ints(freed_states),
+        )
+
+
+@dataclass(frozen=True)
+class Scoring(Generic[Array]):
+    """Rows inside a prompt, which report the prompt's own next token."""
+
+    rows: Array
+    token_ids: Array
+
+
+@dataclass(frozen=True)
+class Beams(Generic[Array]):
+    """Rows of a beam search, which report their best continuations."""
+
+    rows: Array
+    num_candidates: int
+
+
+@dataclass(frozen=True)
+class Biases(Generic[Array]):
+    """Amounts to add to single logits. A ban adds minus infinity."""
+
+    rows: Array
+    token_ids: Array
+    amounts: Array
+
+
+@dataclass(frozen=True)
+class Penalties(Generic[Array]):
+    """P rows with a penalty. The executor counts each sequence's tokens, so only new ones come."""
+
+    rows: Array  # [P]
+    state_indices: Array  # [P]
+    repetition: Array  # [P]
+    presence: Array  # [P]
+    frequency: Array  # [P]
+    cleared_states: Array  # these start from no tokens
+    prompt_tokens: Array  # [n, 2] state index and token id
+    output_tokens: Array  # [n, 2] state index and token id
+    draft_tokens: Array  # [n, 2] index among the P, and a token id that counts in this step only
+
+
+@dataclass(frozen=True)
+class Masks(Generic[Array]):
+    """Rows that follow a guide."""
+
+    rows: Array
+    bits: Array  # [rows, vocab / 8] bytes, with a set bit for each token that is allowed
+
+
+@dataclass(frozen=True)
+class Draws(Generic[Array]):
+    """Rows whose token is drawn at random. All other rows take their best token."""
+
+    rows: Array
+    seeds: Array
+    temperature: Array
+    top_k: Array
+    top_p: Array
+    min_p: Array
+
+
+@dataclass(frozen=True)
+class SamplingInput(Generic[Array]):
+    """How to choose each row's token. A part that no row uses is None."""
+
+    num_top_log_probs: int = 0
+    with_ranks: bool = False
+    scoring: Scoring[Array] | None = None
+    beams: Beams[Array] | None = None
+    biases: Biases[Array] | None = None
+    penalties: Penalties[Array] | None = None
+    masks: Masks[Array] | None = None
+    draws: Draws[Array] | None = None
+
+
+@dataclass(frozen=True)
+class StepInput:
+    forward: ForwardInput
+    sampling: SamplingInput[NDArray[Any]]
+
+    def to_bytes(self) -> bytes:
+        """In the safetensors format, which holds data only."""
+        return safetensors.numpy.save({name: np.array(x) for name, x in flatten(self).items()})
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "StepInput":
+        arrays = safetensors.numpy.load(data).items()
+        return unflatten(cls, {name: x if x.ndim else x.item() for name, x in arrays})
+
+
+@dataclass(frozen=True)
+class StepOutput:
+    """Log-probabilities are those of the raw logits, and NaN if the logits are not finite."""
+
+    token_ids: Ints  # [R]
+    log_probs: Floats  # [R]
+    best_scores: Floats  # [R] after penalties; minus infinity if every token is banned
+    ranks: Ints | None = None  # [R] 1 is the likeliest token
+    top_ids: Ints | None = None  # [R, num_top_log_probs] likeliest first
+    top_log_probs: Floats | None = None
+    candidate_ids: Ints | None = None  # [R, num_candidates] best score first
+    candidate_log_probs: Floats | None = None
+    candidate_scores: Floats | None = None
+
+
+Record = TypeVar("Record")
+_PARTS: dict[str, type] = {"forward": ForwardInput, "sampling": SamplingInput} | {
+    kind.__name__.lower(): kind for kind in (Scoring, Beams, Biases, Penalties, Masks, Draws)
+}
+
+
+def flatten(record: object, prefix: str = "") -> dict[str, Any]:
+    """A record's arrays and numbers, under names such as "draws.seeds"."""
+    values: dict[str, Any] = {}
+    for name, value in vars(record).items():
+        if value is not None:
+            path = prefix + name
+            values |= flatten(value, f"{path}.") if name in _PARTS else {path: value}
+    return values
+
+
+def unflatten(kind: type[Record], values: Mapping[str, Any], prefix: str = "") -> Record:
+    found = {}
+    for field in fields(kind):  # type: ignore[arg-type]
+        if (path := prefix + field.name) in values:
+            found[field.name] = values[path]
+        elif any(name.startswith(f"{path}.") for name in values):
+            found[field.name] = unflatten(_PARTS[field.name], values, f"{path}.")
+    return kind(**found)

@@ -1,0 +1,53 @@
+"""Runs the gateway's app."""
+
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ..api.errors import SetupError
+
+_DRAIN_SECONDS = 30
+
+
+def _server(triton: str, host: str, port: int, log_level: str) -> Any:
+    try:
+        import uvicorn
+
+        from .app import create_app
+    except ModuleNotFoundError as error:
+        raise SetupError(
+            f"the gateway needs {error.name}; install triton-lm's extra [openai]"
+        ) from None
+    app = create_app(triton, os.environ.get("TRITON_LM_API_KEY", ""))
+    config = uvicorn.Config(
+        app,
+        host,
+        port,
+        log_level=log_level,
+        access_log=False,
+        timeout_graceful_shutdown=_DRAIN_SECONDS,
+    )
+    return uvicorn.Server(config)
+
+
+def in_foreground(triton: str, host: str, port: int) -> None:
+    _server(triton, host, port, "info").run()
+
+
+@contextmanager
+def in_background(triton: str, host: str, port: int) -> Iterator[None]:
+    server = _server(triton, host, port, "warning")
+    thread = threading.Thread(target=server.run, daemon=True)
+    thread.start()
+    while not server.started:
+        if not thread.is_alive():
+            raise SetupError(f"the gateway did not start on port {port}; change --openai-port")
+        time.sleep(0.02)
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join()

@@ -1,0 +1,49 @@
+"""Paged attention on the CPU kernel, with the reference's signature."""
+
+import ctypes
+from ctypes import c_float, c_int64, c_void_p
+
+from torch import Tensor
+
+from ..paged import AttentionLayer, PackedBatch
+from ..reference import attention as reference
+from .library import KINDS, Kernel, address, call
+
+_SIZES = ("heads", "kv_heads", "key_size", "value_size", "window")
+_ARRAYS = ("slot_mapping", "query_starts", "lengths", "table_starts", "block_tables")
+
+
+class _Layer(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("keys", "values", "sinks")),
+        *((name, c_int64) for name in ("kind", *_SIZES)),
+        ("scale", c_float),
+        ("softcap", c_float),
+    )
+
+
+class _Batch(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in _ARRAYS),
+        ("sequences", c_int64),
+        ("tokens", c_int64),
+    )
+
+
+def kernel_for(layer: AttentionLayer) -> reference.Attend:
+    return attend if layer.value_size % 16 == 0 else reference.attend
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, layer: AttentionLayer, batch: PackedBatch) -> Tensor:
+    """The arithmetic is fp32, whatever the widths of the inputs and of the cache."""
+    tokens = q.shape[2]
+    heads = [(x if x.stride(3) == 1 else x.contiguous()).float() for x in (q, k, v)]
+    out = heads[0].new_empty((1, tokens, layer.heads, layer.value_size))
+    pools = map(address, (layer.keys, layer.values, layer.sinks))
+    sizes = (getattr(layer, name) for name in _SIZES)
+    c_layer = _Layer(*pools, KINDS.index(layer.dtype), *sizes, layer.scale, layer.softcap)
+    c_batch = _Batch(*(address(getattr(batch, n)) for n in _ARRAYS), batch.num_sequences, tokens)
+    strided = (each for x in heads for each in (x.data_ptr(), x.stride(1), x.stride(2)))
+    structs = (c_layer, c_batch)
+    call(Kernel.ATTEND, *map(ctypes.addressof, structs), *strided, out.data_ptr(), keep=structs)
+    return out.to(q.dtype)

@@ -1,0 +1,117 @@
+"""Compiles kernels.c once per machine, loads it, and calls it."""
+
+import ctypes
+import functools
+import hashlib
+import logging
+import os
+import shlex
+import struct
+import subprocess
+from collections.abc import Callable
+from contextvars import ContextVar
+from enum import IntEnum
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...api.errors import first_line
+
+log = logging.getLogger("triton_lm")
+
+_SOURCES = [Path(__file__).with_name(name) for name in ("kernels.c", "attention.h", "linear.h")]
+# torch has loaded libgomp by now, so the kernels share its threads and its thread count.
+_FLAGS = shlex.split("-O2 -ftree-vectorize -mavx2 -mfma -mf16c -fopenmp -shared -fPIC -lm")
+_CALL_BYTES = 13 * 8
+KINDS = [torch.float32, torch.bfloat16, torch.float16, torch.int8]  # as kernels.c numbers them
+
+
+class Kernel(IntEnum):
+    """As kernels.c numbers them."""
+
+    LINEAR, ADD, SILU_GATE, RMS_NORM, ROTATE, ATTEND = range(6)
+
+
+# While a tape records: takes each call, and the objects that must outlive it.
+recording: ContextVar[Callable[[bytes, object], None] | None] = ContextVar("tape", default=None)
+
+
+@functools.cache
+def load() -> Any:
+    """The kernels, or None where they cannot run."""
+    try:
+        if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+            raise OSError("the CPU has no AVX2")
+        library = _open()
+    except OSError as error:
+        log.warning("serving without the CPU kernels, which is slower: %s", first_line(error))
+        return None
+    library.play.argtypes = [ctypes.c_char_p, ctypes.c_int64]
+    return library
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def dense(x: Tensor, width: int) -> Tensor:
+    """The kernels read raw memory, so anything unexpected must stop here."""
+    if x.dtype is not torch.float32 or x.shape[-1] != width or not x.is_cpu:
+        raise TypeError(f"expected fp32 [..., {width}] on the CPU, got {x.dtype} {x.shape}")
+    return x.contiguous()
+
+
+def encode_call(kernel: Kernel, *arguments: float) -> bytes:
+    """The struct Call of kernels.c. Addresses are integers, and floats have the type float."""
+    kinds = "".join(["d" if type(each) is float else "q" for each in arguments])
+    return struct.pack(f"q{kinds}", kernel, *arguments).ljust(_CALL_BYTES, b"\0")
+
+
+def play(calls: bytes) -> None:
+    """Make packed calls in order, without the GIL."""
+    if load().play(calls, len(calls) // _CALL_BYTES):
+        raise MemoryError("a CPU kernel could not get its scratch memory")
+
+
+def call(kernel: Kernel, *arguments: float, keep: object = None) -> None:
+    """Run a kernel, and tell the tape if one is recording. `keep` owns memory that it reads."""
+    play(packed := encode_call(kernel, *arguments))
+    if note := recording.get():
+        note(packed, keep)
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def _open() -> ctypes.CDLL:
+    """A cached library is named after its recipe and its own bytes.
+
+    The second digest shows a file that a crash or a full disk cut short. Loading such a file
+    would end the process with SIGBUS.
+    """
+    recipe = _digest(b"".join(map(Path.read_bytes, _SOURCES)) + str(_FLAGS).encode())
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "triton-lm")
+
+    def cache_path(library: Path) -> Path:
+        return cache / f"kernels-{recipe}-{_digest(library.read_bytes())}.so"
+
+    for cached in cache.glob(f"kernels-{recipe}-*.so"):
+        if cached == cache_path(cached):
+            return ctypes.CDLL(str(cached))
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        scratch, keep = TemporaryDirectory(dir=cache), True
+    except OSError:  # a read-only home: compile at each start
+        scratch, keep = TemporaryDirectory(), False
+    with scratch as folder:
+        log.info("compiling the CPU kernels, which takes a few seconds once")
+        built = Path(folder, "kernels.so")
+        compiler = shlex.split(os.environ.get("CC") or "gcc")
+        result = subprocess.run([*compiler, _SOURCES[0], *_FLAGS, "-o", built], capture_output=True)
+        if result.returncode:
+            raise OSError(f"{compiler[0]} failed: {result.stderr.decode(errors='replace')}")
+        return ctypes.CDLL(str(built.replace(cache_path(built)) if keep else built))

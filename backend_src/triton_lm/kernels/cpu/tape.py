@@ -1,0 +1,143 @@
+"""What a CUDA graph is to a GPU: records a forward's work, to repeat it without the Python."""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .library import Kernel, encode_call, play, recording
+
+aten = torch.ops.aten
+_UNFILLED = (aten.empty, aten.empty_like, aten.new_empty)  # a kernel writes these
+_WITH_OUT: dict[Any, Callable[..., Tensor]] = {
+    aten.add.Tensor: torch.add,
+    aten.mul.Tensor: torch.mul,
+}
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _home(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+class Workspace:
+    """The activations of tapes that never run at once.
+
+    A buffer is lent again once the recorded forward has dropped its tensor, so all layers work in
+    the same few buffers, which stay in the CPU's cache.
+    """
+
+    def __init__(self) -> None:
+        self._buffers: dict[int, Tensor] = {}  # bytes, by address
+        self._lent: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        """A copy of a new tensor, in a buffer that stays lent while it or any view of it lives."""
+        size = -(-max(1, tensor.untyped_storage().nbytes()) // 64) * 64
+        free = (b for home, b in self._buffers.items() if home not in self._lent and len(b) >= size)
+        if (buffer := min(free, key=len, default=None)) is None:
+            buffer = torch.empty(size, dtype=torch.uint8)
+            self._buffers[_home(buffer)] = buffer
+        lease = self._lent[_home(buffer)] = np.asarray(buffer).view()
+        return _laid_out_as(tensor, torch.from_numpy(lease)).copy_(tensor)
+
+    def alias(self, tensor: Tensor) -> Tensor:
+        """The same memory, without keeping its buffer lent."""
+        buffer = self._buffers.get(_home(tensor))
+        return tensor if buffer is None else _laid_out_as(tensor, buffer)
+
+
+def _laid_out_as(tensor: Tensor, buffer: Tensor) -> Tensor:
+    return buffer.view(tensor.dtype).as_strided(
+        tensor.shape, tensor.stride(), tensor.storage_offset()
+    )
+
+
+def _alike(*values: Any) -> bool:
+    """Whether all are dense fp32 tensors of one shape."""
+    return all(
+        isinstance(x, Tensor)
+        and (x.dtype, x.shape, x.is_contiguous()) == (torch.float32, values[0].shape, True)
+        for x in values
+    )
+
+
+def _refill(run: Callable[[], Any], targets: dict[int, Tensor]) -> None:
+    result = run()
+    outputs = [result] if isinstance(result, Tensor) else _tensors(result)
+    for index, target in targets.items():
+        target.copy_(outputs[index])
+
+
+class _Recorder(TorchDispatchMode):
+    """Gives every new tensor a fixed address, so that views need no replay."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.actions: list[
+            bytes | Callable[[], object]
+        ] = []  # runs of kernel calls, and torch's ops
+        self.kept: list[object] = []
+        self._workspace = workspace
+
+    def note(self, call: bytes, keep: object = None) -> None:
+        self.kept.append(keep)
+        if self.actions and isinstance(last := self.actions[-1], bytes):
+            self.actions[-1] = last + call
+        else:
+            self.actions.append(call)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        workspace, kwargs = self._workspace, kwargs or {}
+        result = op(*args, **kwargs)
+        sources = set(map(_home, _tensors((args, kwargs))))
+        result = tree_map_only(
+            Tensor, lambda x: x if _home(x) in sources else workspace.adopt(x), result
+        )
+        outputs = enumerate(_tensors(result))
+        fresh = {i: workspace.alias(x) for i, x in outputs if _home(x) not in sources}
+        if op._schema.is_mutable or (fresh and op.overloadpacket not in _UNFILLED):
+            args, kwargs = tree_map_only(Tensor, workspace.alias, (args, kwargs))
+            if op is aten.add.Tensor and not kwargs and _alike(*args, result):
+                arrays = (*args, fresh[0])
+                addresses = map(Tensor.data_ptr, arrays)
+                self.note(encode_call(Kernel.ADD, *addresses, result.numel()), arrays)
+            elif op in _WITH_OUT:
+                self.actions.append(partial(_WITH_OUT[op], *args, **kwargs, out=fresh[0]))
+            else:
+                self.actions.append(partial(_refill, partial(op, *args, **kwargs), fresh))
+        return result
+
+
+def record(forward: Callable[[], Tensor], workspace: Workspace) -> Callable[[], Tensor]:
+    """`forward` must read its inputs from fixed tensors, and take no decision on their values.
+
+    A replay's result is valid until the next replay in the same workspace.
+    """
+    recorder = _Recorder(workspace)
+    token = recording.set(recorder.note)
+    try:
+        with recorder:
+            result = forward()
+    finally:
+        recording.reset(token)
+    result = workspace.alias(result)
+
+    def replay() -> Tensor:
+        for action in recorder.actions:
+            if isinstance(action, bytes):
+                play(action)
+            else:
+                action()
+        return result
+
+    return replay

@@ -1,0 +1,1 @@
+"""Kernels for NVIDIA GPUs, in the Triton language."""

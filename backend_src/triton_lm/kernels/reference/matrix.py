@@ -1,0 +1,77 @@
+"""Weight formats. Each stores a matrix [outputs, inputs] in its own way, and multiplies by it."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+INT8_GROUP = 64  # inputs that share a scale; RUN in cpu/linear.h
+_CONVERTED_AT_ONCE = 3 << 16  # weights; as floats, this many stay in a CPU's cache
+_ALL = slice(None)
+
+
+def frozen(tensor: Tensor) -> nn.Parameter:
+    """A parameter stays the same object, so that a tied weight stays tied."""
+    return tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, requires_grad=False)
+
+
+class Matrix(nn.Module):
+    """The base of every format. A kernel's own layout is a subclass beside that kernel."""
+
+    outputs: int
+    inputs: int
+
+    def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """x [..., inputs] -> [..., outputs]. The result and the bias have the dtype of x."""
+        height = max(1, _CONVERTED_AT_ONCE // self.inputs)
+        if not x.is_cpu or height >= self.outputs:
+            return linear(x, self.dense(x.dtype), bias)
+        parts = (slice(start, start + height) for start in range(0, self.outputs, height))
+        y = torch.cat([linear(x, self.dense(x.dtype, rows)) for rows in parts], -1)
+        return y if bias is None else y + bias
+
+    def dense(self, dtype: torch.dtype, rows: slice = _ALL) -> Tensor:
+        """These rows as floats. A kernel's layout gives an empty tensor, which shows the dtype."""
+        return torch.empty(0, dtype=dtype)
+
+    def unpack(self) -> "Matrix":
+        """The same weights as a FloatMatrix or an Int8Matrix."""
+        return self
+
+
+class FloatMatrix(Matrix):
+    """Floats, which may be narrower than the activations."""
+
+    def __init__(self, values: Tensor) -> None:
+        super().__init__()
+        self.values = frozen(values)
+        self.outputs, self.inputs = values.shape
+
+    def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if x.dtype == self.values.dtype:
+            return linear(x, self.values, bias)
+        return super().forward(x, bias)
+
+    def dense(self, dtype: torch.dtype, rows: slice = _ALL) -> Tensor:
+        return self.values[rows].to(dtype)
+
+
+class Int8Matrix(Matrix):
+    """int8 codes with scales. Activations stay floats, so no row of a batch affects another.
+
+    `codes` is [outputs, groups, group size] and `scales` is [outputs, groups, 1]. A group is
+    INT8_GROUP inputs, with the last one padded by zeros, or else a whole row.
+    """
+
+    def __init__(self, codes: Tensor, scales: Tensor, inputs: int) -> None:
+        super().__init__()
+        self.codes, self.scales = frozen(codes), frozen(scales)
+        self.outputs, self.inputs = len(codes), inputs
+
+    def dense(self, dtype: torch.dtype, rows: slice = _ALL) -> Tensor:
+        values = torch.empty_like(codes := self.codes[rows], dtype=dtype)
+        return torch.mul(codes, self.scales[rows], out=values).flatten(1)[:, : self.inputs]
+
+
+def pack(matrix: Matrix, dtype: torch.dtype) -> Matrix:
+    """The format that is fastest for activations of `dtype`. Plain torch has no other."""
+    return matrix

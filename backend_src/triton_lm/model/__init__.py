@@ -1,0 +1,1 @@
+"""Finds a checkpoint, then loads, places, quantizes and fuses it."""

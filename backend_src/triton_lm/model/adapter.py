@@ -1,0 +1,129 @@
+"""Merges a PEFT adapter into its base model, with the tokens and the template that it brings."""
+
+import logging
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..api.errors import SetupError
+from ..kernels.reference.matrix import frozen
+
+log = logging.getLogger("triton_lm")
+
+# A tokenizer's settings belong together, so an adapter that has its own inherits none of them.
+_TOKENIZER_SETTINGS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates",
+)
+_VOCABULARY = ("tokenizer.json", "vocab.json", "vocab.txt", "merges.txt", "*.model", "*.tiktoken")
+
+
+def tokenizer_files(base: Path, adapter: Path) -> dict[str, Path]:
+    """The files of the adapter's tokenizer by name, or none if it uses the base's as it is.
+
+    An adapter may bring a whole tokenizer, or only a template or a list of added tokens.
+    """
+
+    def matching(folder: Path, patterns: tuple[str, ...]) -> dict[str, Path]:
+        return {file.name: file for pattern in patterns for file in folder.glob(pattern)}
+
+    settings, vocabulary = matching(adapter, _TOKENIZER_SETTINGS), matching(adapter, _VOCABULARY)
+    if not settings and not vocabulary:
+        return {}
+    files = matching(base, ("config.json", "*.py")) | matching(adapter, ("*.py",))
+    if "tokenizer_config.json" not in settings:
+        files |= matching(base, _TOKENIZER_SETTINGS)
+    return files | (vocabulary or matching(base, _VOCABULARY)) | settings
+
+
+def merge_adapter(model: Any, folder: str) -> Any:
+    """The model with the adapter in its weights. It computes what PEFT does without merging."""
+    from peft import PeftModel, load_peft_weights
+
+    added_rows = _fit_vocabulary(model, load_peft_weights(folder, device="cpu"))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*missing adapter keys")
+        warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # `_untie` sees to that
+        adapted = PeftModel.from_pretrained(model, folder, torch_device="cpu")
+        _untie(adapted)
+        with _quantized_layers_set_aside(model):
+            model = adapted.merge_and_unload(safe_merge=True)
+    if added_rows and any(table.weight[-added_rows:].isnan().any() for table in _tables(model)):
+        raise SetupError(
+            f"it adds {added_rows} tokens and lacks their rows in the embedding or the output "
+            "layer; save it with save_embedding_layers=True"
+        )
+    return model
+
+
+@contextmanager
+def _quantized_layers_set_aside(model: Any) -> Iterator[None]:
+    """Keep the LoRA of each bitsandbytes layer out of the merge, and beside that layer.
+
+    A merge would round to the same steps again, which erases every change below half a step.
+    """
+    from bitsandbytes.nn.modules import Linear4bit, Linear8bitLt
+    from peft.tuners.lora import LoraLayer
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    quantized = {
+        name: layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, BaseTunerLayer)
+        and isinstance(layer.get_base_layer(), Linear4bit | Linear8bitLt)
+    }
+    # Variants such as DoRA read the base layer's weights in every step, so they are merged.
+    aside = {
+        n: it for n, it in quantized.items() if isinstance(it, LoraLayer) and not it.lora_variant
+    }
+    if len(aside) < len(quantized):
+        log.warning(
+            "this adapter is merged into quantized weights, which rounds small changes away"
+        )
+    for name, layer in aside.items():
+        model.set_submodule(name, layer.get_base_layer())
+    yield
+    for name, layer in aside.items():
+        model.set_submodule(name, layer)
+
+
+def _tables(model: Any) -> list[Any]:
+    """The layers that have a row for each token."""
+    return [model.get_input_embeddings(), model.get_output_embeddings()]
+
+
+def _fit_vocabulary(model: Any, saved: dict[str, Tensor]) -> int:
+    """Resize the model to the vocabulary that the adapter was trained with. Returns the growth."""
+    names = [name for name, module in model.named_modules() if module in _tables(model)]
+    endings = tuple(f".{name}{inner}.weight" for name in names for inner in ("", ".base_layer"))
+    endings += tuple(f".{name}.token_adapter.base_layer.weight" for name in names)
+    before = model.get_input_embeddings().num_embeddings
+    rows = next((len(weight) for key, weight in saved.items() if key.endswith(endings)), before)
+    if rows != before:
+        model.resize_token_embeddings(rows, mean_resizing=False)
+        with torch.no_grad():  # a row that the adapter does not fill must not pass for trained
+            for table in _tables(model):
+                table.weight[before:] = torch.nan
+    return max(0, rows - before)
+
+
+def _untie(adapted: Any) -> None:
+    """Give each adapted layer a weight of its own, so that merging changes no other layer."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    uses = Counter(id(weight) for _, weight in adapted.named_parameters(remove_duplicate=False))
+    for module in adapted.modules():
+        if isinstance(module, BaseTunerLayer):
+            layer: Any = module.get_base_layer()
+            if uses[id(getattr(layer, "weight", None))] > 1:
+                uses[id(layer.weight)] -= 1
+                layer.weight = frozen(layer.weight.detach().clone())

@@ -1,0 +1,152 @@
+"""Reads a checkpoint's JSON configs, and refuses a value of the wrong type by file and key.
+
+transformers drops a generation config that it cannot parse, and a value of the wrong type fails
+far from its file. Only well-known keys are checked here, without importing transformers, which
+checks the keys of each architecture at load.
+"""
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..api.errors import SetupError, brief
+
+MODEL_CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+
+
+class _Type(NamedTuple):
+    description: str
+    accepts: Callable[[Any], bool]
+
+
+def _of(description: str, *types: type) -> _Type:
+    return _Type(description, lambda value: type(value) in types)
+
+
+def _list_of(description: str, item: _Type) -> _Type:
+    return _Type(description, lambda value: type(value) is list and all(map(item.accepts, value)))
+
+
+def _one_or_list(item: _Type) -> _Type:
+    return _Type(
+        f"{item.description} or a list of them",
+        lambda value: all(map(item.accepts, value if type(value) is list else [value])),
+    )
+
+
+def _keys(names_by_type: Mapping[_Type, str]) -> dict[str, _Type]:
+    return {name: kind for kind, names in names_by_type.items() for name in names.split()}
+
+
+_INTEGER = _of("an integer", int)
+_NUMBER = _of("a number", int, float)
+_WHOLE = _Type("a whole number", lambda value: _NUMBER.accepts(value) and value % 1 == 0)
+_STRING = _of("a string", str)
+_OBJECT = _of("an object", dict)
+_FLAG = _Type("true or false", lambda value: value in (True, False))
+_IDS = _list_of("a list of token ids", _INTEGER)
+
+_GENERATION_KEYS = _keys(
+    {
+        _FLAG: "do_sample use_cache",
+        _NUMBER: "temperature top_p min_p typical_p repetition_penalty length_penalty "
+        "epsilon_cutoff eta_cutoff",
+        _WHOLE: "top_k max_length min_length max_new_tokens min_new_tokens num_beams "
+        "num_return_sequences no_repeat_ngram_size",
+        _INTEGER: "bos_token_id decoder_start_token_id forced_bos_token_id",
+        _one_or_list(_INTEGER): "eos_token_id pad_token_id forced_eos_token_id",
+        _IDS: "suppress_tokens begin_suppress_tokens",
+        _list_of("a list of lists of token ids", _IDS): "bad_words_ids",
+    }
+)
+_MODEL_KEYS = _keys(
+    {
+        _STRING: "model_type transformers_weights",
+        _list_of("a list of strings", _STRING): "architectures layer_types",
+        _of("a string", str, dict): "dtype torch_dtype",  # composite models give one for each part
+        _OBJECT: "auto_map text_config quantization_config rope_scaling rope_parameters id2label",
+        _FLAG: "is_encoder_decoder tie_word_embeddings",
+        _INTEGER: "vocab_size hidden_size num_hidden_layers n_embd n_layer n_head d_model",
+        _NUMBER: "max_position_embeddings n_positions max_seq_len context_length rms_norm_eps "
+        "layer_norm_eps layer_norm_epsilon factor original_max_position_embeddings",
+        _one_or_list(_NUMBER): "rope_theta partial_rotary_factor",  # lists are by layer
+        _one_or_list(_INTEGER): "num_attention_heads num_key_value_heads head_dim "
+        "intermediate_size sliding_window bos_token_id eos_token_id pad_token_id",
+    }
+)
+_ADAPTER_KEYS = _keys(
+    {
+        _STRING: "peft_type task_type base_model_name_or_path bias",
+        _INTEGER: "r",
+        _NUMBER: "lora_alpha lora_dropout",
+        _FLAG: "use_rslora use_dora fan_in_fan_out lora_bias",
+        _one_or_list(_STRING): "target_modules exclude_modules layers_pattern",
+        _list_of("a list of module names", _STRING): "modules_to_save",
+        _one_or_list(_INTEGER): "layers_to_transform",
+        _OBJECT: "rank_pattern alpha_pattern",
+    }
+)
+_TOKENIZER_KEYS = _keys(
+    {
+        _STRING: "tokenizer_class padding_side truncation_side",
+        _NUMBER: "model_max_length",
+        _FLAG: "add_bos_token add_eos_token add_prefix_space legacy split_special_tokens",
+        _OBJECT: "added_tokens_decoder",
+        _of("a string", str, dict): "bos_token eos_token pad_token unk_token",
+        _of("a string or a list of named templates", str, list, dict): "chat_template",
+        _of("a list of tokens", list, dict): "additional_special_tokens extra_special_tokens",
+    }
+)
+_KEYS_BY_FILE = {
+    MODEL_CONFIG: _MODEL_KEYS,
+    GENERATION_CONFIG: _GENERATION_KEYS,
+    ADAPTER_CONFIG: _ADAPTER_KEYS,
+    TOKENIZER_CONFIG: _TOKENIZER_KEYS,
+}
+_NESTED = ("text_config", "rope_scaling", "rope_parameters")
+CONFIG_FILES = tuple(_KEYS_BY_FILE)
+
+
+def read_json(file: Path, encoding: str = "utf-8") -> dict[str, Any]:
+    """The object in a JSON file. The default encoding is the one that transformers reads with."""
+    try:
+        values = json.loads(file.read_text(encoding))
+    except OSError as error:
+        raise SetupError(f"cannot read {str(file)!r} ({error.strerror})") from None
+    except ValueError as error:
+        raise SetupError(
+            f"{str(file)!r} is not JSON ({error}); repair it, and save it as UTF-8 without a BOM"
+        ) from None
+    if not isinstance(values, dict):
+        raise SetupError(f"{str(file)!r} is not a JSON object; repair it")
+    return values
+
+
+def read_configs(folder: Path) -> dict[str, dict[str, Any]]:
+    """The checked configs of a checkpoint or an adapter, by file name. Absent ones are left out."""
+    configs = {}
+    for name, keys in _KEYS_BY_FILE.items():
+        if os.path.lexists(file := folder / name):
+            # The loader hands transformers this one already parsed, so a BOM in it does no harm.
+            configs[name] = read_json(file, "utf-8-sig" if name == GENERATION_CONFIG else "utf-8")
+            _check(file, configs[name], keys)
+    if GENERATION_CONFIG not in configs:  # transformers then takes these from the model's config
+        _check(folder / MODEL_CONFIG, configs.get(MODEL_CONFIG, {}), _GENERATION_KEYS)
+    return configs
+
+
+def _check(file: Path, values: Mapping[str, Any], keys: dict[str, _Type], path: str = "") -> None:
+    for key, value in values.items():
+        if value is None or key not in keys:
+            continue
+        if not keys[key].accepts(value):
+            raise SetupError(
+                f"in {str(file)!r}, {path}{key} must be {keys[key].description}, got {brief(value)}"
+            )
+        if key in _NESTED:
+            _check(file, value, keys, f"{path}{key}.")

@@ -1,0 +1,26 @@
+"""Changes to a model that can be taken back if its logits turn out wrong."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+from torch import nn
+
+
+class Edits(ExitStack):
+    """Leaving the `with` block undoes every edit, unless `keep` was called."""
+
+    def set(self, owner: object, name: str, value: object) -> None:
+        self.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
+
+    def keep(self) -> None:
+        self.pop_all()
+
+
+def submodules(parent: nn.Module) -> Iterator[tuple[nn.Module, str, Any]]:
+    """Each (parent, name, module) in the tree. The caller may replace the module as it goes."""
+    for name in list(parent._modules):
+        if parent._modules[name] is not None:
+            yield parent, name, parent.get_submodule(name)
+            yield from submodules(parent.get_submodule(name))

@@ -1,0 +1,35 @@
+"""A model in memory, with what the executor needs to know about it."""
+
+import logging
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..api.settings import Device, is_split
+from ..kernels.table import Kernels
+from .precision import Precision
+
+log = logging.getLogger("triton_lm")
+
+
+@dataclass
+class LoadedModel:
+    model: Any  # transformers' own class for the architecture
+    precision: Precision
+    dtype: torch.dtype  # of the activations: the precision's, or fp32 after upcasting
+    context: int  # the most tokens in a sequence
+    device: torch.device  # where inputs go and logits come back
+    places: list[Device]  # of the weights
+    kernels: Kernels = field(default_factory=Kernels)
+    fallbacks: list[str] = field(default_factory=list)
+
+    def fall_back(self, message: str) -> None:
+        """Report a fast path that this model has to do without."""
+        log.warning("%s", message)
+        self.fallbacks.append(message)
+
+    @property
+    def is_split(self) -> bool:
+        """Whether accelerate moves tensors between places during a forward."""
+        return is_split(self.places)

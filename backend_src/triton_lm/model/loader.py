@@ -1,0 +1,202 @@
+"""Loads a checkpoint as transformers defines it, and refuses one that it would have to guess at."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers.monkey_patching import apply_patches
+
+from ..api.errors import SetupError, first_line
+from ..api.settings import Settings
+from .adapter import merge_adapter, tokenizer_files
+from .configs import GENERATION_CONFIG, read_configs
+from .files import ascii_alias, fetch, native_path
+from .int8 import adopt_bitsandbytes, quantize_remaining
+from .loaded import LoadedModel
+from .machine import start_cuda
+from .placement import devices_of, gpus_for, place, weight_bytes
+from .precision import Precision, choose_precision
+
+log = logging.getLogger("triton_lm")
+
+_CONTEXT_KEYS = (
+    "max_position_embeddings",
+    "max_decoder_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "context_length",
+)
+_DEFAULT_CONTEXT = 2048  # for models with no position limit, such as BLOOM and Mamba
+
+
+class CheckpointLoader:
+    """Offloaded weights are read from the checkpoint's files until `resources` closes."""
+
+    def __init__(self, settings: Settings, model_dir: str, resources: ExitStack) -> None:
+        self._settings, self._model_dir, self._resources = settings, model_dir, resources
+        self._folder = self._open(settings.checkpoint, settings.revision)
+        self._adapter = settings.adapter and self._open(settings.adapter, settings.adapter_revision)
+        self._adapter_tokens = 0  # the size of the adapter's tokenizer, if it has added to it
+        self._trust: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
+        transformers.logging.disable_progress_bar()
+        # It would warn of a cast in every layer of every step.
+        logging.getLogger("bitsandbytes.autograd").setLevel(logging.ERROR)
+        self._generation = read_configs(Path(self._folder)).get(GENERATION_CONFIG)
+        if self._adapter:
+            read_configs(Path(self._adapter))
+        with _explained("config.json"):
+            self._config = AutoConfig.from_pretrained(self._folder, **self._trust)
+
+    def tokenizer(self) -> Any:
+        with _explained("tokenizer"):
+            tokenizer: Any = AutoTokenizer.from_pretrained(self._folder, **self._trust)
+        # Without its files, transformers makes a tokenizer of special tokens alone.
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+            raise SetupError("the checkpoint has no tokenizer files; save the tokenizer beside it")
+        if self._adapter and (files := tokenizer_files(Path(self._folder), Path(self._adapter))):
+            folder = self._resources.enter_context(TemporaryDirectory(prefix="triton-lm-"))
+            for name, file in files.items():
+                Path(folder, name).symlink_to(file)
+            with _explained("adapter's tokenizer"):
+                base, tokenizer = tokenizer, AutoTokenizer.from_pretrained(folder, **self._trust)
+            tokenizer.chat_template = tokenizer.chat_template or base.chat_template
+            self._adapter_tokens = len(tokenizer) if len(tokenizer) > len(base) else 0
+        return tokenizer
+
+    def load(self) -> LoadedModel:
+        settings = self._settings
+        gpus = gpus_for(settings)
+        if gpus:
+            start_cuda(gpus[0])
+        bf16 = all(torch.cuda.get_device_capability(gpu)[0] >= 8 for gpu in gpus)
+        precision = choose_precision(settings.precision, self._config, bool(gpus), bf16)
+        rounds_weights = precision.name == "int8-weights"
+        # PEFT cannot merge into our int8 layers, so those are then made after the merge.
+        merges_first = rounds_weights and self._adapter
+        with _plain_linears(self._config):
+            model = self._read(precision.unquantized() if merges_first else precision)
+        places = devices_of(model)
+        if "disk" in places and not settings.offload_folder:
+            raise SetupError(
+                "the weights only just fit; raise --max-memory or add --offload-folder"
+            )
+        if "disk" in places or (gpus and "cpu" in places):
+            log.warning("some weights are offloaded, which makes every step much slower")
+        if self._adapter:
+            model = self._merge_adapter(model)
+        model.requires_grad_(False).eval()
+        first_gpu = next((each for each in places if isinstance(each, int)), None)
+        device = torch.device("cpu") if first_gpu is None else torch.device("cuda", first_gpu)
+        loaded = LoadedModel(
+            model, precision, precision.dtype, self._context(model), device, places
+        )
+        if rounds_weights:
+            quantize_remaining(model)
+        elif precision.name == "int8" and not settings.eager:
+            try:
+                adopt_bitsandbytes(model, precision.dtype)
+            except ValueError as error:
+                loaded.fall_back(f"serving on LLM.int8, where rows affect each other: {error}")
+        return loaded
+
+    def _read(self, precision: Precision) -> Any:
+        """The model, with each weight on its device."""
+        settings, config = self._settings, self._config
+        auto: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        with _explained("model"), torch.device("meta"):
+            size = weight_bytes(auto.from_config(config, **self._trust), precision)
+        vocab = config.get_text_config(decoder=True).vocab_size
+        arguments = {**precision.load_arguments(), **place(settings, precision, size, vocab)}
+        if settings.offload_folder:
+            arguments["offload_folder"] = self._offload_folder()
+        if getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None):
+            arguments["attn_implementation"] = "eager"  # the default one leaves the cap out
+        if self._generation is not None:  # transformers would drop a file with a BOM
+            with _explained(GENERATION_CONFIG):
+                generation = transformers.GenerationConfig.from_dict(self._generation)
+            arguments["generation_config"] = generation
+        with _explained("weights"):
+            model, report = auto.from_pretrained(
+                self._folder,
+                weights_only=True,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # to report them below, by name
+                **self._trust,
+                **arguments,
+            )
+        _require_whole(report)
+        return model
+
+    def _open(self, source: str, revision: str) -> str:
+        return self._resources.enter_context(ascii_alias(fetch(source, revision, self._model_dir)))
+
+    def _offload_folder(self) -> str:
+        """A folder of this load's own, since a reload overlaps with the model that it replaces."""
+        with _explained("offload folder"):
+            parent = native_path(self._settings.offload_folder)
+            parent.mkdir(parents=True, exist_ok=True)
+            alias = self._resources.enter_context(ascii_alias(parent))
+            return self._resources.enter_context(TemporaryDirectory(dir=alias))
+
+    def _context(self, model: Any) -> int:
+        text, asked = self._config.get_text_config(decoder=True), self._settings.max_model_len
+        limits = (getattr(text, key, None) for key in _CONTEXT_KEYS)
+        limit = next((each for each in limits if isinstance(each, int) and each > 0), 0)
+        for name, table in model.named_modules():  # RoBERTa's positions start after a padding row
+            if name.endswith("position_embeddings") and getattr(table, "padding_idx", None):
+                limit = min(limit, table.num_embeddings - table.padding_idx - 1)
+        if limit and asked > limit:
+            raise SetupError(
+                f"max_model_len is {asked} and the checkpoint's limit is {limit}; lower it"
+            )
+        return asked or limit or _DEFAULT_CONTEXT
+
+    def _merge_adapter(self, model: Any) -> Any:
+        with _explained("adapter"):
+            model = merge_adapter(model, self._adapter)
+            if self._adapter_tokens > (rows := model.get_input_embeddings().num_embeddings):
+                raise SetupError(
+                    f"its tokenizer has {self._adapter_tokens} tokens and its weights have rows "
+                    f"for {rows}; save it with save_embedding_layers=True"
+                )
+        return model
+
+
+def _plain_linears(config: Any) -> AbstractContextManager[None]:
+    """Build Falcon with nn.Linear. Its own subclass computes the same, but nothing quantizes it."""
+    if config.model_type != "falcon":
+        return nullcontext()
+    from transformers.models.falcon.modeling_falcon import FalconLinear
+
+    return apply_patches({FalconLinear.__name__: torch.nn.Linear})
+
+
+def _require_whole(report: dict[str, Any]) -> None:
+    """transformers fills what it cannot load with random numbers, and the model then babbles."""
+    for problem, names in (
+        ("lacks", sorted(report["missing_keys"])),
+        ("has the wrong shape for", sorted(each[0] for each in report["mismatched_keys"])),
+    ):
+        if names:
+            raise SetupError(
+                f"the checkpoint {problem} {len(names)} of the model's weights, such as "
+                f"{', '.join(names[:3])}; check that config.json and the weights belong together"
+            )
+
+
+@contextmanager
+def _explained(part: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            problem = "it needs code of its own; read that code, then use --trust-remote-code"
+        else:
+            problem = first_line(error)
+        raise SetupError(f"cannot load the checkpoint's {part}: {problem}") from error

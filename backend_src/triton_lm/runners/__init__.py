@@ -1,1 +1,0 @@
-"""Loading a checkpoint and running its forward pass."""

@@ -1,0 +1,219 @@
+"""Resolves a request against one checkpoint: its tokenizer, limits and generation config."""
+
+import secrets
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ..api.errors import RequestError
+from ..api.output import Output
+from ..api.request import MAX_PROMPT_BYTES, Ids, Request, Sampling
+from .guides import Guide, GuideCompiler
+from .prompts import PromptEncoder
+from .vocabulary import Vocabulary
+
+DEFAULT_MAX_TOKENS = 256
+PROMPT_BYTES_PER_TOKEN = 32  # real text has about 4; more than this is refused untokenized
+_LOWEST_TEMPERATURE = 1e-5  # below it, dividing would overflow and the choice is greedy anyway
+
+
+@dataclass(eq=False)
+class Plan:
+    """A request with nothing left to look up, and nothing in it that can harm the engine."""
+
+    request: Request
+    prompt: list[int]  # what the decoder starts from
+    encoder_prompt: list[int]  # empty unless the model is an encoder-decoder
+    echo: str
+    max_tokens: int
+    score_prompt: bool
+    sampling: Sampling
+    seed: int
+    penalties: tuple[float, float, float]  # repetition, presence and frequency
+    end_id: int
+    eos_ids: frozenset[int]  # end the text and are not printed; stop token ids are among them
+    stop_words: tuple[str, ...]
+    banned: dict[int, dict[Ids, list[int]]]  # length -> preceding tokens -> what may not follow
+    guide: Guide | None  # in its starting state
+
+    @cached_property
+    def has_penalties(self) -> bool:
+        return self.penalties != (1, 0, 0)
+
+    @cached_property
+    def has_biases(self) -> bool:
+        return bool(self.request.logit_bias or self.banned or self.request.min_tokens)
+
+    @cached_property
+    def needs_last_token(self) -> bool:
+        """Whether the host must see each token before it can describe the next step."""
+        has_bad_phrases = any(length > 0 for length in self.banned)
+        return bool(self.guide or self.request.beam_width > 1 or has_bad_phrases)
+
+    @cached_property
+    def is_plain_greedy(self) -> bool:
+        """Whether each step only takes the best logit, and so needs no SamplingInput."""
+        request = self.request
+        shaped = self.sampling.temperature or self.has_penalties or self.needs_last_token
+        reported = self.score_prompt or request.num_top_log_probs or request.describe_tokens
+        return not (shaped or self.has_biases or reported)
+
+    def blank(self) -> Output:
+        """A sequence's output before it has begun."""
+        return Output(len(self.encoder_prompt or self.prompt), self.end_id)
+
+
+class Planner:
+    def __init__(
+        self,
+        tokenizer: Any,
+        generation_config: Mapping[str, Any],
+        vocab_size: int,
+        context: int,
+        encoder_decoder: bool,
+        special_tokens_in_messages: bool = False,
+    ) -> None:
+        self.vocabulary = Vocabulary(tokenizer)
+        self.vocab_size, self.context = vocab_size, context
+        self._config = {
+            name: value for name, value in generation_config.items() if value is not None
+        }
+        self._encoder_decoder = encoder_decoder
+        max_bytes = min(MAX_PROMPT_BYTES, max(64 << 10, PROMPT_BYTES_PER_TOKEN * context))
+        self.prompts = PromptEncoder(tokenizer, max_bytes, special_tokens_in_messages)
+        self._bos = self._config.get("bos_token_id", tokenizer.bos_token_id)
+        # BART and its kin also fix the token after the start.
+        start = self._config.get("decoder_start_token_id", self._bos)
+        forced = self._config.get("forced_bos_token_id")
+        self.decoder_start = [start] if forced is None else [start, forced]
+        eos = self._config.get("eos_token_id", tokenizer.eos_token_id)
+        listed = eos if isinstance(eos, list) else [eos]
+        # A template ends its turns with the tokenizer's EOS, which many generation configs omit.
+        self.eos_ids = [
+            token
+            for token in dict.fromkeys([*listed, tokenizer.eos_token_id])
+            if token is not None and 0 <= token < vocab_size
+        ]
+        self._prompt_eos_ids = [token for token in self.eos_ids if token in listed]
+        self._guides = GuideCompiler(tokenizer, vocab_size, self.eos_ids)
+
+    def plan(self, request: Request) -> Plan:
+        text = self.prompts.render(request)
+        ids = list(request.input_ids or ()) if text is None else self.prompts.encode(request, text)
+        if not ids:
+            if self._bos is None:
+                problem = "is empty, and this checkpoint has no BOS token to start from"
+                raise RequestError(request.prompt_field, problem)
+            ids = [self._bos]
+        max_tokens = self._max_tokens(request, len(ids))
+        self._check_ids(request.prompt_field, ids)
+        self._check_ids("logit_bias", request.logit_bias or ())
+        if text is None and not request.exclude_input_in_output:
+            text = self.vocabulary.join(ids).decode(errors="ignore")
+        score_prompt = request.return_prompt_log_probs or max_tokens == 0
+        if score_prompt and self._encoder_decoder:
+            name = "return_prompt_log_probs" if max_tokens else "max_tokens"
+            raise RequestError(name, "an encoder-decoder gives no probabilities for its prompt")
+        penalty = request.repetition_penalty
+        if penalty is None:
+            penalty = self._config.get("repetition_penalty")
+        kind = request.guided_decoding_guide_type
+        return Plan(
+            request=request,
+            prompt=self.decoder_start if self._encoder_decoder else ids,
+            encoder_prompt=ids if self._encoder_decoder else [],
+            echo="" if request.exclude_input_in_output else text or "",
+            max_tokens=max_tokens,
+            score_prompt=score_prompt,
+            sampling=self._sampling(request),
+            seed=secrets.randbits(64) if request.seed is None else request.seed,
+            penalties=(
+                max(penalty or 1.0, 1e-6),
+                request.presence_penalty,
+                request.frequency_penalty,
+            ),
+            end_id=next(i for i in (request.end_id, *self.eos_ids, 0) if i is not None and i >= 0),
+            eos_ids=self._eos_ids(request),
+            stop_words=self._stop_words(request),
+            banned=self._banned(request),
+            guide=self._guides.compile(kind, request.guided_decoding_guide) if kind else None,
+        )
+
+    def _check_ids(self, name: str, ids: Iterable[int]) -> None:
+        if (largest := max(ids, default=0)) >= self.vocab_size:
+            problem = f"token ids must be from 0 to {self.vocab_size - 1}, got {largest}"
+            raise RequestError(name, problem)
+
+    def _max_tokens(self, request: Request, num_prompt: int) -> int:
+        # An encoder's prompt has a context of its own.
+        room = self.context - (len(self.decoder_start) if self._encoder_decoder else num_prompt)
+        wanted = request.max_tokens
+        if wanted is None:
+            wanted = max(1, min(DEFAULT_MAX_TOKENS, room), request.min_tokens)
+        if wanted > room or num_prompt > self.context:
+            name = (
+                "min_tokens" if request.max_tokens is None and request.min_tokens else "max_tokens"
+            )
+            raise RequestError(
+                name if num_prompt < self.context else request.prompt_field,
+                f"{num_prompt} prompt tokens plus {name} {wanted} "
+                f"exceed the context of {self.context} tokens",
+            )
+        if request.min_tokens > wanted:
+            problem = f"must be from 0 to max_tokens ({wanted}), got {request.min_tokens}"
+            raise RequestError("min_tokens", problem)
+        return wanted
+
+    def _sampling(self, request: Request) -> Sampling:
+        given = {n: v for n in Sampling._fields if (v := getattr(request, n)) is not None}
+        configured = request.do_sample or self._config.get("do_sample", False)
+        if request.beam_width > 1 or request.do_sample is False or not (given or configured):
+            return Sampling()
+        values = {"temperature": 1.0, **(self._config if configured else {}), **given}
+        if values["temperature"] < _LOWEST_TEMPERATURE or values.get("top_k") == 1:
+            return Sampling()
+        if not 0 < values.get("top_k", 0) < self.vocab_size:
+            values["top_k"] = 0
+        return Sampling(**{name: values[name] for name in Sampling._fields if values.get(name)})
+
+    def _eos_ids(self, request: Request) -> frozenset[int]:
+        self._check_ids("stop_token_ids", request.stop_token_ids)
+        self._check_ids("end_id", [request.end_id or 0])
+        eos = self._prompt_eos_ids if request.messages is None else self.eos_ids
+        if request.end_id is not None:
+            eos = [request.end_id]
+        # Special tokens are never printed, so a stop word that names one must match by id.
+        named = [self.vocabulary.special_by_text.get(word, -1) for word in request.stop_words]
+        single = [ids[0] for ids in request.stop_sequences if len(ids) == 1]
+        special = [token for token in single if token in self.vocabulary.special_ids]
+        ids = [*([] if request.ignore_eos else eos), *request.stop_token_ids, *named, *special]
+        if request.guided_decoding_guide_type:  # a guide can end the text through any of them
+            ids += self.eos_ids
+        return frozenset(token for token in ids if 0 <= token < self.vocab_size)
+
+    def _stop_words(self, request: Request) -> tuple[str, ...]:
+        """Stops sent as ids also match as text, so that ")" ends a completion at the token "()"."""
+        words = list(request.stop_words)
+        for ids in request.stop_sequences:
+            self._check_ids("stop_sequences", ids)
+            if self.vocabulary.special_ids.isdisjoint(ids):
+                with suppress(UnicodeDecodeError):
+                    words.append(b"".join(map(self.vocabulary.piece, ids)).decode())
+        return tuple(dict.fromkeys(filter(None, words)))
+
+    def _banned(self, request: Request) -> dict[int, dict[Ids, list[int]]]:
+        phrases: list[Any] = [*request.bad_sequences]
+        # A word has other tokens after a space.
+        spaced = [" " + word for word in request.bad_words if word == word.lstrip()]
+        phrases += self.prompts.plain_batch([*request.bad_words, *spaced])
+        name = "bad_sequences" if request.bad_sequences else "bad_words"
+        self._check_ids(name, (token for phrase in phrases for token in phrase))
+        phrases += self._config.get("bad_words_ids", [])
+        phrases += [[token] for token in self._config.get("suppress_tokens", [])]
+        banned: dict[int, dict[Ids, list[int]]] = {}
+        for *before, last in filter(None, phrases):
+            if last < self.vocab_size:
+                banned.setdefault(len(before), {}).setdefault(tuple(before), []).append(last)
+        return banned

@@ -1,0 +1,58 @@
+"""Steps made by hand, and an executor that lags behind the engine as a GPU does."""
+
+from array import array
+from collections import deque
+from concurrent.futures import Future
+
+import torch
+
+from triton_lm.executor.runners.layout import lay_out, pad
+from triton_lm.executor.step import Chunk, ForwardInput, StepInput
+from triton_lm.kernels.paged import PackedBatch
+
+
+def chunk(start, end, num_logits, blocks):
+    return Chunk([7] * (end - start), start, num_logits, array("q", blocks))
+
+
+def packed(chunks, device, bucket=0, scratch_block=0):
+    layout = lay_out(ForwardInput.of(chunks))
+    layout = pad(layout, bucket, scratch_block) if bucket else layout
+    return PackedBatch(layout, torch.from_numpy(layout.flatten()).to(device))
+
+
+class Delayed:
+    """Keeps only a step's bytes, and runs it only once the engine waits for its result."""
+
+    def __init__(self, executor):
+        self.executor, self.info, self.runner = executor, executor.info, executor.runner
+        self.queue, self.steps, self.overlapped = deque(), [], 0
+
+    def submit(self, step):
+        self.overlapped += bool(self.queue)
+        self.steps.append(step)
+        self.queue.append((step.to_bytes(), future := _Lazy(self)))
+        return future
+
+    def free_states(self):
+        while self.queue:
+            self.run_oldest()
+        self.executor.free_states()
+
+    def run_oldest(self):
+        data, future = self.queue.popleft()
+        try:
+            future.set_result(self.executor.submit(StepInput.from_bytes(data)).result())
+        except BaseException as error:
+            future.set_exception(error)
+
+
+class _Lazy(Future):
+    def __init__(self, executor):
+        super().__init__()
+        self.executor = executor
+
+    def exception(self, timeout=None):
+        while not self.done():
+            self.executor.run_oldest()
+        return super().exception()
