@@ -78,7 +78,7 @@ def main() -> None:
         save_random(TINY["llama-tiny"], Path(folder))
         with tiny_engine(folder) as engine:
             styles = STYLES["Repetition penalty"], STYLES["Greedy"]
-            pairs = [[step_ms(engine, 128, 2000, style) for style in styles] for _ in rounds]
+            pairs = [[step_ms(engine, 128, 2000, style) for style in styles] for _ in [*rounds] * 5]
             print(
                 "A whole step of 128 sequences of 2,000 tokens, ms:", spread([b for _, b in pairs])
             )

@@ -215,10 +215,10 @@ def flatten(record: object, prefix: str = "") -> dict[str, Any]:
 
 
 def unflatten(kind: type[Record], values: Mapping[str, Any], prefix: str = "") -> Record:
-    found = {}
+    found, parts = {}, {name.rpartition(".")[0] for name in values}
     for field in fields(kind):  # type: ignore[arg-type]
         if (path := prefix + field.name) in values:
             found[field.name] = values[path]
-        elif any(name.startswith(f"{path}.") for name in values):
+        elif path in parts:
             found[field.name] = unflatten(_PARTS[field.name], values, f"{path}.")
     return kind(**found)

@@ -71,10 +71,11 @@ class Sampler:
             cells = biases.rows * vocab_size + biases.token_ids
             scores.view(-1).index_add_(0, cells, biases.amounts)
         if (penalties := parts.penalties) and host.penalties:
-            repetition = (host.penalties.repetition != 1).any()
-            counted = bool(host.penalties.presence.any() or host.penalties.frequency.any())
             rows = scores.index_select(0, penalties.rows)
-            rows = self._counts.penalize(rows, penalties, repetition, counted)
+            if (host.penalties.repetition != 1).any():
+                rows = self._counts.penalize_repetition(rows, penalties)
+            if host.penalties.presence.any() or host.penalties.frequency.any():
+                rows = self._counts.penalize_counts(rows, penalties)
             scores.index_copy_(0, penalties.rows, rows)
         if masks := parts.masks:
             bans = embedding(masks.bits.int(), self._bans).flatten(1)

@@ -96,7 +96,7 @@ int play(const Call *c, i64 count) {
 #define HEADS(n) (Heads){P(n), I(n + 1), I(n + 2)}
   int failed = 0;
   for (; count-- && !failed; c++) switch (c->kernel) {
-    case LINEAR: failed = linear(*(Matrix *)P(0), P(1), P(2), P(3), I(4)); break;
+    case LINEAR: failed = linear(P(0), P(1), P(2), P(3), I(4)); break;
     case ADD: add(P(0), P(1), P(2), I(3)); break;
     case SILU_GATE: silu_gate(P(0), P(1), I(2), I(3)); break;
     case RMS_NORM: rms_norm(P(0), P(1), P(2), I(3), I(4), c->a[5].f); break;

@@ -120,9 +120,8 @@ INLINE void strip(int kind, const Matrix *m, i64 p, i64 rows, const float *x, fl
 
 /* y [rows, outputs] = x [rows, inputs] times the matrix, plus bias [outputs] unless that is NULL.
  * Returns 1 if memory ran out. */
-KERNEL int linear(Matrix matrix, const float *bias, const float *x, float *y, i64 rows) {
-  matrix.bias = bias;
-  const Matrix *m = &matrix;
+KERNEL int linear(Matrix *m, const float *bias, const float *x, float *y, i64 rows) {
+  if (m->bias != bias) m->bias = bias; /* every thread reads this line of memory, so write it rarely */
   const i64 K = m->inputs, width = strip_width(rows), strips = (m->outputs - 1) / (width * PANEL) + 1;
   const i64 most = MAX(8, 12288 / K) * ROWS;   /* rows of x that stay in the L2 cache */
   const i64 bands = (rows + most - 1) / most; /* if several, each has over ROWS rows */
