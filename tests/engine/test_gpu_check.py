@@ -11,7 +11,7 @@ from benchmarks.isolation import Subprocess
 
 
 def test_a_failed_test_costs_no_figure(capsys, monkeypatch):
-    monkeypatch.setattr(gpu, "TESTS", ["--no-such-option"])
+    monkeypatch.setattr(gpu, "TESTS", ["--noconftest", "--no-such-option"])
     monkeypatch.setitem(gpu_cases.PEERS, "transformers batching", (None, ("fp16",)))
     assert gpu.main(["--tiny", "--seconds", "3000"]) == 1
     report = capsys.readouterr().out

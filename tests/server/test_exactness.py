@@ -12,7 +12,7 @@ from tests.support.server import build, serving
 from tests.support.tiny import TEXT
 
 MODELS = {"smollm2-135m-instruct": SMOL, "gpt2": GPT2, "pythia-70m": PYTHIA}
-TIGHT = {"smollm2-135m-instruct": "9MiB", "gpt2": "14MiB", "pythia-70m": "5MiB"}  # 12 or 13 pages
+TIGHT = {"smollm2-135m-instruct": "9MiB", "gpt2": "14MiB", "pythia-70m": "5MiB"}  # 12 or 13 blocks
 WORDS = TEXT.split()
 PROMPTS = [
     ("def fib(n):", 24),
@@ -33,20 +33,25 @@ def more(tmp_path_factory):
 
 
 @functools.cache
-def expected(name):
-    model = reference(MODELS[name])
-    ids = [model.greedy(*prompt) for prompt in PROMPTS]
+def expected(name, answers):
+    """For each answer: the greedy choice at each of its positions, log-probs, and a tolerance.
 
-    def score(model):
-        return [model.chosen(prompt, new) for new, (prompt, _) in zip(ids, PROMPTS, strict=True)]
+    If every token is the choice after those before it, the answer is transformers' greedy one.
+    """
 
+    def rows(model):
+        prompts = (model.encode(prompt) for prompt, _ in PROMPTS)
+        for prompt, new in zip(prompts, answers, strict=True):
+            log_probs = model.log_probs([*prompt, *new[:-1]], last=len(new))
+            yield log_probs.argmax(-1).tolist(), log_probs[range(len(new)), new].tolist()
+
+    ids, scores = zip(*rows(reference(MODELS[name])), strict=True)
     if name != "pythia-70m":
-        return [(*each, 1e-3) for each in zip(ids, score(model), strict=True)]
+        return ids, scores, 1e-3
     # Its logits are so large that transformers' own fp32 rounding exceeds 1e-3. So the values come
     # from fp64, and we may be no further from them than transformers is.
-    exact = score(Reference(PYTHIA, torch.float64))
-    rounding = np.abs(np.concatenate(score(model)) - np.concatenate(exact)).max()
-    return [(*each, max(1e-3, rounding)) for each in zip(ids, exact, strict=True)]
+    exact = [values for _, values in rows(Reference(PYTHIA, torch.float64))]
+    return ids, exact, max(1e-3, np.abs(np.concatenate(scores) - np.concatenate(exact)).max())
 
 
 def check(client, model, name, workers):
@@ -57,9 +62,13 @@ def check(client, model, name, workers):
 
     with ThreadPoolExecutor(workers) as pool:
         replies = list(pool.map(ask, PROMPTS))
-    for reply, (ids, log_probs, tolerance) in zip(replies, expected(name), strict=True):
-        assert np.ravel(reply["output_ids"]).tolist() == ids
-        assert np.ravel(reply["output_log_probs"]) == pytest.approx(log_probs, abs=tolerance)
+    answers = tuple(tuple(np.ravel(reply["output_ids"]).tolist()) for reply in replies)
+    greedy, log_probs, tolerance = expected(name, answers)
+    assert [*map(list, answers)] == [*greedy]
+    eos = reference(MODELS[name]).model.generation_config.eos_token_id
+    for reply, ids, values, (_, most) in zip(replies, greedy, log_probs, PROMPTS, strict=True):
+        assert len(ids) == min(most, [*ids, eos].index(eos) + 1)
+        assert np.ravel(reply["output_log_probs"]) == pytest.approx(values, abs=tolerance)
 
 
 @pytest.mark.parametrize("workers", [16, 1], ids=["together", "alone"])
@@ -78,5 +87,5 @@ def test_it_still_does_when_the_cache_is_so_small_that_it_preempts(more, name):
 def test_without_streaming_one_model_serves_infer_and_refuses_to_stream(more):
     assert not more.grpc.is_model_ready("gpt2-tight-unary")
     reply = more.infer("gpt2-tight", text_input=PROMPTS[0][0], max_tokens=PROMPTS[0][1])
-    assert reply["output_ids"][0, 0].tolist() == expected("gpt2")[0][0]
+    assert reply["output_ids"][0, 0].tolist() == reference(GPT2).greedy(*PROMPTS[0])
     assert "stream: must be false" in more.refusal("gpt2-tight", text_input="a", stream=True)

@@ -43,9 +43,10 @@ class Reference:
         return self.generate(prompt, count, **settings)[0]
 
     @torch.no_grad()
-    def log_probs(self, ids):
-        """[len(ids), vocab] from one plain forward pass."""
-        return self.model(torch.tensor([list(ids)])).logits[0].log_softmax(-1)
+    def log_probs(self, ids, last=0):
+        """[len(ids), vocab] from one plain forward pass, or only that many last rows."""
+        trim = {"logits_to_keep": last} if last else {}
+        return self.model(torch.tensor([list(ids)]), **trim).logits[0].log_softmax(-1)
 
     def chosen(self, prompt, new):
         """The log-probability of each of `new` after the prompt."""

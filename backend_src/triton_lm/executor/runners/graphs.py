@@ -103,7 +103,8 @@ class Graphs:
             def forward(layout: Layout = layout) -> Tensor:
                 return call_model(PackedBatch(layout, self._input))
 
-            forward()  # compiles kernels, which cannot happen during a recording
+            if device.type == "cuda":
+                forward()  # compiles kernels, which cannot happen during a recording
             if not self._replays and (reads := host_reads(forward)):
                 raise RuntimeError(
                     f"the model reads values on the host ({', '.join(sorted(reads))})"

@@ -34,21 +34,29 @@ def record_graphs(runner: PackedRunner, check: SelfCheck, budget: int) -> None:
     try:
         with recordable_experts(loaded.model, wanted) if on_gpu else nullcontext(wanted) as buckets:
             graphs = Graphs(runner.call_model, loaded.device, buckets, scratch, longest)
-            for bucket in buckets:
-                _check_graph(runner, graphs, bucket, check)
+            _check_graphs(runner, graphs, check)
     except Exception as error:
         loaded.fall_back(f"decode graphs are off: {first_line(error)}")
     else:
         runner.graphs = graphs
 
 
-def _check_graph(runner: PackedRunner, graphs: Graphs, bucket: int, check: SelfCheck) -> None:
+def _check_graphs(runner: PackedRunner, graphs: Graphs, check: SelfCheck) -> None:
+    """Each graph computes the start of one sequence, and one eager step computes all of it."""
     loaded, cache = runner.loaded, runner.cache
-    count = min(bucket, loaded.context, cache.num_blocks * BLOCK_SIZE)
-    generator = torch.Generator().manual_seed(bucket)
+    count = min(graphs.buckets[-1], loaded.context, cache.num_blocks * BLOCK_SIZE)
+    generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(min(check.vocab_size, 2000), (count,), generator=generator).tolist()
-    inputs = ForwardInput.of([Chunk(tokens, 0, count, array("q", range(blocks_for(count))))])
-    padded = pad(lay_out(inputs), bucket, cache.scratch_block)
-    got = graphs.replay(bucket, upload(padded.flatten(), loaded.device))[:count]
-    if (error := relative_error(got, runner.forward(inputs))) > check.tolerance:
-        raise RuntimeError(f"the graph for {bucket} rows is off by {error:.2g}")
+    table = array("q", range(blocks_for(count)))
+
+    def inputs_for(tokens: list[int]) -> ForwardInput:
+        return ForwardInput.of([Chunk(tokens, 0, len(tokens), table)])
+
+    expected = runner.forward(inputs_for(tokens))
+    for bucket in graphs.buckets:
+        for layer in cache.layers:  # so that a graph which writes no keys cannot pass
+            layer.keys[: len(table)], layer.values[: len(table)] = 0, 0
+        padded = pad(lay_out(inputs_for(tokens[:bucket])), bucket, cache.scratch_block)
+        got = graphs.replay(bucket, upload(padded.flatten(), loaded.device))[:count]
+        if (error := relative_error(got, expected[:bucket])) > check.tolerance:
+            raise RuntimeError(f"the graph for {bucket} rows is off by {error:.2g}")
