@@ -108,7 +108,7 @@ def test_a_change_below_one_quantization_step_is_kept(tiny, tmp_path, start_engi
             if codes.dtype == torch.int8:
                 base.get_parameter(name).data = codes.data * codes.SCB[:, None] / 127
     engine = start_engine(tiny, adapter=str(tmp_path), precision=precision, device_map="cpu")
-    assert engine.runner.fallbacks == []
+    assert engine.executor.info.fallbacks == []
     without = largest_error(engine, base)
     assert largest_error(engine, PeftModel.from_pretrained(base, tmp_path)) < 0.05 * without
 

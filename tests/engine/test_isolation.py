@@ -109,7 +109,7 @@ def test_an_unexpected_exception_fails_only_its_request(
         "sampler": (
             step_input,
             "_biases",
-            lambda rows: any(is_cursed(r.sequence.tokens) for r in rows),
+            lambda rows: any(is_cursed(each.tokens) for _, each, _ in rows),
         ),
         "text": (Completion, "push", lambda self, _: 499 in self._plan.prompt and self.count),
         "drafts": (

@@ -4,9 +4,11 @@ import json
 import multiprocessing
 import random
 from concurrent.futures import Future
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from tests.engine.test_loop import TIGHT, run
 from tests.support.reference import Reference
@@ -124,6 +126,16 @@ def test_overlap_is_off_by_default_on_a_cpu(tiny, start_engine):
     engine = start_engine(tiny, device_map="cpu")
     engine.add(engine.plan(Request(input_ids=PROMPT)))
     assert len(engine.step()) == 1
+
+
+def test_results_can_come_from_the_thread_that_waits_for_a_gpu(tiny, start_engine, monkeypatch):
+    chosen = []
+    monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
+    engine = start_engine(tiny, device_map="cpu", overlap="on")
+    engine.executor = executor = engine.executor.executor
+    executor.info = replace(executor.info, asynchronous=True)
+    (tokens,) = run(engine, [Request(input_ids=PROMPT, max_tokens=9)])
+    assert (tokens, chosen) == (Reference(tiny).greedy(PROMPT, 9), [torch.device("cpu")])
 
 
 def test_penalties_send_only_the_newest_token(tiny, start_engine):

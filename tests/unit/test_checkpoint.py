@@ -49,7 +49,7 @@ def test_a_generation_config_with_a_bom_keeps_its_eos_ids(checkpoint, start_engi
     (checkpoint / "generation_config.json").write_text(text, "utf-8-sig")
     build(checkpoint.parent / "out", checkpoint)
     plan = start_engine(checkpoint, eager=True).planner.plan(Request(text_input="a"))
-    assert (plan.eos_ids, plan.repetition_penalty) == ({2, 77}, 1.5)
+    assert (plan.eos_ids, plan.penalties[0]) == ({2, 77}, 1.5)
 
 
 @pytest.mark.parametrize(

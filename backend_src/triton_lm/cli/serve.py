@@ -1,4 +1,4 @@
-"""`triton-lm serve`: a server in the foreground, until a signal or a death."""
+"""`triton-lm serve`: runs a server until a signal arrives or one of its processes dies."""
 
 import json
 import shlex

@@ -129,6 +129,6 @@ def each(grid: Grid, value: Callable[[Output], Any]) -> list[list[Any]]:
 
 
 def padded(rows: list[list[list[Any]]], fill: Any) -> list[list[list[Any]]]:
-    """[row][sequence][token] lists, filled on the right to one length."""
+    """Pad [row][sequence][token] lists on the right, so that all have one length."""
     width = max(len(items) for row in rows for items in row)
     return [[items + [fill] * (width - len(items)) for items in row] for row in rows]

@@ -23,7 +23,7 @@ def settle_openai_forms(values: dict[str, Any]) -> None:
 
 
 def require_neutral(values: dict[str, Any], neutral: Mapping[str, Any]) -> None:
-    """Take out inputs that clients send and we lack, unless one asks for something."""
+    """Remove inputs that we lack if they have their neutral value, and refuse them otherwise."""
     for name, off in neutral.items():
         if (value := values.pop(name, None)) not in (None, off):
             remedy = "leave it out" + ("" if off is None else f" or send {json.dumps(off)}")

@@ -85,12 +85,12 @@ class Engine:
         batch, overlaps = self.scheduler.schedule(), bool(self._submitted)
         for part in self._recovery.split(batch):
             self._submitted.append((part, self._submit(part)))
-        while self._submitted:
+        while self._submitted:  # collect every step before `batch`, and it too without overlap
             oldest, future = self._submitted[0]
             if oldest is batch and self._overlap and _can_run_ahead(batch, future):
                 self._add_placeholders(batch)
                 break
-            if oldest is batch and overlaps:  # the previous batch's output need not wait for it
+            if oldest is batch and overlaps:  # return the previous batch's output first
                 self._must_wait = True
                 break
             events += self._collect_oldest()

@@ -1,4 +1,4 @@
-"""Our outputs as OpenAI response bodies."""
+"""Writes our outputs as OpenAI response bodies."""
 
 import secrets
 import time

@@ -1,4 +1,4 @@
-"""OpenAI request bodies as our requests."""
+"""Reads OpenAI request bodies as our requests."""
 
 import json
 from dataclasses import dataclass

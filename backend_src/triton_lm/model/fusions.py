@@ -100,7 +100,8 @@ def fuse_rotary(loaded: LoadedModel, edits: Edits) -> None:
     for _, _, module in submodules(loaded.model):
         forward = type(module).forward
         inner = inspect.unwrap(forward)
-        if _ROTARY in inner.__code__.co_names and _is_rotary(stock := inner.__globals__[_ROTARY]):
+        stock = inner.__globals__.get(_ROTARY) if _ROTARY in inner.__code__.co_names else None
+        if stock and _is_rotary(stock):
             copy = _with_global(forward, _ROTARY, _rotary_through(loaded, stock))
             edits.set(module, "forward", copy.__get__(module))
 
@@ -110,7 +111,7 @@ def _is_rotary(stock: Callable[..., Any]) -> bool:
     cos, sin = cos[:, 0], sin[:, 0]
     try:
         expected = torch.cat(stock(q, k, cos, sin))
-    except (TypeError, RuntimeError):
+    except Exception:  # this model's function takes other arguments
         return False
     got = torch.cat([elementwise.rotary(x, cos, sin) for x in (q, k)])
     return got.shape == expected.shape and torch.allclose(got, expected, atol=1e-5)

@@ -35,5 +35,5 @@ def render_relayed(reply: relay.Emission) -> Arrays:
 
 
 def render_health(reply: relay.Emission) -> Arrays | RequestError:
-    """A failure is a plain Triton error, so that curl can probe."""
+    """A failure is a plain Triton error, so that `curl --fail` works as a health check."""
     return reply if isinstance(reply, RequestError) else {"text_output": np.array([["ok"]], object)}

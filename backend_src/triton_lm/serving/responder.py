@@ -129,7 +129,7 @@ class Responder:
             call.cancel()
 
     def _send_next(self, call: Call) -> None:
-        """Many streams can outrun this thread. Unmerged, their chunks would delay all others."""
+        """Under a backlog, a stream's waiting chunks are merged, so that other calls go on."""
         if not call.backlog or call.rendering:
             return
         reply = call.next_reply(merge=self._inbox.qsize() > _MAX_WAITING)

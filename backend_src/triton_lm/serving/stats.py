@@ -1,4 +1,4 @@
-"""What the engine's thread notes for the metrics. Noting is cheap; exporting is not."""
+"""The numbers behind the metrics. Exporting them is slow, so another thread does that later."""
 
 from collections import defaultdict, deque
 from typing import TYPE_CHECKING
@@ -28,7 +28,7 @@ GAUGES = {
 
 
 class Stats:
-    """Each name has one writing thread."""
+    """It needs no lock, because only one thread writes to each name."""
 
     def __init__(self) -> None:
         self.values: defaultdict[str, float] = defaultdict(float)  # totals and levels

@@ -91,7 +91,7 @@ class Worker:
         return RequestError("", f"{problem}; restart or reload the model", "UNAVAILABLE")
 
     def _watch(self) -> None:
-        """Requests that a stuck step left unanswered would keep the model from unloading."""
+        """End jobs that are overdue or behind a stuck step, which would block an unload."""
         was_stuck = False
         while not self._closed.wait(_WATCH_SECONDS):
             self._jobs.end_overdue()
