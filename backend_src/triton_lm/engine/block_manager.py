@@ -17,11 +17,8 @@ from .sequence import Sequence
 
 class BlockManager:
     def __init__(self, cache: CacheConfig, prefix_cache: bool) -> None:
-        self.size, self._shareable, self._keeps_unused = (
-            cache.num_blocks,
-            cache.shareable,
-            prefix_cache,
-        )
+        self.size = cache.num_blocks
+        self._shareable, self._keeps_unused = cache.shareable, prefix_cache
         self.users: list[int] = []  # by block; blocks beyond its end have never been handed out
         self.reused_tokens = 0
         self._free: list[int] = []
@@ -58,10 +55,7 @@ class BlockManager:
 
     def blocks_needed(self, sequence: Sequence) -> int:
         """How many more a running sequence needs before it can compute its tokens and drafts."""
-        missing = blocks_for(len(sequence.tokens) + len(sequence.drafts)) - len(
-            sequence.block_table
-        )
-        return max(0, missing) + self._writes_to_shared_block(sequence)
+        return _missing_blocks(sequence) + self._writes_to_shared_block(sequence)
 
     def extend(self, sequence: Sequence) -> tuple[int, int] | None:
         """Hand out `blocks_needed`. Returns any (source, target) pair of blocks to copy first."""
@@ -71,8 +65,7 @@ class BlockManager:
             source, table[index] = table[index], self._take()
             self.release([source])
             copy = source, table[index]
-        while len(table) < blocks_for(len(sequence.tokens) + len(sequence.drafts)):
-            table.append(self._take())
+        table.extend([self._take() for _ in range(_missing_blocks(sequence))])
         return copy
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
@@ -130,6 +123,12 @@ class BlockManager:
             self.unindex([next(iter(self._evictable))])
         self.users[block := self._free.pop()] = 1
         return block
+
+
+def _missing_blocks(sequence: Sequence) -> int:
+    """How many blocks its table lacks for its tokens and drafts."""
+    wanted = blocks_for(len(sequence.tokens) + len(sequence.drafts))
+    return max(0, wanted - len(sequence.block_table))
 
 
 def _next_hash(sequence: Sequence, hashes: list[bytes]) -> bytes:

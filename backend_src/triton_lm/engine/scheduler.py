@@ -117,6 +117,7 @@ class Scheduler:
         self._tokens_left, self._scored_left = self.budget, MAX_SCORED
         preemptions, forked = self.preemptions, self._next.state_copies
         for each in list(self.running):
+            # A quick form of `blocks_needed`. Only a beam that just forked shares its last block.
             outgrown = len(each.tokens) + len(each.drafts) > BLOCK_SIZE * len(each.block_table)
             if (outgrown or each in forked) and each.state_index is not None:
                 self._make_room(each)

@@ -63,11 +63,12 @@ def _add_checked(runner: Runner, check: SelfCheck, paths: Mapping[str, FastPath]
             return
     except Exception as error:
         problem = first_line(error)
+    if len(paths) == 1:
+        (name,) = paths
+        runner.loaded.fall_back(f"serving without {name}: {problem}")
+        return
     for name, path in paths.items():
-        if len(paths) == 1:
-            runner.loaded.fall_back(f"serving without {name}: {problem}")
-        else:
-            _add_checked(runner, check, {name: path})
+        _add_checked(runner, check, {name: path})
 
 
 def _narrow_cache(runner: PackedRunner, check: SelfCheck) -> None:
