@@ -38,7 +38,7 @@ def tiny_engine(folder: str, **settings: Any) -> Iterator[Engine]:
 def skip_the_model(engine: Any) -> None:
     """Everything runs but transformers' forward, which is the part that a GPU would do."""
     runner, logits = engine.executor.runner, torch.randn(512, engine.planner.vocab_size)
-    runner.graphs, runner.call_model = None, lambda batch: logits[: len(batch.logit_rows)]
+    runner.graphs, runner.call_model = {}, lambda batch: logits[: len(batch.logit_rows)]
 
 
 def add_device_time(engine: Any, seconds: float) -> None:

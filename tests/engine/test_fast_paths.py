@@ -4,6 +4,7 @@ import logging
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 from transformers.models.llama import modeling_llama
 
 from tests.engine.test_loop import ids, mixed_requests, run
@@ -15,13 +16,15 @@ from triton_lm.kernels.cpu import attention, elementwise, library, tape
 from triton_lm.kernels.cpu.matrix import PanelMatrix
 from triton_lm.kernels.reference import attention as reference
 from triton_lm.kernels.table import fastest
-from triton_lm.model.fused_modules import Columns, GatedMlp, RmsNorm
 from triton_lm.model.fusions import FUSIONS
+from triton_lm.model.fusions.mlps import GatedMlp
+from triton_lm.model.fusions.norms import Norm
+from triton_lm.model.fusions.projections import Columns
 from triton_lm.model.loader import CheckpointLoader
 
 pytestmark = pytest.mark.skipif(library.load() is None, reason="needs gcc and AVX2")
 KERNELS = fastest(torch.device("cpu"), torch.float32)
-MODULES = {"fused MLPs": GatedMlp, "fused norms": RmsNorm, "merged q, k and v": Columns}
+MODULES = {"fused MLPs": GatedMlp, "fused norms": Norm, "merged q, k and v": Columns}
 EVERYTHING = {*MODULES, *(f"the {name} kernel" for name in KERNELS)}
 
 
@@ -43,7 +46,7 @@ def assert_right(engine, checkpoint):
     ("target", "name", "path"),
     [
         (attention, "attend", "the attention kernel"),
-        (elementwise, "rms_norm", "the rms_norm kernel"),
+        (elementwise, "norm", "the norm kernel"),
         (elementwise, "rotary", "the rotary kernel"),
         (elementwise, "silu_gate", "the silu_gate kernel"),
         (PanelMatrix, "forward", "the matmul kernel"),
@@ -55,7 +58,7 @@ def test_a_wrong_fast_path_is_dropped_and_the_others_stay(
     tiny, start_engine, monkeypatch, caplog, target, name, path
 ):
     real, load, loads = getattr(target, name), CheckpointLoader.load, []
-    monkeypatch.setattr(target, name, lambda *args: real(*args) * 2)
+    monkeypatch.setattr(target, name, lambda *args: tree_map(lambda x: x * 2, real(*args)))
     monkeypatch.setattr(CheckpointLoader, "load", lambda self: loads.append(1) or load(self))
     engine = start_engine(tiny, device_map="cpu")
     monkeypatch.undo()

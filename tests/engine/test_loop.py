@@ -11,8 +11,9 @@ from tests.support.tiny import save_tiny
 from triton_lm.api.errors import RequestError
 from triton_lm.api.request import Request
 from triton_lm.engine.startup import complete
-from triton_lm.executor.runners import graphs
+from triton_lm.executor.runners.recorder import host_reads
 from triton_lm.executor.startup.capacity import largest_step
+from triton_lm.executor.startup.record import DECODE_BUCKETS
 
 TIGHT = "48KiB"  # six blocks
 
@@ -186,19 +187,19 @@ def test_out_of_memory_shrinks_the_step_and_fails_only_what_cannot_fit(
 def test_a_decode_forward_reads_nothing_on_the_host(model_type, tmp_path, start_engine):
     runner = start_engine(save_tiny(tmp_path, model_type)).executor.runner
     batch = packed([chunk(0, 1, 1, [0])], runner.loaded.device, 4, runner.cache.scratch_block)
-    assert graphs.host_reads(lambda: runner.call_model(batch)) == set()
-    assert runner.graphs is not None
+    assert host_reads(lambda: runner.call_model(batch)) == set()
+    assert "decode" in runner.graphs
     for read in (lambda x: x.sum().item(), torch.Tensor.tolist, torch.nonzero, lambda x: x[x > 0]):
-        assert graphs.host_reads(lambda read=read: read(batch.lengths))
+        assert host_reads(lambda read=read: read(batch.lengths))
 
 
 def test_padded_buckets_give_the_same_tokens(tiny, start_engine, monkeypatch):
     expected = ids(complete(start_engine(tiny, eager=True), mixed_requests()))
-    monkeypatch.setattr("triton_lm.executor.startup.record.CPU_BUCKETS", graphs.CUDA_BUCKETS[2:8])
+    monkeypatch.setitem(DECODE_BUCKETS, "cpu", DECODE_BUCKETS["cuda"][2:8])
     engine = start_engine(tiny)
-    replay, used = engine.executor.runner.graphs.replay, set()
+    replay, used = engine.executor.runner.graphs["decode"].replay, set()
     monkeypatch.setattr(
-        engine.executor.runner.graphs,
+        engine.executor.runner.graphs["decode"],
         "replay",
         lambda bucket, flat: used.add(bucket) or replay(bucket, flat),
     )

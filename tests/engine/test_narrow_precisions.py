@@ -19,8 +19,9 @@ from triton_lm.kernels.reference import attention as reference
 from triton_lm.kernels.reference.matrix import Int8Matrix
 from triton_lm.model import int8, self_check
 from triton_lm.model.edits import Edits
-from triton_lm.model.fused_modules import GatedMlp, RmsNorm
 from triton_lm.model.fusions import FUSIONS
+from triton_lm.model.fusions.mlps import GatedMlp
+from triton_lm.model.fusions.norms import Norm
 from triton_lm.model.linear import Linear
 from triton_lm.model.loaded import LoadedModel
 from triton_lm.model.precision import TRAITS
@@ -184,7 +185,7 @@ def test_16_bit_arithmetic_fuses_gemmas_norms_and_mlps_that_can_overflow(dtype):
     expected = model(ids).logits[0]
     for fuse in FUSIONS.values():
         fuse(LoadedModel(model, None, dtype, 128, ids.device, ["cpu"]), Edits())
-    assert (count(model, GatedMlp), count(model, RmsNorm)) == (2, 9)
+    assert (count(model, GatedMlp), count(model, Norm)) == (2, 9)
     assert self_check.relative_error(model(ids).logits[0], expected) < 8 * torch.finfo(dtype).eps
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 
 import torch
 
-from triton_lm.executor.runners.layout import lay_out, pad
+from triton_lm.executor.runners.layout import lay_out, pad_decode
 from triton_lm.executor.step import Chunk, ForwardInput, StepInput
 from triton_lm.kernels.paged import PackedBatch
 
@@ -17,7 +17,7 @@ def chunk(start, end, num_logits, blocks):
 
 def packed(chunks, device, bucket=0, scratch_block=0):
     layout = lay_out(ForwardInput.of(chunks))
-    layout = pad(layout, bucket, scratch_block) if bucket else layout
+    layout = pad_decode(layout, bucket, scratch_block) if bucket else layout
     return PackedBatch(layout, torch.from_numpy(layout.flatten()).to(device))
 
 

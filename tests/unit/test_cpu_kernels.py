@@ -119,15 +119,20 @@ def test_elementwise_kernels_equal_torch(ops, size):
     torch.manual_seed(0)
     x, weight = torch.randn(1, 40, size) * torch.logspace(-3, 2, 40)[:, None], torch.randn(size)
     assert_close(ops.silu_gate(x), functional.silu(x[..., : size // 2]) * x[..., size // 2 :])
-    assert_close(ops.rms_norm(x, weight, 1e-5), functional.rms_norm(x, (size,), weight, 1e-5))
+    for addend, total in ((None, x), (x.flip(2), x + x.flip(2))):
+        rms = functional.rms_norm(total, (size,), weight, 1e-5)
+        assert_close(ops.norm(x, addend, weight, None, 1e-5, False), (total, rms))
+        layer = functional.layer_norm(total, (size,), weight, -weight, 1e-5)
+        assert_close(ops.norm(x, addend, weight, -weight, 1e-5, True), (total, layer))
     q, (cos, sin) = torch.randn(1, 40, 3, 16).transpose(1, 2), torch.randn(2, 1, 40, 16)
-    assert_close(ops.rotary(q, cos, sin), q * cos + torch.cat([-q[..., 8:], q[..., :8]], -1) * sin)
+    rotated = q * cos + torch.cat([-q[..., 8:], q[..., :8]], -1) * sin
+    assert_close(ops.rotary((q, q[:, :1]), cos, sin, False), (rotated, rotated[:, :1]))
 
 
 @needs_kernels
 def test_a_kernel_refuses_memory_that_it_would_misread():
     with pytest.raises(TypeError, match="expected fp32"):
-        elementwise.rms_norm(torch.ones(2, 8).half(), torch.ones(8), 1e-5)
+        elementwise.norm(torch.ones(2, 8).half(), None, torch.ones(8), None, 1e-5, False)
 
 
 def product_with(weight):

@@ -59,7 +59,7 @@ def test_bad_parameters_are_refused(parameters, message):
         ("auto", torch.bfloat16, True, True, "bf16", torch.bfloat16),
         ("auto", torch.bfloat16, True, False, "fp16", torch.float16),
         ("auto", torch.float32, True, True, "fp16", torch.float16),
-        ("int8", torch.bfloat16, True, True, "int8", torch.float16),
+        ("int8", torch.bfloat16, True, True, "int8", torch.bfloat16),  # fp16 could overflow
         ("nf4", torch.bfloat16, True, True, "nf4", torch.bfloat16),
     ],
 )

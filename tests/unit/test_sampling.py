@@ -23,10 +23,13 @@ from triton_lm.engine.sequence import first_sequences
 from triton_lm.engine.step_input import build_step_input
 from triton_lm.engine.step_output import SampledRows
 from triton_lm.executor.proposers import DraftRequest, PromptLookup
-from triton_lm.executor.sampling import filters
 from triton_lm.executor.sampling.sampler import Sampler
 from triton_lm.executor.step import Chunk, StepOutput, placeholder
 from triton_lm.executor.transfer import Download
+from triton_lm.kernels.cpu import sampling as cpu
+from triton_lm.kernels.reference import sampling as reference
+from triton_lm.kernels.reference.sampling import DrawInput
+from triton_lm.kernels.table import Kernels
 from triton_lm.text.planner import Planner
 
 PLANNER = Planner(byte_level_tokenizer(), {}, VOCAB, 128, False)
@@ -50,7 +53,7 @@ def step_for(requests, generated=()):
 
 
 def sample(logits, requests, generated=(), sampler=None):
-    sampler = sampler or Sampler(VOCAB, len(requests), logits.device)
+    sampler = sampler or Sampler(VOCAB, len(requests), logits.device, Kernels())
     results = sampler.sample(logits, step_for(requests, generated), None)
     rows = SampledRows(StepOutput(**Download(results).wait()))
     return [rows.with_top(i, each.get("num_top_log_probs", 0)) for i, each in enumerate(requests)]
@@ -67,11 +70,12 @@ def warp(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
 
 
 @pytest.mark.parametrize("spread", [0.5, 3, 8])
-def test_filtered_distributions_equal_transformers(spread):
+@pytest.mark.parametrize("ops", [reference, cpu])
+def test_filtered_distributions_equal_transformers(ops, spread):
     settings = [(k, p, m) for k in (0, 2, 50) for p in (1, 0.1, 0.9) for m in (0, 0.05)]
     logits = random_logits(len(settings), 3000, spread)
     k, p, m = map(torch.tensor, zip(*settings, strict=True))
-    got = filters.min_p(filters.top_p(filters.top_k(logits, k, 50), p), m)
+    got = ops.keep_likely(logits, DrawInput(None, None, None, k, p, m))
     expected = torch.cat(
         [warp(row[None], 1, *each) for row, each in zip(logits, settings, strict=True)]
     )
@@ -90,8 +94,9 @@ class Calls(TorchFunctionMode):
 
 @pytest.mark.parametrize(("spread", "sorts"), [(8, False), (0.1, True)])
 def test_top_p_sorts_only_when_the_nucleus_is_wide(spread, sorts):
+    off, p = torch.zeros(2), torch.tensor([0.9, 1.0])
     with Calls() as calls:
-        filters.top_p(random_logits(2, 50_000, spread), torch.tensor([0.9, 1.0]))
+        cpu.keep_likely(random_logits(2, 50_000, spread), DrawInput(None, None, None, off, p, off))
     assert ("sort" in calls.names) == sorts
 
 
@@ -145,21 +150,20 @@ def test_penalties_biases_and_bans_equal_transformers_and_openais_formula(seed):
     assert [t.log_prob for t in edited] == pytest.approx(logits.log_softmax(-1)[0, order].tolist())
 
 
-def test_a_step_has_one_upload_and_one_download():
+def test_a_step_has_one_upload_and_one_download(monkeypatch):
+    monkeypatch.setattr(cpu, "draw", reference.draw)  # only the CPU's own draw may read values
     requests = [
         {"temperature": 1, "top_k": 5, "top_p": 0.5, "repetition_penalty": 2},
         {"num_top_log_probs": 3},
     ]
-    logits, sampler = random_logits(2), Sampler(VOCAB, 2, torch.device("cpu"))
+    logits, sampler = random_logits(2), Sampler(VOCAB, 2, torch.device("cpu"), Kernels())
     with Calls() as calls:
         sample(logits, requests, sampler=sampler)
     copies = [name for name in calls.names if name in ("to", "tolist", "item", "cpu")]
     assert copies == ["to", "to"]
 
 
-def test_the_sampler_reads_nothing_on_the_host_and_keeps_to_its_device(monkeypatch):
-    generator = torch.Generator()  # the meta device has none of its own
-    monkeypatch.setattr(torch, "Generator", lambda device: generator)
+def test_the_sampler_reads_nothing_on_the_host_and_keeps_to_its_device():
     requests = [
         {"temperature": 1, "top_k": 5, "top_p": 0.5, "min_p": 0.1, "repetition_penalty": 2},
         {"num_top_log_probs": 3, "describe_tokens": True, "presence_penalty": 1, "min_tokens": 9},
@@ -171,7 +175,7 @@ def test_the_sampler_reads_nothing_on_the_host_and_keeps_to_its_device(monkeypat
         torch.empty(4, VOCAB, device=meta),
         torch.zeros(2, dtype=torch.int64, device=meta),
     )
-    results = Sampler(VOCAB, 4, meta).sample(logits, step, sampled)
+    results = Sampler(VOCAB, 4, meta, Kernels()).sample(logits, step, sampled)
     assert results.keys() == {field.name for field in fields(StepOutput)}
     assert all(result.is_meta and len(result) == 4 for result in results.values())
 

@@ -1,5 +1,6 @@
 """The table through which a model reaches its kernels."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,43 +13,58 @@ from .cpu import elementwise as cpu_elementwise
 from .cpu import library
 from .cpu import matrix as cpu_matrix
 from .paged import AttentionLayer
-from .reference import attention, elementwise, matrix
+from .reference import attention, elementwise, matrix, sampling
 from .reference.attention import Attend
 from .reference.matrix import Matrix
+from .reference.sampling import DrawInput, PenaltyInput
+
+log = logging.getLogger("triton_lm")
 
 
 @dataclass
 class Kernels:
     """Each model has its own table, which starts with the reference for every operation.
 
-    At load, an entry is replaced by one from `fastest` if the model's logits stay right.
+    At load, an entry is replaced by one from `fastest` if the results stay right.
     """
 
     attention: Callable[[AttentionLayer], Attend] = attention.kernel_for
     matmul: Callable[[Matrix, torch.dtype], Matrix] = matrix.pack
-    rms_norm: Callable[[Tensor, Tensor, float], Tensor] = elementwise.rms_norm
-    rotary: Callable[[Tensor, Tensor, Tensor], Tensor] = elementwise.rotary
+    norm: Callable[..., tuple[Tensor, Tensor]] = elementwise.norm
+    rotary: Callable[..., tuple[Tensor, ...]] = elementwise.rotary
     silu_gate: Callable[[Tensor], Tensor] = elementwise.silu_gate
+    penalize: Callable[[Tensor, PenaltyInput], None] = sampling.penalize
+    draw: Callable[[Tensor, DrawInput], Tensor] = sampling.draw
 
 
 def fastest(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     """The entries that beat the reference on this device, for activations of `dtype`."""
     if device.type == "cuda":
-        return {"attention": _cuda_attention}
+        return cuda_kernels()
     if library.load() is None:
         return {"matmul": cpu_matrix.pack_for_onednn}
     entries = {"attention": cpu_attention.kernel_for, "matmul": cpu_matrix.pack}
     if dtype != torch.float32:
         return entries
     return entries | {
-        "rms_norm": cpu_elementwise.rms_norm,
+        "norm": cpu_elementwise.norm,
         "rotary": cpu_elementwise.rotary,
         "silu_gate": cpu_elementwise.silu_gate,
     }
 
 
-def _cuda_attention(layer: AttentionLayer) -> Attend:
-    # Imported during its check, so that a missing triton package costs only this entry.
-    from .cuda.attention import kernel_for
-
-    return kernel_for(layer)
+def cuda_kernels() -> dict[str, Any]:
+    try:  # only torch's CUDA builds bring the triton package
+        from .cuda import attention, elementwise, matrix, sampling
+    except ImportError as error:
+        log.warning("serving without the CUDA kernels: %s", error)
+        return {}
+    return {
+        "attention": attention.kernel_for,
+        "matmul": matrix.pack,
+        "norm": elementwise.norm,
+        "rotary": elementwise.rotary,
+        "silu_gate": elementwise.silu_gate,
+        "penalize": sampling.penalize,
+        "draw": sampling.draw,
+    }

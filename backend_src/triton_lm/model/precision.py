@@ -17,7 +17,6 @@ class Traits(NamedTuple):
     quantization: Callable[[torch.dtype], Any] | None = None  # makes from_pretrained's config
     linear_bytes: float = 0  # for each linear weight, if it is quantized
     offloads: bool = True  # whether weights may wait in the CPU's memory or on disk
-    fp16_inside: bool = False  # whatever dtype it is given
 
 
 TRAITS = {
@@ -29,7 +28,6 @@ TRAITS = {
         quantization=lambda dtype: BitsAndBytesConfig(load_in_8bit=True),
         linear_bytes=1,
         offloads=False,
-        fp16_inside=True,
     ),
     "nf4": Traits(
         (0.75, 0.45),
@@ -88,7 +86,7 @@ def choose_precision(asked: str, config: Any, cuda: bool, cuda_bf16: bool) -> Pr
     if traits.dtype == torch.bfloat16 and cuda and not cuda_bf16:
         raise SetupError("this GPU has no bf16; use --precision fp16 or fp32")
     if cuda:
-        wide = cuda_bf16 and config.dtype == torch.bfloat16 and not traits.fp16_inside
+        wide = cuda_bf16 and config.dtype == torch.bfloat16
         natural = ("bf16", torch.bfloat16) if wide else ("fp16", torch.float16)
     if asked == "auto":
         return Precision(*natural)

@@ -30,7 +30,9 @@ def repack(loaded: LoadedModel, edits: Edits) -> None:
     for parent, name, module in submodules(loaded.model):
         if is_linear(module) and module not in done and name != "dt_proj":  # Mamba reads that one
             linear = as_linear(module)
-            linear.matrix = loaded.kernels.matmul(linear.matrix, linear.dtype)
+            if (packed := loaded.kernels.matmul(linear.matrix, linear.dtype)) is linear.matrix:
+                continue  # a stock layer keeps its place, and so its hooks
+            linear.matrix = packed
             setattr(parent, name, linear)
             done.add(linear)
             edits.callback(_unpack, linear)

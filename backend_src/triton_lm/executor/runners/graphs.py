@@ -1,101 +1,46 @@
-"""Decode steps recorded once for each batch size and replayed: CUDA graphs, or tapes on the CPU."""
+"""Steps recorded once for each of a few sizes, the buckets. A step is padded to the next one."""
 
+from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import fields
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, fields, replace
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from ...kernels.cpu import tape
 from ...kernels.paged import Layout, PackedBatch
 from ..step import ints
-from .layout import pad
+from .layout import pad_decode, pad_mixed
+from .recorder import Forward, host_reads, recorder
 
-Forward = Callable[[], Tensor]
-
-CUDA_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
-CPU_BUCKETS = (1, 2, 4, 6, 9, 12, 16, 20, 24, 32)  # above these the arithmetic dwarfs the Python
+_NOTHING = replace(Layout(*(ints(()) for _ in fields(Layout))), query_starts=ints([0]))
 
 
-def host_reads(forward: Forward) -> set[str]:
-    """The operations in `forward` that bring a value to the host. A replay would skip them."""
-    found: set[str] = set()
+@dataclass
+class Graphs(ABC):
+    buckets: list[int]  # in tokens, ascending
+    scratch_block: int
 
-    class Methods(TorchFunctionMode):
-        def __torch_function__(
-            self, op: Any, types: Any, args: Any = (), kwargs: Any = None
-        ) -> Any:
-            if op in (Tensor.tolist, Tensor.numpy, Tensor.cpu):
-                found.add(op.__name__)
-            return op(*args, **(kwargs or {}))
+    @abstractmethod
+    def most_sequences(self, bucket: int) -> int:
+        """How many sequences this graph has room for, and how many rows of logits it gives."""
 
-    class Operators(TorchDispatchMode):
-        def __torch_dispatch__(
-            self, op: Any, types: Any, args: Any = (), kwargs: Any = None
-        ) -> Any:
-            reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags}
-            if op is torch.ops.aten.index.Tensor:  # only a mask gives it a shape from the data
-                reads = (
-                    reads
-                    if any(i is not None and i.dtype == torch.bool for i in args[1])
-                    else set()
-                )
-            if reads or op.overloadpacket in (torch.ops.aten.item, torch.ops.aten.is_nonzero):
-                found.add(str(op))
-            return op(*args, **(kwargs or {}))
+    @abstractmethod
+    def fits(self, layout: Layout, bucket: int) -> bool: ...
 
-    with Methods(), Operators():  # type: ignore[no-untyped-call]
-        forward()
-    return found
+    @abstractmethod
+    def pad(self, layout: Layout, bucket: int) -> Layout: ...
 
-
-def _recorder(device: torch.device) -> Callable[[Forward], Forward]:
-    """Return a function that records a forward. All its recordings share one pool of memory."""
-    if device.type == "cpu":
-        return partial(tape.record, workspace=tape.Workspace())
-    pool = torch.cuda.graph_pool_handle()
-
-    def record(forward: Forward) -> Forward:
-        graph = torch.cuda.CUDAGraph()
-        with (
-            torch.cuda.device(device),
-            # A capture that fails leaves its own stream current, unless this puts ours back.
-            torch.cuda.stream(torch.cuda.current_stream(device)),
-            torch.cuda.graph(graph, pool, capture_error_mode="thread_local"),
-        ):
-            result = forward()
-
-        def replay() -> Tensor:
-            graph.replay()
-            return result
-
-        return replay
-
-    return record
-
-
-class Graphs:
-    def __init__(
-        self,
-        call_model: Callable[[PackedBatch], Tensor],
-        device: torch.device,
-        buckets: list[int],
-        scratch_block: int,
-        blocks_per_sequence: int,
+    def record(
+        self, call_model: Callable[[PackedBatch], Tensor], device: torch.device, longest_table: int
     ) -> None:
-        self.buckets = buckets
-        nothing = Layout(*(ints(()) for _ in fields(Layout)))
-        layouts = {bucket: pad(nothing, bucket, scratch_block) for bucket in reversed(buckets)}
-        # One input buffer serves every bucket. It has room for a whole block table in each row.
-        size = len(layouts[buckets[-1]].flatten()) + buckets[-1] * blocks_per_sequence
+        layouts = {bucket: self.pad(_NOTHING, bucket) for bucket in reversed(self.buckets)}
+        # One input buffer serves every bucket. It has room for each sequence's whole block table.
+        largest = self.buckets[-1]
+        size = len(layouts[largest].flatten()) + self.most_sequences(largest) * longest_table
         self._input = torch.zeros(size, dtype=torch.int64, device=device)
         self._replays: dict[int, Forward] = {}
-        record = _recorder(device)
+        record = recorder(device)
         for bucket, layout in layouts.items():  # largest first, so that the rest fit in its memory
             flat = torch.from_numpy(layout.flatten())
             self._input[: len(flat)] = flat
@@ -112,13 +57,40 @@ class Graphs:
             self._replays[bucket] = record(forward)
 
     def bucket_for(self, layout: Layout) -> int:
-        """The size to pad the batch to, or 0 for no graph. A graph gives every token's logits."""
-        index = bisect_left(self.buckets, len(layout.token_ids))
-        if index == len(self.buckets) or len(layout.logit_rows) < len(layout.token_ids):
-            return 0
-        return self.buckets[index]
+        """The size to pad the step to, or 0 if none of these graphs can run it."""
+        larger = self.buckets[bisect_left(self.buckets, len(layout.token_ids)) :]
+        return larger[0] if larger and self.fits(layout, larger[0]) else 0
 
     def replay(self, bucket: int, flat: Tensor) -> Tensor:
-        """The logits [bucket, vocab], valid until the next replay."""
+        """The logits of the padded step, valid until the next replay."""
         self._input[: len(flat)] = flat
         return self._replays[bucket]()
+
+
+class DecodeGraphs(Graphs):
+    """For steps that want every token's logits: decoding, and checking drafts."""
+
+    def most_sequences(self, bucket: int) -> int:
+        return bucket
+
+    def fits(self, layout: Layout, bucket: int) -> bool:
+        return len(layout.logit_rows) == len(layout.token_ids)
+
+    def pad(self, layout: Layout, bucket: int) -> Layout:
+        return pad_decode(layout, bucket, self.scratch_block)
+
+
+@dataclass
+class MixedGraphs(Graphs):
+    """For steps with any mix of prefill and decode."""
+
+    max_sequences: int
+
+    def most_sequences(self, bucket: int) -> int:
+        return min(bucket, self.max_sequences)
+
+    def fits(self, layout: Layout, bucket: int) -> bool:
+        return max(len(layout.lengths), len(layout.logit_rows)) <= self.most_sequences(bucket)
+
+    def pad(self, layout: Layout, bucket: int) -> Layout:
+        return pad_mixed(layout, bucket, self.most_sequences(bucket), self.scratch_block)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...kernels.blocks import BLOCK_SIZE
+from ...kernels.blocks import BLOCK_SIZE, blocks_for
 from ...kernels.paged import Layout
 from ..step import ForwardInput, Ints
 
@@ -26,26 +26,46 @@ def lay_out(inputs: ForwardInput) -> Layout:
     )
 
 
-def pad(layout: Layout, size: int, scratch_block: int) -> Layout:
-    """The same tokens as `size` sequences of one token each, which is the shape of a graph.
+def pad_decode(layout: Layout, size: int, scratch_block: int) -> Layout:
+    """The same tokens as `size` sequences of one token each, which is a decode graph's shape.
 
     The fillers at the end write their keys and values to `scratch_block`.
     """
-
-    def filled(values: Ints, filler: int) -> Ints:
-        result = np.full(size, filler)
-        result[: len(values)] = values
-        return result
-
-    positions = filled(layout.positions, 0)
+    positions = _filled(layout.positions, size, 0)
     table_starts = layout.table_starts.repeat(np.diff(layout.query_starts))
     return Layout(
-        token_ids=filled(layout.token_ids, 0),
+        token_ids=_filled(layout.token_ids, size, 0),
         positions=positions,
-        slot_mapping=filled(layout.slot_mapping, scratch_block * BLOCK_SIZE),
+        slot_mapping=_filled(layout.slot_mapping, size, scratch_block * BLOCK_SIZE),
         logit_rows=np.arange(size),
         query_starts=np.arange(size + 1),
         lengths=positions + 1,
-        table_starts=filled(table_starts, len(layout.block_tables)),
+        table_starts=_filled(table_starts, size, len(layout.block_tables)),
         block_tables=np.append(layout.block_tables, scratch_block),
     )
+
+
+def pad_mixed(layout: Layout, size: int, most: int, scratch_block: int) -> Layout:
+    """The same sequences in `size` tokens, with room for `most` sequences and rows of logits.
+
+    One more sequence holds the filler tokens, and all its blocks are `scratch_block`. The sequences
+    after that have no tokens.
+    """
+    num_fillers = size - len(layout.token_ids)
+    filler_slots = scratch_block * BLOCK_SIZE + np.arange(num_fillers) % BLOCK_SIZE
+    return Layout(
+        token_ids=_filled(layout.token_ids, size, 0),
+        positions=_filled(layout.positions, size, 0),
+        slot_mapping=np.append(layout.slot_mapping, filler_slots),
+        logit_rows=_filled(layout.logit_rows, most, 0),
+        query_starts=_filled(layout.query_starts, most + 2, size),
+        lengths=_filled(np.append(layout.lengths, num_fillers), most + 1, 0),
+        table_starts=_filled(layout.table_starts, most + 1, len(layout.block_tables)),
+        block_tables=np.append(layout.block_tables, np.full(blocks_for(size), scratch_block)),
+    )
+
+
+def _filled(values: Ints, size: int, filler: int) -> Ints:
+    result = np.full(size, filler)
+    result[: len(values)] = values
+    return result

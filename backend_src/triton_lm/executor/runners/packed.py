@@ -14,7 +14,7 @@ from ..step import ForwardInput
 from ..transfer import fill_placeholders, upload
 from .fallback import short_rope_limit
 from .graphs import Graphs
-from .layout import lay_out, pad
+from .layout import lay_out
 from .paged_cache import IMPLEMENTATION, PagedCache
 
 
@@ -43,7 +43,7 @@ class PackedRunner:
             raise Unsupported("it cannot compute logits for chosen tokens")
         self._windows = _windows(config, loaded.context)
         self.cache = PagedCache(num_blocks, loaded.kernels)
-        self.graphs: Graphs | None = None
+        self.graphs: dict[str, Graphs] = {}  # "decode", then "mixed": the first that fits is used
         config._attn_implementation = IMPLEMENTATION
         # Nothing is padded, and looking for padding reads the ids on the host.
         self._model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
@@ -71,14 +71,16 @@ class PackedRunner:
             sources, targets = upload(inputs.block_copies, device).T
             for layer in self.cache.layers:
                 layer.copy_blocks(sources, targets)
-        if bucket := self.graphs.bucket_for(layout) if self.graphs else 0:
-            layout = pad(layout, bucket, self.cache.scratch_block)
+        graphs = next((each for each in self.graphs.values() if each.bucket_for(layout)), None)
+        num_rows, bucket = len(layout.logit_rows), graphs.bucket_for(layout) if graphs else 0
+        if graphs:
+            layout = graphs.pad(layout, bucket)
         flat = upload(layout.flatten(), device)
         if sampled is not None:
             token_ids = flat[: len(layout.token_ids)]
             token_ids.copy_(fill_placeholders(token_ids, sampled))
-        if self.graphs and bucket:
-            return self.graphs.replay(bucket, flat)[: len(inputs.token_ids)]
+        if graphs:
+            return graphs.replay(bucket, flat)[:num_rows]
         return self.call_model(PackedBatch(layout, flat))
 
     def free_states(self) -> None:

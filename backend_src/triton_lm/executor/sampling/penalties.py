@@ -1,8 +1,9 @@
-"""Repetition, presence and frequency penalties, from token counts that stay on the device."""
+"""The token counts behind the penalties, which stay on the device between steps."""
 
 import torch
 from torch import Tensor
 
+from ...kernels.reference.sampling import PenaltyInput
 from ..step import Penalties
 from ..transfer import fill_placeholders
 
@@ -29,24 +30,15 @@ class TokenCounts:
         _mark(self._seen, cells)
         _count(self._generated, cells)
 
-    def penalize_repetition(self, scores: Tensor, penalties: Penalties[Tensor]) -> Tensor:
-        """As in transformers: a seen token's score is divided, or multiplied if it is negative."""
-        seen, factor = (
-            self._seen.index_select(0, penalties.state_indices),
-            penalties.repetition[:, None],
-        )
-        if len(penalties.draft_tokens):
-            _mark(seen, self._cells(*penalties.draft_tokens.T))
-        penalized = scores.clamp(max=0).mul_(factor).addcdiv_(scores.clamp(min=0), factor)
-        return torch.where(seen, penalized, scores, out=penalized)
-
-    def penalize_counts(self, scores: Tensor, penalties: Penalties[Tensor]) -> Tensor:
-        """The presence and frequency penalties as OpenAI defines them, over the output alone."""
-        counts = self._generated.index_select(0, penalties.state_indices)
-        if len(penalties.draft_tokens):
-            _count(counts, self._cells(*penalties.draft_tokens.T))
-        presence = counts.sign().mul_(penalties.presence[:, None])
-        return scores - presence.addcmul_(counts, penalties.frequency[:, None])
+    def penalty_input(self, new: Penalties[Tensor]) -> PenaltyInput:
+        table_rows, seen, counts = new.state_indices, self._seen, self._generated
+        if len(new.draft_tokens):  # they may be wrong, so they are counted in a copy
+            seen, counts = seen.index_select(0, table_rows), counts.index_select(0, table_rows)
+            table_rows = torch.arange(len(table_rows), device=table_rows.device)
+            _mark(seen, cells := self._cells(*new.draft_tokens.T))
+            _count(counts, cells)
+        amounts = new.repetition, new.presence, new.frequency
+        return PenaltyInput(new.rows, table_rows, seen, counts, *amounts)
 
     def _cells(self, rows: Tensor, token_ids: Tensor) -> Tensor:
         """Indices into a flattened [rows, vocab] table."""

@@ -47,7 +47,7 @@ def _build(loaded: LoadedModel, settings: Settings) -> LocalExecutor:
     if not settings.eager:
         add_fast_paths(runner, check)
     give_back_memory()
-    sampler = Sampler(check.vocab_size, settings.max_sequences, loaded.device)
+    sampler = Sampler(check.vocab_size, settings.max_sequences, loaded.device, loaded.kernels)
     budget = settings.max_batch_tokens or _TOKEN_BUDGETS[loaded.device.type]
     on_gpu = loaded.device.type == "cuda"
     if on_gpu and isinstance(runner, PackedRunner):
@@ -57,7 +57,7 @@ def _build(loaded: LoadedModel, settings: Settings) -> LocalExecutor:
     if isinstance(runner, PackedRunner):
         runner.cache.resize(cache.num_blocks)
         if not settings.eager:
-            record_graphs(runner, check, budget)
+            record_graphs(runner, check, budget, settings.max_sequences)
     context = min(loaded.context, cache.num_blocks * BLOCK_SIZE)
     if context < loaded.context:
         log.warning("the KV cache limits the context to %d of %d tokens", context, loaded.context)

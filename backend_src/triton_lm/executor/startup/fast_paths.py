@@ -17,6 +17,7 @@ from ...model.self_check import SelfCheck
 from ..runners.packed import PackedRunner
 from ..runners.runner import Runner
 from ..step import Chunk, ForwardInput
+from .sampler_check import SAMPLER_KERNELS, add_sampler_kernel
 from .selection import in_steps
 
 FastPath = Callable[[LoadedModel, Edits], None]
@@ -27,10 +28,14 @@ def add_fast_paths(runner: Runner, check: SelfCheck) -> None:
     kernels = table.fastest(loaded.device, loaded.dtype)
     # With several places, accelerate's hooks hold on to the modules that we would replace.
     fusions = {} if loaded.is_split else FUSIONS
+    for name in SAMPLER_KERNELS:
+        if kernel := kernels.pop(name, None):
+            add_sampler_kernel(loaded, name, kernel, check.vocab_size)
     matmul = kernels.pop("matmul", None)
     entries = {f"the {name} kernel": partial(_use, name, it) for name, it in kernels.items()}
     _add_checked(runner, check, {**fusions, **entries})
-    if matmul and not loaded.is_split:  # last, since fusions need the weights as they were
+    # Last, since fusions need the weights as they were. On a GPU it replaces no hooked module.
+    if matmul and (loaded.device.type == "cuda" or not loaded.is_split):
         _add_checked(runner, check, {"the matmul kernel": partial(_use_matmul, matmul)})
     if not isinstance(runner, PackedRunner):
         return
@@ -88,11 +93,11 @@ def compile_attention(runner: PackedRunner) -> None:
     """Run each variant of the CUDA attention kernel now. Compiling one would stall traffic."""
     if runner.attention_functions == {reference.attend}:
         return
-    from ...kernels.cuda.attention import VARIANT_STEPS
+    from ...kernels.cuda.attention import variant_steps
 
     loaded = runner.loaded
     try:
-        for sequences, tokens in VARIANT_STEPS:
+        for sequences, tokens in {s for each in runner.cache.layers for s in variant_steps(each)}:
             count = min(tokens, loaded.context)
             chunk = Chunk([0] * count, 0, 0, array("q", [0] * blocks_for(count)))
             runner.forward(ForwardInput.of([chunk] * sequences))

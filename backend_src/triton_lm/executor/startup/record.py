@@ -1,62 +1,91 @@
-"""Records a packed runner's decode graphs, and checks each against the step that it replaces."""
+"""Records a packed runner's graphs, and checks each against the step that it replaces."""
 
 import logging
 from array import array
 from contextlib import nullcontext
 
 import torch
+from torch import Tensor
 
 from ...api.errors import first_line
 from ...kernels.blocks import BLOCK_SIZE, blocks_for
+from ...kernels.paged import Layout, PackedBatch
 from ...kernels.reference.attention import attend as reference_attention
 from ...model.experts import recordable_experts
 from ...model.self_check import SelfCheck, relative_error
-from ..runners.graphs import CPU_BUCKETS, CUDA_BUCKETS, Graphs
-from ..runners.layout import lay_out, pad
+from ..runners.graphs import DecodeGraphs, Graphs, MixedGraphs
+from ..runners.layout import lay_out
 from ..runners.packed import PackedRunner
 from ..step import Chunk, ForwardInput
 from ..transfer import upload
 
 log = logging.getLogger("triton_lm")
 
+# On a CPU, the arithmetic of larger steps dwarfs the Python.
+DECODE_BUCKETS = {
+    "cpu": (1, 2, 4, 6, 9, 12, 16, 20, 24, 32),
+    "cuda": (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256),
+}
+MIXED_BUCKETS = {
+    "cpu": (),
+    "cuda": (32, *range(64, 384, 64), *range(384, 1024, 128), *range(1024, 2049, 256)),
+}
 
-def record_graphs(runner: PackedRunner, check: SelfCheck, budget: int) -> None:
+
+def record_graphs(runner: PackedRunner, check: SelfCheck, budget: int, max_sequences: int) -> None:
     loaded = runner.loaded
     if loaded.is_split:
-        log.info("decode graphs are off: the weights are offloaded or on several devices")
+        log.info("graphs are off: the weights are offloaded or on several devices")
         return
     if reference_attention in runner.attention_functions:
-        log.info("decode graphs are off: no attention kernel covers this model here")
+        log.info("graphs are off: no attention kernel covers this model here")
         return
+    decode, mixed = (
+        [size for size in buckets[loaded.device.type] if size <= budget]
+        for buckets in (DECODE_BUCKETS, MIXED_BUCKETS)
+    )
+    scratch = runner.cache.scratch_block
+    _add_checked(runner, check, "decode", DecodeGraphs(decode, scratch))
+    if runner.graphs and mixed:
+        _add_checked(runner, check, "mixed", MixedGraphs(mixed, scratch, max_sequences))
+
+
+def _add_checked(runner: PackedRunner, check: SelfCheck, name: str, graphs: Graphs) -> None:
+    loaded, wanted = runner.loaded, graphs.buckets
     on_gpu = loaded.device.type == "cuda"
-    wanted = [size for size in (CUDA_BUCKETS if on_gpu else CPU_BUCKETS) if size <= budget]
-    scratch, longest = runner.cache.scratch_block, blocks_for(loaded.context)
     try:
         with recordable_experts(loaded.model, wanted) if on_gpu else nullcontext(wanted) as buckets:
-            graphs = Graphs(runner.call_model, loaded.device, buckets, scratch, longest)
-            _check_graphs(runner, graphs, check)
+            if buckets:
+                graphs.buckets = buckets
+                graphs.record(runner.call_model, loaded.device, blocks_for(loaded.context))
+                _check_graphs(runner, graphs, check)
+                runner.graphs[name] = graphs
     except Exception as error:
-        loaded.fall_back(f"decode graphs are off: {first_line(error)}")
-    else:
-        runner.graphs = graphs
+        loaded.fall_back(f"{name} graphs are off: {first_line(error)}")
 
 
 def _check_graphs(runner: PackedRunner, graphs: Graphs, check: SelfCheck) -> None:
-    """Each graph computes the start of one sequence, and one eager step computes all of it."""
-    loaded, cache = runner.loaded, runner.cache
-    count = min(graphs.buckets[-1], loaded.context, cache.num_blocks * BLOCK_SIZE)
+    """Each graph computes the start of one sequence, and so does a step without a graph."""
+    loaded, layers = runner.loaded, runner.cache.layers
+    longest = min(graphs.buckets[-1], loaded.context, runner.cache.num_blocks * BLOCK_SIZE)
     generator = torch.Generator().manual_seed(0)
-    tokens = torch.randint(min(check.vocab_size, 2000), (count,), generator=generator).tolist()
-    table = array("q", range(blocks_for(count)))
+    tokens = torch.randint(min(check.vocab_size, 2000), (longest,), generator=generator).tolist()
+    table = array("q", range(blocks_for(longest)))
 
-    def inputs_for(tokens: list[int]) -> ForwardInput:
-        return ForwardInput.of([Chunk(tokens, 0, len(tokens), table)])
+    def layout_of(count: int, rows: int) -> Layout:
+        return lay_out(ForwardInput.of([Chunk(tokens[:count], 0, rows, table)]))
 
-    expected = runner.forward(inputs_for(tokens))
+    def without_graph(layout: Layout) -> Tensor:
+        return runner.call_model(PackedBatch(layout, upload(layout.flatten(), loaded.device)))
+
+    shared = min(longest, graphs.most_sequences(graphs.buckets[-1]))
+    first_logits = without_graph(layout_of(shared, shared))  # one step serves the small buckets
     for bucket in graphs.buckets:
-        for layer in cache.layers:  # so that a graph which writes no keys cannot pass
+        count = min(bucket, longest)
+        layout = layout_of(count, min(count, shared))
+        expected = first_logits[:count] if count <= shared else without_graph(layout)
+        for layer in layers:  # so that a graph which writes no keys cannot pass
             layer.keys[: len(table)], layer.values[: len(table)] = 0, 0
-        padded = pad(lay_out(inputs_for(tokens[:bucket])), bucket, cache.scratch_block)
-        got = graphs.replay(bucket, upload(padded.flatten(), loaded.device))[:count]
-        if (error := relative_error(got, expected[:bucket])) > check.tolerance:
-            raise RuntimeError(f"the graph for {bucket} rows is off by {error:.2g}")
+        got = graphs.replay(bucket, upload(graphs.pad(layout, bucket).flatten(), loaded.device))
+        if (error := relative_error(got[: len(expected)], expected)) > check.tolerance:
+            raise RuntimeError(f"the graph for {bucket} tokens is off by {error:.2g}")

@@ -18,21 +18,35 @@ def silu_gate(x: Tensor) -> Tensor:
     return y
 
 
-def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+def norm(
+    x: Tensor,
+    addend: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    epsilon: float,
+    centered: bool,
+) -> tuple[Tensor, Tensor]:
     size = weight.numel()
-    if size % _LANES:
-        return reference.rms_norm(x, weight, epsilon)
-    x, weight = dense(x, size), dense(weight, size)
-    y, rows = torch.empty_like(x), x.numel() // size
-    call(Kernel.RMS_NORM, x.data_ptr(), weight.data_ptr(), y.data_ptr(), rows, size, float(epsilon))
-    return y
+    if centered or size % _LANES:
+        return reference.norm(x, addend, weight, bias, epsilon, centered)
+    total, weight = dense(x if addend is None else x + addend, size), dense(weight, size)
+    y = torch.empty_like(total)
+    addresses = (total.data_ptr(), weight.data_ptr(), y.data_ptr())
+    call(Kernel.RMS_NORM, *addresses, x.numel() // size, size, float(epsilon))
+    return total, y
 
 
-def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    _, heads, tokens, size = x.shape
-    if x.stride(3) != 1 or x.dtype is not torch.float32:
-        return reference.rotary(x, cos, sin)
-    cos, sin, y = dense(cos, size), dense(sin, size), x.new_empty(x.shape)
-    addresses = (cos.data_ptr(), sin.data_ptr(), y.data_ptr())
-    call(Kernel.ROTATE, x.data_ptr(), x.stride(1), x.stride(2), *addresses, heads, tokens, size)
-    return y
+def rotary(
+    inputs: tuple[Tensor, ...], cos: Tensor, sin: Tensor, interleaved: bool
+) -> tuple[Tensor, ...]:
+    size = cos.shape[2]
+    if interleaved or any(
+        (x.shape[3], x.stride(3), x.dtype) != (size, 1, torch.float32) for x in inputs
+    ):
+        return reference.rotary(inputs, cos, sin, interleaved)
+    cos, sin = dense(cos, size), dense(sin, size)
+    outputs = tuple(x.new_empty(x.shape) for x in inputs)
+    for x, y in zip(inputs, outputs, strict=True):
+        addresses = (cos.data_ptr(), sin.data_ptr(), y.data_ptr())
+        call(Kernel.ROTATE, x.data_ptr(), x.stride(1), x.stride(2), *addresses, *x.shape[1:])
+    return outputs

@@ -1,7 +1,6 @@
 """Paged attention in the Triton language, with the reference's signature."""
 
-from contextlib import nullcontext
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import triton
@@ -11,17 +10,39 @@ from torch import Tensor
 from ..blocks import BLOCK_SIZE
 from ..paged import AttentionLayer, PackedBatch
 from ..reference import attention as reference
+from .launch import Gpu, gpu_of, launch, unit_stride, wait_for_inputs
 
-_BUSY = 256  # programs that fill a large card; with fewer, each context is split
-_MAX_SPLITS = 16
-# Steps as (sequences, tokens in each) that between them use every variant of the kernel: a decode
-# with split contexts, a decode without, and a prefill.
-VARIANT_STEPS = ((1, 1), (_BUSY // 2 + 1, 1), (1, 17))
+_MAX_SPLITS = 32
+_HEADS_TILE = 8
 # These move from step to step, and must not trigger a recompile.
 _VARYING = ["query_starts", "lengths", "table_starts", "tables", "num_sequences", "num_tokens"]
 
 
-@triton.jit(do_not_specialize=[*_VARYING, "q_head", "q_token"])  # type: ignore[untyped-decorator]
+@triton.jit(do_not_specialize=["slot_mapping"])
+def write_cache(
+    k: tl.tensor, v: tl.tensor, keys: tl.tensor, values: tl.tensor, slot_mapping: tl.tensor,
+    k_head: tl.tensor, k_token: tl.tensor, v_head: tl.tensor, v_token: tl.tensor,
+    KV_HEADS: tl.constexpr, BLOCK: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
+    KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr, KEY_SLOT: tl.constexpr, KEY_DIM: tl.constexpr,
+    TILE: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program copies TILE heads of one token."""
+    wait_for_inputs(EARLY)
+    token, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    heads, slot = heads[:, None], tl.load(slot_mapping + token)
+    block, offset = slot // BLOCK * KV_HEADS + heads, slot % BLOCK
+    key_dims, value_dims = tl.arange(0, KEY_PAD)[None, :], tl.arange(0, VALUE_PAD)[None, :]
+    k_mask, v_mask = (
+        (heads < KV_HEADS) & (key_dims < KEY),
+        (heads < KV_HEADS) & (value_dims < VALUE),
+    )
+    key = tl.load(k + token * k_token + heads * k_head + key_dims, mask=k_mask)
+    value = tl.load(v + token * v_token + heads * v_head + value_dims, mask=v_mask)
+    tl.store(keys + block * (BLOCK * KEY) + offset * KEY_SLOT + key_dims * KEY_DIM, key, k_mask)
+    tl.store(values + (block * BLOCK + offset) * VALUE + value_dims, value, v_mask)
+
+
+@triton.jit(do_not_specialize=_VARYING)
 def paged_attention(
     q: tl.tensor, keys: tl.tensor, values: tl.tensor, sinks: tl.tensor,
     out: tl.tensor, log_sums: tl.tensor,
@@ -31,10 +52,11 @@ def paged_attention(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
     KEY: tl.constexpr, VALUE: tl.constexpr, KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr,
     KEY_SLOT: tl.constexpr, KEY_DIM: tl.constexpr, WINDOW: tl.constexpr,
-    SOFTCAP: tl.constexpr, SINKS: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, SPLIT: tl.constexpr,
+    SOFTCAP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, SPLIT: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program takes ROWS (token, head) pairs of one sequence and key head, over one split."""
+    wait_for_inputs(EARLY)
     tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     # Sequence i owns the tiles from query_starts[i] * GROUP // ROWS + i. Bisect for ours.
     sequence, beyond = 0, num_sequences
@@ -63,7 +85,7 @@ def paged_attention(
     begin = end * 0
     if WINDOW > 0:
         begin = tl.maximum(begin, base + first_pair // GROUP + 1 - WINDOW)
-    share = tl.cdiv(tl.cdiv(end - begin, tl.num_programs(2)), COLUMNS) * COLUMNS
+    share = tl.cdiv(tl.cdiv((end - begin).to(tl.int32), tl.num_programs(2)), COLUMNS) * COLUMNS
     begin += split * share
     end = tl.minimum(end, begin + share)
 
@@ -71,7 +93,7 @@ def paged_attention(
     top = tl.full([ROWS], -1e30, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     mixed = tl.zeros([ROWS, VALUE_PAD], tl.float32)
-    if SINKS:
+    if sinks is not None:
         top = tl.where(split == 0, tl.load(sinks + head), top)
         total = tl.where(split == 0, 1.0, total)
     for offset in range(0, (end - begin).to(tl.int32), COLUMNS):
@@ -104,33 +126,66 @@ def paged_attention(
         tl.store(log_sums + row, top + tl.log(total), mask=live)
 
 
+@triton.jit(do_not_specialize=["num_splits"])
+def merge_splits(
+    parts: tl.tensor, log_sums: tl.tensor, out: tl.tensor, num_splits: tl.tensor,
+    VALUE: tl.constexpr, VALUE_PAD: tl.constexpr, SPLITS: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program takes one (token, head) pair, and weights each split by its softmax's sum."""
+    wait_for_inputs(EARLY)
+    splits, dims = tl.arange(0, SPLITS)[:, None], tl.arange(0, VALUE_PAD)[None, :]
+    rows, live = splits * tl.num_programs(0) + tl.program_id(0), splits < num_splits
+    logs = tl.load(log_sums + rows, mask=live, other=float("-inf"))
+    part = tl.load(parts + rows * VALUE + dims, mask=live & (dims < VALUE), other=0.0)
+    weights = tl.exp(logs - tl.max(logs))
+    merged = tl.sum(part * weights, 0, keep_dims=True) / tl.sum(weights)
+    tl.store(out + tl.program_id(0) * VALUE + dims, merged, mask=dims < VALUE)
+
+
 def kernel_for(layer: AttentionLayer) -> reference.Attend:
     return attend if max(layer.key_size, layer.value_size) <= 256 else reference.attend
 
 
-def _is_decoding(layer: AttentionLayer, num_tokens: int, num_sequences: int) -> bool:
-    """Whether the average sequence's (token, head) pairs fit the smallest tile."""
-    return num_tokens * (layer.heads // layer.kv_heads) <= 16 * num_sequences
+class Tiles(NamedTuple):
+    rows: int  # (token, head) pairs
+    columns: int  # cached tokens
+    num_warps: int
+    num_stages: int
 
 
-def count_splits(layer: AttentionLayer, num_tokens: int, num_sequences: int) -> int:
-    """How many programs share each context, so that a few sequences still fill the card."""
+def tiles_for(gpu: Gpu, head_bytes: int, decoding: bool) -> Tiles:
+    """Tiles shrink as a head grows, to stay within the GPU's shared memory."""
+    tile_bytes = 16384 if gpu.has_large_shared_memory else 8192
+    columns = max(16, min(64, tile_bytes // head_bytes))
+    rows = 16 if decoding else min(64, 2 * columns)
+    return Tiles(rows, columns, 4, 3 if gpu.has_large_shared_memory else 2)
+
+
+def count_splits(layer: AttentionLayer, num_sequences: int) -> int:
+    """How many programs share each context when decoding, so that a few sequences fill the GPU."""
     programs = num_sequences * layer.kv_heads
-    if not _is_decoding(layer, num_tokens, num_sequences) or 2 * programs > _BUSY:
-        return 1
-    return min(_MAX_SPLITS, int(triton.next_power_of_2(_BUSY // programs)))
+    return max(1, min(_MAX_SPLITS, 2 * gpu_of(layer.device).multiprocessors // programs))
 
 
-def constants(layer: AttentionLayer, num_tokens: int, num_sequences: int) -> dict[str, Any]:
-    """The compile-time arguments. They depend on no length, so a CUDA graph can hold them."""
+def variant_steps(layer: AttentionLayer) -> list[tuple[int, int]]:
+    """Steps, as (sequences, tokens in each), that between them use every variant of the kernels.
+
+    Triton also compiles for whether a stride is a multiple of 16, which the lengths can decide.
+    """
+    unsplit = gpu_of(layer.device).multiprocessors // layer.kv_heads + 1
+    decodes = [1, 2, 16, unsplit | 1, triton.cdiv(unsplit, 16) * 16]
+    return [(count, 1) for count in decodes] + [(1, 16), (1, 17)]
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, layer: AttentionLayer, batch: PackedBatch) -> Tensor:
+    """The grids and variants depend on no sequence's length, so a CUDA graph can hold them."""
+    q, k, v = map(unit_stride, (q, k, v))
+    tokens, sequences, group = q.shape[2], batch.num_sequences, layer.heads // layer.kv_heads
     key_pad, value_pad = (
         max(16, triton.next_power_of_2(size)) for size in (layer.key_size, layer.value_size)
     )
-    # Tiles shrink as a head's bytes grow, to stay within the 64 KB of shared memory of sm_75.
-    tile = max(16, min(64, 8192 // (max(key_pad, value_pad) * layer.dtype.itemsize)))
-    return {
+    cache_layout = {
         "KV_HEADS": layer.kv_heads,
-        "GROUP": layer.heads // layer.kv_heads,
         "BLOCK": BLOCK_SIZE,
         "KEY": layer.key_size,
         "VALUE": layer.value_size,
@@ -138,38 +193,41 @@ def constants(layer: AttentionLayer, num_tokens: int, num_sequences: int) -> dic
         "VALUE_PAD": value_pad,
         "KEY_SLOT": layer.keys.stride(2),
         "KEY_DIM": layer.keys.stride(3),
-        "WINDOW": layer.window,
-        "SOFTCAP": bool(layer.softcap),
-        "SINKS": layer.sinks is not None,
-        "ROWS": 16 if _is_decoding(layer, num_tokens, num_sequences) else min(64, 2 * tile),
-        "COLUMNS": tile,
-        "SPLIT": count_splits(layer, num_tokens, num_sequences) > 1,
     }
+    launch(
+        *(write_cache, (tokens, triton.cdiv(layer.kv_heads, _HEADS_TILE))),
+        *(k, v, layer.keys, layer.values, batch.slot_mapping),
+        *(k.stride(1), k.stride(2), v.stride(1), v.stride(2)),
+        **cache_layout,
+        TILE=_HEADS_TILE,
+    )
 
-
-LAUNCH = {"num_warps": 4, "num_stages": 2}
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, layer: AttentionLayer, batch: PackedBatch) -> Tensor:
-    layer.write(k, v, batch)
-    q = q if q.stride(3) == 1 else q.contiguous()
-    tokens, sequences = q.shape[2], batch.num_sequences
-    fixed = constants(layer, tokens, sequences)
-    splits = count_splits(layer, tokens, sequences)
-    shape = (splits, tokens, layer.heads)
-    out = q.new_empty((*shape, layer.value_size), dtype=q.dtype if splits == 1 else torch.float32)
-    log_sums = q.new_empty(shape, dtype=torch.float32)
-    grid = (tokens * fixed["GROUP"] // fixed["ROWS"] + sequences, layer.kv_heads, splits)
-    # Triton launches on the current device, and accelerate's hooks do not switch it.
-    with torch.cuda.device(q.device) if q.is_cuda else nullcontext():
-        paged_attention[grid](
-            *(q, layer.keys, layer.values, log_sums if layer.sinks is None else layer.sinks),
-            *(out, log_sums, batch.query_starts, batch.lengths),
-            *(batch.table_starts, batch.block_tables),
-            *(sequences, tokens, q.stride(1), q.stride(2), layer.scale, layer.softcap),
-            **fixed,
-            **LAUNCH,
+    decoding, head_bytes = tokens == sequences, max(key_pad, value_pad) * layer.dtype.itemsize
+    tiles = tiles_for(gpu_of(q.device), head_bytes, decoding)
+    splits = count_splits(layer, sequences) if decoding else 1
+    out = q.new_empty((1, tokens, layer.heads, layer.value_size))
+    parts = out if splits == 1 else q.new_empty((splits, *out.shape[1:]), dtype=torch.float32)
+    log_sums = q.new_empty(parts.shape[:3], dtype=torch.float32)
+    launch(
+        *(paged_attention, (tokens * group // tiles.rows + sequences, layer.kv_heads, splits)),
+        *(q, layer.keys, layer.values, layer.sinks, parts, log_sums),
+        *(batch.query_starts, batch.lengths, batch.table_starts, batch.block_tables),
+        *(sequences, tokens, q.stride(1), q.stride(2), layer.scale, layer.softcap),
+        **cache_layout,
+        GROUP=group,
+        WINDOW=layer.window,
+        SOFTCAP=bool(layer.softcap),
+        ROWS=tiles.rows,
+        COLUMNS=tiles.columns,
+        SPLIT=splits > 1,
+        num_warps=tiles.num_warps,
+        num_stages=tiles.num_stages,
+    )
+    if splits > 1:
+        launch(
+            *(merge_splits, (tokens * layer.heads,), parts, log_sums, out, splits),
+            VALUE=layer.value_size,
+            VALUE_PAD=value_pad,
+            SPLITS=_MAX_SPLITS,
         )
-    if splits == 1:
-        return out
-    return (out * log_sums.softmax(0)[..., None]).sum(0, keepdim=True).to(q.dtype)
+    return out

@@ -6,32 +6,38 @@ own row, and the rest still run.
 
 import argparse
 import importlib.util
+import re
 import subprocess
 import sys
 import time
 from tempfile import TemporaryDirectory
 
-from . import gpu_cases as cases
-from .isolation import Subprocess
+from triton_lm.model.machine import cpu_limit
 
-OURS = "triton-lm"
+from ..isolation import Subprocess
+from .checkpoints import DEVICE, DTYPES, SHAPES, TINY
+from .rows import OURS, describe_device, measure
+from .systems import PEERS
+
 TESTS = [
-    "tests/unit/test_cuda_kernel.py",
+    "tests/cuda",
     "tests/engine/test_loop.py",
     "tests/engine/test_overlap.py",
-    *(
-        f"tests/engine/test_architectures.py::test_tokens_and_log_probs_equal_transformers[{name}]"
-        for name in ("codegen", "gpt2", "mixtral", "bloom")
-    ),
+    "tests/engine/test_architectures.py",
+    "--ignore=tests/cuda/test_cuda_compilation.py",  # these two need no GPU
+    "--ignore=tests/cuda/test_meta_device.py",
 ]
-# With their widths. Speeds are tokens a second.
-COLUMNS = {"shape": 12, "precision": 12, "system": 21, "one": 7, "bandwidth": 9, "crowd": 7}
-COLUMNS |= {"sampled": 7, "long": 7, "GiB": 5, "paths": 21, "problem": 0}
+# With their widths. docs/performance.md explains each.
+COLUMNS = {"shape": 12, "precision": 12, "system": 21, "one": 6, "bandwidth": 9, "64": 6, "256": 6}
+COLUMNS |= {"sampled": 7, "arrivals": 8, "long": 6, "error": 6, "GiB": 5, "load": 4}
+COLUMNS |= {"paths": 40, "problem": 0}
 
 
 def run_tests(seconds: float) -> tuple[bool, str]:
     """Whether the tests passed, and pytest's summary."""
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=line", "-k", "not compiles", *TESTS]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=line", *TESTS]
+    if importlib.util.find_spec("xdist"):  # most of their time goes to compiling kernels
+        command.append(f"--numprocesses={min(12, cpu_limit())}")
     try:
         result = subprocess.run(command, capture_output=True, timeout=seconds)
     except subprocess.TimeoutExpired as expired:
@@ -48,6 +54,12 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="tiny shapes, as without a GPU")
     parser.add_argument("--seconds", type=float, default=540, help="the time for everything")
+    parser.add_argument(
+        "--only",
+        type=re.compile,
+        default="",
+        help="a regular expression that picks rows, as in 'llama-8b (fp16|int8) triton-lm'",
+    )
     parser.add_argument("--no-tests", action="store_true", help="only measure")
     args = parser.parse_args(argv)
     deadline, child_process, passed = time.monotonic() + args.seconds, Subprocess(), True
@@ -55,34 +67,34 @@ def main(argv: list[str] | None = None) -> int:
     if not args.no_tests:
         passed, summary = run_tests(args.seconds / 3)
         report.append(f"Tests: {summary}")
-    shapes = cases.TINY if args.tiny or cases.DEVICE == "cpu" else cases.SHAPES
-    systems = {OURS: tuple(cases.DTYPES), **{name: has for name, (_, has) in cases.PEERS.items()}}
+    shapes = TINY if args.tiny or DEVICE == "cpu" else SHAPES
+    systems = {OURS: tuple(DTYPES), **{name: has for name, (_, has) in PEERS.items()}}
     if not importlib.util.find_spec("vllm"):
         del systems["vLLM"]
     try:
-        device, bf16 = child_process.call(args.seconds / 3, cases.describe_device)
+        device, bf16 = child_process.call(args.seconds / 3, describe_device)
     except RuntimeError as error:
         device, bf16, passed = f"The device does not work: {error}", False, False
     report += [device, _row({name: name for name in COLUMNS})]
-    # Ours go first, so that it is the peers that time runs out on.
+    # If time runs out, it does so on the later shapes.
     wanted = [
-        (system, shape, precision)
+        (shape, precision, system)
+        for shape in shapes
         for system, precisions in systems.items()
         for precision in precisions
-        for shape in shapes
-        if bf16 or precision != "bf16"
+        if (bf16 or precision != "bf16") and args.only.search(f"{shape} {precision} {system}")
     ]
     with TemporaryDirectory() as scratch:
         try:
             for case in wanted:
-                cells = dict(zip(("system", "shape", "precision"), case, strict=True))
+                cells = dict(zip(COLUMNS, case, strict=False))
                 if (left := deadline - time.monotonic()) < 10:
                     report.append(_row(cells | {"problem": "skipped: out of time"}))
                     continue
                 print("measuring", *case, file=sys.stderr, flush=True)
                 try:
                     cells |= child_process.call(
-                        min(left, args.seconds / 3), cases.measure, *case, scratch
+                        min(left, args.seconds / 3), measure, *case, scratch
                     )
                 except RuntimeError as error:
                     cells["problem"] = f"failed: {error}"
@@ -94,7 +106,3 @@ def main(argv: list[str] | None = None) -> int:
             child_process.stop()
             print(*report, sep="\n")
     return int(not passed)
-
-
-if __name__ == "__main__":
-    raise SystemExit(main())

@@ -13,13 +13,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.engine.test_architectures import PACKED
+from tests.support.cuda import recorded_launches
 from tests.support.steps import chunk, packed
 from tests.support.tiny import save_tiny
-from triton_lm.executor.runners.graphs import host_reads
+from triton_lm.executor.runners.recorder import host_reads
 from triton_lm.executor.step import ForwardInput, placeholder
 from triton_lm.kernels import table
 from triton_lm.kernels.cpu import library
-from triton_lm.kernels.cuda import attention as cuda
+from triton_lm.kernels.cuda.matrix import FusedInt8Matrix
+from triton_lm.kernels.reference.matrix import Int8Matrix
 from triton_lm.model.experts import recordable_experts
 from triton_lm.model.precision import choose_precision
 
@@ -27,7 +29,7 @@ META = torch.device("meta")
 
 
 class Operations(TorchDispatchMode):
-    """Counts operations by name, and notes those that take an array from the CPU."""
+    """Counts operations that launch a kernel, and notes those that take an array from the CPU."""
 
     def __init__(self):
         super().__init__()
@@ -35,18 +37,13 @@ class Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
-        self.counts[op.overloadpacket.__name__] += 1
+        name = op.overloadpacket.__name__
+        if not (op.is_view or "empty" in name or name == "_unsafe_view"):
+            self.counts[name] += 1
         tensors = [x for x in tree_leaves((args, kwargs, result)) if isinstance(x, torch.Tensor)]
         if any(x.is_cpu and x.ndim for x in tensors):  # CUDA takes a CPU scalar as a number
             self.on_cpu.add(str(op))
         return result
-
-
-class Launches(list):
-    """Takes the place of the attention kernel, which needs real memory."""
-
-    def __getitem__(self, grid):
-        return lambda *args, **constants: self.append(args)
 
 
 @pytest.fixture
@@ -54,7 +51,6 @@ def on_meta(start_engine, monkeypatch):
     """Loads as on a GPU, with true 16-bit arithmetic and no CPU kernel, then moves the model."""
     monkeypatch.setattr(library, "load", lambda: None)
     monkeypatch.setattr(table, "fastest", lambda device, dtype: {})
-    monkeypatch.setattr(cuda, "paged_attention", Launches())
     monkeypatch.setattr(
         "triton_lm.model.loader.choose_precision",
         lambda asked, config, *_: choose_precision(asked, config, cuda=True, cuda_bf16=True),
@@ -70,7 +66,10 @@ def on_meta(start_engine, monkeypatch):
         runner.loaded.device = META
         for layer in runner.cache.layers:
             layer.device = META
-        runner.loaded.kernels.attention = cuda.kernel_for
+        vars(runner.loaded.kernels).update(table.cuda_kernels())
+        for module in list(runner.loaded.model.modules()):
+            if isinstance(getattr(module, "matrix", None), Int8Matrix):
+                module.matrix = FusedInt8Matrix(module.matrix)
         runner.cache.resize(8)
         return runner
 
@@ -78,28 +77,31 @@ def on_meta(start_engine, monkeypatch):
 
 
 def run_steps(runner):
-    """A graph's padded decode step and a mixed one. Returns the first's operations."""
+    """A graph's padded decode step and a mixed one. Returns the first's launches, by name."""
     decode, prefill = chunk(20, 21, 1, [0, 1]), chunk(0, 30, 1, [2, 3])
     counts = []
-    with torch.no_grad(), recordable_experts(runner.loaded.model, [4]) as buckets:
+    with (
+        torch.no_grad(),
+        recordable_experts(runner.loaded.model, [4]) as buckets,
+        recorded_launches() as launches,
+    ):
         assert buckets == [4]
         for batch, rows in (
             (packed([decode], META, 4, 8), 4),
             (packed([decode, prefill], META), 2),
         ):
-            forward = partial(runner.call_model, batch)
+            forward, earlier = partial(runner.call_model, batch), len(launches)
             with Operations() as operations:
                 logits = forward()
             assert (logits.device, logits.shape) == (META, (rows, 512))
             assert not operations.on_cpu
+            counts.append(operations.counts + Counter(x.variant[0] for x in launches[earlier:]))
             assert not host_reads(forward)
-            counts.append(operations.counts)
         ahead = ForwardInput.of([decode._replace(token_ids=[placeholder(0)]), prefill], [(4, 5)])
         sampled = torch.empty(1, dtype=torch.int64, device=META)
         assert runner.forward(ahead, sampled).shape == (2, 512)
-    launches = cuda.paged_attention
-    assert len(launches) == 5 * len(runner.cache.layers)
-    assert all(x.is_meta for args in launches for x in args if isinstance(x, torch.Tensor))
+    assert [each["paged_attention"] for each in counts] == [len(runner.cache.layers)] * 2
+    assert all(x.is_meta for each in launches for x in each.args if isinstance(x, torch.Tensor))
     return counts[0]
 
 
@@ -112,9 +114,20 @@ def test_a_step_stays_on_its_device_and_reads_nothing_back(name, precision, tmp_
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8", "int8-weights"])
-def test_a_llama_layer_makes_four_products(tiny, on_meta, precision):
-    counts = run_steps(on_meta(tiny, precision))
-    assert counts["mm"] == 2 * 4 + 1  # qkv, output, gate with up, and down; then the head
+@pytest.mark.parametrize(
+    ("name", "expected"), [("llama", 11), ("codegen", 12), ("gptj", 12), ("gpt2", 10)]
+)
+def test_a_layer_makes_four_products_and_at_most_12_launches(
+    name, expected, precision, tmp_path, on_meta
+):
+    two, three = (
+        run_steps(on_meta(save_tiny(tmp_path / str(n), name, num_hidden_layers=n), precision))
+        for n in (2, 3)
+    )
+    layer = three - two
+    assert layer["mm"] + layer["addmm"] == (4 if precision == "fp16" else 0)
+    assert layer["int8_matmul"] == (0 if precision == "fp16" else 4)
+    assert layer.total() == expected, layer
 
 
 def test_large_experts_are_recorded_for_small_steps_only(tmp_path, start_engine, monkeypatch):

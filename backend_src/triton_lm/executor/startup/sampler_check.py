@@ -1,0 +1,50 @@
+"""Gives the sampler its kernels. The self-check sees only logits, so these have their own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...api.errors import first_line
+from ...kernels.reference.sampling import DrawInput, PenaltyInput
+from ...model.loaded import LoadedModel
+
+_ROWS = 8
+
+
+def _drawn(draw: Any, scores: Tensor) -> Tensor:
+    rows = torch.arange(_ROWS, device=scores.device)
+    top_k, top_p, min_p = (
+        torch.where(rows & bit > 0, on, off).float()  # every combination of the three
+        for bit, on, off in ((1, 5, 0), (2, 0.3, 1), (4, 0.2, 0))
+    )
+    temperature = torch.full_like(top_p, 0.7)
+    token_ids: Tensor = draw(scores, DrawInput(rows, rows - 4, temperature, top_k, top_p, min_p))
+    return token_ids
+
+
+def _penalized(penalize: Any, scores: Tensor) -> Tensor:
+    rows, counts = torch.arange(_ROWS, device=scores.device), scores.flip(1).round()
+    amounts = (scores.new_full((_ROWS,), amount) for amount in (1.3, 0.2, -0.4))
+    tables = counts >= 0, counts.clamp(min=0)
+    penalize(result := scores.clone(), PenaltyInput(rows, rows.flip(0), *tables, *amounts))
+    return result
+
+
+SAMPLER_KERNELS: dict[str, Callable[[Any, Tensor], Tensor]] = {
+    "draw": _drawn,
+    "penalize": _penalized,
+}
+
+
+def add_sampler_kernel(loaded: LoadedModel, name: str, kernel: Any, vocab_size: int) -> None:
+    """Use it if it equals the reference on random scores. That also compiles its one variant."""
+    scores = torch.randn(_ROWS, vocab_size, generator=torch.Generator().manual_seed(0))
+    run, scores = SAMPLER_KERNELS[name], 3 * scores.to(loaded.device)
+    try:
+        torch.testing.assert_close(run(kernel, scores), run(getattr(loaded.kernels, name), scores))
+    except Exception as error:
+        loaded.fall_back(f"serving without the {name} kernel: {first_line(error)}")
+    else:
+        setattr(loaded.kernels, name, kernel)

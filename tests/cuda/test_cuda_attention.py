@@ -1,0 +1,57 @@
+"""The CUDA attention kernels against the reference, and against the definition."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.support.attention import Case
+from tests.support.cuda import DEVICE, HALVES, recorded_launches
+from tests.support.steps import chunk, packed
+from triton_lm.kernels.cuda import attention as cuda
+from triton_lm.kernels.paged import AttentionLayer
+from triton_lm.kernels.reference import attention as reference
+
+pytestmark = pytest.mark.kernel
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, *HALVES])
+@pytest.mark.parametrize("seed", range(10))
+def test_ragged_batches_equal_the_reference(seed, dtype):
+    case = Case(seed, [64, 80, 96, 128, 256][seed % 5], dtype, DEVICE)
+    assert_close(case.run(cuda.attend), case.run(reference.attend), atol=TOLERANCES[dtype], rtol=0)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_long_contexts_at_small_batch_are_split(seed):
+    case = Case(seed, 64, device=DEVICE, shapes=[(700, 1), (0, 1)])
+    assert cuda.count_splits(case.layer, 2) > 1
+    assert_close(case.run(cuda.attend), case.expected(), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(32, 8, 128), (7, 1, 24), (32, 32, 80)])
+def test_the_steps_run_at_load_compile_every_variant_that_traffic_can_need(heads, kv_heads, size):
+    def variants(steps=None):
+        def new(count, tokens):
+            return torch.empty(1, count, tokens, size, device="meta")
+
+        layer = AttentionLayer(new(heads, 1), new(kv_heads, 1), new(kv_heads, 1), 1.0)
+        layer.allocate(1)
+        with recorded_launches() as launches:
+            for sequences, each in steps or cuda.variant_steps(layer):
+                batch = packed([chunk(0, each, 1, [0] * 3)] * sequences, "meta")
+                k = new(kv_heads, sequences * each)
+                cuda.attend(new(heads, sequences * each), k, k, layer, batch)
+        return {launch.variant for launch in launches}
+
+    assert variants([(n, each) for n in range(1, 300, 7) for each in (1, 2, 33)]) == variants()
+
+
+def test_blocks_beyond_32_bit_offsets():
+    case = Case(1, 256, torch.float16, DEVICE, shapes=[(0, 20)])
+    layer, expected = case.layer, case.expected()
+    shift = 2**31 // layer.keys[0].numel() + 1
+    layer.allocate(shift + len(layer.keys))  # only the blocks written to take memory on the CPU
+    case.batch.block_tables.add_(shift)
+    case.batch.slot_mapping.add_(shift * 16)
+    assert_close(case.run(cuda.attend), expected, atol=4e-3, rtol=0)

@@ -1,0 +1,76 @@
+"""The int8 product against exact arithmetic on the same codes and scales."""
+
+import pytest
+import torch
+
+from tests.support.cuda import DEVICE, HALVES, recorded_launches
+from triton_lm.kernels.cuda import matrix as cuda
+from triton_lm.kernels.reference.matrix import FloatMatrix, Int8Matrix
+
+pytestmark = pytest.mark.kernel
+
+
+def random_matrix(outputs, inputs, grouped, dtype):
+    """Every code occurs. Row scales are fp32, as bitsandbytes' are."""
+    torch.manual_seed(0)
+    shape = (outputs, -(-inputs // 64), 64) if grouped else (outputs, 1, inputs)
+    codes = torch.randint(-128, 128, shape, dtype=torch.int8)
+    scales = (torch.rand(*shape[:2], 1) + 0.1) / 100
+    return Int8Matrix(codes, scales.to(dtype) if grouped else scales, inputs).to(DEVICE)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "inputs"),
+    [(1, 70, 1100), (1, 5, 72), (5, 130, 1100), (23, 3, 40), (50, 65, 700), (150, 70, 600)]
+    + [(513, 9, 100)]
+    + [(n, 4096, 14336) for n in (1, 7, 64, 300) if DEVICE == "cuda"],
+)
+def test_products_equal_the_reference(dtype, grouped, tokens, outputs, inputs):
+    matrix = random_matrix(outputs, inputs, grouped, dtype)
+    x, bias = (
+        torch.randn(1, tokens, inputs).to(DEVICE, dtype),
+        torch.randn(outputs).to(DEVICE, dtype),
+    )
+    expected = x.double() @ matrix.dense(torch.float32).double().T
+    tolerance = 2 * torch.finfo(dtype).eps * expected.abs().max()
+    fused = cuda.FusedInt8Matrix(matrix)
+    assert (fused.forward(x, bias) - expected - bias).abs().max() <= tolerance
+    assert (fused.forward(x, None) - expected).abs().max() <= tolerance
+    assert not fused.arrivals.any()
+
+
+def test_a_long_sum_is_split_and_repeats_exactly():
+    fused = cuda.FusedInt8Matrix(random_matrix(20, 2100, False, torch.float16))
+    x = torch.randn(3, 2100).to(DEVICE, torch.float16)
+    with recorded_launches() as launches:
+        fused.forward(x, None)
+    assert launches[0].fixed["SPLITS"] > 1
+    assert torch.equal(fused.forward(x, None), fused.forward(x, None))
+
+
+@pytest.mark.parametrize("outputs", [1000, 28672])
+def test_the_load_runs_every_variant_that_traffic_can_need(outputs):
+    codes = torch.empty(outputs, 1, 4096, dtype=torch.int8, device="meta")
+    fused = cuda.FusedInt8Matrix(Int8Matrix(codes, codes[..., :1].float(), 4096))
+
+    def variants(token_counts, bias):
+        with recorded_launches() as launches:
+            for count in token_counts:
+                fused.forward(codes.new_empty((count, 4096), dtype=torch.float16), bias)
+        return {each.variant for each in launches}
+
+    bias = codes.new_empty(outputs, dtype=torch.float16)
+    assert variants(range(1, 600), bias) == variants(cuda.VARIANT_TOKENS, None)
+
+
+def test_one_wrong_variant_fails_the_load_and_floats_are_left_alone(monkeypatch):
+    matrix, real = random_matrix(9, 64, False, torch.float16), cuda.FusedInt8Matrix.forward
+    assert type(cuda.pack(matrix, torch.float16).unpack()) is Int8Matrix
+    assert cuda.pack(floats := FloatMatrix(torch.ones(2, 2)), torch.float16) is floats
+    monkeypatch.setattr(
+        cuda.FusedInt8Matrix, "forward", lambda self, x, b: real(self, x, b) * (len(x) != 65)
+    )
+    with pytest.raises(ValueError, match="differs from the reference for 65 tokens"):
+        cuda.pack(matrix, torch.float16)

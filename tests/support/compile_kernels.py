@@ -1,0 +1,65 @@
+"""Compiles the CUDA kernels for one architecture, and prints each variant's shared memory."""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from tests.support.cuda import recorded_launches
+from tests.support.steps import chunk, packed
+from triton_lm.kernels.cuda import attention, elementwise, matrix, sampling
+from triton_lm.kernels.cuda.launch import Gpu
+from triton_lm.kernels.paged import AttentionLayer
+from triton_lm.kernels.reference.matrix import Int8Matrix
+from triton_lm.kernels.reference.sampling import DrawInput, PenaltyInput
+
+
+def empty(dtype, *shape):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def launch_the_largest_variants(half):
+    """Smaller heads and token counts have tiles that are no larger."""
+    for dtype, size, tokens in ((half, 128, 1), (half, 128, 16), (torch.float32, 256, 16)):
+        q, k = empty(dtype, 1, 8, tokens, size), empty(dtype, 1, 2, tokens, size)
+        layer = AttentionLayer(q, k, k, 1.0, window=100, softcap=1.0)
+        layer.sinks = empty(torch.float32, 8)
+        layer.allocate(1)
+        attention.attend(q, k, k, layer, packed([chunk(0, tokens, 1, [0])], "meta"))
+    for dtype, groups, counts in ((torch.float16, 1, (1, 64, 513)), (half, 64, (65,))):
+        codes, scales = (
+            empty(torch.int8, 4096, groups, 4096 // groups),
+            empty(dtype, 4096, groups, 1),
+        )
+        for count in counts:
+            fused = matrix.FusedInt8Matrix(Int8Matrix(codes, scales, 4096))
+            fused.forward(empty(dtype, count, 4096), None)
+    x, weight, heads = empty(half, 2, 4096), empty(half, 4096), empty(half, 1, 8, 2, 128)
+    elementwise.silu_gate(x)
+    elementwise.norm(x, x, weight, weight, 1e-5, True)
+    elementwise.rotary((heads, heads), heads[:, 0], heads[:, 0], False)
+    scores, rows, amounts = empty(torch.float32, 2, 128256), empty(torch.int64, 2), x[:, 0].float()
+    sampling.penalize(scores, PenaltyInput(rows, rows, scores > 0, scores, *[amounts] * 3))
+    sampling.draw(scores, DrawInput(rows, rows, *[amounts] * 4))
+
+
+def shared_memory(launch, target):
+    """The steps of a real launch, up to the point where it needs a GPU."""
+    kernel, backend = launch.kernel, make_backend(target)
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    options, *source = kernel._pack_args(backend, launch.fixed, *bind(*launch.args, **launch.fixed))
+    compiled = triton.compile(ASTSource(kernel, *source), target=target, options=vars(options))
+    assert compiled.asm["cubin"]
+    return compiled.metadata.shared
+
+
+if __name__ == "__main__":
+    arch = int(sys.argv[1])
+    with recorded_launches(Gpu(arch, 100)) as launches:
+        launch_the_largest_variants(torch.bfloat16 if arch >= 80 else torch.float16)
+    target = GPUTarget("cuda", arch, 32)
+    print(json.dumps([(each.kernel.fn.__name__, shared_memory(each, target)) for each in launches]))
