@@ -18,7 +18,7 @@ from triton_lm.engine.loop import Engine
 from triton_lm.engine.startup import open_engine
 
 from .common import spread, timed
-from .gpu_cases import TINY, save_random
+from .gpu.checkpoints import save_random
 
 STYLES: dict[str, dict[str, Any]] = {
     "Greedy": {"temperature": 0},
@@ -75,7 +75,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     rounds = range(parser.parse_args().rounds)
     with TemporaryDirectory() as folder:
-        save_random(TINY["llama-tiny"], Path(folder))
+        save_random("llama-tiny", Path(folder))
         with tiny_engine(folder) as engine:
             styles = STYLES["Repetition penalty"], STYLES["Greedy"]
             pairs = [[step_ms(engine, 128, 2000, style) for style in styles] for _ in [*rounds] * 5]

@@ -73,7 +73,7 @@ def uniform(seeds: Tensor, count: int) -> Tensor:
     """[seeds, count] in [0, 1): the top 24 bits of SplitMix64's first outputs for each seed."""
 
     def shifted(bits: Tensor, by: int) -> Tensor:  # torch's own shift would copy the sign
-        return (bits >> by) & (2 ** (64 - by) - 1)
+        return (bits >> by) & ((1 << 64 - by) - 1)
 
     bits = seeds[:, None] + torch.arange(1, count + 1, device=seeds.device) * INCREMENT
     bits = (bits ^ shifted(bits, 30)) * FIRST_FACTOR
