@@ -57,7 +57,9 @@ def step_ms(engine: Engine, sequences: int, length: int, style: dict[str, Any]) 
     generator = torch.Generator().manual_seed(0)
     stem = torch.randint(3, 500, (length - 1,), generator=generator).tolist()
     plans = [
-        engine.plan(Request(input_ids=(*stem, 3 + i), max_tokens=999, ignore_eos=True, **style))
+        engine.planner.plan(
+            Request(input_ids=(*stem, 3 + i), max_tokens=999, ignore_eos=True, **style)
+        )
         for i in range(sequences)
     ]
     for plan in plans:

@@ -1,6 +1,7 @@
 """Runs a measurement in a process of its own, so that a crash or a hang costs only its row."""
 
 import multiprocessing
+import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
@@ -51,4 +52,5 @@ def _serve(pipe: Connection) -> None:
         try:
             pipe.send(("", function(*arguments)))
         except Exception as error:  # a peer may lack a shape, and a card the memory
+            traceback.print_exc()
             pipe.send((f"{type(error).__name__}: {first_line(error)}", None))

@@ -29,7 +29,9 @@ def decoding_rate(engine: Engine, batch: int, steps: int) -> float:
     text = engine.planner.prompts.plain(PROSE)
     prompts = [tuple(text[i * PROMPT_TOKENS :][:PROMPT_TOKENS]) for i in range(batch)]
     plans = [
-        engine.plan(Request(input_ids=ids, max_tokens=steps + 32, temperature=0, ignore_eos=True))
+        engine.planner.plan(
+            Request(input_ids=ids, max_tokens=steps + 32, temperature=0, ignore_eos=True)
+        )
         for ids in prompts
     ]
     for plan in plans:

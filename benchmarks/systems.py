@@ -182,7 +182,7 @@ def bare_engine(checkpoint: str, resources: ExitStack) -> Generate:
     def generate(prompts: list[Ids], count: int, tick: Tick) -> None:
         for prompt in prompts:
             engine.add(
-                engine.plan(
+                engine.planner.plan(
                     Request(
                         input_ids=tuple(prompt), max_tokens=count, temperature=0, ignore_eos=True
                     )

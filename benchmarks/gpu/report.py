@@ -100,6 +100,7 @@ def main(argv: list[str] | None = None) -> int:
                     cells["problem"] = f"failed: {error}"
                 passed &= not (cells["system"] == OURS and cells.get("problem"))
                 report.append(_row(cells))
+                print(report[-1], file=sys.stderr, flush=True)  # in case the run is killed
                 if cells["system"] == "vLLM":  # it keeps the GPU's memory
                     child_process.stop()
         finally:

@@ -1,5 +1,6 @@
 """Measures one row of the report: one system, on one shape, in one precision."""
 
+import logging
 import math
 import random
 import statistics
@@ -35,7 +36,7 @@ class Sizes(NamedTuple):
     crowds: tuple[int, int] = (64, 256)
     long_prompt: int = 8000
     arrivals_a_second: float = 32
-    patience: float = 2  # the seconds after which a workload is not run again
+    patience: float = 4  # the seconds after which a workload is not run again
 
 
 TINY_SIZES = Sizes(4, (2, 4), 64, 1000, 0)
@@ -59,10 +60,10 @@ def jobs(count: int, length: int, num_tokens: int) -> list[Job]:
     return [Job(rng.choices(range(3, 500), k=length), num_tokens) for _ in range(count)]
 
 
-def _best(run: Callable[[], float], sizes: Sizes) -> float:
-    """The least of up to three times. A slow system gets one run, to keep the report short."""
-    times, start = [run()], time.monotonic()
-    while len(times) < 3 and times[0] + time.monotonic() - start < 2 * sizes.patience:
+def _best(run: Callable[[], float], sizes: Sizes, runs: int = 3) -> float:
+    """The least of a few times. A slow system gets fewer runs, to keep the report short."""
+    deadline, times = time.monotonic() + sizes.patience, [run()]
+    while len(times) < runs and time.monotonic() < deadline:
         times.append(run())
     return min(times)
 
@@ -91,7 +92,7 @@ def arrivals_rate(system: System, sizes: Sizes) -> float:
         Job(job.prompt[: rng.randint(sizes.tokens // 2, len(job.prompt))], sizes.tokens, due)
         for job, due in zip(jobs(count, 8 * sizes.tokens, 0), times, strict=True)
     ]
-    return sizes.tokens / statistics.median(system.serve(arrivals))
+    return sizes.tokens / _best(lambda: statistics.median(system.serve(arrivals)), sizes, runs=2)
 
 
 def _greedy_rates(system: System, sizes: Sizes) -> dict[str, Any]:
@@ -136,9 +137,12 @@ def measure(shape: str, precision: str, system: str, scratch: str) -> dict[str, 
     folder, sizes = Path(scratch, shape), TINY_SIZES if shape in TINY else Sizes()
     expected, reads = save_random(shape, folder), _bandwidth()
     give_back_memory()
+    logging.basicConfig()
+    logging.getLogger("triton_lm").setLevel(logging.DEBUG)  # shows why a fast path was lost
     if system in PEERS:
         with PEERS[system][0](str(folder), precision) as peer:
-            return {name: str(rate) for name, rate in _greedy_rates(peer, sizes).items()}
+            rates = _greedy_rates(peer, sizes)
+            return {name: str(rate) for name, rate in rates.items()} | {"paths": peer.paths}
     settings = Settings(
         checkpoint=str(folder), precision=precision, prefix_cache=False, speculative_tokens=0
     )

@@ -27,6 +27,7 @@ class Job(NamedTuple):
 class System(NamedTuple):
     add: Callable[[Job], Hashable]  # returns a key for the job
     step: Callable[[], Iterable[Hashable]]  # does some work, and returns the jobs that it finished
+    paths: str = ""  # a peer's attention, which decides much of its speed
 
     def serve(self, jobs: list[Job]) -> list[float]:
         """The seconds from each job's arrival to its last token."""
@@ -43,7 +44,9 @@ class System(NamedTuple):
 def ours(engine: Engine, **sampling: Any) -> System:
     def add(job: Job) -> Hashable:
         limits = {"max_tokens": job.num_tokens, "ignore_eos": True}
-        engine.add(plan := engine.plan(Request(input_ids=tuple(job.prompt), **limits, **sampling)))
+        engine.add(
+            plan := engine.planner.plan(Request(input_ids=tuple(job.prompt), **limits, **sampling))
+        )
         return plan
 
     def step() -> Iterator[Hashable]:
@@ -80,15 +83,14 @@ def padded_generate(folder: str, precision: str) -> Iterator[System]:
         jobs.clear()
         return finished
 
-    yield System(add, step)
+    yield System(add, step, model.config._attn_implementation)
 
 
 @contextmanager
 def continuous_batching(folder: str, precision: str) -> Iterator[System]:
-    batching = ContinuousBatchingConfig(
-        num_blocks=320, max_batch_tokens=2048, allow_block_sharing=False
-    )
-    with _stock(folder, precision).continuous_batching_context_manager(
+    model = _stock(folder, precision)
+    batching = ContinuousBatchingConfig(num_blocks=320, allow_block_sharing=False)
+    with model.continuous_batching_context_manager(
         GenerationConfig(max_new_tokens=256, eos_token_id=-1, pad_token_id=0),
         timeout=5,
         continuous_batching_config=batching,
@@ -108,7 +110,7 @@ def continuous_batching(folder: str, precision: str) -> Iterator[System]:
                     raise RuntimeError(f"it did not generate every token: {result.error}")
                 yield result.request_id
 
-        yield System(add, step)
+        yield System(add, step, model.config._attn_implementation)
 
 
 @contextmanager

@@ -21,6 +21,6 @@ def test_it_compiles_within_each_cards_shared_memory(arch, limit):
     result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     shared = json.loads(result.stdout.splitlines()[-1])
-    kernels = re.findall(r"def (\w+)\([^)]*, *\s*EARLY: tl.constexpr", SOURCE)
+    kernels = re.findall(r"def (\w+)\([^)]*, *\s*PDL: tl.constexpr", SOURCE)
     assert {name for name, _ in shared} == set(kernels)
     assert max(size for _, size in shared) <= limit * 1024, shared

@@ -42,10 +42,10 @@ def test_a_small_request_passes_one_with_256_sequences_and_neither_changes(tiny,
     )
     prompt = tuple(range(10, 110))
     (expected,) = ids(complete(engine, [wide]))
-    engine.add(first := engine.plan(wide))
+    engine.add(first := engine.planner.plan(wide))
     events = [event for _ in range(9) for event in engine.step()]
     assert len(engine.scheduler.running) == 256
-    engine.add(second := engine.plan(Request(input_ids=prompt, max_tokens=4)))
+    engine.add(second := engine.planner.plan(Request(input_ids=prompt, max_tokens=4)))
     events += [event for _ in range(5) for event in engine.step()]
     small = [token.id for plan, _, output in events if plan is second for token in output.tokens]
     assert small == Reference(tiny).greedy(prompt, 4)

@@ -47,7 +47,7 @@ def ids(rows):
 
 def run(engine, requests):
     """Each request's tokens, or its error."""
-    results = {engine.plan(request): [] for request in requests}
+    results = {engine.planner.plan(request): [] for request in requests}
     for plan in results:
         engine.add(plan)
     while engine.busy:

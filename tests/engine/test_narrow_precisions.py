@@ -189,6 +189,17 @@ def test_16_bit_arithmetic_fuses_gemmas_norms_and_mlps_that_can_overflow(dtype):
     assert self_check.relative_error(model(ids).logits[0], expected) < 8 * torch.finfo(dtype).eps
 
 
+@torch.no_grad()
+def test_large_weights_do_not_hide_the_one_that_gemmas_norm_adds():
+    model = tiny_model("gemma2").bfloat16()
+    model.model.norm.weight.fill_(5)[::16] = 300
+    x = torch.randn(2, 64).bfloat16()
+    expected = model.model.norm(x)
+    FUSIONS["fused norms"](LoadedModel(model, None, x.dtype, 128, x.device, ["cpu"]), Edits())
+    assert type(model.model.norm) is Norm
+    assert torch.allclose(model.model.norm(x), expected, rtol=0.01)
+
+
 def test_no_load_fetches_kernels_from_the_hub(tiny, start_engine, monkeypatch):
     stock, seen = AutoModelForCausalLM.from_pretrained, []
 

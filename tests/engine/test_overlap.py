@@ -62,7 +62,7 @@ def test_random_traffic_gets_the_output_that_it_gets_without_overlap(tiny, start
         aborted = set()
         while arriving or engine.busy:
             if arriving and rng.random() < 0.3:
-                engine.add(plan := engine.plan(arriving.pop()))
+                engine.add(plan := engine.planner.plan(arriving.pop()))
                 got[plan] = [plan.blank() for _ in range(plan.request.num_outputs)]
             if got and rng.random() < 0.02:
                 engine.abort(plan := rng.choice([*got]))
@@ -124,7 +124,7 @@ def test_a_request_that_needs_its_last_token_is_waited_for(tiny, start_engine, s
 
 def test_overlap_is_off_by_default_on_a_cpu(tiny, start_engine):
     engine = start_engine(tiny, device_map="cpu")
-    engine.add(engine.plan(Request(input_ids=PROMPT)))
+    engine.add(engine.planner.plan(Request(input_ids=PROMPT)))
     assert len(engine.step()) == 1
 
 

@@ -66,7 +66,9 @@ def test_beams_equal_transformers_on_the_fallback_runner(model_type, more, tmp_p
 
 def test_beams_share_their_prompts_blocks(tiny, start_engine):
     engine = start_engine(tiny)
-    engine.add(engine.plan(Request(input_ids=tuple(range(10, 110)), max_tokens=8, beam_width=8)))
+    engine.add(
+        engine.planner.plan(Request(input_ids=tuple(range(10, 110)), max_tokens=8, beam_width=8))
+    )
     peak = 0
     while engine.busy:
         engine.step()
@@ -152,7 +154,7 @@ def test_every_guided_generation_that_stops_is_valid(start_engine):
 )
 def test_a_bad_guide_is_refused_before_the_engine_sees_it(tiny, start_engine, kind, guide):
     with pytest.raises(RequestError, match=r"^guided_decoding_guide: ") as refusal:
-        start_engine(tiny).plan(guided(kind, guide, 0))
+        start_engine(tiny).planner.plan(guided(kind, guide, 0))
     assert not any(dump in str(refusal.value) for dump in ("<state>", "| start:"))
 
 
@@ -167,11 +169,11 @@ def test_a_guide_that_would_take_seconds_to_compile_is_refused_by_its_limit(tiny
 
     engine = start_engine(tiny)
     with pytest.raises(RequestError, match="has 3000 GBNF rules; the limit is 1000"):
-        engine.plan(guided(*chain(3000), 0))
+        engine.planner.plan(guided(*chain(3000), 0))
     with pytest.raises(RequestError, match="has 4000 properties in all; the limit is 2000"):
-        engine.plan(guided(*nested(4000), 0))
+        engine.planner.plan(guided(*nested(4000), 0))
     overlapping = {"properties": {"0": {}, "a": {}}, "required": [str(i) for i in range(2000)]}
     with pytest.raises(RequestError, match="has 2001 properties in all; the limit is 2000"):
-        engine.plan(guided("json_schema", json.dumps(overlapping), 0))
-    assert engine.plan(guided(*chain(1000), 0)).guide
-    assert engine.plan(guided(*nested(2000), 0)).guide
+        engine.planner.plan(guided("json_schema", json.dumps(overlapping), 0))
+    assert engine.planner.plan(guided(*chain(1000), 0)).guide
+    assert engine.planner.plan(guided(*nested(2000), 0)).guide

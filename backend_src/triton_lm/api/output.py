@@ -41,7 +41,7 @@ Grid = list[list[Output]]  # [row][sequence]
 
 
 class Update(NamedTuple):
-    """One response to a call: the whole answer, or a chunk of a stream."""
+    """One response to a call: the whole answer, or the next part of a stream."""
 
     grid: Grid
     final: bool

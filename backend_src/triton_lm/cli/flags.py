@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ..api.errors import SetupError
 
 SERVICES = ("http", "grpc", "metrics")
+LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # for the hosts that mean every address
 
 
 class Once(argparse.Action):
@@ -105,7 +106,7 @@ def check_triton_flags(extra: list[str], host: str) -> None:
     """Refuse the arguments that cut `serve` off from Triton, and mention the other overrides."""
     if is_off(extra, "--allow-http"):
         raise SetupError("serve watches Triton over HTTP; drop --allow-http")
-    target = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)  # where serve looks for Triton
+    target = LOOPBACK_OF.get(host, host)  # where serve looks for Triton
     if triton_value(extra, "--http-address") not in ("", host, target, "0.0.0.0"):
         raise SetupError(f"--http-address contradicts --host {host}; give only --host")
     replaceable = [*(f"--{service}-address" for service in SERVICES), "--backend-directory"]

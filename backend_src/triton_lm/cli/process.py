@@ -21,7 +21,7 @@ import psutil
 
 from ..api.errors import SetupError
 from .binaries import tritonserver
-from .flags import SERVICES, is_off, triton_value
+from .flags import LOOPBACK_OF, SERVICES, is_off, triton_value
 from .health import is_ready
 from .reaper import Reaper, reaping
 
@@ -48,7 +48,7 @@ class Address:
 
     def target(self, port: int) -> str:
         """Where a client on this machine finds the port."""
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        host = LOOPBACK_OF.get(self.host, self.host)
         return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
     def port(self, service: str) -> int:

@@ -71,7 +71,7 @@ class Decoded:
     requests: list[Request]
     encode: Callable[[Grid], dict[str, Any]]  # values for the output tensors, as nested lists
     names: Mapping[str, str] = field(default_factory=dict)  # Request field -> the client's name
-    text_only: bool = False  # send no chunk that lacks text
+    text_only: bool = False  # send no update that lacks text
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ from ..api.request import MAX_PROMPT_BYTES, MAX_ROWS, Request, check_call
 from ..api.rules import MAX_JSON_DEPTH, json_object, json_text, many, parse_json, text
 
 PARAMETER = "relay"
-GENERATE = "generate"  # answered by an acknowledgement, any chunks, and the ending
-START = "start"  # the same, but the chunks wait for PULLs; the ending brings what is left
-PULL = "pull"  # answered by one chunk, or by a final Update once there will be no more
+GENERATE = "generate"  # answered by an acknowledgement, any updates, and the ending
+START = "start"  # the same, but the updates wait for PULLs; the ending brings what is left
+PULL = "pull"  # answered by one update, or by a final Update once there will be no more
 CANCEL = "cancel"
 HEALTH = "health"
 

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from ..api.errors import RequestError
 from ..api.output import Output
-from ..api.request import Request
 from ..api.settings import Settings
 from ..executor.interface import Executor
 from ..executor.proposers import Proposer
@@ -57,10 +56,6 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._sequences or self._submitted)
 
-    def plan(self, request: Request) -> Plan:
-        """Tokenize, check and compile. Unlike the other methods, this may run on any thread."""
-        return self.planner.plan(request)
-
     def add(self, plan: Plan, group: Hashable = None) -> None:
         """Plans with the same `group`, such as the rows of a call, are scheduled as one request."""
         sequences = first_sequences(plan, self.planner.vocabulary, self._prefix_cache, group)
@@ -104,12 +99,12 @@ class Engine:
 
     def _add_placeholders(self, batch: Batch) -> None:
         """Let the batch's sequences be scheduled again before their tokens are known."""
-        last_row = -1
+        last_logit_row = -1
         for sequence, chunk in batch.chunks.items():
-            last_row += chunk.num_logits
+            last_logit_row += chunk.num_logits
             if sequence.awaits_token and not sequence.ended:
                 if len(sequence.tokens) + 1 < len(sequence.plan.prompt) + sequence.plan.max_tokens:
-                    sequence.tokens.append(placeholder(last_row))
+                    sequence.tokens.append(placeholder(last_logit_row))
                 else:  # its last token is on the way, so another sequence can have its place
                     self.scheduler.remove(sequence)
 
@@ -122,38 +117,38 @@ class Engine:
             return [self._fail(culprit, error)] if culprit and culprit in self._sequences else []
         self._submitted.popleft()
         self._recovery.note_success(batch)
-        rows, first_row = SampledRows(future.result()), 0
+        sampled, logit_row = SampledRows(future.result()), 0
         events: list[Event] = []
         for sequence, chunk in batch.chunks.items():
             try:
                 if chunk.num_logits and not sequence.ended:
-                    events += self._advance(sequence, chunk, rows, first_row)
+                    events += self._advance(sequence, chunk, sampled, logit_row)
             except BaseException as error:
                 events.append(self._fail(sequence.plan, error))
-            first_row += chunk.num_logits
+            logit_row += chunk.num_logits
         return events
 
     def _advance(
-        self, sequence: Sequence, chunk: Chunk, rows: SampledRows, row: int
+        self, sequence: Sequence, chunk: Chunk, sampled: SampledRows, logit_row: int
     ) -> list[Event]:
-        """Take a chunk's rows in order, for as long as each sampled token equals the next draft."""
+        """Take a chunk's sampled tokens in order, for as long as each equals the next draft."""
         plan, completion, inputs = sequence.plan, sequence.completion, chunk.token_ids
         request, generated, end = plan.request, 0, chunk.start + len(inputs)
         had_drafts = end > len(plan.prompt) + completion.count
-        position = end - chunk.num_logits + 1  # of the token that `row` gives
+        position = end - chunk.num_logits + 1  # of the token that `logit_row` gives
         while True:
-            if row in rows.not_finite:
+            if logit_row in sampled.not_finite:
                 self.scheduler.blocks.unindex(chunk.block_table)
                 raise _not_finite(self.executor.info.precision)
             num_top = request.num_top_log_probs
-            token = rows.with_top(row, num_top) if num_top else rows.tokens[row]
+            token = sampled.with_top(logit_row, num_top) if num_top else sampled.tokens[logit_row]
             if position < len(plan.prompt):
                 completion.score(token)
             elif plan.max_tokens == 0:
                 completion.finish("length")
             elif request.beam_width > 1:
-                return self._advance_beam(sequence, rows, row)
-            elif row in rows.all_banned:
+                return self._advance_beam(sequence, sampled, logit_row)
+            elif logit_row in sampled.all_banned:
                 raise _all_banned()
             else:
                 if sequence.guide:
@@ -163,7 +158,7 @@ class Engine:
                 generated += 1
             if position == end or completion.finished or inputs[position - chunk.start] != token.id:
                 break
-            row, position = row + 1, position + 1
+            logit_row, position = logit_row + 1, position + 1
         if had_drafts:
             self.speculation.accept(sequence, generated - 1)
         if completion.finished:
@@ -172,9 +167,9 @@ class Engine:
             return []
         return [Event(plan, sequence.index, completion.take())]
 
-    def _advance_beam(self, beam: Sequence, rows: SampledRows, row: int) -> list[Event]:
+    def _advance_beam(self, beam: Sequence, sampled: SampledRows, logit_row: int) -> list[Event]:
         plan = beam.plan
-        candidates = rows.candidates(row, plan.request.num_top_log_probs)
+        candidates = sampled.candidates(logit_row, plan.request.num_top_log_probs)
         if (best := self._searches[plan].report(beam, candidates)) is None:
             return []
         if len(best) < plan.request.num_outputs:

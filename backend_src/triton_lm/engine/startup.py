@@ -56,7 +56,7 @@ def open_engine(settings: Settings, model_dir: str = "") -> Iterator[Engine]:
 
 def complete(engine: Engine, requests: list[Request]) -> list[list[Output]]:
     """Run requests to their end on an engine with no others. Raises the first error."""
-    plans = [engine.plan(request) for request in requests]
+    plans = [engine.planner.plan(request) for request in requests]
     outputs = {p: [p.blank() for _ in range(p.request.num_outputs)] for p in plans}
     for plan in plans:
         engine.add(plan)

@@ -1,7 +1,8 @@
 """The records that pass between the engine and an executor: plain arrays, and nothing live.
 
 A step computes one chunk of tokens for each of S sequences, T tokens in all. The last tokens of a
-chunk may ask for logits. Those are the step's R rows, in order, and each row gives one token.
+chunk may ask for logits. Those are the step's R logit rows, in order, and each gives one token.
+Here and in the sampler, a row is always a logit row.
 """
 
 from array import array

@@ -1,6 +1,7 @@
 """A model in memory, with what the executor needs to know about it."""
 
 import logging
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +28,8 @@ class LoadedModel:
     def fall_back(self, message: str) -> None:
         """Report a fast path that this model has to do without."""
         log.warning("%s", message)
+        if sys.exc_info()[0]:
+            log.debug("that was caused by:", exc_info=True)
         self.fallbacks.append(message)
 
     @property

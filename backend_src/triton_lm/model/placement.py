@@ -22,7 +22,7 @@ from .machine import free_memory, host_memory
 from .precision import Precision
 
 _WORKING_MEMORY = 1 << 30  # kept from the weights on each GPU, for activations and graphs
-_SAMPLER_COPIES = 8  # of the fp32 logits that sampling may hold at once, sort buffers included
+_SAMPLER_COPIES = 8  # of the fp32 logits that sampling may hold, if it has to sort
 _COUNT_BYTES = 5  # for each sequence and vocabulary entry, in the tables for penalties
 _CACHE_SHARE = 0.1  # of each GPU, kept from the weights when no cache size is given
 _LAYER_SLACK = 1.25  # layers are placed whole, so they do not fill a GPU to the brim

@@ -2,7 +2,7 @@
 
 Decoupled BLS in Triton 2.51 deadlocks under load in two ways, both between the GIL and its locks:
 - when an iterator gets a response while its reader is waking up for the one before. So no call
-  here has more than one response after its first, and a stream's chunks are pulled one by one;
+  here has more than one response after its first, and a stream's updates are pulled one by one;
 - when Triton's cleanup thread drops the last reference to an iterator. So we keep ours a while.
 """
 
@@ -61,13 +61,13 @@ class Forwarder:
                 started.set()
                 while first is None and requests[0].stream:
                     # A draining server refuses pulls. The ending then brings the rest.
-                    *_, chunk = self._call(relay.PULL, name)
-                    if isinstance(chunk, RequestError) and chunk.code == "INTERNAL":
-                        lost = chunk  # the ending would hide the gap that this chunk leaves
+                    *_, update = self._call(relay.PULL, name)
+                    if isinstance(update, RequestError) and update.code == "INTERNAL":
+                        lost = update  # the ending would hide the gap that this update leaves
                         cancel()
-                    if not isinstance(chunk, Update) or chunk.final:
+                    if not isinstance(update, Update) or update.final:
                         break
-                    emit(chunk)
+                    emit(update)
                     self._flush()  # pulls and sends share Triton's threads, and pulls would win
                 ending = [first, *replies][-1] or ending
             except Exception as error:

@@ -50,10 +50,10 @@ class Jobs:
             self._open.add(job)
             self._load += job.size
 
-    def send(self, job: Job, chunk: Update | None) -> None:
+    def send(self, job: Job, update: Update | None) -> None:
         with self._lock:
             if not job.ended:
-                job.emit(chunk)
+                job.emit(update)
 
     def end(self, job: Job, ending: Update | RequestError) -> None:
         """Does nothing if the job has ended already."""

@@ -1,4 +1,4 @@
-"""Keeps the chunks of forwarded streams until their forwarding model pulls them."""
+"""Keeps the updates of forwarded streams until their forwarding model pulls them."""
 
 import threading
 from functools import partial
@@ -24,7 +24,7 @@ class Outboxes:
         self._open: dict[str, _Outbox] = {}
 
     def emitter(self, ticket: str, end: Emit) -> Emit:
-        """Open an outbox. `end` gets the ending, with any chunks that nobody pulled."""
+        """Open an outbox. `end` gets the ending, with any updates that nobody pulled."""
         with self._lock:
             if ticket in self._open:
                 raise RequestError("relay", "the ticket is in use")

@@ -30,7 +30,7 @@ from .stats import Stats
 log = logging.getLogger("triton_lm")
 
 _POLL_SECONDS = 0.1
-_MAX_WAITING = 256  # replies; beyond this, each call's waiting chunks are sent as one
+_MAX_WAITING = 256  # replies; beyond this, each call's waiting updates are sent as one
 
 Content = Arrays | RequestError | None  # tensors to send, an error to send, or nothing yet
 
@@ -129,11 +129,11 @@ class Responder:
             call.cancel()
 
     def _send_next(self, call: Call) -> None:
-        """Under a backlog, a stream's waiting chunks are merged, so that other calls go on."""
+        """Under a backlog, a stream's waiting updates are merged, so that other calls go on."""
         if not call.backlog or call.rendering:
             return
         reply = call.next_reply(merge=self._inbox.qsize() > _MAX_WAITING)
-        # A pull's chunk keeps its place: if it fails, that must be known before the stream ends.
+        # A pull's update keeps its place: if it fails, that must be known before the stream ends.
         if isinstance(reply, Update) and not call.chunk_of and (size := reply.size()) > LARGE:
             rendered = self._lanes.submit(partial(call.render, reply), size)
             call.rendering = True
@@ -165,7 +165,7 @@ class Responder:
         elif response is not None:
             try:
                 call.sender.send(response)
-            except Exception as error:  # the stream must not go on without this chunk
+            except Exception as error:  # the stream must not go on without this update
                 self._send(call, self._give_up(call, error))
 
     def _give_up(self, call: Call, error: Exception) -> RequestError:

@@ -27,7 +27,7 @@ class Router:
 
     def pull(self, ticket: str, puller: Call) -> None:
         puller.counted, puller.chunk_of = False, f"ticket {ticket}"
-        # If the chunk cannot be sent, the stream must not go on without it, in any instance.
+        # If the update cannot be sent, the stream must not go on without it, in any instance.
         puller.cancel = partial(self.cancel, puller.chunk_of)
         send = partial(self._responder.send, puller)
         if self._outboxes.pull(ticket, send):

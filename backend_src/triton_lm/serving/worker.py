@@ -77,7 +77,7 @@ class Worker:
     def _prepare(self, job: Job, requests: list[Request]) -> None:
         """On a lane: tokenize and compile, unless the job ends first."""
         try:
-            plans = [self._engine.plan(request) for request in requests if not job.ended]
+            plans = [self._engine.planner.plan(request) for request in requests if not job.ended]
             self._jobs.send(job, None)
             self._inbox.put(partial(self._start, job, plans))
         except BaseException as error:  # a panic in a library written in Rust is no Exception

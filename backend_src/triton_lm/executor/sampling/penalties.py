@@ -15,12 +15,14 @@ class TokenCounts:
         # Rows are cleared when a sequence first needs them, so a CPU backs only those in use.
         self._seen = torch.empty(max_sequences, vocab_size, dtype=torch.bool, device=device)
         self._generated = torch.empty_like(self._seen, dtype=torch.float32)
+        self.in_use = False  # until a request has a penalty, there is nothing to copy
 
     def copy(self, sources: Tensor, targets: Tensor) -> None:
         for table in (self._seen, self._generated):
             table[targets] = table[sources]
 
     def update(self, new: Penalties[Tensor], sampled: Tensor | None) -> None:
+        self.in_use = True
         if len(new.cleared_states):
             self._seen.index_fill_(0, new.cleared_states, False)
             self._generated.index_fill_(0, new.cleared_states, 0)

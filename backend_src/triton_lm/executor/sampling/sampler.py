@@ -28,7 +28,7 @@ class Sampler:
         parts: SamplingInput[Tensor] = unflatten(
             SamplingInput, upload_all(flatten(host), self._device)
         )
-        if len(step.forward.state_copies):
+        if len(step.forward.state_copies) and self._counts.in_use:
             self._counts.copy(*upload(step.forward.state_copies, self._device).T)
         if parts.penalties:
             self._counts.update(parts.penalties, sampled)

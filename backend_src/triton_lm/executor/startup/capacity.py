@@ -28,6 +28,8 @@ def size_cache(runner: Runner, settings: Settings, vocab_size: int) -> CacheConf
     free = {device: free_memory(device) for device in block_bytes}
     if loaded.device.type == "cuda" and loaded.device in free:
         free[loaded.device] -= sampler_bytes(settings, vocab_size)
+        # torch still holds the trial step's peak. The graphs need as much again, in their own pool.
+        free[loaded.device] -= torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
     return CacheConfig(specs, count_blocks(settings, block_bytes, free, loaded.context))
 
 

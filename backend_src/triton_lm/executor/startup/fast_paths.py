@@ -67,11 +67,10 @@ def _add_checked(runner: Runner, check: SelfCheck, paths: Mapping[str, FastPath]
             edits.keep()
             return
     except Exception as error:
-        problem = first_line(error)
-    if len(paths) == 1:
-        (name,) = paths
-        runner.loaded.fall_back(f"serving without {name}: {problem}")
-        return
+        if len(paths) == 1:
+            (name,) = paths
+            runner.loaded.fall_back(f"serving without {name}: {first_line(error)}")
+            return
     for name, path in paths.items():
         _add_checked(runner, check, {name: path})
 

@@ -78,12 +78,14 @@ def _check_graphs(runner: PackedRunner, graphs: Graphs, check: SelfCheck) -> Non
     def without_graph(layout: Layout) -> Tensor:
         return runner.call_model(PackedBatch(layout, upload(layout.flatten(), loaded.device)))
 
-    shared = min(longest, graphs.most_sequences(graphs.buckets[-1]))
-    first_logits = without_graph(layout_of(shared, shared))  # one step serves the small buckets
+    most_rows = min(longest, graphs.most_sequences(graphs.buckets[-1]))
+    first_logits = without_graph(
+        layout_of(most_rows, most_rows)
+    )  # one step serves the small buckets
     for bucket in graphs.buckets:
         count = min(bucket, longest)
-        layout = layout_of(count, min(count, shared))
-        expected = first_logits[:count] if count <= shared else without_graph(layout)
+        layout = layout_of(count, min(count, most_rows))
+        expected = first_logits[:count] if count <= most_rows else without_graph(layout)
         for layer in layers:  # so that a graph which writes no keys cannot pass
             layer.keys[: len(table)], layer.values[: len(table)] = 0, 0
         got = graphs.replay(bucket, upload(graphs.pad(layout, bucket).flatten(), loaded.device))

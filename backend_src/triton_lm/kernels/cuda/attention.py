@@ -24,10 +24,10 @@ def write_cache(
     k_head: tl.tensor, k_token: tl.tensor, v_head: tl.tensor, v_token: tl.tensor,
     KV_HEADS: tl.constexpr, BLOCK: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
     KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr, KEY_SLOT: tl.constexpr, KEY_DIM: tl.constexpr,
-    TILE: tl.constexpr, EARLY: tl.constexpr,
+    TILE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program copies TILE heads of one token."""
-    wait_for_inputs(EARLY)
+    wait_for_inputs(PDL)
     token, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     heads, slot = heads[:, None], tl.load(slot_mapping + token)
     block, offset = slot // BLOCK * KV_HEADS + heads, slot % BLOCK
@@ -53,10 +53,10 @@ def paged_attention(
     KEY: tl.constexpr, VALUE: tl.constexpr, KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr,
     KEY_SLOT: tl.constexpr, KEY_DIM: tl.constexpr, WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, SPLIT: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program takes ROWS (token, head) pairs of one sequence and key head, over one split."""
-    wait_for_inputs(EARLY)
+    wait_for_inputs(PDL)
     tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     # Sequence i owns the tiles from query_starts[i] * GROUP // ROWS + i. Bisect for ours.
     sequence, beyond = 0, num_sequences
@@ -129,10 +129,10 @@ def paged_attention(
 @triton.jit(do_not_specialize=["num_splits"])
 def merge_splits(
     parts: tl.tensor, log_sums: tl.tensor, out: tl.tensor, num_splits: tl.tensor,
-    VALUE: tl.constexpr, VALUE_PAD: tl.constexpr, SPLITS: tl.constexpr, EARLY: tl.constexpr,
+    VALUE: tl.constexpr, VALUE_PAD: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program takes one (token, head) pair, and weights each split by its softmax's sum."""
-    wait_for_inputs(EARLY)
+    wait_for_inputs(PDL)
     splits, dims = tl.arange(0, SPLITS)[:, None], tl.arange(0, VALUE_PAD)[None, :]
     rows, live = splits * tl.num_programs(0) + tl.program_id(0), splits < num_splits
     logs = tl.load(log_sums + rows, mask=live, other=float("-inf"))

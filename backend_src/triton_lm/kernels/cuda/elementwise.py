@@ -13,9 +13,9 @@ _HEADS_TILE = 8
 
 @triton.jit
 def silu_gate_kernel(
-    x: tl.tensor, y: tl.tensor, width: tl.tensor, TILE: tl.constexpr, EARLY: tl.constexpr
+    x: tl.tensor, y: tl.tensor, width: tl.tensor, TILE: tl.constexpr, PDL: tl.constexpr
 ) -> None:
-    wait_for_inputs(EARLY)
+    wait_for_inputs(PDL)
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     at, live = x + 2 * row * width + columns, columns < width
     gate, up = tl.load(at, mask=live).to(tl.float32), tl.load(at + width, mask=live)
@@ -34,10 +34,10 @@ def silu_gate(x: Tensor) -> Tensor:
 def norm_kernel(
     x: tl.tensor, addend: tl.tensor, weight: tl.tensor, bias: tl.tensor,
     total: tl.tensor, y: tl.tensor, width: tl.tensor, epsilon: tl.tensor,
-    CENTERED: tl.constexpr, PADDED: tl.constexpr, EARLY: tl.constexpr,
+    CENTERED: tl.constexpr, PADDED: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program takes one row. `addend` and `bias` may be None."""
-    wait_for_inputs(EARLY)
+    wait_for_inputs(PDL)
     columns = tl.arange(0, PADDED)
     at, live = tl.program_id(0).to(tl.int64) * width + columns, columns < width
     row, factors = tl.load(x + at, mask=live, other=0.0), tl.load(weight + columns, mask=live)
@@ -101,10 +101,10 @@ def rotary_kernel(
     q_head: tl.tensor, q_token: tl.tensor, k_head: tl.tensor, k_token: tl.tensor,
     angle_token: tl.tensor,
     Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
-    PADDED: tl.constexpr, INTERLEAVED: tl.constexpr, TILE: tl.constexpr, EARLY: tl.constexpr,
+    PADDED: tl.constexpr, INTERLEAVED: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program takes TILE heads of one token. The tiles of k come after those of q."""
-    wait_for_inputs(EARLY)
+    wait_for_inputs(PDL)
     token, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
     cos, sin = cos + token * angle_token, sin + token * angle_token
     heads, q_tiles = tile * TILE + tl.arange(0, TILE)[:, None], (Q_HEADS + TILE - 1) // TILE

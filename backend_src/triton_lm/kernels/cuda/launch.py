@@ -33,20 +33,20 @@ def launch(
     kernel: Any, grid: tuple[int, ...], first: Tensor, /, *others: Any, **fixed: Any
 ) -> None:
     """`fixed` holds the compile-time arguments. Each new set of them compiles a variant."""
-    early = gpu_of(first.device).capability >= 90
+    pdl = gpu_of(first.device).capability >= 90
     # Triton launches on the current device, and accelerate's hooks do not switch it.
     with torch.cuda.device(first.device) if first.is_cuda else nullcontext():
-        kernel[grid](first, *others, **fixed, EARLY=early, launch_pdl=early)
+        kernel[grid](first, *others, **fixed, PDL=pdl, launch_pdl=pdl)
 
 
 @triton.jit
-def wait_for_inputs(EARLY: tl.constexpr) -> None:
-    """Every kernel calls this before it reads anything but weights, and before it writes.
+def wait_for_inputs(PDL: tl.constexpr) -> None:
+    """Every kernel calls this before it reads or writes memory.
 
     From sm_90 on, a kernel may start while the one before it still runs (programmatic dependent
-    launch). That hides the gap between two kernels, which is most of a small kernel's time.
+    launch, or PDL). That hides the gap between two kernels, which is most of a small kernel's time.
     """
-    if EARLY:
+    if PDL:
         gdc_launch_dependents()
         gdc_wait()
 

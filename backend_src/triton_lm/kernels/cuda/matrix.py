@@ -1,5 +1,6 @@
 """Multiplies 16-bit activations by int8 weights, and reads each weight as one byte."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from .launch import Gpu, gpu_of, launch, wait_for_inputs
 
 # Beyond this many tokens the arithmetic dominates, and cuBLAS wins even after dequantizing.
 _MOST_TOKENS = 512
+_MOST_DEQUANTIZED = 1 << 28  # weights; a larger matrix would need too much scratch memory
 VARIANT_TOKENS = (1, 17, 33, 65, _MOST_TOKENS + 1)  # between them, these use every variant
 _TOLERANCE = 0.02  # of a product's norm; rounding the weights to bf16 explains 0.003
 
@@ -35,14 +37,14 @@ def int8_matmul(
     partial_sums: tl.tensor, arrivals: tl.tensor,
     has_bias: tl.tensor, num_tokens: tl.tensor, num_outputs: tl.tensor, num_inputs: tl.tensor,
     row_size: tl.tensor, GROUP: tl.constexpr, TOKENS: tl.constexpr, OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr, SPLITS: tl.constexpr, EARLY: tl.constexpr,
+    INPUTS: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program sums an [OUTPUTS, TOKENS] tile over its split of the inputs.
 
     The weights are the left operand, which tensor cores can take from registers. GROUP is the
     number of inputs that share a scale, or 0 for a whole row.
     """
-    wait_for_inputs(EARLY)
+    wait_for_inputs(PDL)
     tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[None, :]
     outputs = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
     split, inputs = tl.program_id(2), tl.arange(0, INPUTS)
@@ -85,9 +87,9 @@ def int8_matmul(
 @triton.jit
 def dequantize(
     codes: tl.tensor, scales: tl.tensor, values: tl.tensor, row_size: tl.tensor,
-    GROUP: tl.constexpr, TILE: tl.constexpr, EARLY: tl.constexpr,
+    GROUP: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    wait_for_inputs(EARLY)
+    wait_for_inputs(PDL)
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     at, live = row * row_size + columns, columns < row_size
     scale = tl.load(scales + at // GROUP, mask=live) if GROUP else tl.load(scales + row)
@@ -124,20 +126,21 @@ class FusedInt8Matrix(Int8Matrix):
     def __init__(self, plain: Int8Matrix) -> None:
         super().__init__(plain.codes, plain.scales, plain.inputs)
         # For each tile of the result, how many splits have finished. Zero between launches.
-        num_tiles = triton.cdiv(self.outputs, 64) * _MOST_TOKENS // 128
+        gpu = gpu_of(plain.codes.device)
+        num_tiles = max(math.prod(self._grid(tiles_for(gpu, n), n)) for n in (1, _MOST_TOKENS))
         self.arrivals = nn.Buffer(plain.codes.new_zeros(num_tiles, dtype=torch.int32))
         self._group = INT8_GROUP if plain.scales.shape[1] > 1 else 0
         self._row_size = plain.codes[0].numel()
 
     def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
         num_tokens = x.numel() // self.inputs
-        if num_tokens > _MOST_TOKENS:
+        if num_tokens > _MOST_TOKENS and self.codes.numel() <= _MOST_DEQUANTIZED:
             return linear(x, self._dequantize(x.dtype), bias)
         tiles = tiles_for(gpu := gpu_of(x.device), num_tokens)
-        splits = count_splits(gpu, tiles, self)
+        splits = count_splits(gpu, tiles, self) if num_tokens <= _MOST_TOKENS else 1
         y = x.new_empty((*x.shape[:-1], self.outputs))
         partial_sums = x.new_empty(splits * y.numel() if splits > 1 else 1, dtype=torch.float32)
-        grid = triton.cdiv(num_tokens, tiles.tokens), triton.cdiv(self.outputs, tiles.outputs)
+        grid = self._grid(tiles, num_tokens)
         launch(
             *(int8_matmul, (*grid, splits), x.contiguous(), self.codes, self.scales),
             *(y if bias is None else bias, y, partial_sums, self.arrivals, int(bias is not None)),
@@ -151,6 +154,9 @@ class FusedInt8Matrix(Int8Matrix):
             num_stages=tiles.num_stages,
         )
         return y
+
+    def _grid(self, tiles: Tiles, num_tokens: int) -> tuple[int, int]:
+        return triton.cdiv(num_tokens, tiles.tokens), triton.cdiv(self.outputs, tiles.outputs)
 
     def _dequantize(self, dtype: torch.dtype) -> Tensor:
         values, tile = self.codes.new_empty((self.outputs, self._row_size), dtype=dtype), 2048
@@ -177,9 +183,10 @@ def pack(matrix: Matrix, dtype: torch.dtype) -> Matrix:
     fused, device = FusedInt8Matrix(matrix), matrix.codes.device
     generator = torch.Generator(device).manual_seed(0)
     x = torch.randn(VARIANT_TOKENS[-1], matrix.inputs, generator=generator, device=device).to(dtype)
-    expected = matrix.forward(x, None).float()
+    sample = slice(None, None, matrix.outputs // 4096 | 1)  # of the outputs, to bound the memory
+    expected = linear(x, matrix.dense(dtype, sample)).float()
     for count in VARIANT_TOKENS:
-        error = fused.forward(x[:count], None) - expected[:count]
+        error = fused.forward(x[:count], None)[:, sample] - expected[:count]
         if not error.norm() <= _TOLERANCE * expected[:count].norm():
             raise ValueError(f"its product differs from the reference for {count} tokens")
     return fused

@@ -20,10 +20,10 @@ _SECOND_FACTOR = tl.constexpr(reference.SECOND_FACTOR + 2**64)
 def penalize_kernel(
     scores: tl.tensor, rows: tl.tensor, table_rows: tl.tensor, seen: tl.tensor, counts: tl.tensor,
     repetition: tl.tensor, presence: tl.tensor, frequency: tl.tensor, vocab: tl.tensor,
-    TILE: tl.constexpr, EARLY: tl.constexpr,
+    TILE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Few tokens have been seen, and only their scores and counts are touched."""
-    wait_for_inputs(EARLY)
+    wait_for_inputs(PDL)
     index, tokens = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
     cells, at = tl.load(table_rows + index) * vocab + tokens, tl.load(rows + index) * vocab + tokens
     is_seen = tl.load(seen + cells, mask=tokens < vocab, other=0) != 0
@@ -91,7 +91,7 @@ def _gumbel(seed: tl.tensor, tokens: tl.tensor) -> tl.tensor:
 def draw_kernel(
     all_scores: tl.tensor, rows: tl.tensor, seeds: tl.tensor, temperature: tl.tensor,
     top_k: tl.tensor, top_p: tl.tensor, min_p: tl.tensor, token_ids: tl.tensor, vocab: tl.tensor,
-    TILE: tl.constexpr, EARLY: tl.constexpr,
+    TILE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program draws one row's token, without ever finding the edge of the nucleus.
 
@@ -100,7 +100,7 @@ def draw_kernel(
     winner. Otherwise only the likelier tokens stay candidates, and it tries again with the same
     noise. A top_p of 0.9 takes 1.1 rounds on average.
     """
-    wait_for_inputs(EARLY)
+    wait_for_inputs(PDL)
     index = tl.program_id(0)
     row, seed = all_scores + tl.load(rows + index) * vocab, tl.load(seeds + index)
     sharpness, k, p = (
@@ -125,7 +125,7 @@ def draw_kernel(
             noisy = tl.where(is_candidate, log_ratios + _gumbel(seed, tokens), -_INFINITY)
             top, winners = tl.maximum(top, noisy), tl.where(noisy > top, tokens, winners)
         token = tl.min(tl.where(top == tl.max(top), winners, vocab))
-        rejected = tl.load(row + token)
+        rejected = tl.load(row + token)  # if there is another round
         searching = (p < 1) & (rejected < best)
         if searching:
             total, likelier = tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.float32)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ...kernels.reference.matrix import frozen
@@ -39,10 +40,13 @@ class Norm(nn.Module):
 
 def fuse_norms(loaded: LoadedModel, edits: Edits) -> None:
     for parent, name, module in submodules(loaded.model):
-        for norm in _candidates(module, loaded):
-            if computes(module, norm, len(norm.weight), loaded):
-                edits.set(parent, name, norm)
-                break
+        fitting = [
+            n for n in _candidates(module, loaded) if computes(module, n, len(n.weight), loaded)
+        ]
+        if fitting:  # in bf16, a few large weights can hide whether 1 is added to all
+            x = torch.linspace(-1, 2, len(fitting[0].weight))[None].to(loaded.device, loaded.dtype)
+            errors = [float((norm(x) - module(x)).float().norm()) for norm in fitting]
+            edits.set(parent, name, fitting[errors.index(min(errors))])
 
 
 def _candidates(module: Any, loaded: LoadedModel) -> Iterator[Norm]:
@@ -55,5 +59,6 @@ def _candidates(module: Any, loaded: LoadedModel) -> Iterator[Norm]:
         return
     bias = module.bias if is_layer_norm else None
     yield Norm(stored.detach().clone(), bias, epsilon, is_layer_norm, loaded.kernels)
-    # Gemma stores weight - 1. Half precision would round the sum, so that is kept in fp32.
-    yield Norm(stored.detach().float() + 1, None, epsilon, False, loaded.kernels)
+    if not is_layer_norm:
+        # Gemma stores weight - 1. Half precision would round the sum, so that is kept in fp32.
+        yield Norm(stored.detach().float() + 1, None, epsilon, False, loaded.kernels)
