@@ -1,10 +1,13 @@
 """Checkpoints with random weights, in the shapes of real models."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 from tokenizers import Tokenizer, models
+from torch import Tensor, nn
+from torch.nn.functional import linear
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -50,20 +53,49 @@ TINY = {"llama-tiny": _llama(64, 128, 2, 512), "codegen-tiny": _codegen(64, 4, 2
 DTYPES = {"bf16": torch.bfloat16, **dict.fromkeys(("fp16", "int8", "int8-weights"), torch.float16)}
 
 
+def _rounded(weight: Tensor, group: int, scale_dtype: torch.dtype) -> Tensor:
+    """The weight after a round trip through int8, with one scale for each `group` inputs."""
+    groups = weight.float().view(len(weight), -1, group)
+    scales = (groups.abs().amax(2, keepdim=True) / 127).to(scale_dtype)
+    return ((groups / scales).round().clamp(-127, 127) * scales).view_as(weight).to(weight)
+
+
+def _log_probs(model: Any, precision: str) -> Tensor:
+    """Of the text, from the stock model in fp16, with its weights rounded as in the precision.
+
+    A deep random model amplifies the rounding to int8, which would hide a kernel's own error.
+    """
+
+    def round_weight(layer: nn.Linear, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        if precision == "int8-weights":
+            return linear(*inputs, _rounded(layer.weight, 64, torch.float16), layer.bias)
+        if precision == "int8" and layer is not model.lm_head:
+            return linear(
+                *inputs, _rounded(layer.weight, layer.in_features, torch.float32), layer.bias
+            )
+        return output
+
+    text = torch.tensor(PROMPT + FORCED, device=DEVICE)
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, nn.Linear):
+                hooks.enter_context(layer.register_forward_hook(round_weight))
+        log_probs = model(text[None]).logits[0, :-1].float().log_softmax(-1)
+    return log_probs.gather(1, text[1:, None])[:, 0].cpu()
+
+
 @torch.no_grad()
-def save_random(shape: str, folder: Path) -> torch.Tensor:
-    """Saves a checkpoint unless it is there. Returns transformers' log-probs of the text."""
+def save_random(shape: str, folder: Path) -> dict[str, Tensor]:
+    """Saves a checkpoint unless it is there. Returns the text's log-probs for each precision."""
     expected = folder / "expected.pt"  # written last
     if not expected.exists():
         torch.manual_seed(0)
         with torch.device(DEVICE):
             config = AutoConfig.for_model(**(SHAPES | TINY)[shape])
             model = AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()
-            text = torch.tensor(PROMPT + FORCED)
         model.save_pretrained(folder)
         words = ["?", "a", *map(str, range(2, config.vocab_size))]
         vocabulary = models.WordLevel({word: i for i, word in enumerate(words)}, "?")
         PreTrainedTokenizerFast(tokenizer_object=Tokenizer(vocabulary)).save_pretrained(folder)
-        log_probs = model(text[None]).logits[0, :-1].float().log_softmax(-1)
-        torch.save(log_probs.gather(1, text[1:, None])[:, 0].cpu(), expected)
+        torch.save({precision: _log_probs(model, precision) for precision in DTYPES}, expected)
     return torch.load(expected)

@@ -135,7 +135,7 @@ def _compilations() -> Iterator[list[str]]:
 def measure(shape: str, precision: str, system: str, scratch: str) -> dict[str, str]:
     """The row's cells, by column."""
     folder, sizes = Path(scratch, shape), TINY_SIZES if shape in TINY else Sizes()
-    expected, reads = save_random(shape, folder), _bandwidth()
+    expected, reads = save_random(shape, folder)[precision], _bandwidth()
     give_back_memory()
     logging.basicConfig()
     logging.getLogger("triton_lm").setLevel(logging.DEBUG)  # shows why a fast path was lost
@@ -151,8 +151,9 @@ def measure(shape: str, precision: str, system: str, scratch: str) -> dict[str, 
         cells: dict[str, Any] = {"load": round(time.monotonic() - start)}
         cells |= _greedy_rates(ours(engine, temperature=0), sizes)
         cells["sampled"] = round(crowd_rate(ours(engine, **SAMPLED), sizes.crowds[1], sizes))
-        if not (error := _log_prob_error(engine, expected)) <= TRAITS[precision].bounds[0]:
-            problems.append(f"the error is over {TRAITS[precision].bounds[0]}")
+        bound = TRAITS["bf16" if precision == "bf16" else "fp16"].bounds[0]
+        if not (error := _log_prob_error(engine, expected)) <= bound:
+            problems.append(f"the error is over {bound}")
         runner = engine.executor.runner
         size = runner.loaded.model.get_memory_footprint()
         step_bytes = size - runner.loaded.model.get_input_embeddings().weight.nbytes

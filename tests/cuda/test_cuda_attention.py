@@ -29,6 +29,14 @@ def test_long_contexts_at_small_batch_are_split(seed):
     assert_close(case.run(cuda.attend), case.expected(), atol=2e-5, rtol=0)
 
 
+@pytest.mark.parametrize("heads", [(1, 19), (2, 4)])
+def test_a_decode_step_of_many_sequences(heads):
+    count = 140 if DEVICE == "cuda" else 5
+    case = Case(1, 64, device=DEVICE, shapes=[(n * 37 % 150, 1) for n in range(count)], heads=heads)
+    assert cuda.count_splits(case.layer, count) == 1
+    assert_close(case.run(cuda.attend), case.expected(), atol=2e-5, rtol=0)
+
+
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(32, 8, 128), (7, 1, 24), (32, 32, 80)])
 def test_the_steps_run_at_load_compile_every_variant_that_traffic_can_need(heads, kv_heads, size):
     def variants(steps=None):

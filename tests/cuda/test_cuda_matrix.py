@@ -1,10 +1,11 @@
-"""The int8 product against exact arithmetic on the same codes and scales."""
+"""The CUDA products against exact arithmetic on the same weights."""
 
 import pytest
 import torch
 
 from tests.support.cuda import DEVICE, HALVES, recorded_launches
-from triton_lm.kernels.cuda import matrix as cuda
+from triton_lm.kernels.cuda import int8 as cuda
+from triton_lm.kernels.cuda.matrix import MatvecFloatMatrix, pack
 from triton_lm.kernels.reference.matrix import FloatMatrix, Int8Matrix
 
 pytestmark = pytest.mark.kernel
@@ -23,9 +24,9 @@ def random_matrix(outputs, inputs, grouped, dtype):
 @pytest.mark.parametrize("grouped", [False, True])
 @pytest.mark.parametrize(
     ("tokens", "outputs", "inputs"),
-    [(1, 70, 1100), (1, 5, 72), (5, 130, 1100), (23, 3, 40), (50, 65, 700), (150, 70, 600)]
+    [(1, 9, 4200), (1, 70, 72), (5, 130, 1100), (23, 3, 40), (50, 65, 700), (150, 70, 600)]
     + [(513, 9, 100)]
-    + [(n, 4096, 14336) for n in (1, 7, 64, 300) if DEVICE == "cuda"],
+    + [(n, size, 4096) for n in (1, 7, 300) for size in (4096, 28672) if DEVICE == "cuda"],
 )
 def test_products_equal_the_reference(dtype, grouped, tokens, outputs, inputs):
     matrix = random_matrix(outputs, inputs, grouped, dtype)
@@ -39,6 +40,19 @@ def test_products_equal_the_reference(dtype, grouped, tokens, outputs, inputs):
     assert (fused.forward(x, bias) - expected - bias).abs().max() <= tolerance
     assert (fused.forward(x, None) - expected).abs().max() <= tolerance
     assert not fused.arrivals.any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, *HALVES])
+@pytest.mark.parametrize(("outputs", "inputs"), [(5, 4200), (70, 9)])
+def test_one_token_times_floats_that_are_stored_transposed(dtype, outputs, inputs):
+    torch.manual_seed(0)
+    weight, x, bias = (
+        torch.randn(size).to(DEVICE, dtype) for size in ((inputs, outputs), (1, 1, inputs), outputs)
+    )
+    matrix, expected = pack(FloatMatrix(weight.T), dtype), x.double() @ weight.double() + bias
+    assert type(matrix) is MatvecFloatMatrix
+    tolerance = max(1e-5, torch.finfo(dtype).eps) * expected.abs().max()
+    assert (matrix.forward(x, bias) - expected).abs().max() <= tolerance
 
 
 def test_a_long_sum_is_split_and_repeats_exactly():
@@ -65,12 +79,12 @@ def test_the_load_runs_every_variant_that_traffic_can_need(outputs):
     assert variants(range(1, 600), bias) == variants(cuda.VARIANT_TOKENS, None)
 
 
-def test_one_wrong_variant_fails_the_load_and_floats_are_left_alone(monkeypatch):
+def test_one_wrong_variant_fails_the_load_and_offloaded_weights_are_left_alone(monkeypatch):
     matrix, real = random_matrix(9, 64, False, torch.float16), cuda.FusedInt8Matrix.forward
-    assert type(cuda.pack(matrix, torch.float16).unpack()) is Int8Matrix
-    assert cuda.pack(floats := FloatMatrix(torch.ones(2, 2)), torch.float16) is floats
+    assert type(pack(matrix, torch.float16).unpack()) is Int8Matrix
+    assert pack(absent := FloatMatrix(torch.ones(2, 2, device="meta")), torch.float16) is absent
     monkeypatch.setattr(
         cuda.FusedInt8Matrix, "forward", lambda self, x, b: real(self, x, b) * (len(x) != 65)
     )
     with pytest.raises(ValueError, match="differs from the reference for 65 tokens"):
-        cuda.pack(matrix, torch.float16)
+        pack(matrix, torch.float16)

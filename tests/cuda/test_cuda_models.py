@@ -15,7 +15,7 @@ from triton_lm.engine.startup import complete
 from triton_lm.executor.startup import record
 from triton_lm.executor.startup.fast_paths import compile_attention
 from triton_lm.kernels import table
-from triton_lm.kernels.cuda import attention, matrix, sampling
+from triton_lm.kernels.cuda import attention, int8, sampling
 from triton_lm.model.precision import TRAITS
 
 pytestmark = pytest.mark.kernel
@@ -84,7 +84,7 @@ if DEVICE == "cuda":
         runner = engine.executor.runner
         assert (runner.loaded.fallbacks, list(runner.graphs)) == ([], ["decode", "mixed"])
         kinds = set(map(type, runner.loaded.model.modules()))
-        assert (matrix.FusedInt8Matrix in kinds) == ("int8" in precision)
+        assert (int8.FusedInt8Matrix in kinds) == ("int8" in precision)
         hook = lambda **details: compiled.append(details["repr"])  # noqa: E731
         monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", hook)
         prompts = [rng.choices(range(6, 500), k=rng.randint(2, 100)) for _ in range(80)]

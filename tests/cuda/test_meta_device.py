@@ -20,7 +20,7 @@ from triton_lm.executor.runners.recorder import host_reads
 from triton_lm.executor.step import ForwardInput, placeholder
 from triton_lm.kernels import table
 from triton_lm.kernels.cpu import library
-from triton_lm.kernels.cuda.matrix import FusedInt8Matrix
+from triton_lm.kernels.cuda.int8 import FusedInt8Matrix
 from triton_lm.kernels.reference.matrix import Int8Matrix
 from triton_lm.model.experts import recordable_experts
 from triton_lm.model.precision import choose_precision

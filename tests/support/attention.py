@@ -12,10 +12,10 @@ from triton_lm.kernels.paged import AttentionLayer
 class Case:
     """Sequences with some tokens cached on shuffled blocks, NaN in every unwritten slot."""
 
-    def __init__(self, seed, size, dtype=torch.float32, device="cpu", shapes=None):
+    def __init__(self, seed, size, dtype=torch.float32, device="cpu", shapes=None, heads=None):
         rng = random.Random(seed)
         torch.manual_seed(seed)
-        kv_heads, group = rng.choice([(1, 1), (2, 1), (2, 3), (1, 8)])
+        kv_heads, group = heads or rng.choice([(1, 1), (2, 1), (2, 3), (1, 8)])
         value_size = size if seed % 4 else 32
         # (cached, new): a decode, a draft verification, a chunk and a whole prefill.
         kinds = [
@@ -26,14 +26,14 @@ class Case:
         ]
         shapes = shapes or rng.sample(kinds, rng.randint(1, 4))
 
-        def heads(count, length, width):
+        def random_heads(count, length, width):
             return torch.randn(1, length, count, width).to(device, dtype).transpose(1, 2)
 
         self.dense = [
             (
-                heads(kv_heads * group, new, size),
-                heads(kv_heads, old + new, size),
-                heads(kv_heads, old + new, value_size),
+                random_heads(kv_heads * group, new, size),
+                random_heads(kv_heads, old + new, size),
+                random_heads(kv_heads, old + new, value_size),
             )
             for old, new in shapes
         ]

@@ -11,7 +11,7 @@ from triton.runtime.jit import create_function_from_signature
 
 from tests.support.cuda import recorded_launches
 from tests.support.steps import chunk, packed
-from triton_lm.kernels.cuda import attention, elementwise, matrix, sampling
+from triton_lm.kernels.cuda import attention, elementwise, int8, matvec, sampling
 from triton_lm.kernels.cuda.launch import Gpu
 from triton_lm.kernels.paged import AttentionLayer
 from triton_lm.kernels.reference.matrix import Int8Matrix
@@ -24,20 +24,24 @@ def empty(dtype, *shape):
 
 def launch_the_largest_variants(half):
     """Smaller heads and token counts have tiles that are no larger."""
-    for dtype, size, tokens in ((half, 128, 1), (half, 128, 16), (torch.float32, 256, 16)):
-        q, k = empty(dtype, 1, 8, tokens, size), empty(dtype, 1, 2, tokens, size)
+    steps = (
+        (half, 128, 1, 1),
+        (half, 128, 200, 1),
+        (half, 128, 1, 16),
+        (torch.float32, 256, 1, 16),
+    )
+    for dtype, size, sequences, each in steps:
+        q, k = (empty(dtype, 1, heads, sequences * each, size) for heads in (8, 2))
         layer = AttentionLayer(q, k, k, 1.0, window=100, softcap=1.0)
         layer.sinks = empty(torch.float32, 8)
         layer.allocate(1)
-        attention.attend(q, k, k, layer, packed([chunk(0, tokens, 1, [0])], "meta"))
-    for dtype, groups, counts in ((torch.float16, 1, (1, 64, 513)), (half, 64, (65,))):
-        codes, scales = (
-            empty(torch.int8, 4096, groups, 4096 // groups),
-            empty(dtype, 4096, groups, 1),
-        )
+        attention.attend(q, k, k, layer, packed([chunk(0, each, 1, [0])] * sequences, "meta"))
+    for dtype, groups, counts in ((torch.float16, 1, (2, 64, 129, 513)), (half, 64, (1, 65))):
+        codes = empty(torch.int8, 16384 if groups == 1 else 4096, groups, 4096 // groups)
+        fused = int8.FusedInt8Matrix(Int8Matrix(codes, codes[..., :1].to(dtype), 4096))
         for count in counts:
-            fused = matrix.FusedInt8Matrix(Int8Matrix(codes, scales, 4096))
             fused.forward(empty(dtype, count, 4096), None)
+    matvec.matvec(empty(half, 2560), empty(half, 10, 2560), None)
     x, weight, heads = empty(half, 2, 4096), empty(half, 4096), empty(half, 1, 8, 2, 128)
     elementwise.silu_gate(x)
     elementwise.norm(x, x, weight, weight, 1e-5, True)

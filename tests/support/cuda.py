@@ -7,7 +7,7 @@ from unittest.mock import patch
 import torch
 from triton.runtime.jit import KernelInterface
 
-from triton_lm.kernels.cuda import attention, launch, matrix
+from triton_lm.kernels.cuda import attention, int8, launch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HALVES = [torch.float16]
@@ -46,6 +46,6 @@ def recorded_launches(gpu=H100):
 
     with ExitStack() as stack:
         stack.enter_context(patch.object(KernelInterface, "__getitem__", note))
-        for module in (attention, launch, matrix):
+        for module in (attention, int8, launch):
             stack.enter_context(patch.object(module, "gpu_of", lambda device: gpu))
         yield launches

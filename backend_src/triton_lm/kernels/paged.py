@@ -55,6 +55,11 @@ class PackedBatch:
         return self._copies[device]
 
     @cached_property
+    def is_decoding(self) -> bool:
+        """Whether each sequence has exactly one token."""
+        return bool((np.diff(self.layout.query_starts) == 1).all())
+
+    @cached_property
     def blocks_and_offsets(self) -> tuple[Tensor, Tensor]:
         return self.slot_mapping // BLOCK_SIZE, self.slot_mapping % BLOCK_SIZE
 

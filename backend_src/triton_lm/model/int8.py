@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from accelerate.hooks import add_hook_to_module
 from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers.core_model_loading import ConversionOps
@@ -15,7 +14,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..kernels.reference.matrix import INT8_GROUP, Int8Matrix, frozen
 from .edits import submodules
-from .linear import Linear, as_linear, is_stock_linear
+from .linear import Linear, as_linear, is_stock_linear, with_hook_of
 
 _METHOD = "triton_lm_int8_weights"
 _AT_ONCE = 1 << 22  # this many weights, to bound the fp32 scratch memory
@@ -77,10 +76,7 @@ def _replace(
     """One layer at a time, so that each old weight is freed before the next is converted."""
     for parent, name, old in submodules(model):
         if wanted(old):
-            new = convert(old)
-            if hook := getattr(old, "_hf_hook", None):  # moves inputs to this layer's device
-                add_hook_to_module(new, hook)
-            setattr(parent, name, new)
+            setattr(parent, name, with_hook_of(old, convert(old)))
 
 
 @register_quantization_config(_METHOD)

@@ -4,6 +4,7 @@ from itertools import accumulate
 from typing import Any
 
 import torch
+from accelerate.hooks import add_hook_to_module
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -42,6 +43,13 @@ def as_linear(module: Any, dtype: torch.dtype | None = None) -> Linear:
         return module
     weight = module.weight.T if type(module) is Conv1D else module.weight
     return Linear(FloatMatrix(weight), module.bias, dtype or weight.dtype)
+
+
+def with_hook_of(old: nn.Module, new: nn.Module) -> nn.Module:
+    """Hand on the hook by which accelerate moves a layer's inputs to its device."""
+    if new is not old and (hook := getattr(old, "_hf_hook", None)):
+        add_hook_to_module(new, hook)
+    return new
 
 
 def can_merge(*modules: Any) -> bool:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from ..kernels.cpu.matrix import PanelMatrix
 from ..kernels.reference.matrix import FloatMatrix
 from .edits import Edits, submodules
-from .linear import Linear, as_linear, is_linear
+from .linear import Linear, as_linear, is_linear, with_hook_of
 from .loaded import LoadedModel
 
 
@@ -31,9 +31,9 @@ def repack(loaded: LoadedModel, edits: Edits) -> None:
         if is_linear(module) and module not in done and name != "dt_proj":  # Mamba reads that one
             linear = as_linear(module)
             if (packed := loaded.kernels.matmul(linear.matrix, linear.dtype)) is linear.matrix:
-                continue  # a stock layer keeps its place, and so its hooks
+                continue
             linear.matrix = packed
-            setattr(parent, name, linear)
+            setattr(parent, name, with_hook_of(module, linear))
             done.add(linear)
             edits.callback(_unpack, linear)
 

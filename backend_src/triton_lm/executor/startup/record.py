@@ -1,6 +1,7 @@
 """Records a packed runner's graphs, and checks each against the step that it replaces."""
 
 import logging
+import time
 from array import array
 from contextlib import nullcontext
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...api.errors import first_line
+from ...api.settings import format_size
 from ...kernels.blocks import BLOCK_SIZE, blocks_for
 from ...kernels.paged import Layout, PackedBatch
 from ...kernels.reference.attention import attend as reference_attention
@@ -52,7 +54,8 @@ def record_graphs(runner: PackedRunner, check: SelfCheck, budget: int, max_seque
 
 def _add_checked(runner: PackedRunner, check: SelfCheck, name: str, graphs: Graphs) -> None:
     loaded, wanted = runner.loaded, graphs.buckets
-    on_gpu = loaded.device.type == "cuda"
+    on_gpu, start = loaded.device.type == "cuda", time.monotonic()
+    held = _held_memory() if on_gpu else 0
     try:
         with recordable_experts(loaded.model, wanted) if on_gpu else nullcontext(wanted) as buckets:
             if buckets:
@@ -62,6 +65,15 @@ def _add_checked(runner: PackedRunner, check: SelfCheck, name: str, graphs: Grap
                 runner.graphs[name] = graphs
     except Exception as error:
         loaded.fall_back(f"{name} graphs are off: {first_line(error)}")
+    if on_gpu and name in runner.graphs:
+        cost = time.monotonic() - start, format_size(max(0, _held_memory() - held))
+        log.info("%d %s graphs took %.1f s and %s", len(graphs.buckets), name, *cost)
+
+
+def _held_memory() -> int:
+    """On the current GPU, by tensors and by the graphs' pools."""
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved()
 
 
 def _check_graphs(runner: PackedRunner, graphs: Graphs, check: SelfCheck) -> None:

@@ -19,7 +19,7 @@ def _drawn(draw: Any, scores: Tensor) -> Tensor:
         torch.where(rows & bit > 0, on, off).float()  # every combination of the three
         for bit, on, off in ((1, 5, 0), (2, 0.3, 1), (4, 0.2, 0))
     )
-    temperature = torch.full_like(top_p, 0.7)
+    temperature = torch.full_like(top_p, 1.3)
     token_ids: Tensor = draw(scores, DrawInput(rows, rows - 4, temperature, top_k, top_p, min_p))
     return token_ids
 
@@ -41,7 +41,7 @@ SAMPLER_KERNELS: dict[str, Callable[[Any, Tensor], Tensor]] = {
 def add_sampler_kernel(loaded: LoadedModel, name: str, kernel: Any, vocab_size: int) -> None:
     """Use it if it equals the reference on random scores. That also compiles its one variant."""
     scores = torch.randn(_ROWS, vocab_size, generator=torch.Generator().manual_seed(0))
-    run, scores = SAMPLER_KERNELS[name], 3 * scores.to(loaded.device)
+    run, scores = SAMPLER_KERNELS[name], scores.to(loaded.device)
     try:
         torch.testing.assert_close(run(kernel, scores), run(getattr(loaded.kernels, name), scores))
     except Exception as error:

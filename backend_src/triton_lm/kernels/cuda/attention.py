@@ -42,6 +42,22 @@ def write_cache(
     tl.store(values + (block * BLOCK + offset) * VALUE + value_dims, value, v_mask)
 
 
+@triton.jit
+def _owner_of(
+    tile: tl.tensor, query_starts: tl.tensor, num_sequences: tl.tensor,
+    GROUP: tl.constexpr, ROWS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Sequence i owns the tiles from query_starts[i] * GROUP // ROWS + i. Bisect for this one's."""
+    sequence, beyond = 0, num_sequences
+    while sequence + 1 < beyond:
+        middle = (sequence + beyond) // 2
+        if tl.load(query_starts + middle) * GROUP // ROWS + middle <= tile:
+            sequence = middle
+        else:
+            beyond = middle
+    return sequence
+
+
 @triton.jit(do_not_specialize=_VARYING)
 def paged_attention(
     q: tl.tensor, keys: tl.tensor, values: tl.tensor, sinks: tl.tensor,
@@ -53,24 +69,21 @@ def paged_attention(
     KEY: tl.constexpr, VALUE: tl.constexpr, KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr,
     KEY_SLOT: tl.constexpr, KEY_DIM: tl.constexpr, WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, SPLIT: tl.constexpr,
-    PDL: tl.constexpr,
+    DECODING: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program takes ROWS (token, head) pairs of one sequence and key head, over one split."""
     wait_for_inputs(PDL)
     tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    # Sequence i owns the tiles from query_starts[i] * GROUP // ROWS + i. Bisect for ours.
-    sequence, beyond = 0, num_sequences
-    while sequence + 1 < beyond:
-        middle = (sequence + beyond) // 2
-        if tl.load(query_starts + middle) * GROUP // ROWS + middle <= tile:
-            sequence = middle
-        else:
-            beyond = middle
-    start = tl.load(query_starts + sequence)  # int64, like every offset that derives from a load
-    count = tl.load(query_starts + sequence + 1) - start
-    first_pair = (tile - start * GROUP // ROWS - sequence) * ROWS
-    if first_pair >= count * GROUP:
-        return
+    if DECODING:  # each sequence has one token, and so the same number of tiles
+        sequence = (tile // tl.cdiv(GROUP, ROWS)).to(tl.int64)
+        start, count, first_pair = sequence, 1, tile % tl.cdiv(GROUP, ROWS) * ROWS
+    else:
+        sequence = _owner_of(tile, query_starts, num_sequences, GROUP, ROWS)
+        start = tl.load(query_starts + sequence)  # int64, like every offset from a load
+        count = tl.load(query_starts + sequence + 1) - start
+        first_pair = (tile - start * GROUP // ROWS - sequence) * ROWS
+        if first_pair >= count * GROUP:
+            return
     base = tl.load(lengths + sequence) - count
     table = tables + tl.load(table_starts + sequence)
 
@@ -129,11 +142,14 @@ def paged_attention(
 @triton.jit(do_not_specialize=["num_splits"])
 def merge_splits(
     parts: tl.tensor, log_sums: tl.tensor, out: tl.tensor, num_splits: tl.tensor,
-    VALUE: tl.constexpr, VALUE_PAD: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
+    VALUE: tl.constexpr, TILE: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program takes one (token, head) pair, and weights each split by its softmax's sum."""
+    """One program takes TILE values of one (token, head) pair. Splits weigh by their sums."""
     wait_for_inputs(PDL)
-    splits, dims = tl.arange(0, SPLITS)[:, None], tl.arange(0, VALUE_PAD)[None, :]
+    splits, dims = (
+        tl.arange(0, SPLITS)[:, None],
+        tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :],
+    )
     rows, live = splits * tl.num_programs(0) + tl.program_id(0), splits < num_splits
     logs = tl.load(log_sums + rows, mask=live, other=float("-inf"))
     part = tl.load(parts + rows * VALUE + dims, mask=live & (dims < VALUE), other=0.0)
@@ -153,12 +169,15 @@ class Tiles(NamedTuple):
     num_stages: int
 
 
-def tiles_for(gpu: Gpu, head_bytes: int, decoding: bool) -> Tiles:
-    """Tiles shrink as a head grows, to stay within the GPU's shared memory."""
+def tiles_for(gpu: Gpu, head_bytes: int, decoding: bool, split: bool) -> Tiles:
+    """Tuned on an H100. Tiles shrink as a head grows, to stay within the GPU's shared memory."""
     tile_bytes = 16384 if gpu.has_large_shared_memory else 8192
     columns = max(16, min(64, tile_bytes // head_bytes))
-    rows = 16 if decoding else min(64, 2 * columns)
-    return Tiles(rows, columns, 4, 3 if gpu.has_large_shared_memory else 2)
+    if not decoding:
+        return Tiles(min(64, 2 * columns), columns, 4, 3 if gpu.has_large_shared_memory else 2)
+    if split:  # narrow tiles divide a short context more evenly
+        return Tiles(16, columns, 2, 2)
+    return Tiles(16, 2 * columns if gpu.has_large_shared_memory else columns, 4, 2)
 
 
 def count_splits(layer: AttentionLayer, num_sequences: int) -> int:
@@ -202,14 +221,19 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layer: AttentionLayer, batch: Packed
         TILE=_HEADS_TILE,
     )
 
-    decoding, head_bytes = tokens == sequences, max(key_pad, value_pad) * layer.dtype.itemsize
-    tiles = tiles_for(gpu_of(q.device), head_bytes, decoding)
+    decoding, head_bytes = batch.is_decoding, max(key_pad, value_pad) * layer.dtype.itemsize
     splits = count_splits(layer, sequences) if decoding else 1
+    tiles = tiles_for(gpu_of(q.device), head_bytes, decoding, splits > 1)
+    num_tiles = (
+        tokens * group // tiles.rows + sequences
+    )  # enough, however the tokens are shared out
+    if decoding:
+        num_tiles = sequences * triton.cdiv(group, tiles.rows)
     out = q.new_empty((1, tokens, layer.heads, layer.value_size))
     parts = out if splits == 1 else q.new_empty((splits, *out.shape[1:]), dtype=torch.float32)
     log_sums = q.new_empty(parts.shape[:3], dtype=torch.float32)
     launch(
-        *(paged_attention, (tokens * group // tiles.rows + sequences, layer.kv_heads, splits)),
+        *(paged_attention, (num_tiles, layer.kv_heads, splits)),
         *(q, layer.keys, layer.values, layer.sinks, parts, log_sums),
         *(batch.query_starts, batch.lengths, batch.table_starts, batch.block_tables),
         *(sequences, tokens, q.stride(1), q.stride(2), layer.scale, layer.softcap),
@@ -220,14 +244,16 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layer: AttentionLayer, batch: Packed
         ROWS=tiles.rows,
         COLUMNS=tiles.columns,
         SPLIT=splits > 1,
+        DECODING=decoding,
         num_warps=tiles.num_warps,
         num_stages=tiles.num_stages,
     )
     if splits > 1:
         launch(
-            *(merge_splits, (tokens * layer.heads,), parts, log_sums, out, splits),
+            *(merge_splits, (tokens * layer.heads, value_pad // 16), parts, log_sums, out, splits),
             VALUE=layer.value_size,
-            VALUE_PAD=value_pad,
+            TILE=16,
             SPLITS=_MAX_SPLITS,
+            num_warps=1,
         )
     return out

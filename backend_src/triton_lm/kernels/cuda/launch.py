@@ -41,7 +41,7 @@ def launch(
 
 @triton.jit
 def wait_for_inputs(PDL: tl.constexpr) -> None:
-    """Every kernel calls this before it reads or writes memory.
+    """A kernel must do this before it writes, or reads what another kernel has written.
 
     From sm_90 on, a kernel may start while the one before it still runs (programmatic dependent
     launch, or PDL). That hides the gap between two kernels, which is most of a small kernel's time.
