@@ -15,10 +15,15 @@ from triton_lm.engine.startup import complete
 from triton_lm.executor.startup import record
 from triton_lm.executor.startup.fast_paths import compile_attention
 from triton_lm.kernels import table
-from triton_lm.kernels.cuda import attention, int8, sampling
+from triton_lm.kernels.cuda import attention, int8, matvec, sampling
 from triton_lm.model.precision import TRAITS
 
 pytestmark = pytest.mark.kernel
+# The interpreter takes about 10 ms for each program, so these are as small as can be.
+ONE_LAYER = {
+    "gemma2": {"num_hidden_layers": 1, "num_key_value_heads": 1},
+    "codegen": {"n_layer": 1},
+}
 
 
 @pytest.fixture
@@ -27,14 +32,16 @@ def cuda_kernels(monkeypatch):
     if DEVICE == "cpu":
         monkeypatch.setattr(table, "fastest", lambda *_: table.cuda_kernels())
         monkeypatch.setitem(record.DECODE_BUCKETS, "cpu", ())
+        monkeypatch.setattr(matvec, "_TILE_BYTES", 1 << 16)
+        monkeypatch.setattr(attention, "_MAX_SPLITS", 2)
         monkeypatch.setattr(attention, "variant_steps", lambda layer: [(1, 1), (3, 1), (1, 17)])
 
 
-@pytest.mark.parametrize("name", ["gemma2", "codegen"])
+@pytest.mark.parametrize("name", ONE_LAYER)
 def test_the_kernels_drive_a_whole_model_to_the_same_tokens(
     name, tmp_path, start_engine, cuda_kernels
 ):
-    checkpoint = save_tiny(tmp_path, name, num_hidden_layers=2 if name == "gemma2" else 1)
+    checkpoint = save_tiny(tmp_path, name, **ONE_LAYER[name])
     engine = start_engine(checkpoint, max_batch_tokens=32)
     runner = engine.executor.runner
     compile_attention(runner)

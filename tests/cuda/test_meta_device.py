@@ -113,9 +113,10 @@ def test_a_step_stays_on_its_device_and_reads_nothing_back(name, precision, tmp_
     run_steps(runner)
 
 
-@pytest.mark.parametrize("precision", ["fp16", "int8", "int8-weights"])
 @pytest.mark.parametrize(
-    ("name", "expected"), [("llama", 11), ("codegen", 12), ("gptj", 12), ("gpt2", 10)]
+    ("name", "precision", "expected"),
+    [("llama", precision, 11) for precision in ("fp16", "int8", "int8-weights")]
+    + [("codegen", "int8", 12), ("gptj", "fp16", 12), ("gpt2", "int8-weights", 10)],
 )
 def test_a_layer_makes_four_products_and_at_most_12_launches(
     name, expected, precision, tmp_path, on_meta

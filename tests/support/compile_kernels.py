@@ -1,4 +1,4 @@
-"""Compiles the CUDA kernels for one architecture, and prints each variant's shared memory."""
+"""Compiles the CUDA kernels for these architectures, and prints each variant's shared memory."""
 
 import json
 import sys
@@ -61,9 +61,12 @@ def shared_memory(launch, target):
     return compiled.metadata.shared
 
 
-if __name__ == "__main__":
-    arch = int(sys.argv[1])
+def compile_for(arch):
     with recorded_launches(Gpu(arch, 100)) as launches:
         launch_the_largest_variants(torch.bfloat16 if arch >= 80 else torch.float16)
     target = GPUTarget("cuda", arch, 32)
-    print(json.dumps([(each.kernel.fn.__name__, shared_memory(each, target)) for each in launches]))
+    return [(each.kernel.fn.__name__, shared_memory(each, target)) for each in launches]
+
+
+if __name__ == "__main__":
+    print(json.dumps({arch: compile_for(int(arch)) for arch in sys.argv[1:]}))

@@ -62,7 +62,7 @@ class Client:
         self.address, self.pid, self.log = address, pid, log
         self.target = address.target(address.grpc_port)
         self.grpc = grpc.InferenceServerClient(self.target)
-        self._metadata = {}
+        self._metadata, self._idle_clients = {}, queue.SimpleQueue()
 
     def post(self, model, body, route="generate"):
         return post(f"{self.address.url}/v2/models/{model}/{route}", body)
@@ -124,11 +124,23 @@ class Client:
             model, self.grpc.infer(model, self.tensors(model, values), outputs=named)
         )
 
+    @contextmanager
+    def _idle_client(self):
+        """A client has one stream at a time. Reusing it spares a soak a thousand gRPC channels."""
+        try:
+            client = self._idle_clients.get_nowait()
+        except queue.Empty:
+            client = grpc.InferenceServerClient(self.target)
+        try:
+            yield client
+        finally:
+            self._idle_clients.put(client)
+
     def stream(self, model, outputs=(), parameters=None, **values):
         """The responses on a gRPC stream. Closing the generator cancels."""
         named = [grpc.InferRequestedOutput(name) for name in outputs] or None
         results = queue.SimpleQueue()
-        with grpc.InferenceServerClient(self.target) as client:
+        with self._idle_client() as client:
             client.start_stream(lambda result, error: results.put(error or result))
             cancel = False
             try:
