@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...kernels.paged import PackedBatch
+from ...kernels.paged import Layout, PackedBatch
 from ...kernels.reference.attention import Attend
 from ...model.loaded import LoadedModel
 from ...model.self_check import Unsupported
@@ -71,8 +71,8 @@ class PackedRunner:
             sources, targets = upload(inputs.block_copies, device).T
             for layer in self.cache.layers:
                 layer.copy_blocks(sources, targets)
-        graphs = next((each for each in self.graphs.values() if each.bucket_for(layout)), None)
-        num_rows, bucket = len(layout.logit_rows), graphs.bucket_for(layout) if graphs else 0
+        num_rows = len(layout.logit_rows)
+        graphs, bucket = self._graphs_for(layout)
         if graphs:
             layout = graphs.pad(layout, bucket)
         flat = upload(layout.flatten(), device)
@@ -82,6 +82,13 @@ class PackedRunner:
         if graphs:
             return graphs.replay(bucket, flat)[:num_rows]
         return self.call_model(PackedBatch(layout, flat))
+
+    def _graphs_for(self, layout: Layout) -> tuple[Graphs | None, int]:
+        """The first graphs that can run this step, and the bucket to pad it to."""
+        for graphs in self.graphs.values():
+            if bucket := graphs.bucket_for(layout):
+                return graphs, bucket
+        return None, 0
 
     def free_states(self) -> None:
         pass

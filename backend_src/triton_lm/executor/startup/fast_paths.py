@@ -34,7 +34,7 @@ def add_fast_paths(runner: Runner, check: SelfCheck) -> None:
     matmul = kernels.pop("matmul", None)
     entries = {f"the {name} kernel": partial(_use, name, it) for name, it in kernels.items()}
     _add_checked(runner, check, {**fusions, **entries})
-    # Last, since fusions need the weights as they were. Only on a GPU can they be split.
+    # Last, since fusions need the weights as they were. On a CPU, a split model goes without.
     if matmul and (loaded.device.type == "cuda" or not loaded.is_split):
         _add_checked(runner, check, {"the matmul kernel": partial(_use_matmul, matmul)})
     if not isinstance(runner, PackedRunner):

@@ -91,9 +91,8 @@ def _check_graphs(runner: PackedRunner, graphs: Graphs, check: SelfCheck) -> Non
         return runner.call_model(PackedBatch(layout, upload(layout.flatten(), loaded.device)))
 
     most_rows = min(longest, graphs.most_sequences(graphs.buckets[-1]))
-    first_logits = without_graph(
-        layout_of(most_rows, most_rows)
-    )  # one step serves the small buckets
+    # One step gives the expected logits for all the small buckets.
+    first_logits = without_graph(layout_of(most_rows, most_rows))
     for bucket in graphs.buckets:
         count = min(bucket, longest)
         layout = layout_of(count, min(count, most_rows))

@@ -224,11 +224,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layer: AttentionLayer, batch: Packed
     decoding, head_bytes = batch.is_decoding, max(key_pad, value_pad) * layer.dtype.itemsize
     splits = count_splits(layer, sequences) if decoding else 1
     tiles = tiles_for(gpu_of(q.device), head_bytes, decoding, splits > 1)
-    num_tiles = (
-        tokens * group // tiles.rows + sequences
-    )  # enough, however the tokens are shared out
     if decoding:
         num_tiles = sequences * triton.cdiv(group, tiles.rows)
+    else:  # enough, however the tokens are shared out
+        num_tiles = tokens * group // tiles.rows + sequences
     out = q.new_empty((1, tokens, layer.heads, layer.value_size))
     parts = out if splits == 1 else q.new_empty((splits, *out.shape[1:]), dtype=torch.float32)
     log_sums = q.new_empty(parts.shape[:3], dtype=torch.float32)

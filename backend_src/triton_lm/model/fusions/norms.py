@@ -43,10 +43,17 @@ def fuse_norms(loaded: LoadedModel, edits: Edits) -> None:
         fitting = [
             n for n in _candidates(module, loaded) if computes(module, n, len(n.weight), loaded)
         ]
-        if fitting:  # in bf16, a few large weights can hide whether 1 is added to all
-            x = torch.linspace(-1, 2, len(fitting[0].weight))[None].to(loaded.device, loaded.dtype)
-            errors = [float((norm(x) - module(x)).float().norm()) for norm in fitting]
-            edits.set(parent, name, fitting[errors.index(min(errors))])
+        if fitting:
+            edits.set(parent, name, _closest(module, fitting, loaded))
+
+
+def _closest(module: Any, norms: list[Norm], loaded: LoadedModel) -> Norm:
+    """In bf16, a few large weights can let a norm pass the probe with and without the added 1."""
+    if len(norms) == 1:
+        return norms[0]
+    x = torch.linspace(-1, 2, len(norms[0].weight))[None].to(loaded.device, loaded.dtype)
+    expected = module(x)
+    return min(norms, key=lambda norm: float((norm(x) - expected).float().norm()))
 
 
 def _candidates(module: Any, loaded: LoadedModel) -> Iterator[Norm]:
