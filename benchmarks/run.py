@@ -15,16 +15,22 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from triton_lm.kernels.cpu import library
+
 from . import systems
 from .common import MODEL, bandwidth, cpu_flops, spread
 from .workloads import Workloads
 
 PLAIN = ("--no-prefix-cache", "--speculative-tokens=0")
-OURS, DEFAULTS, INT8 = "triton-lm", "triton-lm defaults", "triton-lm int8-weights"
+OURS, DEFAULTS = "triton-lm", "triton-lm defaults"
+MAIN_WORKLOADS = ("single", "batch", "long")
+SAME_WIDTH = {  # by our precision, a pattern of the peers whose weights are as wide
+    OURS: ".* (f32|float32)",
+    **{f"{OURS} {name}": "(llama.cpp|OpenVINO) (b?f|fp)16" for name in ("bf16", "fp16")},
+    **{f"{OURS} {name}": "(?!triton-lm).* (int8|q8_0)" for name in ("int8", "int8-weights")},
+}
 TAKING_PART = {  # by workload, a pattern of system names
-    "single": "(?!triton-lm defaults).*",
-    "batch": "(?!triton-lm defaults).*",
-    "long": "(?!triton-lm defaults).*",
+    **dict.fromkeys(MAIN_WORKLOADS, "(?!triton-lm defaults).*"),
     "editor": "triton-lm( defaults)?|llama.cpp f.*",
     "arrivals": "triton-lm defaults|llama.cpp f.*",
     "copy": "triton-lm( defaults)?",
@@ -34,16 +40,12 @@ TAKING_PART = {  # by workload, a pattern of system names
 }
 REPEATS = {"single": 2, "long": 3, "prose": 5}  # times the rounds: these are short, and so noisy
 COMPARISONS = [  # workload, our system, and a pattern of the systems whose best it is held to
-    *((workload, OURS, "transformers") for workload in ("single", "batch", "long")),
-    *((workload, OURS, "bare engine") for workload in ("single", "batch", "long")),
-    ("single", OURS, "llama.cpp f.*"),
-    ("batch", OURS, "llama.cpp.*|CTranslate2.*"),
-    ("long", OURS, "llama.cpp.*|CTranslate2.*"),
+    *((workload, *pair) for pair in SAME_WIDTH.items() for workload in MAIN_WORKLOADS),
+    *((workload, OURS, "transformers") for workload in MAIN_WORKLOADS),
+    *((workload, OURS, "bare engine") for workload in MAIN_WORKLOADS),
     ("editor", DEFAULTS, "llama.cpp f.*"),
     ("editor", DEFAULTS, OURS),
     ("arrivals", DEFAULTS, "llama.cpp f.*"),
-    ("single", INT8, "llama.cpp q8_0"),
-    ("single", INT8, OURS),
     ("copy", DEFAULTS, OURS),
     ("prose", DEFAULTS, OURS),
 ]
@@ -51,10 +53,14 @@ Samples = dict[str, dict[str, dict[str, list[float]]]]  # workload, figure, syst
 
 
 def openers(args: argparse.Namespace) -> dict[str, Any]:
+    half = "bf16" if AutoConfig.from_pretrained(args.model).dtype == torch.bfloat16 else "fp16"
     found: dict[str, Any] = {
         OURS: partial(systems.ours, args.model, *PLAIN),
         DEFAULTS: partial(systems.ours, args.model),
-        INT8: partial(systems.ours, args.model, *PLAIN, "--precision=int8-weights"),
+        **{
+            f"{OURS} {name}": partial(systems.ours, args.model, *PLAIN, f"--precision={name}")
+            for name in (half, "int8", "int8-weights")
+        },
         "bare engine": partial(systems.library, systems.bare_engine, args.model),
         "transformers": partial(systems.library, systems.transformers_generate, args.model),
     }
@@ -64,6 +70,8 @@ def openers(args: argparse.Namespace) -> dict[str, Any]:
         )
     for kind, file in (each.split("=", 1) for each in args.gguf):
         found[f"llama.cpp {kind}"] = partial(systems.llama_cpp, args.llama_server, file)
+    for kind, folder in (each.split("=", 1) for each in args.openvino):
+        found[f"OpenVINO {kind}"] = partial(systems.library, systems.openvino_generate, folder)
     return {name: opener for name, opener in found.items() if re.fullmatch(args.systems, name)}
 
 
@@ -107,13 +115,17 @@ def shares_of_limit(samples: Samples, checkpoint: str) -> dict[str, float]:
 def measure(args: argparse.Namespace) -> dict[str, Any]:
     workloads = Workloads(AutoTokenizer.from_pretrained(args.model))
     samples: Samples = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
-    running, start_up, idle = {}, {}, {}
+    running, start_up, idle, loading = {}, {}, {}, {}
+    kernels = library.load()
+    instruction_set = kernels.instruction_set.name if kernels else "none"
+    print(f"{args.model}; our kernels' instruction set: {instruction_set}")
     with ExitStack() as stack:
         for name, opener in openers(args).items():
             if any(re.fullmatch(TAKING_PART[workload], name) for workload in args.workloads):
                 start = time.perf_counter()
                 running[name] = system = stack.enter_context(opener())
                 start_up[name], idle[name] = time.perf_counter() - start, system.memory("VmRSS")
+                loading[name] = system.memory()
                 system.stream(list(range(100, 164)), 8)
         for workload in args.workloads:
             for _ in range(args.rounds * REPEATS.get(workload, 1)):
@@ -130,9 +142,11 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
         peak = {name: system.memory() for name, system in running.items()}
     return {
         "model": args.model,
+        "instruction set": instruction_set,
         "samples": samples,
         "start, s": start_up,
         "idle MB": idle,
+        "peak MB while loading": loading,
         "peak MB": peak,
     }
 
@@ -147,6 +161,9 @@ def main() -> None:
     parser.add_argument(
         "--gguf", nargs="+", default=[], metavar="TYPE=FILE", help="as in f16=model.gguf"
     )
+    parser.add_argument(
+        "--openvino", nargs="+", default=[], metavar="TYPE=FOLDER", help="as in int8=export"
+    )
     parser.add_argument("--json", type=Path, help="write every sample here")
     parser.add_argument("--chart", type=Path, help="draw single, batch and long here")
     args = parser.parse_args()
@@ -156,7 +173,8 @@ def main() -> None:
     print("\nratios: median (range); above 1, ours is better")
     for name, values in results["ratios"].items():
         print(f"  {name}: {spread(values)}")
-    for heading in ("start, s", "idle MB", "peak MB", "share of the hardware's limit"):
+    memory = ("idle MB", "peak MB while loading", "peak MB")
+    for heading in ("start, s", *memory, "share of the hardware's limit"):
         print(f"\n{heading}\n" + "\n".join(f"  {k:24}{v:.4g}" for k, v in results[heading].items()))
     if args.json:
         args.json.write_text(json.dumps(results, indent=1) + "\n", "utf-8")

@@ -171,6 +171,34 @@ def ctranslate2_generate(compute_type: str, checkpoint: str, resources: ExitStac
     return generate
 
 
+def openvino_generate(folder: str, resources: ExitStack) -> Generate:
+    """`folder` is an export by optimum-cli. Everything else is left at OpenVINO's defaults."""
+    import numpy as np
+    import openvino
+    import openvino_genai as genai
+
+    scheduler = genai.SchedulerConfig()
+    scheduler.cache_size, scheduler.enable_prefix_caching = 1, False
+    pipeline = genai.ContinuousBatchingPipeline(folder, scheduler, "CPU")
+
+    def generate(prompts: list[Ids], count: int, tick: Tick) -> None:
+        config = genai.GenerationConfig(max_new_tokens=count, ignore_eos=True)
+        handles = [
+            pipeline.add_request(index, openvino.Tensor(np.array([prompt], np.int64)), config)
+            for index, prompt in enumerate(prompts)
+        ]
+        produced = 0
+        while pipeline.has_non_finished_requests():
+            pipeline.step()
+            if ready := [handle.read() for handle in handles if handle.can_read()]:
+                produced += sum(len(out.generated_ids) for each in ready for out in each.values())
+                tick()
+        if produced != count * len(prompts):
+            raise RuntimeError(f"OpenVINO gave {produced} of {count * len(prompts)} tokens")
+
+    return generate
+
+
 def bare_engine(checkpoint: str, resources: ExitStack) -> Generate:
     from triton_lm.api.request import Request
     from triton_lm.api.settings import Settings

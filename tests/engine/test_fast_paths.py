@@ -1,6 +1,7 @@
 """A fast path that is wrong is dropped alone at load, and one model's never touch another."""
 
 import logging
+import re
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from triton_lm.engine.startup import complete
 from triton_lm.kernels.cpu import attention, elementwise, library, tape
 from triton_lm.kernels.cpu.matrix import PanelMatrix
 from triton_lm.kernels.reference import attention as reference
-from triton_lm.kernels.table import fastest
+from triton_lm.kernels.table import Kernels, fastest
 from triton_lm.model.fusions import FUSIONS
 from triton_lm.model.fusions.mlps import GatedMlp
 from triton_lm.model.fusions.norms import Norm
@@ -23,14 +24,14 @@ from triton_lm.model.fusions.projections import Columns
 from triton_lm.model.loader import CheckpointLoader
 
 pytestmark = pytest.mark.skipif(library.load() is None, reason="needs gcc and AVX2")
-KERNELS = fastest(torch.device("cpu"), torch.float32)
+KERNELS = fastest(torch.device("cpu"), torch.float32, "fp32")
 MODULES = {"fused MLPs": GatedMlp, "fused norms": Norm, "merged q, k and v": Columns}
 EVERYTHING = {*MODULES, *(f"the {name} kernel" for name in KERNELS)}
 
 
 def paths_in_use(loaded):
     kinds = set(map(type, loaded.model.modules()))
-    kernels = {name for name, kernel in KERNELS.items() if getattr(loaded.kernels, name) is kernel}
+    kernels = {name for name in KERNELS if getattr(loaded.kernels, name) != getattr(Kernels, name)}
     assert (PanelMatrix in kinds) == ("matmul" in kernels)
     return {name for name, kind in MODULES.items() if kind in kinds} | {
         f"the {name} kernel" for name in kernels
@@ -64,7 +65,7 @@ def test_a_wrong_fast_path_is_dropped_and_the_others_stay(
     monkeypatch.undo()
     runner = engine.executor.runner
     (reason,) = runner.loaded.fallbacks
-    assert reason.startswith(f"serving without {path}: the logits differ")
+    assert re.match(f"serving without {path}: (the logits differ|its product differs)", reason)
     assert reason in caplog.text
     assert (paths_in_use(runner.loaded), len(loads)) == (EVERYTHING - {path}, 1)
     assert (runner.attention_functions == {reference.attend}) == (target is attention)

@@ -11,41 +11,54 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
+from transformers.models.gpt_neox import modeling_gpt_neox
+from transformers.models.gptj import modeling_gptj
 
 from tests.support.attention import Case
+from tests.support.instruction_sets import AVX2, running_on
 from triton_lm.kernels.cpu import attention as cpu
 from triton_lm.kernels.cpu import elementwise, library, tape
-from triton_lm.kernels.cpu.matrix import OneDnnMatrix, PanelMatrix
+from triton_lm.kernels.cpu.instruction_sets import INSTRUCTION_SETS
+from triton_lm.kernels.cpu.matrix import PanelMatrix
 from triton_lm.kernels.reference import attention as reference
 from triton_lm.kernels.reference import elementwise as plain
-from triton_lm.kernels.reference.matrix import FloatMatrix, Int8Matrix
+from triton_lm.kernels.reference.matrix import FloatMatrix
 from triton_lm.model import int8
-from triton_lm.model.linear import Linear, as_linear
+from triton_lm.model.linear import Linear
 
 needs_kernels = pytest.mark.skipif(library.load() is None, reason="needs gcc and AVX2")
 
 
-@pytest.fixture(autouse=True)
-def several_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(3)
-    yield
-    torch.set_num_threads(before)
+pytestmark = pytest.mark.usefixtures("several_threads")
+
+
+@pytest.fixture(params=[AVX2, INSTRUCTION_SETS[0]], ids=["256 bits", "512 bits"])
+def vectors(request):
+    if library.load() is None:
+        pytest.skip("needs gcc and AVX2")
+    with running_on(request.param):
+        yield
+
+
+def attention_case(seed):
+    return Case(seed, [16, 64, 80, 128, 256][seed % 5], shapes=[(20, 300)] if seed < 2 else None)
 
 
 @pytest.mark.parametrize("seed", range(40))
-@pytest.mark.parametrize(
-    "attend", [reference.attend, pytest.param(cpu.attend, marks=needs_kernels)]
-)
-def test_attention_equals_its_definition(attend, seed):
-    case = Case(seed, [16, 64, 80, 128, 256][seed % 5], shapes=[(20, 300)] if seed < 2 else None)
-    assert_close(case.run(attend), case.expected(), atol=2e-5, rtol=0)
+def test_the_reference_attention_equals_its_definition(seed):
+    case = attention_case(seed)
+    assert_close(case.run(reference.attend), case.expected(), atol=2e-5, rtol=0)
 
 
-@needs_kernels
+@pytest.mark.parametrize("seed", range(40))
+def test_the_attention_kernel_equals_its_definition(vectors, seed):
+    case = attention_case(seed)
+    assert_close(case.run(cpu.attend), case.expected(), atol=2e-5, rtol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("seed", range(10))
-def test_a_half_precision_cache_is_written_and_read_as_torch_would(seed, dtype):
+def test_a_half_precision_cache_is_written_and_read_as_torch_would(vectors, seed, dtype):
     results = []
     for attend in (cpu.attend, reference.attend):
         case = Case(seed, [16, 64, 80, 128, 256][seed % 5])
@@ -67,41 +80,11 @@ def test_a_cached_library_that_was_cut_short_is_built_again(tmp_path):
         environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path)}
         return subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
 
-    built = Path(library.load()._name)
+    built = Path(library.load().functions._name)
     (cached := tmp_path / "triton-lm" / built.name).parent.mkdir()
     cached.write_bytes(built.read_bytes()[:5000])
     assert multiply().stdout == b"3.0\n"
     assert cached.stat().st_size == built.stat().st_size
-
-
-@needs_kernels
-@pytest.mark.parametrize("stored", [*library.KINDS, "a scale for each row"])
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (70, 45), (128, 64), (203, 1600)])
-def test_products_equal_torch_and_ignore_their_neighbours(stored, outputs, inputs):
-    torch.manual_seed(0)
-    layer = nn.Linear(inputs, outputs, bias=outputs != 128).requires_grad_(False)
-    if stored == torch.int8:
-        layer = int8.quantize(layer)
-    elif stored == "a scale for each row":
-        codes = torch.randint(-127, 128, (outputs, 1, inputs), dtype=(stored := torch.int8))
-        scales = torch.rand(outputs, 1, 1) / 127 / inputs**0.5
-        layer = Linear(Int8Matrix(codes, scales, inputs), layer.bias, torch.float32)
-    else:
-        layer.weight.copy_(layer.weight.to(stored))
-    packed = Linear(PanelMatrix(as_linear(layer).matrix), layer.bias, torch.float32)
-    assert packed.matrix.panels.dtype == stored
-    assert torch.equal(packed.matrix.unpack().dense(torch.float32), layer.weight)
-    x = torch.randn(131, inputs)
-    whole = packed(x)
-    assert_close(whole, layer(x), atol=1e-5, rtol=1e-5)
-    for rows in (0, 1, 2, 3, 4, 5, 6, 7, 13):
-        assert torch.equal(packed(x[:rows]), whole[:rows])
-
-
-def test_onednns_layout_multiplies_and_gives_its_weights_back():
-    weight, bias, x = torch.randn(70, 45), torch.randn(70), torch.randn(3, 45)
-    assert_close(OneDnnMatrix(weight)(x, bias), functional.linear(x, weight, bias))
-    assert torch.equal(OneDnnMatrix(weight).unpack().dense(torch.float32), weight)
 
 
 def test_int8_weights_round_to_the_nearest_step(monkeypatch):
@@ -113,12 +96,14 @@ def test_int8_weights_round_to_the_nearest_step(monkeypatch):
     assert (error <= weight.abs().amax(1, keepdim=True) / 254 + 1e-7).all()
 
 
-@pytest.mark.parametrize("ops", [plain, pytest.param(elementwise, marks=needs_kernels)])
-@pytest.mark.parametrize("size", [48, 10])
-def test_elementwise_kernels_equal_torch(ops, size):
+@pytest.mark.parametrize("ops", [plain, elementwise])
+@pytest.mark.parametrize("size", [96, 10])
+def test_elementwise_kernels_equal_torch(vectors, ops, size):
     torch.manual_seed(0)
     x, weight = torch.randn(1, 40, size) * torch.logspace(-3, 2, 40)[:, None], torch.randn(size)
     assert_close(ops.silu_gate(x), functional.silu(x[..., : size // 2]) * x[..., size // 2 :])
+    assert_close(ops.gelu(x, False), functional.gelu(x.double()).float(), atol=1e-6, rtol=1e-6)
+    assert_close(ops.gelu(x, True), functional.gelu(x, approximate="tanh"), atol=1e-6, rtol=1e-6)
     for addend, total in ((None, x), (x.flip(2), x + x.flip(2))):
         rms = functional.rms_norm(total, (size,), weight, 1e-5)
         assert_close(ops.norm(x, addend, weight, None, 1e-5, False), (total, rms))
@@ -127,6 +112,19 @@ def test_elementwise_kernels_equal_torch(ops, size):
     q, (cos, sin) = torch.randn(1, 40, 3, 16).transpose(1, 2), torch.randn(2, 1, 40, 16)
     rotated = q * cos + torch.cat([-q[..., 8:], q[..., :8]], -1) * sin
     assert_close(ops.rotary((q, q[:, :1]), cos, sin, False), (rotated, rotated[:, :1]))
+
+
+@pytest.mark.parametrize("pairs", [8, 3])
+def test_rotary_turns_part_of_a_head_as_transformers_does(vectors, pairs):
+    torch.manual_seed(0)
+    q = torch.randn(1, 40, 3, 48)[..., 16:32].transpose(1, 2)  # one of three in a product
+    cos, sin = torch.randn(1, 40, 4 * pairs).chunk(2, -1)
+    expected = modeling_gpt_neox.apply_rotary_pos_emb(q, q, cos, sin)
+    assert_close(elementwise.rotary((q, q), cos, sin, False), expected)
+    cos, sin, width = cos[..., :pairs], sin[..., :pairs], 2 * pairs
+    turned = modeling_gptj.apply_rotary_pos_emb(q.transpose(1, 2)[..., :width], sin, cos)
+    expected = torch.cat([turned.transpose(1, 2), q[..., width:]], -1)
+    assert_close(elementwise.rotary((q,), cos, sin, True), (expected,))
 
 
 @needs_kernels
@@ -174,11 +172,3 @@ def test_tapes_share_a_few_buffers_and_keep_what_is_still_needed():
     for x, replay in 2 * [*zip(inputs, replays, strict=True)]:
         x.normal_()
         assert torch.equal(replay(), forward(x))
-
-
-@needs_kernels
-@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16])
-def test_a_packed_matrix_is_also_an_embedding(stored):
-    weight = torch.randn(70, 45, generator=torch.Generator().manual_seed(0)).to(stored).float()
-    ids = torch.arange(70).flip(0)[None]
-    assert torch.equal(PanelMatrix(FloatMatrix(weight)).rows(ids), weight[ids])

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from .cpu import matrix as cpu_matrix
 from .paged import AttentionLayer
 from .reference import attention, elementwise, matrix, sampling
 from .reference.attention import Attend
-from .reference.matrix import Matrix
+from .reference.matrix import Matrix, Products
 from .reference.sampling import DrawInput, PenaltyInput
 
 log = logging.getLogger("triton_lm")
@@ -30,6 +31,7 @@ class Kernels:
 
     attention: Callable[[AttentionLayer], Attend] = attention.kernel_for
     matmul: Callable[[Matrix, torch.dtype], Matrix] = matrix.pack
+    gelu: Callable[[Tensor, bool], Tensor] = elementwise.gelu
     norm: Callable[..., tuple[Tensor, Tensor]] = elementwise.norm
     rotary: Callable[..., tuple[Tensor, ...]] = elementwise.rotary
     silu_gate: Callable[[Tensor], Tensor] = elementwise.silu_gate
@@ -37,16 +39,18 @@ class Kernels:
     draw: Callable[[Tensor, DrawInput], Tensor] = sampling.draw
 
 
-def fastest(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+def fastest(device: torch.device, dtype: torch.dtype, products: Products) -> dict[str, Any]:
     """The entries that beat the reference on this device, for activations of `dtype`."""
     if device.type == "cuda":
         return cuda_kernels()
     if library.load() is None:
         return {"matmul": cpu_matrix.pack_for_onednn}
-    entries = {"attention": cpu_attention.kernel_for, "matmul": cpu_matrix.pack}
+    matmul = partial(cpu_matrix.pack, products=products)
+    entries = {"attention": cpu_attention.kernel_for, "matmul": matmul}
     if dtype != torch.float32:
         return entries
     return entries | {
+        "gelu": cpu_elementwise.gelu,
         "norm": cpu_elementwise.norm,
         "rotary": cpu_elementwise.rotary,
         "silu_gate": cpu_elementwise.silu_gate,

@@ -17,12 +17,12 @@ from .edits import submodules
 from .linear import Linear, as_linear, is_stock_linear, with_hook_of
 
 _METHOD = "triton_lm_int8_weights"
-_AT_ONCE = 1 << 22  # this many weights, to bound the fp32 scratch memory
+_AT_ONCE = 1 << 20  # this many weights, to bound the fp32 scratch memory
 # LLM.int8 also rounds its activations, which moves a product by about 1%.
 _LLM_INT8_TOLERANCE = 0.05
 
 
-def quantize(module: Any) -> Linear:
+def quantize(module: Any, dtype: torch.dtype | None = None) -> Linear:
     """A float layer, rounded with one scale for each INT8_GROUP inputs of each output."""
     weight = as_linear(module).weight.detach()
     outputs, inputs = weight.shape
@@ -34,12 +34,14 @@ def quantize(module: Any) -> Linear:
         part = pad(weight[rows].float(), (0, -inputs % INT8_GROUP)).unflatten(1, (groups, -1))
         scales[rows] = part.abs().amax(2, keepdim=True) / 127
         codes[rows] = (part / scales[rows]).nan_to_num(0).round().clamp(-127, 127)
-    return Linear(Int8Matrix(codes, scales, inputs), module.bias, weight.dtype)
+    return Linear(Int8Matrix(codes, scales, inputs), module.bias, dtype or weight.dtype)
 
 
-def quantize_remaining(model: nn.Module) -> None:
+def quantize_remaining(model: nn.Module, dtype: torch.dtype) -> None:
     """Quantize the linear layers that are still floats. Offloaded ones stay as they are."""
-    _replace(model, lambda m: is_stock_linear(m) and not m.weight.is_meta, quantize)
+    _replace(
+        model, lambda m: is_stock_linear(m) and not m.weight.is_meta, lambda m: quantize(m, dtype)
+    )
 
 
 def is_llm_int8(module: Any) -> bool:

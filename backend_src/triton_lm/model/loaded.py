@@ -22,6 +22,8 @@ class LoadedModel:
     context: int  # the most tokens in a sequence
     device: torch.device  # where inputs go and logits come back
     places: list[Device]  # of the weights
+    # Set if the model is to be upcast: the dtype of its large float weights.
+    half_dtype: torch.dtype | None = None
     kernels: Kernels = field(default_factory=Kernels)
     fallbacks: list[str] = field(default_factory=list)
 
@@ -31,6 +33,12 @@ class LoadedModel:
         if sys.exc_info()[0]:
             log.debug("that was caused by:", exc_info=True)
         self.fallbacks.append(message)
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        """A precision whose products are narrow also keeps an upcast model's cache in 16 bits."""
+        is_exact = self.precision.traits.cpu_products == "fp32"
+        return self.half_dtype if self.half_dtype and not is_exact else self.precision.dtype
 
     @property
     def is_split(self) -> bool:

@@ -14,9 +14,11 @@ from transformers.monkey_patching import apply_patches
 
 from ..api.errors import SetupError, first_line
 from ..api.settings import Settings
+from ..kernels.cpu import library
 from .adapter import merge_adapter, tokenizer_files
 from .configs import GENERATION_CONFIG, read_configs
 from .files import ascii_alias, fetch, native_path
+from .frugal_read import matrices_kept_in, stored_half_dtype, unmapped_files
 from .int8 import adopt_bitsandbytes, quantize_remaining
 from .loaded import LoadedModel
 from .machine import start_cuda
@@ -79,7 +81,13 @@ class CheckpointLoader:
         rounds_weights = precision.name == "int8-weights"
         # PEFT cannot merge into our int8 layers, so those are then made after the merge.
         merges_first = rounds_weights and self._adapter
-        with _plain_linears(self._config):
+        uses_cpu_kernels = not gpus and not settings.eager and library.load() is not None
+        half = self._half_dtype(precision) if uses_cpu_kernels else None
+        with (
+            _plain_linears(self._config),
+            unmapped_files() if uses_cpu_kernels else nullcontext(),
+            matrices_kept_in(half) if half and half != precision.dtype else nullcontext(),
+        ):
             model = self._read(precision.unquantized() if merges_first else precision)
         places = devices_of(model)
         if "disk" in places and not settings.offload_folder:
@@ -96,14 +104,25 @@ class CheckpointLoader:
         loaded = LoadedModel(
             model, precision, precision.dtype, self._context(model), device, places
         )
+        loaded.half_dtype = None if loaded.is_split else half
         if rounds_weights:
-            quantize_remaining(model)
+            quantize_remaining(model, precision.dtype)
         elif precision.name == "int8" and not settings.eager:
             try:
                 adopt_bitsandbytes(model, precision.dtype)
             except ValueError as error:
                 loaded.fall_back(f"serving on LLM.int8, where rows affect each other: {error}")
         return loaded
+
+    def _half_dtype(self, precision: Precision) -> torch.dtype | None:
+        """The 16-bit dtype in which a CPU can keep the large float weights, if there is one."""
+        if precision.dtype != torch.float32:
+            return precision.dtype
+        # PEFT merges into the weights as they are, and an offloaded model is never upcast.
+        if self._adapter or self._settings.offload_folder or precision.prequantized:
+            return None
+        with _explained("weights"):
+            return stored_half_dtype(Path(self._folder))
 
     def _read(self, precision: Precision) -> Any:
         """The model, with each weight on its device."""

@@ -78,6 +78,11 @@ def free_memory(device: torch.device) -> int:
 def give_back_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """Return the small blocks that have been freed to the OS."""
     with suppress(AttributeError):  # only glibc has it
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -8,6 +8,7 @@ import torch
 from transformers import BitsAndBytesConfig
 
 from ..api.errors import SetupError
+from ..kernels.reference.matrix import Products
 from .int8 import Int8WeightsConfig
 
 
@@ -17,17 +18,19 @@ class Traits(NamedTuple):
     quantization: Callable[[torch.dtype], Any] | None = None  # makes from_pretrained's config
     linear_bytes: float = 0  # for each linear weight, if it is quantized
     offloads: bool = True  # whether weights may wait in the CPU's memory or on disk
+    cpu_products: Products = "fp32"
 
 
 TRAITS = {
     "fp32": Traits((0.002, 0.02), torch.float32),
-    "fp16": Traits((0.05, 0.1), torch.float16),
-    "bf16": Traits((0.15, 0.2), torch.bfloat16),
+    "fp16": Traits((0.05, 0.1), torch.float16, cpu_products="int16"),
+    "bf16": Traits((0.15, 0.2), torch.bfloat16, cpu_products="bf16"),
     "int8": Traits(
         (0.25, 0.25),
         quantization=lambda dtype: BitsAndBytesConfig(load_in_8bit=True),
         linear_bytes=1,
         offloads=False,
+        cpu_products="int16",
     ),
     "nf4": Traits(
         (0.75, 0.45),
@@ -38,7 +41,10 @@ TRAITS = {
         offloads=False,
     ),
     "int8-weights": Traits(
-        (0.1, 0.15), quantization=lambda dtype: Int8WeightsConfig(), linear_bytes=1.0625
+        (0.1, 0.15),
+        quantization=lambda dtype: Int8WeightsConfig(),
+        linear_bytes=1.0625,
+        cpu_products="int16",
     ),
 }
 # A stored format, such as GPTQ.

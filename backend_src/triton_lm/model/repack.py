@@ -1,27 +1,19 @@
 """Converts a model's weights to the format that its matmul kernel reads."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from ..kernels.cpu.matrix import PanelMatrix
 from ..kernels.reference.matrix import FloatMatrix
 from .edits import Edits, submodules
+from .embedding import Embedding
 from .linear import Linear, as_linear, is_linear, with_hook_of
 from .loaded import LoadedModel
+from .machine import trim_heap
 
-
-class PanelEmbedding(nn.Module):
-    """Reads its rows from a kernel's matrix, which a tied output layer can share."""
-
-    def __init__(self, matrix: PanelMatrix, scale: Tensor, dtype: torch.dtype) -> None:
-        """The rows are multiplied by `scale` in their stored dtype, as Gemma's are."""
-        super().__init__()
-        self.matrix, self._scale = matrix, None if scale == 1 else scale
-        self.weight = matrix.dense(dtype)
-
-    def forward(self, ids: Tensor) -> Tensor:
-        rows = self.matrix.rows(ids)
-        return (rows if self._scale is None else rows * self._scale).to(self.weight.dtype)
+_ROUNDING = 1e-3  # of the rows' norm; a CPU kernel's int16 explains about 1e-4
 
 
 def repack(loaded: LoadedModel, edits: Edits) -> None:
@@ -36,6 +28,7 @@ def repack(loaded: LoadedModel, edits: Edits) -> None:
             setattr(parent, name, with_hook_of(module, linear))
             done.add(linear)
             edits.callback(_unpack, linear)
+            trim_heap()
 
 
 def _unpack(linear: Linear) -> None:
@@ -43,11 +36,13 @@ def _unpack(linear: Linear) -> None:
 
 
 def _share_embeddings(loaded: LoadedModel, edits: Edits) -> set[Linear]:
-    """Keep the token table at its stored width, and only once. Returns the layers that share it."""
-    weight = getattr(loaded.model.get_input_embeddings(), "weight", None)
+    """Keep a token table that is tied to the output layer only once. Returns the tied layers."""
+    table = loaded.model.get_input_embeddings()
+    is_ours = isinstance(table, Embedding)
+    weight: Any = table.matrix.values if is_ours else getattr(table, "weight", None)
     users = [each for each in submodules(loaded.model) if _stores(each[2], weight)]
-    tables = [module for _, _, module in users if isinstance(module, nn.Embedding)]
-    if weight is None or not tables:
+    tables = [module for _, _, module in users if not is_linear(module)]
+    if weight is None or not 0 < len(tables) < len(users):
         return set()
     matrix = loaded.kernels.matmul(FloatMatrix(weight), loaded.dtype)
     if not isinstance(matrix, PanelMatrix):
@@ -55,10 +50,11 @@ def _share_embeddings(loaded: LoadedModel, edits: Edits) -> set[Linear]:
     ids = torch.randint(len(weight), (1, 64), generator=torch.Generator().manual_seed(0))
     replacements: dict[nn.Module, nn.Module] = {}
     for table in tables:
-        scale = weight.new_tensor(float(getattr(table, "embed_scale", 1)))
-        replacements[table] = PanelEmbedding(matrix, scale, loaded.dtype)
+        scale = getattr(table, "embed_scale", None)
+        scale = None if scale is None else weight.new_tensor(float(scale))
+        replacements[table] = Embedding(matrix, loaded.dtype, scale)
         expected, got = table(ids), replacements[table](ids)
-        if expected.dtype != got.dtype or not torch.equal(expected, got):
+        if expected.dtype != got.dtype or (got - expected).norm() > _ROUNDING * expected.norm():
             return set()
     for parent, name, module in users:
         new = replacements.get(module) or Linear(matrix, module.bias, loaded.dtype)
@@ -69,5 +65,5 @@ def _share_embeddings(loaded: LoadedModel, edits: Edits) -> set[Linear]:
 
 
 def _stores(module: nn.Module, weight: Tensor | None) -> bool:
-    holds = isinstance(module, nn.Embedding) or is_linear(module)
+    holds = isinstance(module, nn.Embedding | Embedding) or is_linear(module)
     return holds and any(each is weight for each in module.parameters())

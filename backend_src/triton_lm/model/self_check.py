@@ -63,6 +63,11 @@ class SelfCheck:
                 f"where rounding explains {self.tolerance:.2g}"
             )
 
+    def allow_rounding_to(self, dtype: torch.dtype) -> None:
+        """From now on, also allow the error of computing in `dtype`."""
+        routing = _ROUTING_NOISE if expert_weights(self._loaded.model) else 0
+        self.tolerance = max(self.tolerance, _NOISE[dtype] + routing)
+
     def expect(self, forward: Forward) -> None:
         """From now on, compare with the logits of `forward`."""
         self._expected = forward(self._sequences)

@@ -1,7 +1,7 @@
-"""Makes a half-precision model compute in fp32, while its large weights stay in 16 bits.
+"""Makes a model take and give fp32 in every layer, while its large weights stay in 16 bits.
 
-Most CPUs have no 16-bit arithmetic, so torch emulates it slowly. What half precision saves on a
-CPU is memory, and the time taken to read it.
+Most CPUs have no 16-bit floating point, so torch emulates it slowly. The CPU kernels read 16-bit
+weights directly.
 """
 
 from functools import partial
@@ -12,13 +12,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from ..kernels.reference.matrix import FloatMatrix
 from .edits import Edits, submodules
+from .embedding import Embedding
 from .linear import as_linear, is_stock_linear
 from .loaded import LoadedModel
 
 
-def upcast(loaded: LoadedModel, edits: Edits) -> None:
-    half = loaded.precision.dtype
+def upcast(loaded: LoadedModel, half: torch.dtype, edits: Edits) -> None:
+    tokens = loaded.model.get_input_embeddings()
     edits.set(loaded, "dtype", torch.float32)
     for parent, name, module in [(loaded.model, "", loaded.model), *submodules(loaded.model)]:
         own = chain(module.parameters(recurse=False), module.buffers(recurse=False))
@@ -26,16 +28,30 @@ def upcast(loaded: LoadedModel, edits: Edits) -> None:
             continue
         if is_stock_linear(module):
             edits.set(parent, name, as_linear(module, torch.float32))
+        elif module is tokens and type(module) is nn.Embedding:
+            edits.set(parent, name, Embedding(FloatMatrix(module.weight), torch.float32))
         elif isinstance(module, nn.Embedding):
             edits.enter_context(module.register_forward_hook(_widen_outputs))
-        elif isinstance(module, nn.Linear) or any(tensor.ndim > 2 for tensor in narrow):
-            # Large weights in a form that we do not multiply, such as stacked experts.
+        elif half == loaded.precision.dtype and _is_large(module, narrow):
             hook = partial(_narrow_inputs, half)
             edits.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
             edits.enter_context(module.register_forward_hook(_widen_outputs))
         else:  # norms, routers and tables of positions
             for tensor in narrow:
                 edits.set(tensor, "data", tensor.data.float())
+
+
+def widen_matrices(loaded: LoadedModel) -> None:
+    """Give an fp32 model that cannot be upcast the weights that transformers would have read."""
+    for weight in loaded.model.parameters():
+        if weight.dtype == loaded.half_dtype:
+            weight.data = weight.data.float()
+    loaded.half_dtype = None
+
+
+def _is_large(module: nn.Module, weights: list[Tensor]) -> bool:
+    """Whether it has matrices in a form that we do not multiply, such as stacked experts."""
+    return isinstance(module, nn.Linear) or any(weight.ndim > 2 for weight in weights)
 
 
 def _cast(tree: Any, dtype: torch.dtype) -> Any:

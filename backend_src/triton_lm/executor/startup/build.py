@@ -43,7 +43,7 @@ def open_executor(settings: Settings, model_dir: str = "") -> Iterator[tuple[Exe
 
 
 def _build(loaded: LoadedModel, settings: Settings) -> LocalExecutor:
-    runner, check = choose_runner(loaded, settings.eager)
+    runner, check = choose_runner(loaded)
     if not settings.eager:
         add_fast_paths(runner, check)
     give_back_memory()

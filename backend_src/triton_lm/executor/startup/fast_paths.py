@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import torch
+
 from ...api.errors import first_line
 from ...kernels import table
 from ...kernels.blocks import blocks_for
@@ -24,8 +26,8 @@ FastPath = Callable[[LoadedModel, Edits], None]
 
 
 def add_fast_paths(runner: Runner, check: SelfCheck) -> None:
-    loaded = runner.loaded
-    kernels = table.fastest(loaded.device, loaded.dtype)
+    loaded, products = runner.loaded, runner.loaded.precision.traits.cpu_products
+    kernels = table.fastest(loaded.device, loaded.dtype, products)
     # With several places, accelerate's hooks hold on to the modules that we would replace.
     fusions = {} if loaded.is_split else FUSIONS
     for name in SAMPLER_KERNELS:
@@ -36,10 +38,12 @@ def add_fast_paths(runner: Runner, check: SelfCheck) -> None:
     _add_checked(runner, check, {**fusions, **entries})
     # Last, since fusions need the weights as they were. On a CPU, a split model goes without.
     if matmul and (loaded.device.type == "cuda" or not loaded.is_split):
+        if loaded.device.type == "cpu" and products != "fp32":
+            check.allow_rounding_to(torch.float16)  # int16 products round a little less
         _add_checked(runner, check, {"the matmul kernel": partial(_use_matmul, matmul)})
     if not isinstance(runner, PackedRunner):
         return
-    if loaded.dtype != loaded.precision.dtype:
+    if loaded.dtype != loaded.cache_dtype:
         _narrow_cache(runner, check)
     is_reported = loaded.kernels.attention is reference.kernel_for and "attention" in kernels
     if reference.attend in runner.attention_functions and not is_reported:
@@ -82,7 +86,8 @@ def _narrow_cache(runner: PackedRunner, check: SelfCheck) -> None:
     is compared with the reference attention over the same cache.
     """
     kernels = runner.loaded.kernels
-    runner.cache.narrow(runner.loaded.precision.dtype)
+    runner.cache.narrow(runner.loaded.cache_dtype)
+    check.allow_rounding_to(runner.loaded.cache_dtype)
     kernel, kernels.attention = kernels.attention, reference.kernel_for
     check.expect(in_steps(runner))
     _add_checked(runner, check, {"the attention kernel": partial(_use, "attention", kernel)})

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from ...api.errors import SetupError, first_line
-from ...kernels.cpu import library
 from ...model.edits import Edits
 from ...model.loaded import LoadedModel
 from ...model.self_check import Forward, SelfCheck
-from ...model.upcast import upcast
+from ...model.upcast import upcast, widen_matrices
 from ..runners.fallback import Continuation, FallbackRunner
 from ..runners.packed import PackedRunner
 from ..runners.runner import Runner
@@ -23,19 +22,21 @@ _CHUNKS = ((0, 30), (30, 35), (35, 36), (36, 37)), ((0, 5), (5, 7), (7, 8), (8, 
 _BLOCK_TABLES = array("q", [2, 0, 3]), array("q", [1])
 
 
-def choose_runner(loaded: LoadedModel, eager: bool) -> tuple[Runner, SelfCheck]:
+def choose_runner(loaded: LoadedModel) -> tuple[Runner, SelfCheck]:
     """A runner on plain torch, and the check that it has passed."""
-    upcast_failure, on_cpu = "", loaded.device.type == "cpu" and not loaded.is_split
-    if on_cpu and loaded.dtype != torch.float32 and not eager and library.load():
+    upcast_failure = ""
+    if loaded.half_dtype:
         # Only a packed model is upcast, since the fallback runner's cache would double with it.
         try:
             with Edits() as edits:
-                upcast(loaded, edits)
+                upcast(loaded, loaded.half_dtype, edits)
                 runner = _packed(loaded, check := _self_check(loaded))
                 edits.keep()
                 return runner, check
         except Exception as error:
-            upcast_failure = first_line(error)
+            upcast_failure = "" if loaded.dtype == torch.float32 else first_line(error)
+        if loaded.dtype == torch.float32:
+            widen_matrices(loaded)
     check = _self_check(loaded)
     try:
         runner = _packed(loaded, check)

@@ -1,1 +1,1 @@
-"""Native kernels for x86 CPUs. They compute in fp32, on weights and caches of any stored width."""
+"""Native kernels for x86 CPUs. They take and give fp32, with weights and caches of any width."""

@@ -1,6 +1,7 @@
 /* Causal attention over the paged cache. */
 
-enum { BLOCK = 16 }; /* tokens in a block */
+enum { BLOCK = 16 };           /* tokens in a block */
+enum { PARTS = BLOCK / LANES }; /* vectors in 16 floats */
 
 /* One layer's cache: keys [blocks, kv_heads, key_size, 16], values [blocks, kv_heads, 16, value_size].
  * Both are stored as `kind`, which is F32, BF16 or F16. 16 divides value_size. A window or softcap
@@ -12,34 +13,26 @@ typedef struct {
   float scale, softcap;
 } Layer;
 
-/* [heads, tokens, size] with any strides over heads and tokens. */
-typedef struct {
-  const float *data;
-  i64 head, token;
-} Heads;
-
 /* Turn scores [from, to) into weights that sum to 1, and the rest of [first, last) into zeros. */
 static void softmax(const Layer *l, float *s, i64 first, i64 from, i64 to, i64 last, float sink) {
   for (i64 i = from; l->softcap && i < to; i++) s[i] = l->softcap * tanhf(s[i] / l->softcap);
   for (i64 i = first; i < from; i++) s[i] = -INFINITY;
   for (i64 i = to; i < last; i++) s[i] = -INFINITY;
-  vec tops = _mm256_set1_ps(sink), sums = _mm256_setzero_ps();
-  for (i64 i = first; i < last; i += 8) tops = _mm256_max_ps(tops, _mm256_loadu_ps(s + i));
+  floats tops = splat(sink);
+  for (i64 i = first; i < last; i += LANES) tops = larger(tops, load(s + i));
   float top = tops[0];
-  for (int j = 1; j < 8; j++) top = MAX(top, tops[j]);
-  for (i64 i = first; i < last; i += 8) {
-    vec weight = exp_lanes(_mm256_loadu_ps(s + i) - top);
-    _mm256_storeu_ps(s + i, weight), sums += weight;
+  for (int j = 1; j < LANES; j++) top = MAX(top, tops[j]);
+  eight sums = {0};
+  for (i64 i = first; i < last; i += LANES) {
+    const floats weights = exponential(load(s + i) - top);
+    store(s + i, weights), sums = add_lanes(sums, weights);
   }
-  const float share = 1.f / (sum_lanes(sums) + expf(sink - top));
-  for (i64 i = first; i < last; i++) s[i] *= share;
+  const float share = 1.f / (total(sums) + expf(sink - top));
+  for (i64 i = first; i < last; i += LANES) store(s + i, load(s + i) * share);
 }
 
-/* Eight cached numbers in fp32. */
-INLINE vec read_cache(int kind, const char *from) {
-  if (kind == F32) return _mm256_loadu_ps((const float *)from);
-  const __m128i halves = _mm_loadu_si128((const __m128i *)from);
-  return kind == F16 ? _mm256_cvtph_ps(halves) : (vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16);
+INLINE floats read_cache(int kind, const char *from) {
+  return kind == F32 ? load(from) : kind == F16 ? widen_f16(from) : widen_bf16(from);
 }
 
 /* Store `size` numbers, `stride` elements apart. Rounds to the nearest even, as torch does. */
@@ -52,18 +45,29 @@ INLINE void write_cache(int kind, char *to, i64 stride, const float *from, i64 s
   }
 }
 
+#define EACH UNROLL for (int r = 0; r < rows; r++) UNROLL for (int h = 0; h < PARTS; h++)
+
+/* sums[r] += a[r][at] * b[0..15]. */
+INLINE void add_product(int kind, int rows, floats sums[][PARTS], const float *const *a, i64 at, const char *b) {
+  floats cached[PARTS];
+  UNROLL for (int h = 0; h < PARTS; h++) cached[h] = read_cache(kind, b + h * LANES * WIDTH[kind]);
+  EACH sums[r][h] = multiply_add(splat(a[r][at]), cached[h], sums[r][h]);
+}
+
 /* sums[r] += a[r][offset + k] * b[k * stride + 0..15] for k below count. */
-INLINE void accumulate(int kind, int rows, vec sums[][2], const float *const *a, i64 offset,
+INLINE void accumulate(int kind, int rows, floats sums[][PARTS], const float *const *a, i64 offset,
                        const char *b, i64 stride, i64 count, const char *ahead) {
-  for (i64 k = 0; k < count; k++) {
-    const i64 at = k * stride * WIDTH[kind];
-    vec low = read_cache(kind, b + at), high = read_cache(kind, b + at + 8 * WIDTH[kind]);
-    __builtin_prefetch(ahead + at);
-    UNROLL for (int r = 0; r < rows; r++) {
-      vec value = _mm256_broadcast_ss(a[r] + offset + k);
-      sums[r][0] = _mm256_fmadd_ps(value, low, sums[r][0]);
-      sums[r][1] = _mm256_fmadd_ps(value, high, sums[r][1]);
+  const i64 bytes = stride * WIDTH[kind];
+  if (rows == ROWS && count == 16) { /* as in a prefill, which is limited by the instruction rate */
+    _Pragma("GCC unroll 16") for (int k = 0; k < 16; k++) {
+      if (k % (4 / WIDTH[kind]) == 0) __builtin_prefetch(ahead + k * bytes);
+      add_product(kind, rows, sums, a, offset + k, b + k * bytes);
     }
+    return;
+  }
+  for (i64 k = 0; k < count; k++) {
+    __builtin_prefetch(ahead + k * bytes);
+    add_product(kind, rows, sums, a, offset + k, b + k * bytes);
   }
 }
 
@@ -75,24 +79,22 @@ INLINE void attend_tile(int kind, int rows, const Layer *l, Heads q, float *out,
   const i64 end = base + (pair + rows - 1) / group + 1, last = (end + BLOCK - 1) / BLOCK;
   const i64 first = l->window ? MAX(0, base + pair / group + 1 - l->window) / BLOCK : 0;
   const float *queries[ROWS], *weights[ROWS];
-  vec sums[ROWS][2];
+  floats sums[ROWS][PARTS];
 #define TOKEN(r) ((pair + r) / group)
 #define HEAD(r) (kv_head * group + (pair + r) % group)
 #define ADDRESS(pool, block, size, offset) \
   (pool + ((table[MIN(block, last - 1)] * l->kv_heads + kv_head) * BLOCK * size + offset) * WIDTH[kind])
-#define CLEAR UNROLL for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = _mm256_setzero_ps()
   for (int r = 0; r < rows; r++)
     queries[r] = q.data + HEAD(r) * q.head + TOKEN(r) * q.token, weights[r] = scores + r * room;
   for (i64 block = first; block < last; block++)
     for (i64 d = 0; d < D; d += 16) { /* short runs, since some models' scores are huge */
-      CLEAR;
+      EACH sums[r][h] = splat(0);
       accumulate(kind, rows, sums, queries, d, ADDRESS(l->keys, block, D, d * BLOCK), BLOCK, MIN(16, D - d),
                  ADDRESS(l->keys, block + 1, D, d * BLOCK));
-      UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int h = 0; h < 2; h++) {
-          float *to = scores + r * room + block * BLOCK + 8 * h;
-          _mm256_storeu_ps(to, sums[r][h] * l->scale + (d ? _mm256_loadu_ps(to) : _mm256_setzero_ps()));
-        }
+      EACH {
+        float *to = scores + r * room + block * BLOCK + h * LANES;
+        store(to, multiply_add(sums[r][h], splat(l->scale), d ? load(to) : splat(0)));
+      }
     }
   for (int r = 0; r < rows; r++) {
     const i64 to = base + TOKEN(r) + 1, from = l->window ? MAX(0, to - l->window) : 0;
@@ -100,19 +102,15 @@ INLINE void attend_tile(int kind, int rows, const Layer *l, Heads q, float *out,
   }
   for (i64 block = first; block < last; block++) /* slots past `end` hold garbage and are not read */
     for (i64 d = 0; d < V; d += 16) {
-      float *to[ROWS];
-      CLEAR;
-      UNROLL for (int r = 0; r < rows; r++) {
-        to[r] = scores + ROWS * room + r * V + d;
-        if (block > first) sums[r][0] = _mm256_loadu_ps(to[r]), sums[r][1] = _mm256_loadu_ps(to[r] + 8);
-      }
+      float *so_far = scores + ROWS * room + d;
+      EACH sums[r][h] = block > first ? load(so_far + r * V + h * LANES) : splat(0);
       accumulate(kind, rows, sums, weights, block * BLOCK, ADDRESS(l->values, block, V, d), V,
                  MIN(BLOCK, end - block * BLOCK), ADDRESS(l->values, block + 1, V, d));
-      UNROLL for (int r = 0; r < rows; r++)
-        _mm256_storeu_ps(to[r], sums[r][0]), _mm256_storeu_ps(to[r] + 8, sums[r][1]);
+      EACH store(so_far + r * V + h * LANES, sums[r][h]);
     }
+#undef EACH
   for (int r = 0; r < rows; r++)
-    __builtin_memcpy(out + (TOKEN(r) * l->heads + HEAD(r)) * V, scores + ROWS * room + r * V, V * sizeof(float));
+    memcpy(out + (TOKEN(r) * l->heads + HEAD(r)) * V, scores + ROWS * room + r * V, V * sizeof(float));
 }
 
 /* The arrays of PackedBatch in paged.py. */
@@ -152,8 +150,8 @@ KERNEL int attend(const Layer *l, const Batch *s, Heads q, Heads k, Heads v, flo
           for (i64 pair = part * ROWS; !failed && pair < count * group; pair += parts * ROWS) {
 #define TILE(kind, n) attend_tile(kind, n, l, queries, out + start * l->heads * V, h, pair, \
                                   s->lengths[i] - count, s->tables + s->table_starts[i], scores, room)
-#define CASE(n) case n: l->kind == F32 ? TILE(F32, n) : l->kind == F16 ? TILE(F16, n) : TILE(BF16, n); break;
-            switch (count * group - pair) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) default: CASE(6) }
+#define CASE(n) case n: if (n <= ROWS) l->kind == F32 ? TILE(F32, n) : l->kind == F16 ? TILE(F16, n) : TILE(BF16, n); break;
+            switch (MIN(ROWS, count * group - pair)) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8) }
 #undef CASE
 #undef TILE
           }

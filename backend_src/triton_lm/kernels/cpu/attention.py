@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..paged import AttentionLayer, PackedBatch
 from ..reference import attention as reference
-from .library import KINDS, Kernel, address, call
+from .library import FLOAT_KINDS, Kernel, address, call
 
 _SIZES = ("heads", "kv_heads", "key_size", "value_size", "window")
 _ARRAYS = ("slot_mapping", "query_starts", "lengths", "table_starts", "block_tables")
@@ -41,7 +41,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layer: AttentionLayer, batch: Packed
     out = heads[0].new_empty((1, tokens, layer.heads, layer.value_size))
     pools = map(address, (layer.keys, layer.values, layer.sinks))
     sizes = (getattr(layer, name) for name in _SIZES)
-    c_layer = _Layer(*pools, KINDS.index(layer.dtype), *sizes, layer.scale, layer.softcap)
+    c_layer = _Layer(*pools, FLOAT_KINDS[layer.dtype], *sizes, layer.scale, layer.softcap)
     c_batch = _Batch(*(address(getattr(batch, n)) for n in _ARRAYS), batch.num_sequences, tokens)
     strided = (each for x in heads for each in (x.data_ptr(), x.stride(1), x.stride(2)))
     structs = (c_layer, c_batch)

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from ..reference import elementwise as reference
-from .library import Kernel, call, dense
+from .library import Kernel, address, call, dense
 
-_LANES = 8  # floats in a vector; other widths go to the reference
+_LANES = 16  # floats in the widest vector; other widths go to the reference
 
 
 def silu_gate(x: Tensor) -> Tensor:
@@ -14,7 +14,15 @@ def silu_gate(x: Tensor) -> Tensor:
     if width % (2 * _LANES):
         return reference.silu_gate(x)
     x, y = dense(x, width), x.new_empty((*shape, width // 2))
-    call(Kernel.SILU_GATE, x.data_ptr(), y.data_ptr(), x.numel() // width, width // 2)
+    call(Kernel.SILU_GATE, address(x), address(y), x.numel() // width, width // 2)
+    return y
+
+
+def gelu(x: Tensor, uses_tanh: bool) -> Tensor:
+    if x.shape[-1] % _LANES or x.dtype != torch.float32:
+        return reference.gelu(x, uses_tanh)
+    x, y = dense(x, x.shape[-1]), x.new_empty(x.shape)
+    call(Kernel.GELU, address(x), address(y), x.numel(), uses_tanh)
     return y
 
 
@@ -27,26 +35,30 @@ def norm(
     centered: bool,
 ) -> tuple[Tensor, Tensor]:
     size = weight.numel()
-    if centered or size % _LANES:
+    if size % 8 or (addend is not None and addend.shape != x.shape):
         return reference.norm(x, addend, weight, bias, epsilon, centered)
-    total, weight = dense(x if addend is None else x + addend, size), dense(weight, size)
-    y = torch.empty_like(total)
-    addresses = (total.data_ptr(), weight.data_ptr(), y.data_ptr())
-    call(Kernel.RMS_NORM, *addresses, x.numel() // size, size, float(epsilon))
+    x, weight = dense(x, size), dense(weight, size)
+    addend, bias = (None if each is None else dense(each, size) for each in (addend, bias))
+    total, y = x if addend is None else torch.empty_like(x), torch.empty_like(x)
+    addresses = map(address, (x, addend, total, weight, bias, y))
+    call(Kernel.NORM, *addresses, x.numel() // size, size, float(epsilon), centered)
     return total, y
 
 
 def rotary(
     inputs: tuple[Tensor, ...], cos: Tensor, sin: Tensor, interleaved: bool
 ) -> tuple[Tensor, ...]:
-    size = cos.shape[2]
-    if interleaved or any(
-        (x.shape[3], x.stride(3), x.dtype) != (size, 1, torch.float32) for x in inputs
-    ):
+    pairs = cos.shape[2] if interleaved else cos.shape[2] // 2
+    is_plain = all((x.dtype, x.stride(-1)) == (torch.float32, 1) for x in (*inputs, cos, sin))
+    fits = all(x.shape[2] == cos.shape[1] and x.shape[3] >= 2 * pairs for x in inputs)
+    if not (is_plain and fits and (cos.shape, cos.stride(1)) == (sin.shape, sin.stride(1))):
         return reference.rotary(inputs, cos, sin, interleaved)
-    cos, sin = dense(cos, size), dense(sin, size)
-    outputs = tuple(x.new_empty(x.shape) for x in inputs)
-    for x, y in zip(inputs, outputs, strict=True):
-        addresses = (cos.data_ptr(), sin.data_ptr(), y.data_ptr())
-        call(Kernel.ROTATE, x.data_ptr(), x.stride(1), x.stride(2), *addresses, *x.shape[1:])
-    return outputs
+
+    def rotate(x: Tensor) -> Tensor:
+        _, heads, tokens, size = x.shape
+        y = x.new_empty((1, tokens, heads, size))
+        source, angles = (address(x), *x.stride()[1:3]), (address(cos), address(sin), cos.stride(1))
+        call(Kernel.ROTATE, *source, *angles, address(y), heads, tokens, size, pairs, interleaved)
+        return y.transpose(1, 2)
+
+    return tuple(map(rotate, inputs))

@@ -13,26 +13,41 @@ from contextvars import ContextVar
 from enum import IntEnum
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...api.errors import first_line
+from .instruction_sets import InstructionSet, usable
 
 log = logging.getLogger("triton_lm")
 
-_SOURCES = [Path(__file__).with_name(name) for name in ("kernels.c", "attention.h", "linear.h")]
+_SOURCE = Path(__file__).with_name("kernels.c")
 # torch has loaded libgomp by now, so the kernels share its threads and its thread count.
-_FLAGS = shlex.split("-O2 -ftree-vectorize -mavx2 -mfma -mf16c -fopenmp -shared -fPIC -lm")
+_FLAGS = shlex.split("-O2 -ftree-vectorize -fno-math-errno -fopenmp -shared -fPIC -lm")
 _CALL_BYTES = 13 * 8
-KINDS = [torch.float32, torch.bfloat16, torch.float16, torch.int8]  # as kernels.c numbers them
+RUN = 64  # as in linear.h
+
+
+class Kind(IntEnum):
+    """How weights are stored, as kernels.c numbers it."""
+
+    F32, BF16, F16, INT8, INT16, BF16_PAIRS = range(6)
+
+
+FLOAT_KINDS = {torch.float32: Kind.F32, torch.bfloat16: Kind.BF16, torch.float16: Kind.F16}
 
 
 class Kernel(IntEnum):
     """As kernels.c numbers them."""
 
-    LINEAR, ADD, SILU_GATE, RMS_NORM, ROTATE, ATTEND = range(6)
+    LINEAR, ADD, SILU_GATE, GELU, NORM, ROTATE, ATTEND = range(7)
+
+
+class Library(NamedTuple):
+    functions: ctypes.CDLL
+    instruction_set: InstructionSet
 
 
 # While a tape records: takes each call, and the objects that must outlive it.
@@ -41,16 +56,19 @@ recording: ContextVar[Callable[[bytes, object], None] | None] = ContextVar("tape
 
 @functools.cache
 def load() -> Any:
-    """The kernels, or None where they cannot run."""
-    try:
-        if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
-            raise OSError("the CPU has no AVX2")
-        library = _open()
-    except OSError as error:
-        log.warning("serving without the CPU kernels, which is slower: %s", first_line(error))
-        return None
-    library.play.argtypes = [ctypes.c_char_p, ctypes.c_int64]
-    return library
+    """The Library for the fastest instruction set that compiles, or None."""
+    problem = "the CPU has no AVX2"
+    for instruction_set in usable():
+        try:
+            functions = _open([*_FLAGS, *instruction_set.flags])
+        except OSError as error:  # an old compiler may lack only the newest instructions
+            problem = first_line(error)
+            continue
+        functions.play.argtypes = [ctypes.c_char_p, ctypes.c_int64]
+        log.info("the CPU kernels use %s", instruction_set.name)
+        return Library(functions, instruction_set)
+    log.warning("serving without the CPU kernels, which is slower: %s", problem)
+    return None
 
 
 def address(tensor: Tensor | None) -> int:
@@ -72,7 +90,7 @@ def encode_call(kernel: Kernel, *arguments: float) -> bytes:
 
 def play(calls: bytes) -> None:
     """Make packed calls in order, without the GIL."""
-    if load().play(calls, len(calls) // _CALL_BYTES):
+    if load().functions.play(calls, len(calls) // _CALL_BYTES):
         raise MemoryError("a CPU kernel could not get its scratch memory")
 
 
@@ -87,13 +105,14 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
-def _open() -> ctypes.CDLL:
+def _open(flags: list[str]) -> ctypes.CDLL:
     """A cached library is named after its recipe and its own bytes.
 
     The second digest shows a file that a crash or a full disk cut short. Loading such a file
     would end the process with SIGBUS.
     """
-    recipe = _digest(b"".join(map(Path.read_bytes, _SOURCES)) + str(_FLAGS).encode())
+    sources = sorted(_SOURCE.parent.glob("*.[ch]"))
+    recipe = _digest(b"".join(map(Path.read_bytes, sources)) + str(flags).encode())
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "triton-lm")
 
     def cache_path(library: Path) -> Path:
@@ -111,7 +130,7 @@ def _open() -> ctypes.CDLL:
         log.info("compiling the CPU kernels, which takes a few seconds once")
         built = Path(folder, "kernels.so")
         compiler = shlex.split(os.environ.get("CC") or "gcc")
-        result = subprocess.run([*compiler, _SOURCES[0], *_FLAGS, "-o", built], capture_output=True)
+        result = subprocess.run([*compiler, _SOURCE, *flags, "-o", built], capture_output=True)
         if result.returncode:
             raise OSError(f"{compiler[0]} failed: {result.stderr.decode(errors='replace')}")
         return ctypes.CDLL(str(built.replace(cache_path(built)) if keep else built))

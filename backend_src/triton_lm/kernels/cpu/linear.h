@@ -1,144 +1,226 @@
-/* Matrix products, on weights at their stored width. */
+/* Matrix products, on weights at their stored width.
+ *
+ * A product advances in steps. In each, every output takes 32 bits of a row of x: one float, or a
+ * pair of 16-bit numbers. Instructions multiply such a pair as fast as one float. */
 
-enum { PANEL = 16 }; /* outputs whose weights lie together */
-enum { RUN = 64 };   /* products summed apart, for less rounding; they share an int8 scale */
+enum { PANEL = 2 * LANES }; /* outputs whose weights lie together */
+enum { RUN = 64 };          /* inputs that are summed apart, and whose integers share a scale */
 
-/* 16 weights as two vectors. bf16 is stored interleaved (0, 8, 1, 9, ...), to widen in one step.
- * int8 goes to the top byte of each lane, so it comes out 2^24 times too large. */
-INLINE void widen(int kind, const char *w, vec *low, vec *high) {
-  if (kind == F32) {
-    *low = _mm256_loadu_ps((const float *)w), *high = _mm256_loadu_ps((const float *)w + 8);
-  } else if (kind == BF16) {
-    __m256i pairs = _mm256_loadu_si256((const __m256i *)w);
-    *low = (vec)_mm256_slli_epi32(pairs, 16);
-    *high = (vec)_mm256_blend_epi16(_mm256_setzero_si256(), pairs, 0xAA);
-  } else if (kind == F16) {
-    *low = _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)w));
-    *high = _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)w + 1));
-  } else {
-    const __m256i bytes = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)w));
-    const __m256i first = _mm256_setr_epi32(0x00808080, 0x01808080, 0x02808080, 0x03808080,
-                                            0x04808080, 0x05808080, 0x06808080, 0x07808080);
-    *low = _mm256_cvtepi32_ps(_mm256_shuffle_epi8(bytes, first));
-    *high = _mm256_cvtepi32_ps(_mm256_shuffle_epi8(bytes, first | _mm256_set1_epi32(0x08000000)));
-  }
-}
+INLINE int is_paired(int kind) { return kind >= INT8; }
+INLINE int is_integer(int kind) { return kind == INT8 || kind == INT16; }
+INLINE i64 step_bytes(int kind) { return PANEL * WIDTH[kind] << is_paired(kind); }
 
-/* A weight matrix as panels of 16 outputs: weights [panels, inputs, 16], scales [panels, groups, 16].
- * The number of panels is a multiple of 4. `groups` is the number of runs, or 1 if a single scale
- * serves all the weights of an output. */
+/* A weight matrix: weights [panels, steps, PANEL], and for integers scales [panels, groups, PANEL].
+ * The number of panels is a multiple of 4, and pairs are padded with zeros to whole runs. `groups`
+ * is the number of runs, or 1 if a single scale serves all the weights of an output. */
 typedef struct {
-  i64 kind, inputs, outputs, groups;
+  i64 kind, inputs, outputs, steps, groups;
   const char *weights;
   const float *scales, *bias;
 } Matrix;
 
-static __attribute__((noinline)) void store(const Matrix *m, float *y, i64 column, vec low, vec high) {
-  if (column + PANEL <= m->outputs) {
-    if (m->bias) low += _mm256_loadu_ps(m->bias + column), high += _mm256_loadu_ps(m->bias + column + 8);
-    _mm256_storeu_ps(y + column, low), _mm256_storeu_ps(y + column + 8, high);
-  } else {
-    for (i64 j = 0; column + j < m->outputs; j++)
-      y[column + j] = (j < 8 ? low[j] : high[j - 8]) + (m->bias ? m->bias[column + j] : 0);
+/* One run of one row of x, in 16 bits. A tile's rows lie as [runs, rows], to be read in order. */
+typedef struct {
+  int16_t values[RUN];
+  float scale;
+} Run;
+
+/* Integers are scaled so that the run, as a vector, has a length of 32767. The weights' runs are no
+ * longer, so by the Cauchy-Schwarz inequality a run's products sum to at most about 2^30. */
+INLINE void round_run(int kind, const float *x, i64 count, Run *run) {
+  float padded[RUN];
+  if (count < RUN) x = memcpy(memset(padded, 0, sizeof padded), x, count * sizeof(float));
+  eight squares = {0};
+  UNROLL for (int i = 0; i < RUN; i += 8) squares += *(const eight *)(x + i) * *(const eight *)(x + i);
+  run->scale = sqrtf(total(squares) + 1e-36f) / 32767;
+  UNROLL for (int i = 0; i < RUN; i += LANES)
+    *(shorts *)(run->values + i) = kind == BF16_PAIRS ? round_to_bf16(load(x + i))
+      : __builtin_convertvector(round_to_ints(load(x + i) * (1 / run->scale)), shorts);
+}
+
+/* One step of a panel, as two vectors. BF16 is stored interleaved, to widen by a shift and a mask. */
+INLINE void widen(int kind, const char *w, floats *low, floats *high) {
+  const char *second = w + step_bytes(kind) / 2;
+  if (kind == BF16) *low = (floats)((ints)load(w) << 16), *high = (floats)((ints)load(w) & ~0xFFFF);
+  else if (kind == F16) *low = widen_f16(w), *high = widen_f16(second);
+  else if (kind == INT8) *low = widen_int8(w), *high = widen_int8(second);
+  else *low = load(w), *high = load(second);
+}
+
+INLINE floats product_step(int kind, floats x, floats w, floats sums) {
+  return is_integer(kind) ? dot_int16(x, w, sums) : is_paired(kind) ? dot_bf16(x, w, sums) : multiply_add(x, w, sums);
+}
+
+static __attribute__((noinline)) void store_edge(const Matrix *m, float *y, i64 column, floats v) {
+  for (i64 j = 0; column + j < m->outputs; j++) y[column + j] = v[j] + (m->bias ? m->bias[column + j] : 0);
+}
+
+/* Some rows of x and y, and the panels that they meet. */
+typedef struct {
+  const char *w; /* the first panel's weights */
+  const void *x; /* floats, or Runs */
+  float *y;
+  i64 panel, apart;  /* the first panel, and the distance to each further one */
+  const char *ahead; /* weights to fetch meanwhile, */
+  i64 pace;          /* this many bytes in each step */
+} Tile;
+
+/* `kind`, `rows` and `panels` are constants once inlined, so that the sums stay in registers. */
+#define EACH UNROLL for (int r = 0; r < rows; r++) UNROLL for (int p = 0; p < panels; p++) \
+  UNROLL for (int h = 0; h < 2; h++)
+
+/* Adds one step's products. Rows of x are `row_bytes` apart, and panels `panel_bytes`. */
+INLINE void step(int kind, int rows, int panels, floats sums[][4][2], const char *x, i64 row_bytes,
+                 const char *w, const char *ahead, i64 panel_bytes) {
+  UNROLL for (int p = 0; p < panels; p++) {
+    floats low, high;
+    UNROLL for (int line = 0; line < step_bytes(kind); line += 64)
+      __builtin_prefetch(ahead + p * panel_bytes + line);
+    widen(kind, w + p * panel_bytes, &low, &high);
+    UNROLL for (int r = 0; r < rows; r++) {
+      const floats value = splat_bits(x + r * row_bytes);
+      sums[r][p][0] = product_step(kind, value, low, sums[r][p][0]);
+      sums[r][p][1] = product_step(kind, value, high, sums[r][p][1]);
+    }
   }
 }
 
-/* `rows` rows of x times `panels` panels. Both are constants once inlined. `w` holds the panels
- * as `kind`; the lines at `ahead` are fetched meanwhile. */
-INLINE void tile(int kind, int rows, int panels, const Matrix *m, const char *w, i64 panel,
-                 const float *x, float *y, const char *ahead, i64 pace) {
-  const i64 K = m->inputs, step = PANEL * WIDTH[kind], groups = m->groups;
-  vec totals[ROWS][4][2];
-#define EACH UNROLL for (int r = 0; r < rows; r++) UNROLL for (int p = 0; p < panels; p++) \
-  UNROLL for (int h = 0; h < 2; h++)
-  EACH totals[r][p][h] = _mm256_setzero_ps();
-  for (i64 from = 0; from < K; from += RUN) {
-    vec sums[ROWS][4][2];
-    EACH sums[r][p][h] = _mm256_setzero_ps();
-    const i64 to = MIN(K, from + RUN);
-    _Pragma("GCC unroll 2") for (i64 k = from; k < to; k++) {
-      UNROLL for (int p = 0; p < panels; p++) {
-        vec low, high;
-        __builtin_prefetch(ahead + p * K * step + k * pace);
-        widen(kind, w + (p * K + k) * step, &low, &high);
-        UNROLL for (int r = 0; r < rows; r++) {
-          vec value = _mm256_broadcast_ss(x + r * K + k);
-          sums[r][p][0] = _mm256_fmadd_ps(value, low, sums[r][p][0]);
-          sums[r][p][1] = _mm256_fmadd_ps(value, high, sums[r][p][1]);
-        }
-      }
-    }
-    if (m->scales) {
-      const float *scale = m->scales + (panel * groups + MIN(from / RUN, groups - 1)) * PANEL;
-      EACH totals[r][p][h] = _mm256_fmadd_ps(
-          sums[r][p][h], _mm256_loadu_ps(scale + p * groups * PANEL + 8 * h) * 0x1p-24f, totals[r][p][h]);
-    } else {
+INLINE void multiply(int kind, int rows, int panels, const Matrix *m, const Tile *t) {
+  const i64 bytes = step_bytes(kind), panel_bytes = t->apart * m->steps * bytes, pace = t->pace;
+  const i64 row_bytes = is_paired(kind) ? sizeof(Run) : 4 * m->inputs;
+  const int unrolled = kind == INT16 && rows > 3 ? 8 : 1; /* these are limited by the instruction rate */
+  const char *w = t->w, *ahead = t->ahead;
+  const float *scales = m->scales + t->panel * m->groups * PANEL;
+  const Run *runs = t->x;
+  floats totals[ROWS][4][2], sums[ROWS][4][2];
+  EACH totals[r][p][h] = splat(0);
+  for (i64 from = 0; from < m->inputs; from += RUN, runs += rows) {
+    const char *x = is_paired(kind) ? (const char *)runs : (const char *)t->x + 4 * from;
+    const char *end = x + (is_paired(kind) ? 2 * RUN : 4 * MIN(RUN, m->inputs - from));
+    EACH sums[r][p][h] = splat(0);
+    _Pragma("GCC unroll 1") do
+      UNROLL for (int i = 0; i < unrolled; i++, x += 4, w += bytes, ahead += pace)
+        step(kind, rows, panels, sums, x, row_bytes, w, ahead, panel_bytes);
+    while (x < end);
+    if (!is_integer(kind)) {
       EACH totals[r][p][h] += sums[r][p][h];
+    } else {
+      EACH totals[r][p][h] = multiply_add(to_floats((ints)sums[r][p][h]),
+        load(scales + p * t->apart * m->groups * PANEL + h * LANES) * runs[r].scale, totals[r][p][h]);
+      if (m->groups > 1) scales += PANEL;
     }
     __asm__("" : "+m"(totals)); /* keep them in memory: `sums` needs the registers */
   }
-#undef EACH
-  for (int r = 0; r < rows; r++)
-    for (int p = 0; p < panels; p++)
-      store(m, y + r * m->outputs, (panel + p) * PANEL, totals[r][p][0], totals[r][p][1]);
+  for (int p = 0; p < panels; p++)
+    for (int h = 0; h < 2; h++) {
+      const i64 column = (t->panel + p * t->apart) * PANEL + h * LANES;
+      for (int r = 0; r < rows; r++) {
+        float *y = t->y + r * m->outputs;
+        if (column + LANES > m->outputs) store_edge(m, y, column, totals[r][p][h]);
+        else if (m->bias) store(y + column, totals[r][p][h] + load(m->bias + column));
+        else store(y + column, totals[r][p][h]);
+      }
+    }
 }
+#undef EACH
 
-INLINE void tile_rows(int kind, i64 rows, const Matrix *m, const char *w, i64 panel, const float *x,
-                      float *y, const char *ahead, i64 pace) {
-#define CASE(n) case n: tile(kind, n, 1, m, w, panel, x, y, ahead, pace); break;
-  switch (rows) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) default: CASE(6) }
+/* How many panels a tile has. Few rows wait on memory, which is faster for several streams. */
+INLINE i64 tile_width(i64 rows) { return rows == 1 ? 4 : rows == 2 ? 2 : 1; }
+
+INLINE void multiply_rows(int kind, i64 rows, const Matrix *m, const Tile *t) {
+#define CASE(n) case n: if (n <= ROWS) multiply(kind, n, tile_width(n), m, t); break;
+  switch (rows) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8) }
 #undef CASE
 }
 
-static __attribute__((noinline)) void tile_wide(i64 rows, const Matrix *m, const char *w, i64 panel,
-                                                const float *x, float *y, const char *ahead, i64 pace) {
-  tile_rows(F32, rows, m, w, panel, x, y, ahead, pace);
+static __attribute__((noinline)) void multiply_tile(int kind, i64 rows, const Matrix *m, const Tile *t) {
+#define CASE(kind) case kind: if (kind != BF16_PAIRS || HAS_BF16) multiply_rows(kind, rows, m, t); break;
+  switch (kind) { CASE(F32) CASE(BF16) CASE(F16) CASE(INT8) CASE(INT16) CASE(BF16_PAIRS) }
+#undef CASE
 }
 
-/* How many panels a strip has. Few rows wait on memory, and read several panels at once. */
-INLINE i64 strip_width(i64 rows) { return rows == 1 ? 4 : rows == 2 ? 2 : 1; }
+/* Many rows wait on arithmetic, so their panel is widened once. Returns the kind that it then has. */
+static int widen_panel(int kind, const char *w, i64 steps, floats *wide) {
+#define CASE(kind) case kind: \
+  for (i64 i = 0; i < steps; i++) widen(kind, w + i * step_bytes(kind), wide + 2 * i, wide + 2 * i + 1); \
+  break;
+  switch (kind) { CASE(BF16) CASE(F16) CASE(INT8) }
+#undef CASE
+  return kind == INT8 ? INT16 : is_paired(kind) ? kind : F32;
+}
 
-/* The strip that starts at panel `p`. Many rows wait on arithmetic, so they widen it once into `wide`. */
-INLINE void strip(int kind, const Matrix *m, i64 p, i64 rows, const float *x, float *y, float *wide) {
-  const i64 K = m->inputs, step = PANEL * WIDTH[kind], size = K * step, ahead = 32 * step;
-  const char *w = m->weights + p * size;
-  if (rows == 1) return tile(kind, 1, 4, m, w, p, x, y, w + ahead, step);
-  if (rows == 2) return tile(kind, 2, 2, m, w, p, x, y, w + ahead, step);
-  if (rows <= ROWS) return tile_rows(kind, rows, m, w, p, x, y, w + 2 * ahead, step);
-  for (i64 k = 0; kind != F32 && k < K; k++) {
-    vec low, high;
-    widen(kind, w + k * step, &low, &high);
-    _mm256_storeu_ps(wide + k * PANEL, low), _mm256_storeu_ps(wide + k * PANEL + 8, high);
+static void round_tile(const Matrix *m, const float *x, i64 rows, Run *runs) {
+  for (i64 from = 0; from < m->inputs; from += RUN)
+    for (i64 r = 0; r < rows; r++)
+      round_run(HAS_BF16 ? m->kind : INT16, x + r * m->inputs + from, m->inputs - from, runs++);
+}
+
+INLINE i64 count_runs(const Matrix *m) { return (m->inputs + RUN - 1) / RUN; }
+
+/* One tile's rows, as in decoding. The time goes to reading the weights. */
+static void few_rows(const Matrix *m, const float *x, float *y, i64 rows) {
+  /* A tile's panels lie far apart, so that the next tile continues each of its streams. */
+  const i64 width = tile_width(rows), apart = (m->outputs - 1) / (width * PANEL) + 1, bytes = step_bytes(m->kind);
+#pragma omp parallel if (rows * m->inputs * m->outputs > SMALL)
+  {
+    Run rounded[rows * count_runs(m)]; /* each thread rounds for itself, which is quicker than waiting */
+    if (is_paired(m->kind)) round_tile(m, x, rows, rounded);
+#pragma omp for schedule(guided) nowait
+    for (i64 panel = 0; panel < apart; panel++) {
+      const char *w = m->weights + panel * m->steps * bytes;
+      const Tile t = {w, is_paired(m->kind) ? (const void *)rounded : x, y, panel, apart, w + 2048 / width, bytes};
+      multiply_tile(m->kind, rows, m, &t);
+    }
   }
-  const i64 tiles = (rows + ROWS - 1) / ROWS, pace = (step + tiles - 1) / tiles;
-  for (i64 t = 0; t < tiles; t++) { /* of even height; each fetches a part of the next panel */
-    const i64 r = t * rows / tiles, height = (t + 1) * rows / tiles - r;
-    tile_wide(height, m, kind == F32 ? w : (const char *)wide, p, x + r * K, y + r * m->outputs,
-              w + size + t * K * pace, pace);
+}
+
+/* Several tiles of even height, so each has over two rows. The time goes to arithmetic. */
+static int many_rows(const Matrix *m, const float *x, float *y, i64 rows) {
+  const i64 tiles = (rows + ROWS - 1) / ROWS, runs = count_runs(m), panels = (m->outputs - 1) / PANEL + 1;
+  const i64 bytes = step_bytes(m->kind), size = m->steps * bytes;
+  const i64 bands = (tiles - 1) / MAX(8, 12800 / m->steps) + 1; /* the rows of one stay in the L2 cache */
+  /* Each tile's first row, and behind those the rounded rows. */
+  i64 *firsts = malloc((tiles + 1) * sizeof(i64) + is_paired(m->kind) * rows * runs * sizeof(Run));
+  if (!firsts) return 1;
+  Run *rounded = is_paired(m->kind) ? (Run *)(firsts + tiles + 1) : NULL;
+  for (i64 tile = 0; tile <= tiles; tile++) firsts[tile] = tile * rows / tiles;
+  int failed = 0;
+#pragma omp parallel reduction(| : failed) if (rows * m->inputs * m->outputs > SMALL)
+  {
+    floats *wide = aligned_alloc(64, m->steps * 2 * sizeof(floats));
+    failed = !wide;
+    if (rounded) {
+#pragma omp for
+      for (i64 i = 0; i < tiles; i++)
+        round_tile(m, x + firsts[i] * m->inputs, firsts[i + 1] - firsts[i], rounded + firsts[i] * runs);
+    }
+#pragma omp for schedule(guided) nowait
+    for (i64 job = 0; job < bands * panels; job++) {
+      if (failed) continue;
+      const i64 band = job / panels, panel = job % panels;
+      const i64 from = band * tiles / bands, to = (band + 1) * tiles / bands;
+      const char *w = m->weights + panel * size;
+      const int kind = widen_panel(m->kind, w, m->steps, wide);
+      /* Each tile fetches a part of the next panel. */
+      Tile t = {.w = kind == m->kind ? w : (const char *)wide, .panel = panel, .ahead = w + size,
+                .pace = (bytes - 1) / (to - from) + 1};
+      for (i64 i = from; i < to; i++, t.ahead += m->steps * t.pace) {
+        t.x = rounded ? (const void *)(rounded + firsts[i] * runs) : x + firsts[i] * m->inputs;
+        t.y = y + firsts[i] * m->outputs;
+        multiply_tile(kind, firsts[i + 1] - firsts[i], m, &t);
+      }
+    }
+    free(wide);
   }
+  free(firsts);
+  return failed;
 }
 
 /* y [rows, outputs] = x [rows, inputs] times the matrix, plus bias [outputs] unless that is NULL.
  * Returns 1 if memory ran out. */
 KERNEL int linear(Matrix *m, const float *bias, const float *x, float *y, i64 rows) {
   if (m->bias != bias) m->bias = bias; /* every thread reads this line of memory, so write it rarely */
-  const i64 K = m->inputs, width = strip_width(rows), strips = (m->outputs - 1) / (width * PANEL) + 1;
-  const i64 most = MAX(8, 12288 / K) * ROWS;   /* rows of x that stay in the L2 cache */
-  const i64 bands = (rows + most - 1) / most; /* if several, each has over ROWS rows */
-  int failed = 0;
-#pragma omp parallel reduction(| : failed) if (rows * K * m->outputs > SMALL)
-  {
-    float *wide = rows > ROWS ? aligned_alloc(64, K * PANEL * sizeof(float)) : NULL;
-    failed = rows > ROWS && !wide;
-#pragma omp for schedule(guided) nowait
-    for (i64 job = 0; job < bands * strips; job++) {
-      const i64 band = job / strips, r = band * rows / bands;
-      const i64 height = (band + 1) * rows / bands - r, first = job % strips * width;
-#define CASE(kind) case kind: strip(kind, m, first, height, x + r * K, y + r * m->outputs, wide); break;
-      if (!failed) switch (m->kind) { CASE(F32) CASE(BF16) CASE(F16) CASE(INT8) }
-#undef CASE
-    }
-    free(wide);
-  }
-  return failed;
+  if (rows > ROWS) return many_rows(m, x, y, rows);
+  if (rows) few_rows(m, x, y, rows);
+  return 0;
 }

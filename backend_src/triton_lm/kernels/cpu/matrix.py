@@ -1,93 +1,68 @@
 """Weight formats that a CPU multiplies faster than plain torch does."""
 
 import ctypes
-import mmap
-from contextlib import suppress
 from ctypes import c_int64, c_void_p
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.nn.functional import linear, pad
 
-from ..reference.matrix import INT8_GROUP, FloatMatrix, Int8Matrix, Matrix
-from .library import KINDS, Kernel, address, call, dense
+from ..reference.matrix import INT8_GROUP, FloatMatrix, Int8Matrix, Matrix, Products
+from . import library
+from .library import FLOAT_KINDS, RUN, Kernel, Kind, address, call, dense
+from .panels import Panels, row_slices
 
-_PANEL = 16  # outputs whose weights lie together
+# Of a product's norm. Rounding the activations to bf16 explains 0.002.
+_TOLERANCE = 0.01
 
 
 class _Matrix(ctypes.Structure):
     _fields_ = (
-        *((name, c_int64) for name in ("kind", "inputs", "outputs", "groups")),
+        *((name, c_int64) for name in ("kind", "inputs", "outputs", "steps", "groups")),
         *((name, c_void_p) for name in ("weights", "scales", "bias")),
     )
 
 
-def _narrowest(weight: Tensor) -> Tensor:
-    """The weight in 16 bits if that loses nothing, as when the checkpoint was stored so."""
-    for dtype in (torch.bfloat16, torch.float16):
-        if weight.itemsize > 2 and torch.equal((narrow := weight.to(dtype)).float(), weight):
-            return narrow
-    return weight
-
-
-def _to_panels(rows: Tensor) -> Tensor:
-    """[outputs, n] -> [panels, n, 16], padded to a multiple of 4 panels."""
-    padded: Tensor = pad(rows, (0, 0, 0, -len(rows) % (4 * _PANEL)))
-    panels = padded.reshape(-1, _PANEL, rows.shape[1]).transpose(1, 2)
-    if rows.dtype == torch.bfloat16:  # interleaved as 0, 8, 1, 9, ..., to widen in one instruction
-        panels = panels.unflatten(2, (2, 8)).transpose(2, 3)
-    return panels.contiguous()
-
-
-def _from_panels(panels: Tensor, ids: Tensor) -> Tensor:
-    """The rows with these ids, of the matrix that `_to_panels` was given."""
-    if panels.dtype == torch.bfloat16:
-        panels = panels.transpose(2, 3)
-    table = panels.view(*panels.shape[:2], 2, 8).permute(0, 2, 3, 1)
-    return table[ids // _PANEL, ids // 8 % 2, ids % 8]
-
-
-class _Arena:
-    """Memory in huge pages, so that a pass over the weights does not miss the TLB every 4 KB."""
-
-    _REGION = 64 << 20
-
-    def __init__(self) -> None:
-        self._rest = torch.empty(0, dtype=torch.uint8)
-
-    def copy(self, tensor: Tensor) -> Tensor:
-        size = -(-tensor.nbytes // 64) * 64
-        if size > len(self._rest):
-            region = mmap.mmap(-1, max(size, self._REGION), mmap.MAP_PRIVATE)
-            with suppress(OSError):
-                region.madvise(mmap.MADV_HUGEPAGE)
-            self._rest = torch.frombuffer(region, dtype=torch.uint8)
-        place, self._rest = self._rest[: tensor.nbytes], self._rest[size:]
-        return place.view(tensor.dtype).view(tensor.shape).copy_(tensor)
-
-
-_ARENA = _Arena()
-
-
 class PanelMatrix(Matrix):
-    """Floats or int8 codes in the layout of linear.h, whose kernel always sums in fp32."""
+    """Weights in the layout of linear.h. Their kind decides the arithmetic of the product."""
 
-    panels: Tensor
-    scales: Tensor | None
-
-    def __init__(self, plain: Matrix) -> None:
+    def __init__(self, plain: Matrix, products: Products = "fp32") -> None:
         super().__init__()
         self.outputs, self.inputs = plain.outputs, plain.inputs
+        scales: Tensor | None  # [outputs, groups]
         if isinstance(plain, Int8Matrix):
-            stored, groups = plain.codes.flatten(1)[:, : plain.inputs], plain.scales.shape[1]
-            scales = _ARENA.copy(_to_panels(plain.scales[..., 0].float()))
+            self.kind, self._stored_dtype = Kind.INT8, torch.int8
+            codes, scales = plain.codes.flatten(1), plain.scales[..., 0]
+            self._weights = self._panels(torch.int8).fill(codes.__getitem__)
         else:
-            stored, groups, scales = plain.get_parameter("values"), 0, None
-        self._stored_dtype = stored.dtype
-        self.register_buffer("panels", _ARENA.copy(_to_panels(_narrowest(stored))))
-        self.register_buffer("scales", scales)
-        sizes = (KINDS.index(self.panels.dtype), self.inputs, self.outputs, groups)
-        self._struct = _Matrix(*sizes, address(self.panels), address(scales))
+            values = plain.get_parameter("values").detach()
+            self._stored_dtype = values.dtype
+            self._weights, scales = self._store_floats(values, products)
+        groups = 0 if scales is None else scales.shape[1]
+        self._scales = None
+        if scales is not None:
+            self._scales = Panels(self.outputs, groups, torch.float32).fill(scales.__getitem__)
+        # As buffers, they count in the model's memory footprint.
+        self.panels = nn.Buffer(self._weights.memory)
+        self.scales = nn.Buffer(self._scales.memory) if self._scales else None
+        sizes = (self.kind, self.inputs, self.outputs, self._weights.steps, groups)
+        self._struct = _Matrix(*sizes, address(self.panels), address(self.scales))
+
+    def _store_floats(self, values: Tensor, products: Products) -> tuple[Panels, Tensor | None]:
+        """Sets the kind. Returns the weights, and their scales [outputs, 1] if they need any."""
+        if products == "bf16" and library.load().instruction_set.has_bf16:
+            self.kind = Kind.BF16_PAIRS
+            return self._panels(torch.bfloat16).fill(values.__getitem__), None
+        if products == "fp32":
+            self.kind = FLOAT_KINDS[dtype := narrowest(values)]
+            return self._panels(dtype).fill(values.__getitem__), None
+        self.kind = Kind.INT16
+        scales = torch.cat([_int16_scales(values[rows]) for rows in row_slices(*values.shape)])
+        codes = self._panels(torch.int16).fill(lambda rows: (values[rows] / scales[rows]).round_())
+        return codes, scales
+
+    def _panels(self, dtype: torch.dtype) -> Panels:
+        return Panels(self.outputs, self.inputs, dtype, paired=self.kind >= Kind.INT8)
 
     def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
         wide = dense(x.float(), self.inputs)
@@ -98,17 +73,36 @@ class PanelMatrix(Matrix):
         return y.to(x.dtype)
 
     def rows(self, ids: Tensor) -> Tensor:
-        """These rows as they were stored, so that a tied embedding needs no copy of its own."""
-        return _from_panels(self.panels, ids).to(self._stored_dtype)
+        """INT16 has rounded each weight, by at most 1/65,534 of the length of its row."""
+        rows = self._weights.read(ids)
+        if self._scales and self.kind == Kind.INT16:
+            return rows * self._scales.read(ids)
+        return rows
 
     def unpack(self) -> Matrix:
         ids = torch.arange(self.outputs)
-        if self.scales is None:
-            return FloatMatrix(self.rows(ids))
-        groups = self.scales.shape[1]
+        if not (self._scales and self.kind == Kind.INT8):
+            return FloatMatrix(self.rows(ids).to(self._stored_dtype))
+        scales = self._scales.read(ids)[..., None]
+        groups = scales.shape[1]
         codes = pad(self.rows(ids), (0, -self.inputs % INT8_GROUP if groups > 1 else 0))
-        scales = _from_panels(self.scales, ids)[..., None]
         return Int8Matrix(codes.unflatten(1, (groups, -1)), scales, self.inputs)
+
+
+def narrowest(weight: Tensor) -> torch.dtype:
+    """A 16-bit dtype if it loses nothing, as when the checkpoint was stored in it."""
+    parts = [weight[rows] for rows in row_slices(*weight.shape)]
+    for dtype in (torch.bfloat16, torch.float16):
+        if weight.itemsize > 2 and all(torch.equal(x.to(dtype).float(), x) for x in parts):
+            return dtype
+    return weight.dtype
+
+
+def _int16_scales(rows: Tensor) -> Tensor:
+    """[rows, 1]: they give each row's longest run a length of 32767, as linear.h demands."""
+    runs = pad(rows.float(), (0, -rows.shape[1] % RUN)).unflatten(1, (-1, RUN))
+    longest: Tensor = torch.linalg.vector_norm(runs, dim=2).amax(1, keepdim=True)
+    return longest.clamp(min=1e-18) / 32767
 
 
 class OneDnnMatrix(Matrix):
@@ -127,8 +121,15 @@ class OneDnnMatrix(Matrix):
         return FloatMatrix(self.values.to_dense())
 
 
-def pack(matrix: Matrix, dtype: torch.dtype) -> Matrix:
-    return PanelMatrix(matrix)
+def pack(matrix: Matrix, dtype: torch.dtype, products: Products = "fp32") -> Matrix:
+    """The product is checked while the old weights still exist, since INT16 rounds them."""
+    packed = PanelMatrix(matrix, products)
+    x = torch.randn(9, matrix.inputs, generator=torch.Generator().manual_seed(0))
+    sample = slice(None, None, matrix.outputs // 64 | 1)  # of the outputs
+    expected = linear(x, matrix.dense(torch.float32, sample))
+    if not (packed(x, None)[:, sample] - expected).norm() <= _TOLERANCE * expected.norm():
+        raise ValueError("its product differs from the reference")
+    return packed
 
 
 def pack_for_onednn(matrix: Matrix, dtype: torch.dtype) -> Matrix:

@@ -11,6 +11,10 @@ def silu_gate(x: Tensor) -> Tensor:
     return functional.silu(gate) * up
 
 
+def gelu(x: Tensor, uses_tanh: bool) -> Tensor:
+    return functional.gelu(x, approximate="tanh" if uses_tanh else "none")
+
+
 def norm(
     x: Tensor,
     addend: Tensor | None,

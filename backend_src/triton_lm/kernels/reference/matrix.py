@@ -1,12 +1,18 @@
 """Weight formats. Each stores a matrix [outputs, inputs] in its own way, and multiplies by it."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import embedding, linear
 
 INT8_GROUP = 64  # inputs that share a scale; RUN in cpu/linear.h
 _CONVERTED_AT_ONCE = 3 << 16  # weights; as floats, this many stay in a CPU's cache
 _ALL = slice(None)
+
+# The arithmetic in which a CPU kernel multiplies float weights. int8 codes are always multiplied
+# in int16, and so are the floats of "bf16" where the CPU has no fast bf16 product.
+Products = Literal["fp32", "int16", "bf16"]
 
 
 def frozen(tensor: Tensor) -> nn.Parameter:
@@ -25,13 +31,18 @@ class Matrix(nn.Module):
         height = max(1, _CONVERTED_AT_ONCE // self.inputs)
         if not x.is_cpu or height >= self.outputs:
             return linear(x, self.dense(x.dtype), bias)
-        parts = (slice(start, start + height) for start in range(0, self.outputs, height))
-        y = torch.cat([linear(x, self.dense(x.dtype, rows)) for rows in parts], -1)
+        y = x.new_empty((*x.shape[:-1], self.outputs))
+        for rows in (slice(start, start + height) for start in range(0, self.outputs, height)):
+            y[..., rows] = linear(x, self.dense(x.dtype, rows))
         return y if bias is None else y + bias
 
     def dense(self, dtype: torch.dtype, rows: slice = _ALL) -> Tensor:
         """These rows as floats. A kernel's layout gives an empty tensor, which shows the dtype."""
         return torch.empty(0, dtype=dtype)
+
+    def rows(self, ids: Tensor) -> Tensor:
+        """[..., inputs]: these rows, if the format can serve as an embedding."""
+        raise NotImplementedError
 
     def unpack(self) -> "Matrix":
         """The same weights as a FloatMatrix or an Int8Matrix."""
@@ -53,6 +64,9 @@ class FloatMatrix(Matrix):
 
     def dense(self, dtype: torch.dtype, rows: slice = _ALL) -> Tensor:
         return self.values[rows].to(dtype)
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return embedding(ids, self.values)
 
 
 class Int8Matrix(Matrix):

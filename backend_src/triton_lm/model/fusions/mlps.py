@@ -5,12 +5,20 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers.activations import FastGELUActivation, NewGELUActivation
+from transformers import activations
 
+from ...kernels.table import Kernels
 from ..edits import Edits, submodules
 from ..linear import Linear, as_linear, can_merge, is_linear, merge
 from ..loaded import LoadedModel
 from .probe import computes
+
+_GELU_USES_TANH: dict[type, bool] = {
+    activations.GELUActivation: False,
+    activations.GELUTanh: True,
+    activations.NewGELUActivation: True,
+    activations.FastGELUActivation: True,
+}
 
 
 class GatedMlp(nn.Module):
@@ -48,8 +56,17 @@ def _gated_mlp(module: Any, loaded: LoadedModel) -> GatedMlp | None:
     return GatedMlp(merge(gate, up), as_linear(down), gating)
 
 
+class Gelu(nn.Module):
+    def __init__(self, uses_tanh: bool, kernels: Kernels) -> None:
+        super().__init__()
+        self._uses_tanh, self._kernels = uses_tanh, kernels
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._kernels.gelu(x, self._uses_tanh)
+
+
 def fuse_gelus(loaded: LoadedModel, edits: Edits) -> None:
-    """transformers spells out GPT-2's GELU in eight operations, where torch has one."""
+    """Send each GELU to the kernel table. transformers spells out GPT-2's in eight operations."""
     for parent, name, module in submodules(loaded.model):
-        if type(module) in (NewGELUActivation, FastGELUActivation):
-            edits.set(parent, name, nn.GELU("tanh"))
+        if (uses_tanh := _GELU_USES_TANH.get(type(module))) is not None:
+            edits.set(parent, name, Gelu(uses_tanh, loaded.kernels))

@@ -1,0 +1,43 @@
+"""The instruction sets for which the kernels can be compiled, and the choice among them."""
+
+from typing import NamedTuple
+
+import torch
+
+
+class InstructionSet(NamedTuple):
+    name: str
+    features: tuple[str, ...]  # as torch names them
+    panel: int  # outputs whose weights lie together; PANEL in linear.h
+
+    @property
+    def flags(self) -> list[str]:
+        """For gcc."""
+        return ["-m" + each.replace("_", "").replace("fma3", "fma") for each in self.features]
+
+    @property
+    def has_bf16(self) -> bool:
+        return "avx512_bf16" in self.features
+
+
+_AVX2 = ("avx2", "fma3", "f16c")
+_AVX512 = (*_AVX2, "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
+_VNNI = (*_AVX512, "avx512_vnni")
+INSTRUCTION_SETS = (  # the fastest first
+    # Only AMD has SSE4a. Intel's bf16 product is reported to be slower than its fp32 one.
+    InstructionSet("AVX-512 with VNNI and bf16", (*_VNNI, "avx512_bf16", "sse4a"), 32),
+    InstructionSet("AVX-512 with VNNI", _VNNI, 32),
+    InstructionSet("AVX-512", _AVX512, 32),
+    InstructionSet("AVX2", _AVX2, 16),
+)
+
+
+def usable() -> list[InstructionSet]:
+    """Those of this CPU. Like torch's own kernels, they obey ATEN_CPU_CAPABILITY."""
+    widest = {"AVX2": 16, "AVX512": 32}.get(torch.backends.cpu.get_cpu_capability(), 0)
+    present = torch.cpu.get_capabilities()
+    return [
+        each
+        for each in INSTRUCTION_SETS
+        if each.panel <= widest and all(map(present.get, each.features))
+    ]

@@ -1,0 +1,37 @@
+"""Runs the CPU kernels for any instruction set, under emulation where this CPU lacks it."""
+
+import functools
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+from triton_lm.kernels.cpu import library
+from triton_lm.kernels.cpu.instruction_sets import INSTRUCTION_SETS, InstructionSet, usable
+
+AVX2 = INSTRUCTION_SETS[-1]
+
+
+class Emulated(InstructionSet):
+    @property
+    def flags(self):
+        header = str(Path(__file__).with_name("avx512.h"))
+        extras = [name for name in ("vnni", "bf16") if f"avx512_{name}" in self.features]
+        defines = [f"-DWITH_{name.upper()}" for name in extras]
+        # Optimizing vectors that the CPU lacks would take gcc minutes.
+        return [*AVX2.flags, "-Og", "-include", header, *defines]
+
+
+@functools.cache
+def library_for(instruction_set):
+    chosen = instruction_set if instruction_set in usable() else Emulated(*instruction_set)
+    with patch.object(library, "usable", lambda: [chosen]):
+        built = library.load.__wrapped__()
+    assert built, f"the kernels do not compile for {instruction_set.name}"
+    return built
+
+
+@contextmanager
+def running_on(instruction_set):
+    built = library_for(instruction_set)
+    with patch.object(library, "load", lambda: built):
+        yield
