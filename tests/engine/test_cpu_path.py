@@ -61,10 +61,8 @@ def test_a_tape_runs_all_the_layers_without_python(name, tmp_path, start_engine,
         kernels = [[each[i] for i in at] for each, at in zip(calls, starts, strict=True)]
         # Both layers are one call into C, with their eight products.
         (layers,) = (each for each in kernels if library.Kernel.ATTEND in each)
-        assert (layers.count(library.Kernel.LINEAR), layers.count(library.Kernel.NORM) > 2) == (
-            8,
-            1,
-        )
+        assert layers.count(library.Kernel.LINEAR) == 8
+        assert layers.count(library.Kernel.NORM) > 2
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from triton_lm.kernels.cpu import library
 from triton_lm.kernels.cpu.instruction_sets import INSTRUCTION_SETS, InstructionSet, usable
 
 AVX2 = INSTRUCTION_SETS[-1]
+_load_anew = library.load.__wrapped__  # taken now, since `running_on` replaces it
 
 
 class Emulated(InstructionSet):
@@ -25,7 +26,7 @@ class Emulated(InstructionSet):
 def library_for(instruction_set):
     chosen = instruction_set if instruction_set in usable() else Emulated(*instruction_set)
     with patch.object(library, "usable", lambda: [chosen]):
-        built = library.load.__wrapped__()
+        built = _load_anew()
     assert built, f"the kernels do not compile for {instruction_set.name}"
     return built
 
