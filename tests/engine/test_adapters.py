@@ -9,6 +9,8 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
+from tests.support.instruction_sets import use_torchs_products
+from tests.support.reference import stock_model
 from tests.support.server import build
 from tests.support.tiny import VOCAB, byte_level_tokenizer, save_tiny
 from triton_lm.api.errors import SetupError
@@ -96,12 +98,15 @@ def test_a_merge_holds_in_narrow_precisions(tied, tmp_path, start_engine, precis
 
 
 @pytest.mark.parametrize("precision", ["int8", "nf4"])
-def test_a_change_below_one_quantization_step_is_kept(tiny, tmp_path, start_engine, precision):
+def test_a_change_below_one_quantization_step_is_kept(
+    tiny, tmp_path, start_engine, precision, monkeypatch
+):
+    use_torchs_products(monkeypatch)  # int16 rounding would be a tenth of so small a change
     adapt(tiny, tmp_path, size=0.001)
     config = BitsAndBytesConfig(
         load_in_8bit=precision == "int8", load_in_4bit=precision == "nf4", bnb_4bit_quant_type="nf4"
     )
-    base = AutoModelForCausalLM.from_pretrained(tiny, quantization_config=config, device_map="cpu")
+    base = stock_model(tiny, quantization_config=config)
     if precision == "int8":  # the same codes, with activations that are not rounded
         quantized, base = base, AutoModelForCausalLM.from_pretrained(tiny)
         for name, codes in quantized.named_parameters():

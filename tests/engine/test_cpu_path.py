@@ -74,8 +74,8 @@ def test_fp32_is_exact_on_a_checkpoint_that_is_read_in_16_bits(
     checkpoint = save(tiny_model(name, **(PACKED | FALLBACK)[name]).bfloat16(), tmp_path)
     engine, reference = start_engine(checkpoint, device_map="cpu"), Reference(checkpoint)
     assert torch.bfloat16 in dtypes_as_read
-    # Gemma's scaled embedding and Mixtral's router are classes of their own.
-    assert (torch.float32 in dtypes_as_read) == (name in ("gemma2", "mixtral"))
+    # OPT's positions, Gemma's scaled embedding and Mixtral's router are classes of their own.
+    assert (torch.float32 in dtypes_as_read) == (name in ("opt", "gemma2", "mixtral"))
     assert len(engine.executor.info.fallbacks) == (name in FALLBACK)
     if name != "t5":  # its prompt cannot be scored
         assert errors(engine, reference).max() < 1e-4

@@ -9,11 +9,12 @@ from torch.utils._pytree import tree_map
 from transformers.models.llama import modeling_llama
 
 from tests.engine.test_loop import ids, mixed_requests, run
+from tests.support.instruction_sets import use_torchs_products
 from tests.support.reference import Reference
 from tests.support.tiny import save_tiny
 from triton_lm.api.request import Request
 from triton_lm.engine.startup import complete
-from triton_lm.kernels.cpu import attention, elementwise, library, tape
+from triton_lm.kernels.cpu import attention, elementwise, library, matrix, tape
 from triton_lm.kernels.cpu.matrix import PanelMatrix
 from triton_lm.kernels.reference import attention as reference
 from triton_lm.kernels.table import Kernels, fastest
@@ -77,7 +78,10 @@ def test_weights_come_back_whole_from_a_kernel_that_fails(
     tmp_path, start_engine, monkeypatch, precision
 ):
     checkpoint = save_tiny(tmp_path, "gpt2")  # it has biases, and a tied output layer
+    use_torchs_products(monkeypatch)
     expected = ids(complete(start_engine(checkpoint, precision=precision), mixed_requests(4)))
+    # Without the check of each matrix, all are converted before the failure shows.
+    monkeypatch.setattr(matrix, "pack", lambda plain, dtype, products: PanelMatrix(plain, products))
     monkeypatch.setattr(PanelMatrix, "forward", lambda self, x, bias: 1 / 0)
     engine = start_engine(checkpoint, precision=precision, device_map="cpu")
     assert engine.executor.info.fallbacks == ["serving without the matmul kernel: division by zero"]

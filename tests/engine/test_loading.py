@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import BitsAndBytesConfig
 
-from tests.support.reference import DISTILGPT2, FLAN, Reference
+from tests.support.reference import DISTILGPT2, FLAN, Reference, stock_model
 from tests.support.server import build
 from tests.support.tiny import byte_level_tokenizer, save_tiny, tiny_model
 from triton_lm.api.errors import SetupError
@@ -125,7 +125,7 @@ def test_an_old_pickled_checkpoint_loads_and_runs_no_code(tmp_path, start_engine
 @pytest.mark.parametrize(("precision", "flag"), [("int8", "load_in_8bit"), ("nf4", "load_in_4bit")])
 def test_a_prequantized_checkpoint_loads_as_it_is(tiny, tmp_path, start_engine, precision, flag):
     config = BitsAndBytesConfig(**{flag: True}, bnb_4bit_quant_type="nf4")
-    model = AutoModelForCausalLM.from_pretrained(tiny, quantization_config=config, device_map="cpu")
+    model = stock_model(tiny, quantization_config=config)
     model.save_pretrained(tmp_path)
     byte_level_tokenizer().save_pretrained(tmp_path)
     engine = start_engine(tmp_path, precision="auto", device_map="cpu", eager=True)
@@ -194,7 +194,8 @@ def test_one_line_describes_the_load(tiny, start_engine, caplog):
 @pytest.mark.skipif(library.load() is None, reason="needs gcc and AVX2")
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_tied_weights_are_held_once_at_their_stored_width(tmp_path, start_engine, precision):
-    model = tiny_model("gemma", tie_word_embeddings=True).bfloat16()
+    # The kernels pad a matrix to a multiple of 64, which only a tiny model would notice.
+    model = tiny_model("gemma", tie_word_embeddings=True, intermediate_size=128).bfloat16()
     model.save_pretrained(tmp_path)
     byte_level_tokenizer().save_pretrained(tmp_path)
     engine = start_engine(tmp_path, device_map="cpu", precision=precision)

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from tests.engine.test_architectures import FALLBACK, PACKED
+from tests.support.instruction_sets import use_torchs_products
 from tests.support.reference import SMOL, Reference
 from tests.support.tiny import save_tiny, tiny_model
 from triton_lm.api.errors import SetupError
@@ -62,7 +63,8 @@ def test_the_whole_tuned_path_is_used_and_rows_are_independent(
     assert (runner.name, runner.loaded.fallbacks) == ("packed", [])
     assert runner.graphs
     assert runner.attention_functions == {cpu.attend}
-    stored = TRAITS[precision].dtype or torch.int8
+    bf16 = torch.bfloat16 if library.load().instruction_set.has_bf16 else torch.int16
+    stored = {"fp16": torch.int16, "bf16": bf16}.get(precision, torch.int8)
     products = [m.matrix.panels.dtype for m in runner.loaded.model.modules() if type(m) is Linear]
     assert products[:-1] == [stored] * 8
     assert errors(engine, Reference(checkpoint)).mean() < TRAITS[precision].bounds[0]
@@ -73,7 +75,8 @@ def test_the_whole_tuned_path_is_used_and_rows_are_independent(
 
 @pytest.mark.parametrize("name", ["gemma2", "opt", "mixtral", "gpt_oss", "deepseek_v3"])
 def test_half_precision_keeps_embeddings_and_experts_in_16_bits(name, tmp_path, start_engine):
-    checkpoint = save_tiny(tmp_path, name, **PACKED[name])
+    # The kernels pad a matrix to a multiple of 64, which only a tiny model would notice.
+    checkpoint = save_tiny(tmp_path, name, **PACKED[name] | {"intermediate_size": 128})
     engine = start_engine(checkpoint, precision="fp16", device_map="cpu")
     assert engine.executor.runner.loaded.fallbacks == []
     assert errors(engine, Reference(checkpoint)).mean() < 0.02
@@ -104,7 +107,9 @@ def test_a_fallback_model_keeps_16_bits_and_is_reported(name, tmp_path, start_en
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_int8_multiplies_bitsandbytes_own_codes_and_scales(name, tmp_path, start_engine):
+def test_int8_multiplies_bitsandbytes_own_codes_and_scales(
+    name, tmp_path, start_engine, monkeypatch
+):
     checkpoint = save_tiny(tmp_path, name)
     config = BitsAndBytesConfig(load_in_8bit=True)
     stock = AutoModelForCausalLM.from_pretrained(
@@ -115,8 +120,12 @@ def test_int8_multiplies_bitsandbytes_own_codes_and_scales(name, tmp_path, start
         if codes.dtype == torch.int8:
             weight = codes.data * codes.SCB[:, None] / 127
             expected.model.get_parameter(path).data = weight.T if name == "gpt2" else weight
-    engine = start_engine(checkpoint, precision="int8", device_map="cpu")
-    assert errors(engine, expected).max() < 1e-4
+    # The kernel rounds activations to int16, which moves each product by about 1e-4 of its size.
+    rounding = start_engine(checkpoint, precision="int8", device_map="cpu")
+    assert errors(rounding, expected).max() < 2e-3
+    use_torchs_products(monkeypatch)
+    exact = start_engine(checkpoint, precision="int8", device_map="cpu")
+    assert errors(exact, expected).max() < 1e-4
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])

@@ -5,9 +5,9 @@ from contextlib import ExitStack
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import BitsAndBytesConfig
 
-from tests.support.reference import FLAN, reference
+from tests.support.reference import FLAN, reference, stock_model
 from tests.support.server import build, serving
 from tests.support.tiny import save_tiny
 
@@ -54,7 +54,7 @@ def times_of_change(folder):
 
 @pytest.mark.parametrize("precision", STOCK)
 def test_an_eager_precision_equals_transformers_at_that_precision(served, tiny, precision):
-    stock = AutoModelForCausalLM.from_pretrained(tiny, device_map="cpu", **STOCK[precision])
+    stock = stock_model(tiny, **STOCK[precision])
     expected = stock.generate(torch.tensor([PROMPT]), max_new_tokens=8)[0, 20:].tolist()
     assert served.generate(precision, input_ids=PROMPT, max_tokens=8)["output_ids"] == expected
     assert (

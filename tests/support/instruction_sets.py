@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
-from triton_lm.kernels.cpu import library
+from triton_lm.kernels.cpu import library, matrix
 from triton_lm.kernels.cpu.instruction_sets import INSTRUCTION_SETS, InstructionSet, usable
 
 AVX2 = INSTRUCTION_SETS[-1]
@@ -36,3 +36,8 @@ def running_on(instruction_set):
     built = library_for(instruction_set)
     with patch.object(library, "load", lambda: built):
         yield
+
+
+def use_torchs_products(monkeypatch):
+    """Models then multiply in fp32, on their weights as they were loaded."""
+    monkeypatch.setattr(matrix, "pack", lambda plain, dtype, products: plain)

@@ -12,6 +12,15 @@ PYTHIA = "EleutherAI/pythia-70m"
 FLAN = "google/flan-t5-small"
 
 
+def stock_model(checkpoint, **settings):
+    """On the CPU. bitsandbytes' 4-bit layers stay off their bf16 kernel, which needs wider ones."""
+    model = AutoModelForCausalLM.from_pretrained(checkpoint, device_map="cpu", **settings)
+    for module in model.modules():
+        if type(module).__name__ == "Linear4bit":
+            module.support_avx512bf16_for_cpu = False
+    return model
+
+
 class Reference:
     def __init__(self, checkpoint, dtype=torch.float32):
         self.two_stacks = AutoConfig.from_pretrained(checkpoint).is_encoder_decoder

@@ -89,6 +89,7 @@ class CheckpointLoader:
             matrices_kept_in(half) if half and half != precision.dtype else nullcontext(),
         ):
             model = self._read(precision.unquantized() if merges_first else precision)
+        _keep_nf4_in_fp32(model)
         places = devices_of(model)
         if "disk" in places and not settings.offload_folder:
             raise SetupError(
@@ -194,6 +195,13 @@ def _plain_linears(config: Any) -> AbstractContextManager[None]:
     from transformers.models.falcon.modeling_falcon import FalconLinear
 
     return apply_patches({FalconLinear.__name__: torch.nn.Linear})
+
+
+def _keep_nf4_in_fp32(model: torch.nn.Module) -> None:
+    """Where a CPU has bf16, bitsandbytes would round to it, and fail on odd widths."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            vars(module)["support_avx512bf16_for_cpu"] = False
 
 
 def _require_whole(report: dict[str, Any]) -> None:

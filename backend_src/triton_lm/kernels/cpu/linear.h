@@ -4,6 +4,7 @@
  * pair of 16-bit numbers. Instructions multiply such a pair as fast as one float. */
 
 enum { PANEL = 2 * LANES }; /* outputs whose weights lie together */
+enum { WIDEST = 64 };       /* the most outputs in a tile */
 enum { RUN = 64 };          /* inputs that are summed apart, and whose integers share a scale */
 
 INLINE int is_paired(int kind) { return kind >= INT8; }
@@ -11,8 +12,8 @@ INLINE int is_integer(int kind) { return kind == INT8 || kind == INT16; }
 INLINE i64 step_bytes(int kind) { return PANEL * WIDTH[kind] << is_paired(kind); }
 
 /* A weight matrix: weights [panels, steps, PANEL], and for integers scales [panels, groups, PANEL].
- * The number of panels is a multiple of 4, and pairs are padded with zeros to whole runs. `groups`
- * is the number of runs, or 1 if a single scale serves all the weights of an output. */
+ * Outputs are padded with zeros to a multiple of WIDEST, and pairs to whole runs. `groups` is the
+ * number of runs, or 1 if a single scale serves all the weights of an output. */
 typedef struct {
   i64 kind, inputs, outputs, steps, groups;
   const char *weights;
@@ -125,7 +126,7 @@ INLINE void multiply(int kind, int rows, int panels, const Matrix *m, const Tile
 #undef EACH
 
 /* How many panels a tile has. Few rows wait on memory, which is faster for several streams. */
-INLINE i64 tile_width(i64 rows) { return rows == 1 ? 4 : rows == 2 ? 2 : 1; }
+INLINE i64 tile_width(i64 rows) { return rows == 1 ? WIDEST / PANEL : rows == 2 ? 2 : 1; }
 
 INLINE void multiply_rows(int kind, i64 rows, const Matrix *m, const Tile *t) {
 #define CASE(n) case n: if (n <= ROWS) multiply(kind, n, tile_width(n), m, t); break;

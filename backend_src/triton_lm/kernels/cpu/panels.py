@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from . import library
 
+_WIDEST = 64  # as in linear.h
 _AT_ONCE = 1 << 20  # this many weights, so that a large matrix is never copied whole
 
 
@@ -38,8 +39,7 @@ _ARENA = _Arena()
 
 def row_slices(outputs: int, inputs: int) -> list[slice]:
     """Parts of a matrix that are small enough to convert at once. Each holds whole tiles."""
-    tile = 4 * library.load().instruction_set.panel
-    height = max(1, _AT_ONCE // inputs // tile) * tile
+    height = max(1, _AT_ONCE // inputs // _WIDEST) * _WIDEST
     return [slice(start, start + height) for start in range(0, outputs, height)]
 
 
@@ -49,7 +49,7 @@ class Panels:
     def __init__(self, outputs: int, inputs: int, dtype: torch.dtype, paired: bool = False) -> None:
         self._outputs, self._inputs = outputs, inputs
         self._panel = library.load().instruction_set.panel
-        count, lanes = -(-outputs // (4 * self._panel)) * 4, self._panel // 2
+        count, lanes = -(-outputs // _WIDEST) * _WIDEST // self._panel, self._panel // 2
         self.steps = -(-inputs // library.RUN) * library.RUN // 2 if paired else inputs
         self.memory = _ARENA.take(count * self._panel * self.steps * (1 + paired), dtype)
         if dtype == torch.bfloat16 and not paired:  # a panel's two vectors are interleaved
