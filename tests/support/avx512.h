@@ -1,5 +1,5 @@
 /* The AVX-512 instructions that the CPU kernels use, for a CPU that has only AVX2. gcc gets this file
- * before the kernels' source. Most run as two halves; the last two follow Intel's pseudocode. */
+ * before the kernels' source. Most run as two halves; the others follow Intel's pseudocode. */
 #include <immintrin.h>
 #include <stdint.h>
 
@@ -28,6 +28,9 @@ static __m512 fmadd_ps(__m512 a, __m512 b, __m512 c) { return FLOATS(PS3, _mm256
 static __m512 min_ps(__m512 a, __m512 b) { return FLOATS(PS2, _mm256_min_ps, a, b); }
 static __m512 max_ps(__m512 a, __m512 b) { return FLOATS(PS2, _mm256_max_ps, a, b); }
 static __m512i cvtps_epi32(__m512 a) { return INTS(PS1, _mm256_cvtps_epi32, a); }
+static __m256i cvtps_ph(__m512 a, int rounding) {
+  return _mm256_set_m128i(_mm256_cvtps_ph(PS(1, a), 0), _mm256_cvtps_ph(PS(0, a), 0));
+}
 static __m512 cvtph_ps(__m256i a) { return FLOATS(WIDEN, _mm256_cvtph_ps, a); }
 static __m512i cvtepu16_epi32(__m256i a) { return INTS(WIDEN, _mm256_cvtepu16_epi32, a); }
 static __m512i cvtepi8_epi16(__m256i a) { return INTS(WIDEN, _mm256_cvtepi8_epi16, a); }
@@ -40,6 +43,11 @@ static __m512i dpwssd_epi32(__m512i sums, __m512i a, __m512i b) {
 static __m512 dpbf16_ps(__m512 sums, __m512bh a, __m512bh b) {
   sums = fmadd_ps((__m512)((__v16su)a & 0xFFFF0000), (__m512)((__v16su)b & 0xFFFF0000), sums);
   return fmadd_ps((__m512)((__v16su)a << 16), (__m512)((__v16su)b << 16), sums);
+}
+
+static __m512i castsi256_si512(__m256i a) { return (Wide){.si_half = {a}}.si; }
+static __m512i permutex2var_epi16(__m512i a, __m512i order, __m512i b) {
+  return (__m512i)__builtin_shuffle((__v32hi)a, (__v32hi)b, (__v32hi)order);
 }
 
 static __m256i cvtneps_pbh(__m512 a) {
@@ -57,11 +65,14 @@ static __m256i cvtneps_pbh(__m512 a) {
 #define _mm512_min_ps min_ps
 #define _mm512_max_ps max_ps
 #define _mm512_cvtps_epi32 cvtps_epi32
+#define _mm512_cvtps_ph cvtps_ph
 #define _mm512_cvtph_ps cvtph_ps
 #define _mm512_cvtepu16_epi32 cvtepu16_epi32
 #define _mm512_cvtepi8_epi16 cvtepi8_epi16
 #define _mm512_madd_epi16 madd_epi16
 #define _mm512_dpwssd_epi32 dpwssd_epi32
+#define _mm512_castsi256_si512 castsi256_si512
+#define _mm512_permutex2var_epi16 permutex2var_epi16
 #define _mm512_dpbf16_ps dpbf16_ps
 #define _mm512_cvtneps_pbh cvtneps_pbh
 

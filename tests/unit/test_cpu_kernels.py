@@ -16,6 +16,7 @@ from transformers.models.gptj import modeling_gptj
 
 from tests.support.attention import Case
 from tests.support.instruction_sets import AVX2, running_on
+from tests.support.steps import chunk, packed
 from triton_lm.kernels.cpu import attention as cpu
 from triton_lm.kernels.cpu import elementwise, library, tape
 from triton_lm.kernels.cpu.instruction_sets import INSTRUCTION_SETS
@@ -59,15 +60,34 @@ def test_the_attention_kernel_equals_its_definition(vectors, seed):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("seed", range(10))
 def test_a_half_precision_cache_is_written_and_read_as_torch_would(vectors, seed, dtype):
-    results = []
-    for attend in (cpu.attend, reference.attend):
+    in_bf16 = dtype == torch.bfloat16 and library.load().instruction_set.has_bf16
+
+    def run(attend, change=lambda values: values):
         case = Case(seed, [16, 64, 80, 128, 256][seed % 5])
+        case.dense = [(q.to(dtype).float(), k, change(v)) for q, k, v in case.dense]
         layer = case.layer
-        layer.dtype, layer.keys, layer.values = dtype, layer.keys.to(dtype), layer.values.to(dtype)
-        results.append((case.run(attend), layer.keys, layer.values))
-    (got, *written), (expected, *rounded) = results
-    assert_close(got, expected, atol=2e-5, rtol=0)
+        layer.dtype, layer.keys = dtype, layer.keys.to(dtype)
+        layer.values = change(layer.values.to(dtype))
+        return case.run(attend), layer.keys, layer.values
+
+    (got, *written), (expected, *rounded) = run(cpu.attend), run(reference.attend)
+    # A product in bf16 rounds each value's weight, by at most 1 part in 256.
+    rounding = run(reference.attend, torch.abs)[0] / 256 if in_bf16 else 0
+    assert ((got - expected).abs() <= 2e-5 + rounding).all()
     assert_close(written, rounded, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("size", [21, 64])
+def test_a_token_attends_alike_in_a_prefill_and_in_a_decode(vectors, dtype, size):
+    case = Case(0, size, dtype, shapes=[(0, 70)], heads=(2, 3))
+    (q, k, v), table = [x.float() for x in case.dense[0]], case.batch.block_tables.tolist()
+    whole = cpu.attend(q, k, v, case.layer, case.batch)
+    assert_close(whole, case.expected(), atol=0.02 if dtype == torch.bfloat16 else 2e-5, rtol=0)
+    for at in range(70):
+        heads = (x[:, :, at : at + 1] for x in (q, k, v))
+        alone = cpu.attend(*heads, case.layer, packed([chunk(at, at + 1, 1, table)], "cpu"))
+        assert torch.equal(alone[0, 0], whole[0, at])
 
 
 @needs_kernels

@@ -1,7 +1,6 @@
 /* Causal attention over the paged cache. */
 
-enum { BLOCK = 16 };           /* tokens in a block */
-enum { PARTS = BLOCK / LANES }; /* vectors in 16 floats */
+enum { BLOCK = 16 }; /* tokens in a block */
 
 /* One layer's cache: keys [blocks, kv_heads, key_size, 16], values [blocks, kv_heads, 16, value_size].
  * Both are stored as `kind`, which is F32, BF16 or F16. 16 divides value_size. A window or softcap
@@ -13,22 +12,34 @@ typedef struct {
   float scale, softcap;
 } Layer;
 
-/* Turn scores [from, to) into weights that sum to 1, and the rest of [first, last) into zeros. */
-static void softmax(const Layer *l, float *s, i64 first, i64 from, i64 to, i64 last, float sink) {
-  for (i64 i = from; l->softcap && i < to; i++) s[i] = l->softcap * tanhf(s[i] / l->softcap);
-  for (i64 i = first; i < from; i++) s[i] = -INFINITY;
-  for (i64 i = to; i < last; i++) s[i] = -INFINITY;
+/* 16 numbers for each row of a tile: a part of its query, or its scores for one block. For a product
+ * of the kind BF16_PAIRS, they are rounded to bf16 and fill the first half of each row. */
+typedef float Strip[ROWS][16];
+
+INLINE void store_operand(int kind, float *row, i64 at, floats v) {
+  if (kind == BF16_PAIRS) *(shorts *)row = round_to_bf16(v);
+  else store(row + at, v);
+}
+
+/* Turn row r's scores [from, to) into weights that sum to 1, and the rest of the blocks [first, last)
+ * into zeros. */
+static void softmax(const Layer *l, int kind, Strip *s, int r, i64 first, i64 from, i64 to, i64 last, float sink) {
+#define SCORE(i) s[(i) / BLOCK][r][(i) % BLOCK]
+#define EACH_VECTOR for (i64 b = first; b < last; b++) UNROLL for (int i = 0; i < BLOCK; i += LANES)
+  for (i64 i = from; l->softcap && i < to; i++) SCORE(i) = l->softcap * tanhf(SCORE(i) / l->softcap);
+  for (i64 i = first * BLOCK; i < from; i++) SCORE(i) = -INFINITY;
+  for (i64 i = to; i < last * BLOCK; i++) SCORE(i) = -INFINITY;
   floats tops = splat(sink);
-  for (i64 i = first; i < last; i += LANES) tops = larger(tops, load(s + i));
+  EACH_VECTOR tops = larger(tops, load(s[b][r] + i));
   float top = tops[0];
   for (int j = 1; j < LANES; j++) top = MAX(top, tops[j]);
   eight sums = {0};
-  for (i64 i = first; i < last; i += LANES) {
-    const floats weights = exponential(load(s + i) - top);
-    store(s + i, weights), sums = add_lanes(sums, weights);
+  EACH_VECTOR {
+    const floats weights = exponential(load(s[b][r] + i) - top);
+    store(s[b][r] + i, weights), sums = add_lanes(sums, weights);
   }
   const float share = 1.f / (total(sums) + expf(sink - top));
-  for (i64 i = first; i < last; i += LANES) store(s + i, load(s + i) * share);
+  EACH_VECTOR store_operand(HAS_BF16 ? kind : F32, s[b][r], i, load(s[b][r] + i) * share);
 }
 
 INLINE floats read_cache(int kind, const char *from) {
@@ -37,80 +48,104 @@ INLINE floats read_cache(int kind, const char *from) {
 
 /* Store `size` numbers, `stride` elements apart. Rounds to the nearest even, as torch does. */
 INLINE void write_cache(int kind, char *to, i64 stride, const float *from, i64 size) {
-  for (i64 i = 0; i < size; i++) {
-    const union { float number; uint32_t bits; } x = {from[i]};
-    if (kind == F32) ((float *)to)[i * stride] = x.number;
-    else if (kind == F16) ((uint16_t *)to)[i * stride] = _cvtss_sh(x.number, _MM_FROUND_TO_NEAREST_INT);
-    else ((uint16_t *)to)[i * stride] = isnan(x.number) ? 0x7FC0 : (x.bits + 0x7FFF + (x.bits >> 16 & 1)) >> 16;
+  for (i64 i = 0; i < size; i += LANES) {
+    const floats wide = load_some(from + i, size - i);
+    const shorts half = kind == F16 ? round_to_f16(wide) : round_to_bf16(wide);
+    if (stride == 1 && kind == F32) store((float *)to + i, wide);
+    else if (stride == 1) *(shorts *)(to + 2 * i) = half;
+    else if (kind == F32) for (int j = 0; j < MIN(LANES, size - i); j++) ((float *)to)[(i + j) * stride] = wide[j];
+    else for (int j = 0; j < MIN(LANES, size - i); j++) ((int16_t *)to)[(i + j) * stride] = half[j];
   }
 }
 
-#define EACH UNROLL for (int r = 0; r < rows; r++) UNROLL for (int h = 0; h < PARTS; h++)
+/* Where two vectors of a block's first row lie, and the same for the block that is needed next. */
+typedef struct {
+  const char *now[2], *next[2];
+  i64 row_bytes;
+} Rows;
 
-/* sums[r] += a[r][at] * b[0..15]. */
-INLINE void add_product(int kind, int rows, floats sums[][PARTS], const float *const *a, i64 at, const char *b) {
-  floats cached[PARTS];
-  UNROLL for (int h = 0; h < PARTS; h++) cached[h] = read_cache(kind, b + h * LANES * WIDTH[kind]);
-  EACH sums[r][h] = multiply_add(splat(a[r][at]), cached[h], sums[r][h]);
+#define EACH UNROLL for (int r = 0; r < rows; r++) UNROLL for (int h = 0; h < 2; h++)
+
+/* sums[r] += a[r][k] * b[k]. BF16_PAIRS also adds the product for k + 1, if that row `has_second`. */
+INLINE void add_product(int kind, int rows, floats sums[][2], Strip a, Rows b, i64 k, int has_second) {
+  floats cached[2];
+  UNROLL for (int h = 0; h < 2; h++) {
+    const char *row = b.now[h] + k * b.row_bytes;
+    if (kind != BF16_PAIRS) cached[h] = read_cache(kind, row);
+    else cached[h] = pair_up(load_half(row), has_second ? load_half(row + b.row_bytes) : (half_bits){0});
+  }
+  EACH sums[r][h] = kind == BF16_PAIRS ? dot_bf16(splat_bits((const int16_t *)a[r] + k), cached[h], sums[r][h])
+                                       : multiply_add(splat(a[r][k]), cached[h], sums[r][h]);
 }
 
-/* sums[r] += a[r][offset + k] * b[k * stride + 0..15] for k below count. */
-INLINE void accumulate(int kind, int rows, floats sums[][PARTS], const float *const *a, i64 offset,
-                       const char *b, i64 stride, i64 count, const char *ahead) {
-  const i64 bytes = stride * WIDTH[kind];
-  if (rows == ROWS && count == 16) { /* as in a prefill, which is limited by the instruction rate */
+/* sums[r] += a[r][k] * b[k] for k below count, which is at most 16. */
+INLINE void accumulate(int kind, int rows, floats sums[][2], Strip a, Rows b, i64 count) {
+  const int stride = kind == BF16_PAIRS ? 2 : 1;
+  if (LANES == 8 && rows == ROWS && count == 16) { /* as in a prefill, which is limited by the instruction rate */
     _Pragma("GCC unroll 16") for (int k = 0; k < 16; k++) {
-      if (k % (4 / WIDTH[kind]) == 0) __builtin_prefetch(ahead + k * bytes);
-      add_product(kind, rows, sums, a, offset + k, b + k * bytes);
+      if (k % (4 / WIDTH[kind]) == 0) __builtin_prefetch(b.next[0] + k * b.row_bytes);
+      add_product(kind, rows, sums, a, b, k, 0);
     }
     return;
   }
-  for (i64 k = 0; k < count; k++) {
-    __builtin_prefetch(ahead + k * bytes);
-    add_product(kind, rows, sums, a, offset + k, b + k * bytes);
+  i64 k = 0;
+  _Pragma("GCC unroll 1") for (; k + stride <= count; k += stride) {
+    UNROLL for (int h = 0; h < LANES / 8; h++) UNROLL for (int i = 0; i < stride; i++)
+      __builtin_prefetch(b.next[h] + (k + i) * b.row_bytes);
+    add_product(kind, rows, sums, a, b, k, 1);
   }
+  if (k < count) add_product(kind, rows, sums, a, b, k, 0);
 }
 
 /* `rows` (token, head) pairs that share a key head, from pair number `pair` of one sequence.
- * `q` and `out` start at its first new token, whose position is `base`. */
+ * `q` and `out` start at its first new token, whose position is `base`. `kind` is the layer's, or
+ * BF16_PAIRS to multiply a BF16 cache in bf16. */
 INLINE void attend_tile(int kind, int rows, const Layer *l, Heads q, float *out, i64 kv_head,
-                        i64 pair, i64 base, const i64 *table, float *scores, i64 room) {
+                        i64 pair, i64 base, const i64 *table, Strip *scratch) {
   const i64 group = l->heads / l->kv_heads, D = l->key_size, V = l->value_size;
   const i64 end = base + (pair + rows - 1) / group + 1, last = (end + BLOCK - 1) / BLOCK;
   const i64 first = l->window ? MAX(0, base + pair / group + 1 - l->window) / BLOCK : 0;
-  const float *queries[ROWS], *weights[ROWS];
-  floats sums[ROWS][PARTS];
+  Strip *queries = scratch, *so_far = queries + (D + 15) / 16, *scores = so_far + V / 16;
+  floats sums[ROWS][2];
 #define TOKEN(r) ((pair + r) / group)
 #define HEAD(r) (kv_head * group + (pair + r) % group)
+#define AT(strips, r, i) (strips[(uint64_t)(i) / 16][r] + (uint64_t)(i) % 16)
 #define ADDRESS(pool, block, size, offset) \
   (pool + ((table[MIN(block, last - 1)] * l->kv_heads + kv_head) * BLOCK * size + offset) * WIDTH[kind])
-  for (int r = 0; r < rows; r++)
-    queries[r] = q.data + HEAD(r) * q.head + TOKEN(r) * q.token, weights[r] = scores + r * room;
-  for (i64 block = first; block < last; block++)
+#define KEYS(lanes) ADDRESS(l->keys, block + (lanes) / BLOCK, D, d * BLOCK + (lanes) % BLOCK)
+#define VALUES(block, h) ADDRESS(l->values, block, V, at[h])
+  for (int r = 0; r < rows; r++) {
+    const float *query = q.data + HEAD(r) * q.head + TOKEN(r) * q.token;
+    for (i64 d = 0; d < D; d += LANES) store_operand(kind, queries[d / 16][r], d % 16, load_some(query + d, D - d));
+  }
+  for (i64 block = first; block < last; block += 2 * LANES / BLOCK)
     for (i64 d = 0; d < D; d += 16) { /* short runs, since some models' scores are huge */
+      const Rows keys = {{KEYS(0), KEYS(LANES)}, {KEYS(2 * LANES), KEYS(3 * LANES)}, BLOCK * WIDTH[kind]};
       EACH sums[r][h] = splat(0);
-      accumulate(kind, rows, sums, queries, d, ADDRESS(l->keys, block, D, d * BLOCK), BLOCK, MIN(16, D - d),
-                 ADDRESS(l->keys, block + 1, D, d * BLOCK));
+      accumulate(kind, rows, sums, queries[d / 16], keys, MIN(16, D - d));
       EACH {
-        float *to = scores + r * room + block * BLOCK + h * LANES;
+        float *to = AT((scores + block), r, h * LANES);
         store(to, multiply_add(sums[r][h], splat(l->scale), d ? load(to) : splat(0)));
       }
     }
   for (int r = 0; r < rows; r++) {
     const i64 to = base + TOKEN(r) + 1, from = l->window ? MAX(0, to - l->window) : 0;
-    softmax(l, scores + r * room, first * BLOCK, from, to, last * BLOCK, l->sinks ? l->sinks[HEAD(r)] : -INFINITY);
+    softmax(l, kind, scores, r, first, from, to, last, l->sinks ? l->sinks[HEAD(r)] : -INFINITY);
   }
   for (i64 block = first; block < last; block++) /* slots past `end` hold garbage and are not read */
-    for (i64 d = 0; d < V; d += 16) {
-      float *so_far = scores + ROWS * room + d;
-      EACH sums[r][h] = block > first ? load(so_far + r * V + h * LANES) : splat(0);
-      accumulate(kind, rows, sums, weights, block * BLOCK, ADDRESS(l->values, block, V, d), V,
-                 MIN(BLOCK, end - block * BLOCK), ADDRESS(l->values, block + 1, V, d));
-      EACH store(so_far + r * V + h * LANES, sums[r][h]);
+    for (i64 d = 0; d < V; d += 2 * LANES) {
+      const i64 at[] = {d, MIN(d + LANES, V - LANES)}; /* an odd last vector is computed twice */
+      const Rows values = {{VALUES(block, 0), VALUES(block, 1)}, {VALUES(block + 1, 0), VALUES(block + 1, 1)},
+                           V * WIDTH[kind]};
+      EACH sums[r][h] = block > first ? load(AT(so_far, r, at[h])) : splat(0);
+      accumulate(kind, rows, sums, scores[block], values, MIN(BLOCK, end - block * BLOCK));
+      EACH store(AT(so_far, r, at[h]), sums[r][h]);
     }
 #undef EACH
-  for (int r = 0; r < rows; r++)
-    memcpy(out + (TOKEN(r) * l->heads + HEAD(r)) * V, scores + ROWS * room + r * V, V * sizeof(float));
+  for (int r = 0; r < rows; r++) {
+    float *result = out + (TOKEN(r) * l->heads + HEAD(r)) * V;
+    for (i64 d = 0; d < V; d += LANES) store(result + d, load(AT(so_far, r, d)));
+  }
 }
 
 /* The arrays of PackedBatch in paged.py. */
@@ -125,13 +160,13 @@ KERNEL int attend(const Layer *l, const Batch *s, Heads q, Heads k, Heads v, flo
   const i64 D = l->key_size, V = l->value_size, group = l->heads / l->kv_heads;
   const i64 most_queries = s->tokens - s->sequences + 1;
   const i64 parts = MIN(16, (most_queries * group + ROWS - 1) / ROWS); /* to share a long prefill */
-  i64 room = 0;                                                        /* for a row of scores */
-  for (i64 i = 0; i < s->sequences; i++) room = MAX(room, (s->lengths[i] / BLOCK + 1) * BLOCK);
+  i64 longest = 0;
+  for (i64 i = 0; i < s->sequences; i++) longest = MAX(longest, s->lengths[i]);
   int failed = 0;
-#pragma omp parallel reduction(| : failed) if (s->tokens * room * l->heads * D > SMALL / 4)
+#pragma omp parallel reduction(| : failed) if (s->tokens * (longest + BLOCK) * l->heads * D > SMALL / 4)
   {
-    float *scores = aligned_alloc(64, ROWS * (room + V) * sizeof(float));
-    failed = !scores;
+    Strip *scratch = aligned_alloc(64, ((D + V + longest) / 16 + 4) * sizeof(Strip));
+    failed = !scratch;
 #pragma omp for collapse(2)
     for (i64 h = 0; h < l->kv_heads; h++)
       for (i64 t = 0; t < s->tokens; t++) {
@@ -149,14 +184,15 @@ KERNEL int attend(const Layer *l, const Batch *s, Heads q, Heads k, Heads v, flo
           const Heads queries = {q.data + start * q.token, q.head, q.token};
           for (i64 pair = part * ROWS; !failed && pair < count * group; pair += parts * ROWS) {
 #define TILE(kind, n) attend_tile(kind, n, l, queries, out + start * l->heads * V, h, pair, \
-                                  s->lengths[i] - count, s->tables + s->table_starts[i], scores, room)
-#define CASE(n) case n: if (n <= ROWS) l->kind == F32 ? TILE(F32, n) : l->kind == F16 ? TILE(F16, n) : TILE(BF16, n); break;
+                                  s->lengths[i] - count, s->tables + s->table_starts[i], scratch)
+#define CASE(n) case n: if (n <= ROWS) \
+  l->kind == F32 ? TILE(F32, n) : l->kind == F16 ? TILE(F16, n) : TILE(HAS_BF16 ? BF16_PAIRS : BF16, n); break;
             switch (MIN(ROWS, count * group - pair)) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8) }
 #undef CASE
 #undef TILE
           }
         }
-    free(scores);
+    free(scratch);
   }
   return failed;
 }

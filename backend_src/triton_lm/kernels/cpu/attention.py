@@ -35,7 +35,7 @@ def kernel_for(layer: AttentionLayer) -> reference.Attend:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, layer: AttentionLayer, batch: PackedBatch) -> Tensor:
-    """The arithmetic is fp32, whatever the widths of the inputs and of the cache."""
+    """A bf16 cache is multiplied in bf16 where the CPU can. All else is computed in fp32."""
     tokens = q.shape[2]
     heads = [(x if x.stride(3) == 1 else x.contiguous()).float() for x in (q, k, v)]
     out = heads[0].new_empty((1, tokens, layer.heads, layer.value_size))

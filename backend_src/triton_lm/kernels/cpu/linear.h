@@ -31,12 +31,15 @@ typedef struct {
 INLINE void round_run(int kind, const float *x, i64 count, Run *run) {
   float padded[RUN];
   if (count < RUN) x = memcpy(memset(padded, 0, sizeof padded), x, count * sizeof(float));
+  if (kind == BF16_PAIRS) {
+    UNROLL for (int i = 0; i < RUN; i += LANES) *(shorts *)(run->values + i) = round_to_bf16(load(x + i));
+    return;
+  }
   eight squares = {0};
   UNROLL for (int i = 0; i < RUN; i += 8) squares += *(const eight *)(x + i) * *(const eight *)(x + i);
   run->scale = sqrtf(total(squares) + 1e-36f) / 32767;
   UNROLL for (int i = 0; i < RUN; i += LANES)
-    *(shorts *)(run->values + i) = kind == BF16_PAIRS ? round_to_bf16(load(x + i))
-      : __builtin_convertvector(round_to_ints(load(x + i) * (1 / run->scale)), shorts);
+    *(shorts *)(run->values + i) = __builtin_convertvector(round_to_ints(load(x + i) * (1 / run->scale)), shorts);
 }
 
 /* One step of a panel, as two vectors. BF16 is stored interleaved, to widen by a shift and a mask. */
@@ -76,7 +79,7 @@ INLINE void step(int kind, int rows, int panels, floats sums[][4][2], const char
   UNROLL for (int p = 0; p < panels; p++) {
     floats low, high;
     UNROLL for (int line = 0; line < step_bytes(kind); line += 64)
-      __builtin_prefetch(ahead + p * panel_bytes + line);
+      __builtin_prefetch(ahead + p * panel_bytes + line, 0, LOCALITY);
     widen(kind, w + p * panel_bytes, &low, &high);
     UNROLL for (int r = 0; r < rows; r++) {
       const floats value = splat_bits(x + r * row_bytes);
@@ -89,12 +92,13 @@ INLINE void step(int kind, int rows, int panels, floats sums[][4][2], const char
 INLINE void multiply(int kind, int rows, int panels, const Matrix *m, const Tile *t) {
   const i64 bytes = step_bytes(kind), panel_bytes = t->apart * m->steps * bytes, pace = t->pace;
   const i64 row_bytes = is_paired(kind) ? sizeof(Run) : 4 * m->inputs;
-  const int unrolled = kind == INT16 && rows > 3 ? 8 : 1; /* these are limited by the instruction rate */
+  const int unrolled = is_integer(kind) && rows > 3 ? 64 / LANES : 1; /* these are limited by the instruction rate */
   const char *w = t->w, *ahead = t->ahead;
   const float *scales = m->scales + t->panel * m->groups * PANEL;
   const Run *runs = t->x;
   floats totals[ROWS][4][2], sums[ROWS][4][2];
   EACH totals[r][p][h] = splat(0);
+  if (rows > 3) EACH __builtin_prefetch(t->y + r * m->outputs + t->panel * PANEL + h * LANES, 1);
   for (i64 from = 0; from < m->inputs; from += RUN, runs += rows) {
     const char *x = is_paired(kind) ? (const char *)runs : (const char *)t->x + 4 * from;
     const char *end = x + (is_paired(kind) ? 2 * RUN : 4 * MIN(RUN, m->inputs - from));
@@ -142,6 +146,7 @@ static __attribute__((noinline)) void multiply_tile(int kind, i64 rows, const Ma
 
 /* Many rows wait on arithmetic, so their panel is widened once. Returns the kind that it then has. */
 static int widen_panel(int kind, const char *w, i64 steps, floats *wide) {
+  if (LANES == 16) return kind; /* with so many sums in a tile, it costs less to widen in passing */
 #define CASE(kind) case kind: \
   for (i64 i = 0; i < steps; i++) widen(kind, w + i * step_bytes(kind), wide + 2 * i, wide + 2 * i + 1); \
   break;
@@ -169,7 +174,7 @@ static void few_rows(const Matrix *m, const float *x, float *y, i64 rows) {
 #pragma omp for schedule(guided) nowait
     for (i64 panel = 0; panel < apart; panel++) {
       const char *w = m->weights + panel * m->steps * bytes;
-      const Tile t = {w, is_paired(m->kind) ? (const void *)rounded : x, y, panel, apart, w + 2048 / width, bytes};
+      const Tile t = {w, is_paired(m->kind) ? (const void *)rounded : x, y, panel, apart, w + AHEAD / width, bytes};
       multiply_tile(m->kind, rows, m, &t);
     }
   }

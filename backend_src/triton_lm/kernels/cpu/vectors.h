@@ -3,11 +3,13 @@
 
 #ifdef __AVX512F__
 enum { LANES = 16, ROWS = 8 }; /* floats in a vector; rows in a tile, which has two vectors for each */
+enum { LOCALITY = 2, AHEAD = 4096 }; /* which cache a prefetch fills (here L2), and its lead in bytes */
 #define OP(name) _mm512_##name
 typedef __m512i whole_bits;
 typedef __m256i half_bits;
 #else
 enum { LANES = 8, ROWS = 6 }; /* the 12 sums leave 4 of the 16 registers for the operands */
+enum { LOCALITY = 3, AHEAD = 2048 };
 #define OP(name) _mm256_##name
 typedef __m256i whole_bits;
 typedef __m128i half_bits;
@@ -22,6 +24,10 @@ typedef float eight VECTOR(32);
 typedef int32_t word __attribute__((may_alias));
 
 INLINE floats load(const void *from) { return *(const floats *)from; }
+INLINE floats load_some(const float *from, i64 count) { /* zeros follow the first `count` */
+  floats some = {0};
+  return count >= LANES ? load(from) : load(memcpy(&some, from, count * sizeof(float)));
+}
 INLINE void store(void *to, floats v) { *(floats *)to = v; }
 INLINE floats splat(float x) { return OP(set1_ps)(x); }
 INLINE floats splat_bits(const void *from) { return (floats)OP(set1_epi32)(*(const word *)from); }
@@ -30,6 +36,7 @@ INLINE floats multiply_add(floats a, floats b, floats c) { return OP(fmadd_ps)(a
 INLINE floats smaller(floats a, floats b) { return OP(min_ps)(a, b); }
 INLINE floats larger(floats a, floats b) { return OP(max_ps)(a, b); }
 INLINE ints round_to_ints(floats v) { return (ints)OP(cvtps_epi32)(v); }
+INLINE shorts round_to_f16(floats v) { return (shorts)OP(cvtps_ph)(v, _MM_FROUND_TO_NEAREST_INT); }
 INLINE floats to_floats(ints v) { return __builtin_convertvector(v, floats); }
 
 /* Each reads half a vector, and gives numbers of twice the width. */
@@ -55,10 +62,18 @@ INLINE floats dot_int16(floats a, floats b, floats sums) { /* the sums are int32
 enum { HAS_BF16 = 1 };
 INLINE floats dot_bf16(floats a, floats b, floats sums) { return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b); }
 INLINE shorts round_to_bf16(floats v) { return (shorts)_mm512_cvtneps_pbh(v); }
+INLINE floats pair_up(half_bits a, half_bits b) { /* each lane gets a number of `a`, and then one of `b` */
+  const ints order = (ints){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + (32 << 16);
+  return (floats)_mm512_permutex2var_epi16(_mm512_castsi256_si512(a), (whole_bits)order, _mm512_castsi256_si512(b));
+}
 #else
 enum { HAS_BF16 = 0 };
 INLINE floats dot_bf16(floats a, floats b, floats sums) { __builtin_trap(); }
-INLINE shorts round_to_bf16(floats v) { __builtin_trap(); }
+INLINE shorts round_to_bf16(floats v) { /* a NaN must not round to something else */
+  const ints is_nan = v != v, bits = (ints)v & ~is_nan;
+  return __builtin_convertvector((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 | (is_nan & 0x7FC0), shorts);
+}
+INLINE floats pair_up(half_bits a, half_bits b) { __builtin_trap(); }
 #endif
 
 /* Sums are kept in eight lanes everywhere, so that every instruction set adds in the same order. */
