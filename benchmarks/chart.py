@@ -12,22 +12,28 @@ PANELS = {
 }
 
 
+def _weight_bits(system: str) -> int:
+    return 8 if "8" in system else 16 if "16" in system else 32
+
+
 def draw(samples: dict[str, dict[str, dict[str, list[float]]]], file: Path) -> None:
-    figure = Figure(figsize=(10, 3.3), layout="constrained")
+    figure = Figure(figsize=(10, 4.6), layout="constrained")
     for axes, (workload, title) in zip(
         figure.subplots(1, 3, sharey=True), PANELS.items(), strict=True
     ):
         (by_system,) = samples[workload].values()
         names = sorted(
-            by_system.keys() - {"bare engine"}, key=lambda n: ("8" not in n, "triton" in n, n)
+            by_system.keys() - {"bare engine"}, key=lambda n: (_weight_bits(n), "triton" in n, n)
         )
+        # A gap separates the systems of each width.
+        heights = [row + _weight_bits(name).bit_length() / 2 for row, name in enumerate(names)]
+        medians = [statistics.median(by_system[name]) for name in names]
         colours = ["#2563eb" if "triton" in name else "#b6bdc9" for name in names]
-        bars = axes.barh(
-            names, [statistics.median(by_system[name]) for name in names], color=colours
-        )
+        labels = ["triton-lm fp32" if name == "triton-lm" else name for name in names]
+        bars = axes.barh(heights, medians, color=colours, tick_label=labels)
         axes.bar_label(bars, fmt="%.3g", padding=3)
         axes.set_title(title, fontsize=10, loc="left")
-        axes.margins(x=0.15)
+        axes.margins(x=0.15, y=0.02)
         axes.tick_params(left=False, bottom=False, labelbottom=False)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.savefig(file, dpi=110)
