@@ -17,6 +17,7 @@ def hub(folder):
     """Set `cuts[name]` to break that many replies. `sent` counts the replies by file name."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.folder, server.cuts, server.sent = folder, Counter(), Counter()
+        server.indexed_commit = COMMIT
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
@@ -49,6 +50,8 @@ class _Handler(BaseHTTPRequestHandler):
             name = path.split("/resolve/")[1].split("/", 1)[1]
             return name, (folder / name).read_bytes() if (folder / name).is_file() else None
         if "/tree/" in path:
+            if not path.endswith(COMMIT):
+                return LISTING, None
             files = [
                 {
                     "type": "file",
@@ -60,7 +63,7 @@ class _Handler(BaseHTTPRequestHandler):
                 if file.is_file()
             ]
             return LISTING, json.dumps(files).encode()
-        return "info", json.dumps({"id": "some/model", "sha": COMMIT}).encode()
+        return "info", json.dumps({"id": "some/model", "sha": self.server.indexed_commit}).encode()
 
     def log_message(self, *arguments):
         pass

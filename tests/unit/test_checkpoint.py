@@ -167,15 +167,27 @@ def test_a_bundled_adapter_keeps_its_tokenizer_and_templates(checkpoint, tmp_pat
     assert "adapter_config.json', r must be an integer" in error
 
 
-def bundle_from(server, folder):
+def run_against(server, folder, script, *arguments):
     """In a process of its own, because the hub's client reads its address once."""
     environment = {k: v for k, v in os.environ.items() if not k.startswith("HF_")}
     environment |= {"HF_ENDPOINT": server.url, "HF_HOME": str(folder / "cache")}
     # The client pauses before each of its own retries.
     impatient = "import runpy, time; time.sleep = lambda seconds: None; "
-    script = f"{impatient}runpy.run_path({str(ROOT / 'build.py')!r}, run_name='__main__')"
-    command = [sys.executable, "-c", script, "some/model", "--bundle"]
+    command = [sys.executable, "-c", impatient + script, *arguments]
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+
+
+def bundle_from(server, folder):
+    script = f"runpy.run_path({str(ROOT / 'build.py')!r}, run_name='__main__')"
+    return run_against(server, folder, script, "some/model", "--bundle")
+
+
+def test_an_unpinned_model_loads_from_a_mirror_whose_index_is_stale(checkpoint, tmp_path):
+    script = "from triton_lm.model.files import fetch; print(fetch('some/model').name)"
+    with hub(checkpoint) as server:
+        server.indexed_commit = "d" * 40
+        result = run_against(server, tmp_path, script)
+    assert result.stdout.strip() == COMMIT, result.stderr
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,7 @@ def _download(source: str, revision: str) -> Path:
         wanted = [*_SMALL_FILES, *map(glob.escape, weights)]
         return Path(
             snapshot_download(
-                source, revision=revision or None, allow_patterns=wanted, ignore_patterns=_UNUSED
+                source, revision=revision, allow_patterns=wanted, ignore_patterns=_UNUSED
             )
         )
 
@@ -110,7 +110,7 @@ def _download(source: str, revision: str) -> Path:
             snapshot(folder.name, missing)  # the cache names a folder by its commit
         return all((folder / name).is_file() for name in names)
 
-    folder = snapshot(revision, [])
+    folder = snapshot(revision or _main_commit(source), [])
     for names in _weight_choices(folder):
         if chosen := next((name for name in names if complete([name])), None):
             complete(_shards(folder / chosen))
@@ -120,6 +120,17 @@ def _download(source: str, revision: str) -> Path:
             "check that the hub has them, and the network"
         )
     return folder
+
+
+def _main_commit(source: str) -> str:
+    """The config's own commit, as `build` pins it. A mirror's index may name one that it lacks."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    for name in (MODEL_CONFIG, ADAPTER_CONFIG):
+        with suppress(EntryNotFoundError):
+            return Path(hf_hub_download(source, name)).parent.name
+    return "main"
 
 
 def from_hub(source: str, download: Callable[[], Path]) -> Path:
