@@ -2,15 +2,21 @@
 
 import json
 from pathlib import Path
+from random import Random
 
 import pytest
 import torch
+from safetensors.torch import load, save_file
 
 from tests.engine.test_architectures import FALLBACK, PACKED
+from tests.engine.test_loading import PROMPT, greedy
+from tests.engine.test_loop import ids
 from tests.engine.test_narrow_precisions import errors
 from tests.support.instruction_sets import running_on
 from tests.support.reference import Reference
 from tests.support.tiny import byte_level_tokenizer, save_tiny, tiny_model
+from triton_lm.api.request import Request
+from triton_lm.engine.startup import complete
 from triton_lm.kernels.cpu import library, tape
 from triton_lm.kernels.cpu.instruction_sets import INSTRUCTION_SETS
 from triton_lm.kernels.cpu.matrix import PanelMatrix
@@ -77,8 +83,45 @@ def test_fp32_is_exact_on_a_checkpoint_that_is_read_in_16_bits(
     # OPT's positions, Gemma's scaled embedding and Mixtral's router are classes of their own.
     assert (torch.float32 in dtypes_as_read) == (name in ("opt", "gemma2", "mixtral"))
     assert len(engine.executor.info.fallbacks) == (name in FALLBACK)
-    if name != "t5":  # its prompt cannot be scored
+    if name == "t5":  # its prompt cannot be scored
+        assert greedy(engine) == reference.greedy(PROMPT, 8)
+    else:
         assert errors(engine, reference).max() < 1e-4
+
+
+def test_a_scaled_embedding_that_is_stored_as_the_output_layer_stays_exact(tmp_path, start_engine):
+    checkpoint = save(tiny_model("gemma2", hidden_size=96).bfloat16(), tmp_path)
+    weights = load((file := tmp_path / "model.safetensors").read_bytes())
+    weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
+    save_file(weights, file, {"format": "pt"})
+    assert errors(start_engine(checkpoint, device_map="cpu"), Reference(checkpoint)).max() < 1e-4
+
+
+def test_a_pickled_checkpoint_may_hold_more_than_tensors(tmp_path, start_engine):
+    expected = Reference(checkpoint := save(model := tiny_model("gpt2").half(), tmp_path))
+    (tmp_path / "model.safetensors").unlink()
+    torch.save(model.state_dict() | {"step": 3}, tmp_path / "pytorch_model.bin")
+    assert errors(start_engine(checkpoint, device_map="cpu"), expected).max() < 1e-4
+
+
+@pytest.mark.parametrize("name", ["gemma2", "bloom"])
+def test_a_token_table_that_was_read_in_fp32_goes_back_to_16_bits(name, tmp_path, start_engine):
+    checkpoint = save(tiny_model(name).bfloat16(), tmp_path)
+    engine = start_engine(checkpoint, precision="int8-weights", device_map="cpu")
+    table = engine.executor.runner.loaded.model.get_input_embeddings()
+    assert table.matrix.values.dtype == torch.bfloat16
+    assert errors(engine, Reference(checkpoint)).mean() < TRAITS["int8-weights"].bounds[0]
+
+
+def test_full_steps_of_a_prefill_run_on_a_tape(tiny, start_engine, monkeypatch):
+    engine, rng, used = start_engine(tiny, device_map="cpu", max_batch_tokens=40), Random(0), []
+    graphs = engine.executor.runner.graphs["mixed"]
+    replay = graphs.replay
+    monkeypatch.setattr(graphs, "replay", lambda n, flat: used.append(n) or replay(n, flat))
+    prompts = [rng.choices(range(6, 500), k=length) for length in (99, 5, 70)]
+    rows = complete(engine, [Request(input_ids=prompt, max_tokens=6) for prompt in prompts])
+    assert ids(rows) == [[Reference(tiny).greedy(prompt, 6)] for prompt in prompts]
+    assert used == [40] * 4  # the rest of the prompts' 174 tokens does not fill a step
 
 
 def test_a_config_that_names_the_wrong_dtype_rounds_nothing(tmp_path, start_engine):
@@ -100,6 +143,6 @@ def test_no_precision_holds_an_fp32_copy_or_the_checkpoints_file(
     runner = engine.executor.runner
     assert runner.loaded.fallbacks == []
     assert isinstance(runner.loaded.model.lm_head.matrix, PanelMatrix)
-    cache = torch.float32 if precision == "fp32" else torch.float16
+    cache = torch.float16 if precision == "fp16" else torch.float32
     assert {layer.dtype for layer in runner.cache.layers} == {cache}
     assert errors(engine, Reference(checkpoint)).mean() < TRAITS[precision].bounds[0]

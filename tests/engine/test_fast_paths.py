@@ -1,7 +1,6 @@
 """A fast path that is wrong is dropped alone at load, and one model's never touch another."""
 
 import logging
-import re
 
 import pytest
 import torch
@@ -66,7 +65,8 @@ def test_a_wrong_fast_path_is_dropped_and_the_others_stay(
     monkeypatch.undo()
     runner = engine.executor.runner
     (reason,) = runner.loaded.fallbacks
-    assert re.match(f"serving without {path}: (the logits differ|its product differs)", reason)
+    cause = "its product differs" if target is PanelMatrix else "the logits differ"
+    assert reason.startswith(f"serving without {path}: {cause}")
     assert reason in caplog.text
     assert (paths_in_use(runner.loaded), len(loads)) == (EVERYTHING - {path}, 1)
     assert (runner.attention_functions == {reference.attend}) == (target is attention)

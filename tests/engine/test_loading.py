@@ -142,6 +142,20 @@ def test_a_prequantized_checkpoint_loads_as_it_is(tiny, tmp_path, start_engine, 
         start_engine(tmp_path, precision="fp16")
 
 
+@pytest.mark.parametrize("flag", ["load_in_8bit", "load_in_4bit"])
+def test_a_checkpoint_that_was_quantized_from_bf16_loads(tiny, tmp_path, start_engine, flag):
+    config = BitsAndBytesConfig(**{flag: True}, bnb_4bit_quant_type="nf4")
+    model = stock_model(tiny, quantization_config=config, dtype=torch.bfloat16)
+    model.save_pretrained(tmp_path)
+    byte_level_tokenizer().save_pretrained(tmp_path)
+    engine = start_engine(tmp_path, precision="auto", device_map="cpu")
+    ((output,),) = complete(engine, [Request(input_ids=PROMPT, max_tokens=0)])
+    rows = model(torch.tensor([PROMPT])).logits[0, :-1].float().log_softmax(-1)
+    expected = rows[range(len(rows)), PROMPT[1:]]
+    got = torch.tensor([token.log_prob for token in output.prompt[1:]])
+    assert (got - expected).abs().mean() < 0.05
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -199,6 +213,9 @@ def test_tied_weights_are_held_once_at_their_stored_width(tmp_path, start_engine
     model.save_pretrained(tmp_path)
     byte_level_tokenizer().save_pretrained(tmp_path)
     engine = start_engine(tmp_path, device_map="cpu", precision=precision)
-    held = engine.executor.runner.loaded.model.get_memory_footprint()
+    ours = engine.executor.runner.loaded.model
+    # int16 products add a scale to each row of weights, which is 3% of a row as short as these.
+    scales = sum(each.nbytes for name, each in ours.named_buffers() if name.endswith(".scales"))
+    held = ours.get_memory_footprint() - scales
     assert held == pytest.approx(model.get_memory_footprint(), rel=0.01)
     assert greedy(engine) == Reference(tmp_path).greedy(PROMPT, 8)

@@ -23,7 +23,7 @@ def stored_half_dtype(folder: Path) -> torch.dtype | None:
         for file in files_of(folder)
         if file.suffix in (".safetensors", ".bin")
         for tensor in modeling_utils.load_state_dict(str(file), map_location="meta").values()
-        if tensor.ndim == 2 and tensor.is_floating_point()
+        if isinstance(tensor, torch.Tensor) and tensor.ndim == 2 and tensor.is_floating_point()
     }
     return dtypes.pop() if dtypes in ({torch.float16}, {torch.bfloat16}) else None
 

@@ -40,7 +40,10 @@ def quantize(module: Any, dtype: torch.dtype | None = None) -> Linear:
 def quantize_remaining(model: nn.Module, dtype: torch.dtype) -> None:
     """Quantize the linear layers that are still floats. Offloaded ones stay as they are."""
     _replace(
-        model, lambda m: is_stock_linear(m) and not m.weight.is_meta, lambda m: quantize(m, dtype)
+        model,
+        lambda layer: is_stock_linear(layer) and not layer.weight.is_meta,
+        # transformers keeps some layers in fp32, such as those of T5 that overflow fp16.
+        lambda layer: quantize(layer, torch.promote_types(layer.weight.dtype, dtype)),
     )
 
 

@@ -35,12 +35,6 @@ class LoadedModel:
         self.fallbacks.append(message)
 
     @property
-    def cache_dtype(self) -> torch.dtype:
-        """A precision whose products are narrow also keeps an upcast model's cache in 16 bits."""
-        is_exact = self.precision.traits.cpu_products == "fp32"
-        return self.half_dtype if self.half_dtype and not is_exact else self.precision.dtype
-
-    @property
     def is_split(self) -> bool:
         """Whether accelerate moves tensors between places during a forward."""
         return is_split(self.places)

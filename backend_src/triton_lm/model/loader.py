@@ -90,6 +90,8 @@ class CheckpointLoader:
         ):
             model = self._read(precision.unquantized() if merges_first else precision)
         _keep_nf4_in_fp32(model)
+        if precision.prequantized:
+            _cast_unquantized(model, precision.dtype)
         places = devices_of(model)
         if "disk" in places and not settings.offload_folder:
             raise SetupError(
@@ -202,6 +204,13 @@ def _keep_nf4_in_fp32(model: torch.nn.Module) -> None:
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             vars(module)["support_avx512bf16_for_cpu"] = False
+
+
+def _cast_unquantized(model: torch.nn.Module, dtype: torch.dtype) -> None:
+    """In a pre-quantized checkpoint, transformers leaves some 16-bit weights as they are stored."""
+    for weight in model.parameters():
+        if type(weight) is torch.nn.Parameter and weight.dtype in (torch.float16, torch.bfloat16):
+            weight.data = weight.data.to(dtype)
 
 
 def _require_whole(report: dict[str, Any]) -> None:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..kernels.cpu.matrix import PanelMatrix
-from ..kernels.reference.matrix import FloatMatrix
+from ..kernels.cpu.matrix import PanelMatrix, narrowest
+from ..kernels.reference.matrix import FloatMatrix, Matrix
 from .edits import Edits, submodules
 from .embedding import Embedding
 from .linear import Linear, as_linear, is_linear, with_hook_of
@@ -36,16 +36,22 @@ def _unpack(linear: Linear) -> None:
 
 
 def _share_embeddings(loaded: LoadedModel, edits: Edits) -> set[Linear]:
-    """Keep a token table that is tied to the output layer only once. Returns the tied layers."""
+    """Keep a CPU's token table at its stored width, and only once. Returns the tied layers."""
     table = loaded.model.get_input_embeddings()
     is_ours = isinstance(table, Embedding)
     weight: Any = table.matrix.values if is_ours else getattr(table, "weight", None)
     users = [each for each in submodules(loaded.model) if _stores(each[2], weight)]
     tables = [module for _, _, module in users if not is_linear(module)]
-    if weight is None or not 0 < len(tables) < len(users):
+    if weight is None or not tables or not weight.is_cpu:
         return set()
-    matrix = loaded.kernels.matmul(FloatMatrix(weight), loaded.dtype)
-    if not isinstance(matrix, PanelMatrix):
+    matrix: Matrix
+    if len(tables) < len(users):
+        matrix = loaded.kernels.matmul(FloatMatrix(weight), loaded.dtype)
+        if not isinstance(matrix, PanelMatrix):
+            return set()
+    elif (stored := narrowest(weight)) != weight.dtype:
+        matrix = FloatMatrix(weight.to(stored))
+    else:
         return set()
     ids = torch.randint(len(weight), (1, 64), generator=torch.Generator().manual_seed(0))
     replacements: dict[nn.Module, nn.Module] = {}

@@ -20,7 +20,7 @@ from .loaded import LoadedModel
 
 
 def upcast(loaded: LoadedModel, half: torch.dtype, edits: Edits) -> None:
-    tokens = loaded.model.get_input_embeddings()
+    tokens, is_half = loaded.model.get_input_embeddings(), half == loaded.precision.dtype
     edits.set(loaded, "dtype", torch.float32)
     for parent, name, module in [(loaded.model, "", loaded.model), *submodules(loaded.model)]:
         own = chain(module.parameters(recurse=False), module.buffers(recurse=False))
@@ -30,23 +30,23 @@ def upcast(loaded: LoadedModel, half: torch.dtype, edits: Edits) -> None:
             edits.set(parent, name, as_linear(module, torch.float32))
         elif module is tokens and type(module) is nn.Embedding:
             edits.set(parent, name, Embedding(FloatMatrix(module.weight), torch.float32))
-        elif isinstance(module, nn.Embedding):
+        elif type(module) is nn.Embedding or (is_half and isinstance(module, nn.Embedding)):
             edits.enter_context(module.register_forward_hook(_widen_outputs))
-        elif half == loaded.precision.dtype and _is_large(module, narrow):
+        elif is_half and _is_large(module, narrow):
             hook = partial(_narrow_inputs, half)
             edits.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
             edits.enter_context(module.register_forward_hook(_widen_outputs))
-        else:  # norms, routers and tables of positions
+        else:  # small weights, and any that would compute in 16 bits where the precision is fp32
             for tensor in narrow:
                 edits.set(tensor, "data", tensor.data.float())
 
 
 def widen_matrices(loaded: LoadedModel) -> None:
-    """Give an fp32 model that cannot be upcast the weights that transformers would have read."""
-    for weight in loaded.model.parameters():
-        if weight.dtype == loaded.half_dtype:
-            weight.data = weight.data.float()
-    loaded.half_dtype = None
+    """Give an fp32 model that cannot use our kernels the weights that transformers would read."""
+    if loaded.precision.dtype == torch.float32:
+        for weight in loaded.model.parameters():
+            if weight.dtype == loaded.half_dtype:
+                weight.data = weight.data.float()
 
 
 def _is_large(module: nn.Module, weights: list[Tensor]) -> bool:

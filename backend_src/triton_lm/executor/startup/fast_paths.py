@@ -16,6 +16,7 @@ from ...model.fusions import FUSIONS
 from ...model.loaded import LoadedModel
 from ...model.repack import repack
 from ...model.self_check import SelfCheck
+from ...model.upcast import widen_matrices
 from ..runners.packed import PackedRunner
 from ..runners.runner import Runner
 from ..step import Chunk, ForwardInput
@@ -41,9 +42,11 @@ def add_fast_paths(runner: Runner, check: SelfCheck) -> None:
         if loaded.device.type == "cpu" and products != "fp32":
             check.allow_rounding_to(torch.float16)  # int16 products round a little less
         _add_checked(runner, check, {"the matmul kernel": partial(_use_matmul, matmul)})
+        if loaded.kernels.matmul is not matmul:
+            widen_matrices(loaded)  # or torch would convert them in every step
     if not isinstance(runner, PackedRunner):
         return
-    if loaded.dtype != loaded.cache_dtype:
+    if loaded.dtype != loaded.precision.dtype:
         _narrow_cache(runner, check)
     is_reported = loaded.kernels.attention is reference.kernel_for and "attention" in kernels
     if reference.attend in runner.attention_functions and not is_reported:
@@ -80,14 +83,14 @@ def _add_checked(runner: Runner, check: SelfCheck, paths: Mapping[str, FastPath]
 
 
 def _narrow_cache(runner: PackedRunner, check: SelfCheck) -> None:
-    """Keep an upcast model's keys and values in 16 bits.
+    """Keep a half-precision model's keys and values in 16 bits.
 
     That rounding is the precision's own, and the expected logits lack it. So from here the kernel
     is compared with the reference attention over the same cache.
     """
     kernels = runner.loaded.kernels
-    runner.cache.narrow(runner.loaded.cache_dtype)
-    check.allow_rounding_to(runner.loaded.cache_dtype)
+    runner.cache.narrow(runner.loaded.precision.dtype)
+    check.allow_rounding_to(runner.loaded.precision.dtype)
     kernel, kernels.attention = kernels.attention, reference.kernel_for
     check.expect(in_steps(runner))
     _add_checked(runner, check, {"the attention kernel": partial(_use, "attention", kernel)})

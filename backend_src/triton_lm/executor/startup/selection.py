@@ -1,5 +1,6 @@
 """Chooses the fastest runner that gives the stock model's logits."""
 
+import logging
 from array import array
 from functools import partial
 from typing import get_args
@@ -16,6 +17,8 @@ from ..runners.fallback import Continuation, FallbackRunner
 from ..runners.packed import PackedRunner
 from ..runners.runner import Runner
 from ..step import Chunk, ForwardInput
+
+log = logging.getLogger("triton_lm")
 
 # The self-check's two sequences take a prefill, a chunk across a block's edge, and two decodes.
 _CHUNKS = ((0, 30), (30, 35), (35, 36), (36, 37)), ((0, 5), (5, 7), (7, 8), (8, 8))
@@ -34,9 +37,9 @@ def choose_runner(loaded: LoadedModel) -> tuple[Runner, SelfCheck]:
                 edits.keep()
                 return runner, check
         except Exception as error:
+            log.debug("the model cannot be upcast:", exc_info=True)
             upcast_failure = "" if loaded.dtype == torch.float32 else first_line(error)
-        if loaded.dtype == torch.float32:
-            widen_matrices(loaded)
+        widen_matrices(loaded)
     check = _self_check(loaded)
     try:
         runner = _packed(loaded, check)

@@ -24,7 +24,8 @@ _AVX2 = ("avx2", "fma3", "f16c")
 _AVX512 = (*_AVX2, "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
 _VNNI = (*_AVX512, "avx512_vnni")
 INSTRUCTION_SETS = (  # the fastest first
-    # Only AMD has SSE4a. Intel's bf16 product is reported to be slower than its fp32 one.
+    # Intel's bf16 product is reported to be slower than its fp32 one. Asking for SSE4a, which
+    # only AMD has, keeps Intel out of this set.
     InstructionSet("AVX-512 with VNNI and bf16", (*_VNNI, "avx512_bf16", "sse4a"), 32),
     InstructionSet("AVX-512 with VNNI", _VNNI, 32),
     InstructionSet("AVX-512", _AVX512, 32),

@@ -26,8 +26,8 @@ typedef struct {
   float scale;
 } Run;
 
-/* Integers are scaled so that the run, as a vector, has a length of 32767. The weights' runs are no
- * longer, so by the Cauchy-Schwarz inequality a run's products sum to at most about 2^30. */
+/* Integers are scaled so that the run, as a vector, has a length of 32767. No run of weights is
+ * longer than that, so by the Cauchy-Schwarz inequality a run's products sum to at most about 2^30. */
 INLINE void round_run(int kind, const float *x, i64 count, Run *run) {
   float padded[RUN];
   if (count < RUN) x = memcpy(memset(padded, 0, sizeof padded), x, count * sizeof(float));
@@ -174,7 +174,8 @@ static void few_rows(const Matrix *m, const float *x, float *y, i64 rows) {
 #pragma omp for schedule(guided) nowait
     for (i64 panel = 0; panel < apart; panel++) {
       const char *w = m->weights + panel * m->steps * bytes;
-      const Tile t = {w, is_paired(m->kind) ? (const void *)rounded : x, y, panel, apart, w + AHEAD / width, bytes};
+      const char *ahead = w + (width == 1 ? AHEAD : 2048 / width);
+      const Tile t = {w, is_paired(m->kind) ? (const void *)rounded : x, y, panel, apart, ahead, bytes};
       multiply_tile(m->kind, rows, m, &t);
     }
   }
