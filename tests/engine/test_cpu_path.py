@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from random import Random
 
 import pytest
 import torch
@@ -10,13 +9,10 @@ from safetensors.torch import load, save_file
 
 from tests.engine.test_architectures import FALLBACK, PACKED
 from tests.engine.test_loading import PROMPT, greedy
-from tests.engine.test_loop import ids
 from tests.engine.test_narrow_precisions import errors
 from tests.support.instruction_sets import running_on
 from tests.support.reference import Reference
 from tests.support.tiny import byte_level_tokenizer, save_tiny, tiny_model
-from triton_lm.api.request import Request
-from triton_lm.engine.startup import complete
 from triton_lm.kernels.cpu import library, tape
 from triton_lm.kernels.cpu.instruction_sets import INSTRUCTION_SETS
 from triton_lm.kernels.cpu.matrix import PanelMatrix
@@ -111,17 +107,6 @@ def test_a_token_table_that_was_read_in_fp32_goes_back_to_16_bits(name, tmp_path
     table = engine.executor.runner.loaded.model.get_input_embeddings()
     assert table.matrix.values.dtype == torch.bfloat16
     assert errors(engine, Reference(checkpoint)).mean() < TRAITS["int8-weights"].bounds[0]
-
-
-def test_full_steps_of_a_prefill_run_on_a_tape(tiny, start_engine, monkeypatch):
-    engine, rng, used = start_engine(tiny, device_map="cpu", max_batch_tokens=40), Random(0), []
-    graphs = engine.executor.runner.graphs["mixed"]
-    replay = graphs.replay
-    monkeypatch.setattr(graphs, "replay", lambda n, flat: used.append(n) or replay(n, flat))
-    prompts = [rng.choices(range(6, 500), k=length) for length in (99, 5, 70)]
-    rows = complete(engine, [Request(input_ids=prompt, max_tokens=6) for prompt in prompts])
-    assert ids(rows) == [[Reference(tiny).greedy(prompt, 6)] for prompt in prompts]
-    assert used == [40] * 4  # the rest of the prompts' 174 tokens does not fill a step
 
 
 def test_a_config_that_names_the_wrong_dtype_rounds_nothing(tmp_path, start_engine):

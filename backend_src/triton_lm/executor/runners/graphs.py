@@ -94,10 +94,3 @@ class MixedGraphs(Graphs):
 
     def pad(self, layout: Layout, bucket: int) -> Layout:
         return pad_mixed(layout, bucket, self.most_sequences(bucket), self.scratch_block)
-
-
-class FullStepGraphs(MixedGraphs):
-    """For mixed steps that all but fill their bucket. On a CPU, padding costs as much as tokens."""
-
-    def fits(self, layout: Layout, bucket: int) -> bool:
-        return len(layout.token_ids) > 0.95 * bucket and super().fits(layout, bucket)

@@ -13,11 +13,9 @@ from ...api.settings import format_size
 from ...kernels.blocks import BLOCK_SIZE, blocks_for
 from ...kernels.paged import Layout, PackedBatch
 from ...kernels.reference.attention import attend as reference_attention
-from ...kernels.reference.matrix import Matrix
 from ...model.experts import recordable_experts
-from ...model.loaded import LoadedModel
 from ...model.self_check import SelfCheck, relative_error
-from ..runners.graphs import DecodeGraphs, FullStepGraphs, Graphs, MixedGraphs
+from ..runners.graphs import DecodeGraphs, Graphs, MixedGraphs
 from ..runners.layout import lay_out
 from ..runners.packed import PackedRunner
 from ..step import Chunk, ForwardInput
@@ -25,6 +23,7 @@ from ..transfer import upload
 
 log = logging.getLogger("triton_lm")
 
+# On a CPU, the arithmetic of larger steps dwarfs the Python.
 DECODE_BUCKETS = {
     "cpu": (1, 2, 4, 6, 9, 12, 16, 20, 24, 32),
     "cuda": (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256),
@@ -33,9 +32,6 @@ MIXED_BUCKETS = {
     "cpu": (),
     "cuda": (32, *range(64, 384, 64), *range(384, 1024, 128), *range(1024, 2049, 256)),
 }
-# A CPU gets one more tape, for the full steps of a prefill, unless the arithmetic of such a step
-# dwarfs its Python. Its output layer takes little longer for 16 rows than for one.
-_FULL_STEP_MULTIPLICATIONS, _FULL_STEP_SEQUENCES = 1e11, 16
 
 
 def record_graphs(runner: PackedRunner, check: SelfCheck, budget: int, max_sequences: int) -> None:
@@ -54,19 +50,6 @@ def record_graphs(runner: PackedRunner, check: SelfCheck, budget: int, max_seque
     _add_checked(runner, check, "decode", DecodeGraphs(decode, scratch))
     if runner.graphs and mixed:
         _add_checked(runner, check, "mixed", MixedGraphs(mixed, scratch, max_sequences))
-    elif runner.graphs and _needs_full_step(loaded, budget):
-        _add_checked(
-            runner, check, "mixed", FullStepGraphs([budget], scratch, _FULL_STEP_SEQUENCES)
-        )
-
-
-def _needs_full_step(loaded: LoadedModel, budget: int) -> bool:
-    matrices = (each for each in loaded.model.modules() if isinstance(each, Matrix))
-    multiplications = budget * sum(each.outputs * each.inputs for each in matrices)
-    is_prefill = DECODE_BUCKETS["cpu"][-1] < budget <= loaded.context
-    return (
-        loaded.device.type == "cpu" and is_prefill and multiplications < _FULL_STEP_MULTIPLICATIONS
-    )
 
 
 def _add_checked(runner: PackedRunner, check: SelfCheck, name: str, graphs: Graphs) -> None:
