@@ -92,7 +92,7 @@ INLINE void step(int kind, int rows, int panels, floats sums[][4][2], const char
 INLINE void multiply(int kind, int rows, int panels, const Matrix *m, const Tile *t) {
   const i64 bytes = step_bytes(kind), panel_bytes = t->apart * m->steps * bytes, pace = t->pace;
   const i64 row_bytes = is_paired(kind) ? sizeof(Run) : 4 * m->inputs;
-  const int unrolled = is_integer(kind) && rows > 3 ? 64 / LANES : 1; /* these are limited by the instruction rate */
+  const int unrolled = is_integer(kind) && rows > 3 ? LANES / 4 : 1; /* these are limited by the instruction rate */
   const char *w = t->w, *ahead = t->ahead;
   const float *scales = m->scales + t->panel * m->groups * PANEL;
   const Run *runs = t->x;
@@ -144,15 +144,16 @@ static __attribute__((noinline)) void multiply_tile(int kind, i64 rows, const Ma
 #undef CASE
 }
 
-/* Many rows wait on arithmetic, so their panel is widened once. Returns the kind that it then has. */
+/* Many rows wait on arithmetic, so a panel of 16-bit floats is widened once for all of them. With
+ * the many sums of an AVX-512 tile, it costs less to widen in passing. Returns the panel's new kind. */
 static int widen_panel(int kind, const char *w, i64 steps, floats *wide) {
-  if (LANES == 16) return kind; /* with so many sums in a tile, it costs less to widen in passing */
+  if (LANES == 16 || is_paired(kind)) return kind;
 #define CASE(kind) case kind: \
   for (i64 i = 0; i < steps; i++) widen(kind, w + i * step_bytes(kind), wide + 2 * i, wide + 2 * i + 1); \
   break;
-  switch (kind) { CASE(BF16) CASE(F16) CASE(INT8) }
+  switch (kind) { CASE(BF16) CASE(F16) }
 #undef CASE
-  return kind == INT8 ? INT16 : is_paired(kind) ? kind : F32;
+  return F32;
 }
 
 static void round_tile(const Matrix *m, const float *x, i64 rows, Run *runs) {
