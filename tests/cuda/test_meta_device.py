@@ -50,7 +50,7 @@ class Operations(TorchDispatchMode):
 def on_meta(start_engine, monkeypatch):
     """Loads as on a GPU, with true 16-bit arithmetic and no CPU kernel, then moves the model."""
     monkeypatch.setattr(library, "load", lambda: None)
-    monkeypatch.setattr(table, "fastest", lambda device, dtype: {})
+    monkeypatch.setattr(table, "fastest", lambda device, dtype, products: {})
     monkeypatch.setattr(
         "triton_lm.model.loader.choose_precision",
         lambda asked, config, *_: choose_precision(asked, config, cuda=True, cuda_bf16=True),
