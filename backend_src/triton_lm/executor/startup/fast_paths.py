@@ -14,6 +14,7 @@ from ...kernels.reference import attention as reference
 from ...model.edits import Edits
 from ...model.fusions import FUSIONS
 from ...model.loaded import LoadedModel
+from ...model.machine import give_back_memory
 from ...model.repack import repack
 from ...model.self_check import SelfCheck
 from ...model.upcast import widen_matrices
@@ -61,6 +62,7 @@ def _use(name: str, kernel: Any, loaded: LoadedModel, edits: Edits) -> None:
 
 def _use_matmul(kernel: Any, loaded: LoadedModel, edits: Edits) -> None:
     _use("matmul", kernel, loaded, edits)
+    give_back_memory()  # the load's peak comes next, while the token table is held twice
     repack(loaded, edits)
 
 
