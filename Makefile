@@ -11,7 +11,7 @@ BIN := .venv/bin
 override MODEL := $(value MODEL)
 export MODEL
 
-.PHONY: serve install test lint bench soak gpu-check
+.PHONY: serve install test lint bench soak census gpu-check
 
 serve: install
 	@exec $(BIN)/triton-lm serve "$$MODEL" --openai-port $(OPENAI_PORT) $(ARGS)
@@ -40,6 +40,9 @@ bench: install
 
 soak: install
 	$(BIN)/python -m tests.soak $(ARGS)
+
+census: install
+	$(BIN)/python -m tests.census $(ARGS)
 
 # Installs nothing, so that it runs offline: in .venv if there is one, else in the active Python.
 gpu-check:

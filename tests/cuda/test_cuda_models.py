@@ -89,7 +89,8 @@ if DEVICE == "cuda":
         checkpoint, rng, compiled = save_tiny(tmp_path, name), random.Random(0), []
         engine = start_engine(checkpoint, precision=precision)
         runner = engine.executor.runner
-        assert (runner.loaded.fallbacks, list(runner.graphs)) == ([], ["decode", "mixed"])
+        graphs = [] if name == "mixtral" and "int8" in precision else ["decode", "mixed"]
+        assert (runner.loaded.fallbacks, list(runner.graphs)) == ([], graphs)
         kinds = set(map(type, runner.loaded.model.modules()))
         assert (int8.FusedInt8Matrix in kinds) == ("int8" in precision)
         hook = lambda **details: compiled.append(details["repr"])  # noqa: E731

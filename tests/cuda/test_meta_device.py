@@ -22,7 +22,8 @@ from triton_lm.kernels import table
 from triton_lm.kernels.cpu import library
 from triton_lm.kernels.cuda.int8 import FusedInt8Matrix
 from triton_lm.kernels.reference.matrix import Int8Matrix
-from triton_lm.model.experts import recordable_experts
+from triton_lm.model.experts.stacked import recordable_experts
+from triton_lm.model.fusions import FUSIONS
 from triton_lm.model.precision import choose_precision
 
 META = torch.device("meta")
@@ -50,6 +51,7 @@ class Operations(TorchDispatchMode):
 def on_meta(start_engine, monkeypatch):
     """Loads as on a GPU, with true 16-bit arithmetic and no CPU kernel, then moves the model."""
     monkeypatch.setattr(library, "load", lambda: None)
+    monkeypatch.delitem(FUSIONS, "split experts")
     monkeypatch.setattr(table, "fastest", lambda device, dtype, products: {})
     monkeypatch.setattr(
         "triton_lm.model.loader.choose_precision",
@@ -134,7 +136,7 @@ def test_a_layer_makes_four_products_and_at_most_12_launches(
 def test_large_experts_are_recorded_for_small_steps_only(tmp_path, start_engine, monkeypatch):
     model = start_engine(save_tiny(tmp_path, "mixtral"), eager=True).executor.runner.loaded.model
     stock, one_expert = model.config._experts_implementation, 2 * 96 * 64 * 4
-    monkeypatch.setattr("triton_lm.model.experts._GATHERED", 16 * one_expert)
+    monkeypatch.setattr("triton_lm.model.experts.stacked._GATHERED", 16 * one_expert)
     with recordable_experts(model, [1, 2, 4, 8]) as buckets:
         assert (buckets, model.config._experts_implementation) == ([1, 2, 4], "batched_mm")
     assert model.config._experts_implementation == stock != "batched_mm"

@@ -33,25 +33,35 @@ PACKED = {
         "rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     },
 }
-FALLBACK = {
-    **{name: {} for name in ["bloom", "mpt", "mamba", "rwkv", "llama4_text", "xglm", "openai-gpt"]},
-    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
-    "falcon+alibi": {"alibi": True},
-    "phi3+longrope": {"rope_parameters": LONGROPE, "original_max_position_embeddings": 24},
+HYBRID = {
+    **{name: {"layer_types": LINEAR} for name in ("qwen3_5_text", "qwen3_next")},
+    "granitemoehybrid": {"layer_types": LINEAR},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "qwen3_next": {"layer_types": LINEAR},
+    "falcon_h1": {"mamba_d_ssm": 128},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "mamba": {},
+    "mamba2": {"head_dim": 32, "n_groups": 1},
+}
+ENCODER_DECODER = {
     "t5": T5,
     "mt5": T5,
     "bart": {"generation": {"forced_eos_token_id": None}},
 }
+FALLBACK = {
+    **{name: {} for name in ["bloom", "mpt", "rwkv", "llama4_text", "xglm", "openai-gpt"]},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "falcon+alibi": {"alibi": True},
+    "phi3+longrope": {"rope_parameters": LONGROPE, "original_max_position_embeddings": 24},
+}
+ARCHITECTURES = PACKED | HYBRID | ENCODER_DECODER | FALLBACK
 
 
-@pytest.mark.parametrize("name", [*PACKED, *FALLBACK])
+@pytest.mark.parametrize("name", ARCHITECTURES)
 def test_tokens_and_log_probs_equal_transformers(name, tmp_path, start_engine, caplog):
-    checkpoint = save_tiny(tmp_path, name.split("+")[0], **(PACKED | FALLBACK)[name])
+    checkpoint = save_tiny(tmp_path, name.split("+")[0], **ARCHITECTURES[name])
     reference, rng = Reference(checkpoint), random.Random(0)
     engine = start_engine(checkpoint, max_batch_tokens=24, max_model_len=128)
-    assert engine.executor.runner.name == ("packed" if name in PACKED else "fallback")
+    assert engine.executor.runner.name == ("fallback" if name in FALLBACK else "packed")
     assert "serving without" not in caplog.text
     prompts = [[rng.randrange(6, 500) for _ in range(length)] for length in (9, 41, 19)]
     scored = not reference.two_stacks
@@ -92,6 +102,7 @@ def test_a_window_longer_than_the_self_check_is_not_missed(tmp_path, start_engin
 
 def test_the_docs_list_each_architectures_runner():
     page = (ROOT / "docs/models.md").read_text("utf-8")
-    for runner, names in (("Packed", PACKED), ("Fallback", FALLBACK)):
+    rows = {"Packed": PACKED, "Packed, with recurrent layers": HYBRID, "Fallback": FALLBACK}
+    for runner, names in (rows | {"Packed, with an encoder": ENCODER_DECODER}).items():
         (row,) = re.findall(rf"^\| {runner} \|.*$", page, re.M)
         assert set(re.findall(r"`([\w+-]+)`", row)) == set(names)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load, save_file
 
-from tests.engine.test_architectures import FALLBACK, PACKED
+from tests.engine.test_architectures import ARCHITECTURES, FALLBACK
 from tests.engine.test_loading import PROMPT, greedy
 from tests.engine.test_narrow_precisions import errors
 from tests.support.instruction_sets import running_on
@@ -73,7 +73,7 @@ def test_a_tape_runs_all_the_layers_without_python(name, tmp_path, start_engine,
 def test_fp32_is_exact_on_a_checkpoint_that_is_read_in_16_bits(
     name, tmp_path, start_engine, dtypes_as_read
 ):
-    checkpoint = save(tiny_model(name, **(PACKED | FALLBACK)[name]).bfloat16(), tmp_path)
+    checkpoint = save(tiny_model(name, **ARCHITECTURES[name]).bfloat16(), tmp_path)
     engine, reference = start_engine(checkpoint, device_map="cpu"), Reference(checkpoint)
     assert torch.bfloat16 in dtypes_as_read
     # OPT's positions, Gemma's scaled embedding and Mixtral's router are classes of their own.

@@ -57,9 +57,9 @@ def test_beams_equal_transformers_on_gpt2(start_engine):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "more"), [("mamba", {}), ("t5", {"decoder_start_token_id": 0})]
+    ("model_type", "more"), [("bloom", {}), ("mamba", {}), ("t5", {"decoder_start_token_id": 0})]
 )
-def test_beams_equal_transformers_on_the_fallback_runner(model_type, more, tmp_path, start_engine):
+def test_beams_equal_transformers_on_the_other_runners(model_type, more, tmp_path, start_engine):
     checkpoint = save_tiny(tmp_path, model_type, **more)
     check_beams(start_engine(checkpoint), Reference(checkpoint), CASES[:2], eos=2)
 

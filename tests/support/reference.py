@@ -3,13 +3,27 @@
 import functools
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+)
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 DISTILGPT2 = "distilbert/distilgpt2"
 PYTHIA = "EleutherAI/pythia-70m"
 FLAN = "google/flan-t5-small"
+
+
+def auto_model(config):
+    if config.is_encoder_decoder:
+        return AutoModelForSeq2SeqLM
+    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    return AutoModelForCausalLM if is_causal else AutoModelForImageTextToText
 
 
 def stock_model(checkpoint, **settings):
@@ -23,8 +37,8 @@ def stock_model(checkpoint, **settings):
 
 class Reference:
     def __init__(self, checkpoint, dtype=torch.float32):
-        self.two_stacks = AutoConfig.from_pretrained(checkpoint).is_encoder_decoder
-        auto = AutoModelForSeq2SeqLM if self.two_stacks else AutoModelForCausalLM
+        config = AutoConfig.from_pretrained(checkpoint)
+        self.two_stacks, auto = config.is_encoder_decoder, auto_model(config)
         self.model = auto.from_pretrained(checkpoint, dtype=dtype, attn_implementation="eager")
         self.tokenizer = AutoTokenizer.from_pretrained(checkpoint)
 

@@ -8,13 +8,9 @@ from tempfile import TemporaryDirectory
 import sentencepiece
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import (
-    CONFIG_MAPPING,
-    AutoModelForCausalLM,
-    AutoModelForSeq2SeqLM,
-    LlamaTokenizer,
-    PreTrainedTokenizerFast,
-)
+from transformers import CONFIG_MAPPING, LlamaTokenizer, PreTrainedTokenizerFast
+
+from tests.support.reference import auto_model
 
 ROOT = Path(__file__).parents[2]
 TEXT = (ROOT / "LICENSE").read_text("utf-8")
@@ -28,11 +24,14 @@ _SIZES = {
     64: "hidden_size n_embd d_model word_embed_proj_dim attention_hidden_size embed_dim",
     96: "intermediate_size ffn_dim n_inner d_ff ffn_hidden_size decoder_ffn_dim encoder_ffn_dim "
     "intermediate_size_mlp",
-    32: "moe_intermediate_size shared_expert_intermediate_size kv_lora_rank q_lora_rank",
-    16: "head_dim d_kv v_head_dim linear_key_head_dim linear_value_head_dim",
+    32: "moe_intermediate_size shared_expert_intermediate_size kv_lora_rank q_lora_rank "
+    "shared_intermediate_size mamba_d_head",
+    16: "head_dim d_kv v_head_dim linear_key_head_dim linear_value_head_dim "
+    "mamba_d_state mamba_chunk_size chunk_size state_size",
     8: "rotary_dim qk_rope_head_dim qk_nope_head_dim",
     4: "num_attention_heads n_head n_heads num_heads num_local_experts num_experts "
-    "n_routed_experts decoder_attention_heads encoder_attention_heads linear_num_value_heads",
+    "n_routed_experts decoder_attention_heads encoder_attention_heads linear_num_value_heads "
+    "mamba_n_heads",
     2: "num_hidden_layers n_layer n_layers num_layers num_decoder_layers decoder_layers "
     "encoder_layers num_key_value_heads num_experts_per_tok linear_num_key_heads eos_token_id",
     1: "n_group topk_group first_k_dense_replace bos_token_id",
@@ -84,6 +83,9 @@ def tiny_config(model_type, **overrides):
     sizes = {
         name: size for size, names in _SIZES.items() for name in names.split() if name in present
     }
+    for name, part in vars(kind()).items():  # such as a vision-language model's two configs
+        if name in kind.sub_configs and getattr(part, "model_type", "") in CONFIG_MAPPING:
+            sizes[name] = tiny_config(part.model_type, **overrides.pop(name, {}))
     return kind(**{**sizes, **overrides})
 
 
@@ -91,15 +93,17 @@ def tiny_model(model_type, **overrides):
     """Weights are large enough that a wrong mask or position changes the tokens."""
     config = tiny_config(model_type, **overrides)
     torch.manual_seed(0)
-    auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-    model = auto.from_config(config).eval()
+    return randomized(auto_model(config).from_config(config))
+
+
+def randomized(model):
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if weight.ndim > 1:
                 weight.normal_(0, 0.15)
             elif name.endswith(("bias", "sinks", "norm.weight")):
                 weight.add_(torch.randn_like(weight) * 0.2)
-    return model
+    return model.eval()
 
 
 def save_tiny(folder, model_type="llama", tokenizer=None, generation=None, **overrides):

@@ -218,3 +218,12 @@ def test_a_download_that_is_always_cut_ends_in_one_clear_line(checkpoint, tmp_pa
     last = result.stderr.splitlines()[-1]
     assert all(part in last for part in ("triton-lm: ", "'some/model'", "the network"))
     assert not (tmp_path / "model_repository").exists()
+
+
+def test_gguf_is_refused_by_name(checkpoint, tmp_path, capsys):
+    (checkpoint / "model.gguf").write_bytes(b"GGUF")
+    build(tmp_path / "out", checkpoint)  # beside weights that load, it does no harm
+    (checkpoint / "model.safetensors").unlink()
+    for source in (checkpoint, checkpoint / "model.gguf", Path("some/model-GGUF:Q4_K_M")):
+        assert main(["build", str(source), "--output", str(tmp_path / "other")]) == 1
+        assert "is GGUF" in capsys.readouterr().err

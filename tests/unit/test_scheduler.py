@@ -8,7 +8,7 @@ import pytest
 from triton_lm.api.settings import MAX_SCORED
 from triton_lm.engine.scheduler import Scheduler
 from triton_lm.engine.sequence import Sequence
-from triton_lm.executor.cache_spec import CacheConfig, PagedSpec, RecurrentSpec
+from triton_lm.executor.cache_spec import CacheConfig, OpaqueSpec, PagedSpec, RecurrentSpec
 from triton_lm.kernels.blocks import BLOCK_SIZE
 
 
@@ -17,8 +17,12 @@ def prompt(tokens, salt=b"", **more):
 
 
 class Simulation:
-    def __init__(self, blocks, budget, most=8, prefix_cache=True):
+    def __init__(self, blocks, budget, most=8, prefix_cache=True, snapshots=None):
+        """With a number of `snapshots`, the model is a hybrid."""
         cache = CacheConfig((PagedSpec("cpu", 1),), blocks)
+        if snapshots is not None:
+            cache = CacheConfig((*cache.specs, RecurrentSpec("cpu", 0, 1)), blocks, most, snapshots)
+        self.is_hybrid, self.snapshots = snapshots is not None, {}  # each holds a state
         self.scheduler, self.most = Scheduler(cache, budget, most, prefix_cache), most
         self.memory = {}  # (block, offset) -> the salt and prefix whose key is there
         self.states = {}  # state index -> the tokens that its sequence has computed
@@ -47,6 +51,8 @@ class Simulation:
         self.states = {
             i: it for i, it in self.states.items() if i not in batch.freed_states
         } | copied
+        self.states |= {to: self.snapshots[of] for of, to in batch.snapshot_loads.values()}
+        self.snapshots |= {to: self.states[of] for to, of in batch.snapshot_saves.items()}
 
         def slots(sequence, start, end):
             tokens, table = sequence.tokens + sequence.drafts, sequence.block_table
@@ -63,7 +69,7 @@ class Simulation:
             assert chunk.token_ids == (sequence.tokens + sequence.drafts)[chunk.start : chunk.end]
             assert slots(sequence, 0, chunk.end).items() <= self.memory.items()
             before = sequence.tokens[: chunk.start]
-            assert self.states.get(chunk.state_index, before) == before
+            assert self.states.get(chunk.state_index, [] if self.is_hybrid else before) == before
             self.states[chunk.state_index] = sequence.tokens[: chunk.end]
             sequence.drafts = []
         assert self.states.keys() <= {each.state_index for each in scheduler.running}
@@ -79,10 +85,11 @@ class Simulation:
         return count
 
 
-@pytest.mark.parametrize("seed", range(120))
-def test_every_sequence_reads_its_own_keys_and_finishes(seed):
-    rng = random.Random(seed)
-    simulation = Simulation(rng.randint(6, 20), rng.choice([1, 7, 40]), rng.randint(1, 8), seed % 3)
+@pytest.mark.parametrize("seed", range(200))
+def test_every_sequence_reads_its_own_keys_and_state_and_finishes(seed):
+    rng, snapshots = random.Random(seed), None if seed < 120 else (0, 1, 2, 9)[seed % 4]
+    sizes = rng.randint(6, 20), rng.choice([1, 7, 40]), rng.randint(1, 8)
+    simulation = Simulation(*sizes, seed % 3, snapshots)
     scheduler = simulation.scheduler
     stems = [[rng.randrange(9) for _ in range(60)] for _ in range(2)]
     arriving = [
@@ -111,7 +118,7 @@ def test_every_sequence_reads_its_own_keys_and_finishes(seed):
                 scheduler.branch([sequence], [(sequence, child) for child in children])
                 continue
             sequence.tokens.append(rng.randrange(2))
-            sequence.drafts = [77] * rng.choice([0, 0, 3])
+            sequence.drafts = [] if simulation.is_hybrid else [77] * rng.choice([0, 0, 3])
             if not left[sequence] or rng.random() < 0.01:
                 scheduler.remove(sequence)
                 del left[sequence]
@@ -192,7 +199,7 @@ def test_prompts_of_one_length_are_served_in_order_and_compute_their_prefix_once
 
 @pytest.mark.parametrize("seed", range(20))
 def test_whole_prompts_keep_to_the_budget_or_run_alone_and_streams_go_on(seed):
-    rng, cache = random.Random(seed), CacheConfig((RecurrentSpec("cpu", 1),), 999)
+    rng, cache = random.Random(seed), CacheConfig((OpaqueSpec("cpu", 1),), 999)
     scheduler = Scheduler(cache, 16, 8, prefix_cache=False)
     scheduler.add(stream := prompt([1]))
     left = [
@@ -247,3 +254,23 @@ def test_without_the_prefix_cache_nothing_is_kept_and_few_blocks_are_touched():
     simulation = Simulation(1000, budget=64, prefix_cache=False)
     assert [simulation.run(prompt([1] * 33)) for _ in range(3)] == [33] * 3
     assert {block for block, _ in simulation.memory} == {0, 1, 2}
+
+
+def test_a_hybrid_goes_on_from_a_chats_last_turn_and_from_a_shared_system_prompt():
+    simulation = Simulation(99, budget=64, snapshots=8)
+    system, think = [1] * 40, [7] * 4
+    first = [*system, *[2] * 40]
+    assert simulation.run(prompt(first + think)) == 84
+    assert simulation.run(prompt([*first, *[3] * 20, *think])) == 104 - 64
+    # The second chat finds the system prompt's blocks, and leaves a snapshot there for the third.
+    assert [simulation.run(prompt([*system, *[n] * 40])) for n in (4, 5)] == [80, 80 - 32]
+
+
+def test_a_long_output_keeps_one_snapshot_and_evicts_no_other():
+    simulation = Simulation(99, budget=64, snapshots=2)
+    simulation.run(prompt([1] * 40))
+    simulation.scheduler.add(stream := prompt([2]))
+    for _ in range(100):
+        decode(simulation)
+    simulation.scheduler.remove(stream)
+    assert [simulation.run(prompt(each)) for each in ([1] * 40, stream.tokens)] == [8, 101 - 96]

@@ -62,7 +62,8 @@ def _message(name: str, value: Any) -> dict[str, Any]:
     if isinstance(content, list):
         for part in content:
             if not isinstance(part, dict) or part.get("type") != "text":
-                raise RequestError(name, f"only text parts are supported, got {brief(part)}")
+                kind = part.get("type", part) if isinstance(part, dict) else part
+                raise RequestError(name, f"only text parts are supported, got {brief(kind)}")
         content = "".join(text(MAX_PROMPT_BYTES)(name, part.get("text")) for part in content)
     if not isinstance(content, str):
         raise RequestError(name, f"each needs text as its content, got {brief(value)}")

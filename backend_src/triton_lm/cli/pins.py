@@ -52,6 +52,11 @@ def download_weights(settings: Settings) -> None:
 
 def _pin(source: str, revision: str, config_name: str) -> tuple[str, str, dict[str, Any]]:
     folder = Path(os.path.expanduser(source))
+    if _is_gguf(source, folder):
+        raise SetupError(
+            f"{source!r} is GGUF, which is llama.cpp's format; give the checkpoint that it was "
+            "made from, and choose a --precision"
+        )
     if source and folder.is_dir():
         if revision:
             raise SetupError(f"{source!r} is a folder and has no revisions; drop the revision")
@@ -66,6 +71,13 @@ def _pin(source: str, revision: str, config_name: str) -> tuple[str, str, dict[s
         folder = from_hub(source, partial(_download_configs, source, revision, config_name))
         revision, configs = folder.name, read_configs(folder)
     return source, revision, configs[config_name]
+
+
+def _is_gguf(source: str, folder: Path) -> bool:
+    """The hub's GGUF repositories are named so, as in "Qwen/Qwen3-8B-GGUF:Q4_K_M"."""
+    if source and folder.is_dir():
+        return any(folder.glob("*.gguf")) and not files_of(folder)
+    return source.lower().split(":")[0].endswith((".gguf", "-gguf"))
 
 
 def _download_configs(source: str, revision: str, required: str) -> Path:

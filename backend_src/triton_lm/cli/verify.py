@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers import AutoConfig
 
 from ..api.errors import RequestError, SetupError, first_line
 from ..api.output import Output
@@ -16,6 +16,7 @@ from ..api.request import Request
 from ..api.settings import Settings
 from ..api.stamp import Stamp
 from ..engine.startup import complete, open_engine
+from ..model.architectures import auto_class
 from ..model.files import fetch
 from ..model.machine import give_back_memory
 from ..model.precision import traits_of
@@ -142,13 +143,12 @@ def _run_engine(
 
 @contextmanager
 def _reference(settings: Settings, model_dir: Path, vocab_size: int) -> Iterator[Any]:
-    """On the CPU, and through none of our loading code."""
+    """On the CPU, and with nothing of our loading code but the choice of class."""
     folder = fetch(settings.checkpoint, settings.revision, str(model_dir))
     trust = settings.trust_remote_code
     try:
-        two_stacks = AutoConfig.from_pretrained(folder, trust_remote_code=trust).is_encoder_decoder
-        auto: Any = AutoModelForSeq2SeqLM if two_stacks else AutoModelForCausalLM
-        model = auto.from_pretrained(
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
+        model = auto_class(config).from_pretrained(
             folder,
             dtype=torch.float32,
             device_map="cpu",

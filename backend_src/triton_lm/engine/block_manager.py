@@ -13,12 +13,16 @@ from hashlib import blake2b
 from ..executor.cache_spec import CacheConfig
 from ..kernels.blocks import BLOCK_SIZE, blocks_for
 from .sequence import Sequence
+from .snapshots import Snapshots
 
 
 class BlockManager:
     def __init__(self, cache: CacheConfig, prefix_cache: bool) -> None:
         self.size = cache.num_blocks
-        self._shareable, self._keeps_unused = cache.shareable, prefix_cache
+        self.snapshots = Snapshots(cache.num_snapshots) if cache.num_snapshots else None
+        # Without snapshots, no sequence with a state could go on from another's blocks.
+        self._shareable = cache.shareable and bool(self.snapshots or not cache.num_states)
+        self._keeps_unused = prefix_cache
         self.users: list[int] = []  # by block; blocks beyond its end have never been handed out
         self.reused_tokens = 0
         self._free: list[int] = []
@@ -44,6 +48,10 @@ class BlockManager:
                 break
             found.append(block)
             hashes.append(digest)
+        if self.snapshots:
+            sequence.snapshot_points = self.snapshots.points(sequence, len(found))
+            reusable = self.snapshots.reusable_blocks(hashes)
+            del found[reusable:], hashes[reusable:]
         missing = blocks_for(len(sequence.tokens)) - len(found)
         if missing + sum(block in self._evictable for block in found) > self.available:
             return False

@@ -15,12 +15,14 @@ from .sequence import Sequence
 
 @dataclass
 class Batch:
-    """What one step will do. See ForwardInput for the copies and the freed states."""
+    """What one step will do. See ForwardInput for the copies, snapshots and freed states."""
 
     chunks: dict[Sequence, Chunk] = field(default_factory=dict)
     block_copies: dict[Sequence, tuple[int, int]] = field(default_factory=dict)
     state_copies: dict[Sequence, tuple[int, int]] = field(default_factory=dict)
     freed_states: set[int] = field(default_factory=set)
+    snapshot_loads: dict[Sequence, tuple[int, int]] = field(default_factory=dict)
+    snapshot_saves: dict[int, int] = field(default_factory=dict)
     indexed_blocks: list[int] = field(default_factory=list)  # this step fills them
 
     @property
@@ -38,6 +40,7 @@ class Scheduler:
     def __init__(
         self, cache: CacheConfig, budget: int, max_sequences: int, prefix_cache: bool
     ) -> None:
+        max_sequences = min(max_sequences, cache.num_states or max_sequences)
         self.blocks, self.budget = BlockManager(cache, prefix_cache), budget
         self.running: list[Sequence] = []  # oldest first
         self.waiting: deque[Sequence] = deque()
@@ -71,6 +74,10 @@ class Scheduler:
         if not self._next.chunks:
             return Batch()
         batch, self._next = self._next, Batch()
+        if snapshots := self.blocks.snapshots:  # only now, so that no load of this step finds them
+            for sequence, chunk in batch.chunks.items():
+                if (snapshot := snapshots.save(sequence, chunk.start)) is not None:
+                    batch.snapshot_saves[snapshot] = chunk.state_index
         for sequence, chunk in batch.chunks.items():
             sequence.num_computed = end = chunk.start + len(chunk.token_ids) - len(sequence.drafts)
             if end > sequence.next_logit:
@@ -82,6 +89,8 @@ class Scheduler:
         to_redo = dict.fromkeys(self.running)
         for batch in reversed(batches):
             self.blocks.unindex(batch.indexed_blocks)
+            if self.blocks.snapshots:
+                self.blocks.snapshots.discard(batch.snapshot_saves)
             for sequence, chunk in batch.chunks.items():
                 del sequence.tokens[sequence.num_known :]
                 if chunk.num_logits:
@@ -164,6 +173,7 @@ class Scheduler:
         assert sequence.state_index is not None
         start, next_logit, known = sequence.num_computed, sequence.next_logit, len(sequence.tokens)
         end = max(start + most, self._least_end(sequence))
+        end = min([end, *(point for point in sequence.snapshot_points if point > start)])
         if next_logit < known - 1:  # its prompt is being scored
             end = min(end, known, next_logit + max(1, self._scored_left))
             self._scored_left -= max(0, end - next_logit)
@@ -240,7 +250,9 @@ class Scheduler:
             self._preempt(siblings[-1], for_blocks=self._room >= sequence.width)
         self.waiting.remove(sequence)
         self.running.append(sequence)
-        self._occupy(sequence)
+        state, snapshots = self._occupy(sequence), self.blocks.snapshots
+        if snapshots and (snapshot := snapshots.load(sequence)) is not None:
+            self._next.snapshot_loads[sequence] = snapshot, state
         return True
 
     def _make_room(self, sequence: Sequence) -> None:
@@ -277,4 +289,5 @@ class Scheduler:
         self.blocks.release(sequence.block_table)
         self._next.block_copies.pop(sequence, None)
         self._next.state_copies.pop(sequence, None)
+        self._next.snapshot_loads.pop(sequence, None)
         sequence.reset()

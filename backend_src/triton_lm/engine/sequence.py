@@ -32,6 +32,7 @@ class Sequence:
     guide: Guide | None = None  # it has seen the output so far
     beam_score: float = 0.0  # the total log-probability, after penalties
     ended: bool = False
+    output_snapshot: bytes = b""  # the hash of the latest snapshot inside its output
 
     # The rest lasts only while the sequence runs, and starts over after a preemption.
     drafts: list[int] = field(default_factory=list)  # guesses at what follows `tokens`
@@ -39,6 +40,7 @@ class Sequence:
     num_counted: int = 0  # tokens that the executor has counted for penalties
     block_table: "array[int]" = field(default_factory=lambda: array("q"))
     block_hashes: list[bytes] = field(default_factory=list)  # of its full blocks
+    snapshot_points: tuple[int, ...] = ()  # where its prefill pauses, to have its state saved
     state_index: int | None = None  # None unless it runs
 
     @property
@@ -55,6 +57,7 @@ class Sequence:
         """Forget all that was computed."""
         self.drafts, self.block_table, self.block_hashes = [], array("q"), []
         self.num_computed, self.num_counted, self.state_index = 0, 0, None
+        self.snapshot_points = ()
 
     def fork(self) -> "Sequence":
         """A copy that is not running yet."""

@@ -32,7 +32,8 @@ _Row = tuple[int, Sequence, int]
 
 def build_step_input(batch: Batch) -> StepInput:
     copies = batch.block_copies.values(), batch.state_copies.values()
-    forward = ForwardInput.of(batch.chunks.values(), *copies, batch.freed_states)
+    snapshots = batch.snapshot_loads.values(), batch.snapshot_saves.items()
+    forward = ForwardInput.of(batch.chunks.values(), *copies, batch.freed_states, *snapshots)
     rows, in_prompt, number = list[_Row](), list[_Row](), 0
     for sequence, chunk in batch.chunks.items():
         if sequence.plan.is_plain_greedy:

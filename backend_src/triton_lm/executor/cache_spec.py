@@ -8,6 +8,7 @@ from typing import ClassVar
 class CacheSpec:
     device: str
     block_bytes: int  # the memory that one block of tokens takes in this layer
+    state_bytes: int = 0  # the memory that each running sequence takes, whatever its length
 
     shareable: ClassVar[bool] = False  # sequences with the same prefix can use the same blocks
     splittable: ClassVar[bool] = False  # a prompt can be computed over several steps
@@ -21,7 +22,13 @@ class PagedSpec(CacheSpec):
 
 
 class RecurrentSpec(CacheSpec):
-    """State that cannot be shared or taken back. Its blocks only account for its memory."""
+    """A state of fixed size. A prefix can be reused where a snapshot of that state was kept."""
+
+    shareable = splittable = True
+
+
+class OpaqueSpec(CacheSpec):
+    """A cache that the runner keeps for itself. Its blocks only account for its memory."""
 
 
 class CrossAttentionSpec(CacheSpec):
@@ -36,6 +43,15 @@ class CacheConfig:
 
     specs: tuple[CacheSpec, ...]
     num_blocks: int
+    # If sequences have states: how many of them may run, and how many snapshots fit beside those.
+    num_states: int = 0
+    num_snapshots: int = 0
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        states = self.num_states + self.num_snapshots
+        return sum(self.num_blocks * s.block_bytes + states * s.state_bytes for s in self.specs)
 
     @property
     def shareable(self) -> bool:

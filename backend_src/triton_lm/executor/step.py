@@ -69,6 +69,9 @@ class ForwardInput:
     block_copies: Ints  # [copies, 2] source and target
     state_copies: Ints  # [copies, 2] source and target; all are read before any is written
     freed_states: Ints  # freed after the sources are read, and before the targets are written
+    # After those, recurrent states are loaded from snapshots, and then saved to others.
+    snapshot_loads: Ints  # [loads, 2] snapshot and state index
+    snapshot_saves: Ints  # [saves, 2] snapshot and state index
 
     @classmethod
     def of(
@@ -77,6 +80,8 @@ class ForwardInput:
         block_copies: Iterable[tuple[int, int]] = (),
         state_copies: Iterable[tuple[int, int]] = (),
         freed_states: Iterable[int] = (),
+        snapshot_loads: Iterable[tuple[int, int]] = (),
+        snapshot_saves: Iterable[tuple[int, int]] = (),
     ) -> "ForwardInput":
         tokens, starts, num_logits, tables, states, prompts = zip(*chunks, strict=True)
         return cls(
@@ -92,6 +97,8 @@ class ForwardInput:
             block_copies=ints(chain(*block_copies)).reshape(-1, 2),
             state_copies=ints(chain(*state_copies)).reshape(-1, 2),
             freed_states=ints(freed_states),
+            snapshot_loads=ints(chain(*snapshot_loads)).reshape(-1, 2),
+            snapshot_saves=ints(chain(*snapshot_saves)).reshape(-1, 2),
         )
 
 

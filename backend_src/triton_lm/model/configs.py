@@ -17,6 +17,7 @@ MODEL_CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
+PROCESSOR_TEMPLATE = "chat_template.json"  # where vision-language checkpoints used to keep theirs
 
 
 class _Type(NamedTuple):
@@ -107,6 +108,7 @@ _KEYS_BY_FILE = {
     GENERATION_CONFIG: _GENERATION_KEYS,
     ADAPTER_CONFIG: _ADAPTER_KEYS,
     TOKENIZER_CONFIG: _TOKENIZER_KEYS,
+    PROCESSOR_TEMPLATE: {"chat_template": _STRING},
 }
 _NESTED = ("text_config", "rope_scaling", "rope_parameters")
 CONFIG_FILES = tuple(_KEYS_BY_FILE)
@@ -132,8 +134,9 @@ def read_configs(folder: Path) -> dict[str, dict[str, Any]]:
     configs = {}
     for name, keys in _KEYS_BY_FILE.items():
         if os.path.lexists(file := folder / name):
-            # The loader hands transformers this one already parsed, so a BOM in it does no harm.
-            configs[name] = read_json(file, "utf-8-sig" if name == GENERATION_CONFIG else "utf-8")
+            # transformers never reads these two files itself, so a BOM in them does no harm.
+            is_ours = name in (GENERATION_CONFIG, PROCESSOR_TEMPLATE)
+            configs[name] = read_json(file, "utf-8-sig" if is_ours else "utf-8")
             _check(file, configs[name], keys)
     if GENERATION_CONFIG not in configs:  # transformers then takes these from the model's config
         _check(folder / MODEL_CONFIG, configs.get(MODEL_CONFIG, {}), _GENERATION_KEYS)

@@ -23,8 +23,12 @@ _LLM_INT8_TOLERANCE = 0.05
 
 
 def quantize(module: Any, dtype: torch.dtype | None = None) -> Linear:
-    """A float layer, rounded with one scale for each INT8_GROUP inputs of each output."""
     weight = as_linear(module).weight.detach()
+    return Linear(quantize_matrix(weight), module.bias, dtype or weight.dtype)
+
+
+def quantize_matrix(weight: Tensor) -> Int8Matrix:
+    """Rounds with one scale for each INT8_GROUP inputs of each output."""
     outputs, inputs = weight.shape
     groups = -(-inputs // INT8_GROUP)
     codes = weight.new_empty((outputs, groups, INT8_GROUP), dtype=torch.int8)
@@ -34,7 +38,7 @@ def quantize(module: Any, dtype: torch.dtype | None = None) -> Linear:
         part = pad(weight[rows].float(), (0, -inputs % INT8_GROUP)).unflatten(1, (groups, -1))
         scales[rows] = part.abs().amax(2, keepdim=True) / 127
         codes[rows] = (part / scales[rows]).nan_to_num(0).round().clamp(-127, 127)
-    return Linear(Int8Matrix(codes, scales, inputs), module.bias, dtype or weight.dtype)
+    return Int8Matrix(codes, scales, inputs)
 
 
 def quantize_remaining(model: nn.Module, dtype: torch.dtype) -> None:

@@ -2,21 +2,23 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
-from transformers.monkey_patching import apply_patches
+from transformers import AutoConfig, AutoTokenizer
 
 from ..api.errors import SetupError, first_line
 from ..api.settings import Settings
 from ..kernels.cpu import library
 from .adapter import merge_adapter, tokenizer_files
-from .configs import GENERATION_CONFIG, read_configs
+from .architectures import auto_class, built_without_towers, plain_linears, remove_towers
+from .configs import GENERATION_CONFIG, PROCESSOR_TEMPLATE, read_configs
+from .context import choose_context
+from .experts.quantized import ExpertQuantizer
 from .files import ascii_alias, fetch, native_path
 from .frugal_read import matrices_kept_in, stored_half_dtype, unmapped_files
 from .int8 import adopt_bitsandbytes, quantize_remaining
@@ -27,15 +29,6 @@ from .precision import Precision, choose_precision
 
 log = logging.getLogger("triton_lm")
 
-_CONTEXT_KEYS = (
-    "max_position_embeddings",
-    "max_decoder_position_embeddings",
-    "n_positions",
-    "max_seq_len",
-    "context_length",
-)
-_DEFAULT_CONTEXT = 2048  # for models with no position limit, such as BLOOM and Mamba
-
 
 class CheckpointLoader:
     """Offloaded weights are read from the checkpoint's files until `resources` closes."""
@@ -45,11 +38,14 @@ class CheckpointLoader:
         self._folder = self._open(settings.checkpoint, settings.revision)
         self._adapter = settings.adapter and self._open(settings.adapter, settings.adapter_revision)
         self._adapter_tokens = 0  # the size of the adapter's tokenizer, if it has added to it
+        self._experts = ExpertQuantizer()
         self._trust: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
         transformers.logging.disable_progress_bar()
         # It would warn of a cast in every layer of every step.
         logging.getLogger("bitsandbytes.autograd").setLevel(logging.ERROR)
-        self._generation = read_configs(Path(self._folder)).get(GENERATION_CONFIG)
+        configs = read_configs(Path(self._folder))
+        self._generation = configs.get(GENERATION_CONFIG)
+        self._processor_template = configs.get(PROCESSOR_TEMPLATE, {}).get("chat_template")
         if self._adapter:
             read_configs(Path(self._adapter))
         with _explained("config.json"):
@@ -61,6 +57,7 @@ class CheckpointLoader:
         # Without its files, transformers makes a tokenizer of special tokens alone.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
             raise SetupError("the checkpoint has no tokenizer files; save the tokenizer beside it")
+        tokenizer.chat_template = tokenizer.chat_template or self._processor_template
         if self._adapter and (files := tokenizer_files(Path(self._folder), Path(self._adapter))):
             folder = self._resources.enter_context(TemporaryDirectory(prefix="triton-lm-"))
             for name, file in files.items():
@@ -84,7 +81,7 @@ class CheckpointLoader:
         uses_cpu_kernels = not gpus and not settings.eager and library.load() is not None
         half = self._half_dtype(precision) if uses_cpu_kernels else None
         with (
-            _plain_linears(self._config),
+            plain_linears(self._config),
             unmapped_files() if uses_cpu_kernels else nullcontext(),
             matrices_kept_in(half) if half and half != precision.dtype else nullcontext(),
         ):
@@ -104,10 +101,11 @@ class CheckpointLoader:
         model.requires_grad_(False).eval()
         first_gpu = next((each for each in places if isinstance(each, int)), None)
         device = torch.device("cpu") if first_gpu is None else torch.device("cuda", first_gpu)
-        loaded = LoadedModel(
-            model, precision, precision.dtype, self._context(model), device, places
-        )
+        context = choose_context(model, settings.max_model_len)
+        loaded = LoadedModel(model, precision, precision.dtype, context, device, places)
         loaded.half_dtype = None if loaded.is_split else half
+        if precision.quantizes:
+            self._experts.finish(model, precision.dtype)
         if rounds_weights:
             quantize_remaining(model, precision.dtype)
         elif precision.name == "int8" and not settings.eager:
@@ -130,9 +128,10 @@ class CheckpointLoader:
     def _read(self, precision: Precision) -> Any:
         """The model, with each weight on its device."""
         settings, config = self._settings, self._config
-        auto: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        auto = auto_class(config)
         with _explained("model"), torch.device("meta"):
-            size = weight_bytes(auto.from_config(config, **self._trust), precision)
+            skeleton = auto.from_config(config, **self._trust)
+        has_towers, size = bool(remove_towers(skeleton)), weight_bytes(skeleton, precision)
         vocab = config.get_text_config(decoder=True).vocab_size
         arguments = {**precision.load_arguments(), **place(settings, precision, size, vocab)}
         if settings.offload_folder:
@@ -143,7 +142,15 @@ class CheckpointLoader:
             with _explained(GENERATION_CONFIG):
                 generation = transformers.GenerationConfig.from_dict(self._generation)
             arguments["generation_config"] = generation
-        with _explained("weights"):
+        # PEFT needs the experts as they are stored, and accelerate cannot offload ours.
+        devices = arguments["device_map"]
+        is_one_place = isinstance(devices, dict) and len(devices) == 1
+        quantizes_experts = precision.quantizes and is_one_place and not self._adapter
+        with (
+            _explained("weights"),
+            built_without_towers(type(skeleton)) if has_towers else nullcontext(),
+            self._experts.while_reading() if quantizes_experts else nullcontext(),
+        ):
             model, report = auto.from_pretrained(
                 self._folder,
                 weights_only=True,
@@ -166,19 +173,6 @@ class CheckpointLoader:
             alias = self._resources.enter_context(ascii_alias(parent))
             return self._resources.enter_context(TemporaryDirectory(dir=alias))
 
-    def _context(self, model: Any) -> int:
-        text, asked = self._config.get_text_config(decoder=True), self._settings.max_model_len
-        limits = (getattr(text, key, None) for key in _CONTEXT_KEYS)
-        limit = next((each for each in limits if isinstance(each, int) and each > 0), 0)
-        for name, table in model.named_modules():  # RoBERTa's positions start after a padding row
-            if name.endswith("position_embeddings") and getattr(table, "padding_idx", None):
-                limit = min(limit, table.num_embeddings - table.padding_idx - 1)
-        if limit and asked > limit:
-            raise SetupError(
-                f"max_model_len is {asked} and the checkpoint's limit is {limit}; lower it"
-            )
-        return asked or limit or _DEFAULT_CONTEXT
-
     def _merge_adapter(self, model: Any) -> Any:
         with _explained("adapter"):
             model = merge_adapter(model, self._adapter)
@@ -188,15 +182,6 @@ class CheckpointLoader:
                     f"for {rows}; save it with save_embedding_layers=True"
                 )
         return model
-
-
-def _plain_linears(config: Any) -> AbstractContextManager[None]:
-    """Build Falcon with nn.Linear. Its own subclass computes the same, but nothing quantizes it."""
-    if config.model_type != "falcon":
-        return nullcontext()
-    from transformers.models.falcon.modeling_falcon import FalconLinear
-
-    return apply_patches({FalconLinear.__name__: torch.nn.Linear})
 
 
 def _keep_nf4_in_fp32(model: torch.nn.Module) -> None:

@@ -17,9 +17,10 @@ from ..api.settings import (
     parse_max_memory,
     parse_size,
 )
+from .experts.split import stack_names
 from .linear import is_stock_linear
 from .machine import free_memory, host_memory
-from .precision import Precision
+from .precision import TRAITS, Precision
 
 _WORKING_MEMORY = 1 << 30  # kept from the weights on each GPU, for activations and graphs
 _SAMPLER_COPIES = 8  # of the fp32 logits that sampling may hold, if it has to sort
@@ -54,9 +55,11 @@ def weight_bytes(skeleton: Any, precision: Precision) -> int:
     linear = {id(layer.weight) for layer in layers}
     plain = precision.dtype.itemsize
     narrow = precision.traits.linear_bytes or plain
-    return int(
-        sum(w.numel() * (narrow if id(w) in linear else plain) for w in skeleton.parameters())
-    )
+    widths = dict.fromkeys(linear, narrow)
+    if precision.quantizes:
+        stacks = (getattr(m, name) for m in skeleton.modules() for name in stack_names(m))
+        widths |= dict.fromkeys(map(id, stacks), TRAITS["int8-weights"].linear_bytes)
+    return int(sum(w.numel() * widths.get(id(w), plain) for w in skeleton.parameters()))
 
 
 def most_logit_rows(settings: Settings) -> int:

@@ -65,6 +65,11 @@ class Precision:
     def traits(self) -> Traits:
         return traits_of(self.name)
 
+    @property
+    def quantizes(self) -> bool:
+        """Whether the load rounds the weights."""
+        return bool(self.traits.quantization) and not self.prequantized
+
     def unquantized(self) -> "Precision":
         name = next(name for name, traits in TRAITS.items() if traits.dtype == self.dtype)
         return Precision(name, self.dtype)

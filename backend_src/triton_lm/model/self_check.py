@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..api.errors import SetupError
-from .experts import expert_weights
+from .experts.split import is_mixture
 from .int8 import is_llm_int8
 from .loaded import LoadedModel
 
@@ -65,7 +65,7 @@ class SelfCheck:
 
     def allow_rounding_to(self, dtype: torch.dtype) -> None:
         """From now on, also allow the error of computing in `dtype`."""
-        routing = _ROUTING_NOISE if expert_weights(self._loaded.model) else 0
+        routing = _ROUTING_NOISE if is_mixture(self._loaded.model) else 0
         self.tolerance = max(self.tolerance, _NOISE[dtype] + routing)
 
     def expect(self, forward: Forward) -> None:
@@ -88,7 +88,7 @@ class SelfCheck:
             noise = max(noise, _LLM_INT8_NOISE)
         if noise == _NOISE[torch.float32]:
             return noise
-        if expert_weights(loaded.model):
+        if is_mixture(loaded.model):
             noise += _ROUTING_NOISE
         with suppress(Exception):  # not every model's cache works
             own = relative_error(stock_cache(self._sequences), self._expected)

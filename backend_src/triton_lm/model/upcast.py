@@ -51,7 +51,8 @@ def widen_matrices(loaded: LoadedModel) -> None:
 
 def _is_large(module: nn.Module, weights: list[Tensor]) -> bool:
     """Whether it has matrices in a form that we do not multiply, such as stacked experts."""
-    return isinstance(module, nn.Linear) or any(weight.ndim > 2 for weight in weights)
+    has_stacks = not isinstance(module, nn.Conv1d) and any(weight.ndim > 2 for weight in weights)
+    return has_stacks or isinstance(module, nn.Linear)
 
 
 def _cast(tree: Any, dtype: torch.dtype) -> Any:

@@ -19,6 +19,11 @@ class Chat:
         # transformers would print the BOM of a chat_template.jinja at the start of every prompt.
         self._template = source = source.removeprefix("\ufeff")
         self._knows_developer = bool(re.search("""["']developer["']""", source))
+        # Some vision-language templates print a content only if it is a list of parts.
+        self._wants_parts = False
+        if not self._prints_content():
+            self._wants_parts = True
+            self._wants_parts = self._prints_content()
         self._control_tokens = None
         if source and not trust_messages:
             self._control_tokens = ControlTokens(tokenizer, source + self._samples())
@@ -29,6 +34,11 @@ class Chat:
         if not self._knows_developer:  # OpenAI's newer name for the system role
             messages = [
                 {**each, "role": "system"} if each["role"] == "developer" else each
+                for each in messages
+            ]
+        if self._wants_parts:
+            messages = [
+                {**each, "content": [{"type": "text", "text": each["content"]}]}
                 for each in messages
             ]
         try:
@@ -81,6 +91,12 @@ class Chat:
                 f"the chat template leaves out message {min(dropped)}, whose role is {role}; "
                 "give it another role or place",
             )
+
+    def _prints_content(self) -> bool:
+        tag = random_digits()
+        with suppress(RequestError):
+            return tag in self.render([{"role": "user", "content": tag}])
+        return False
 
     def _samples(self) -> str:
         """Rendered chats. They show tokens that the source builds, such as "<|" + role + "|>"."""

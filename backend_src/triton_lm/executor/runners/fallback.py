@@ -10,9 +10,10 @@ from torch import Tensor
 
 from ...kernels.blocks import BLOCK_SIZE
 from ...model.loaded import LoadedModel
-from ..cache_spec import CacheSpec, CrossAttentionSpec, RecurrentSpec
+from ..cache_spec import CacheConfig, CacheSpec, CrossAttentionSpec, OpaqueSpec
 from ..step import ForwardInput
 from ..transfer import fill_placeholders, upload
+from .runner import copy_and_free
 
 # How many tokens the model can add to a cache in one call. With "none", each step starts over.
 Continuation = Literal["many", "one", "none"]
@@ -48,20 +49,17 @@ class FallbackRunner:
 
     @property
     def cache_specs(self) -> tuple[CacheSpec, ...]:
-        """We cannot look into transformers' cache, so each layer counts as recurrent.
-
-        The size is an estimate: full keys and values for each of the decoder's tokens.
-        """
+        """The size is an estimate: full keys and values for each of the decoder's tokens."""
         text, device = self._model.config.get_text_config(decoder=True), str(self.loaded.device)
         size = 2 * getattr(text, "hidden_size", 1) * BLOCK_SIZE * self.loaded.dtype.itemsize
-        layer: tuple[CacheSpec, ...] = (RecurrentSpec(device, size),)
+        layer: tuple[CacheSpec, ...] = (OpaqueSpec(device, size),)
         if self._model.config.is_encoder_decoder:
             layer += (CrossAttentionSpec(device, 0),)
         return layer * int(getattr(text, "num_hidden_layers", 1))
 
     def forward(self, inputs: ForwardInput, sampled: Tensor | None = None) -> Tensor:
         device, states = self.loaded.device, self._states
-        self._copy_and_free(inputs)
+        copy_and_free(states, inputs, copy.deepcopy)
         token_ids = fill_placeholders(upload(inputs.token_ids, device), sampled)
         prompts = upload(inputs.encoder_token_ids, device).split(inputs.num_encoder_tokens.tolist())
         logits = []
@@ -73,14 +71,11 @@ class FallbackRunner:
             logits.append(rows[len(rows) - wanted :])
         return torch.cat(logits)
 
+    def allocate(self, cache: CacheConfig) -> None:
+        pass
+
     def free_states(self) -> None:
         self._states.clear()
-
-    def _copy_and_free(self, inputs: ForwardInput) -> None:
-        sources = {target: self._states[source] for source, target in inputs.state_copies.tolist()}
-        for index in inputs.freed_states.tolist():
-            self._states.pop(index, None)
-        self._states |= {target: copy.deepcopy(state) for target, state in sources.items()}
 
     def _encode(self, prompt: Tensor) -> dict[str, Any]:
         if not self._model.config.is_encoder_decoder:

@@ -9,39 +9,45 @@ from ...kernels.paged import Layout, PackedBatch
 from ...kernels.reference.attention import Attend
 from ...model.loaded import LoadedModel
 from ...model.self_check import Unsupported
-from ..cache_spec import CacheSpec, PagedSpec
+from ..cache_spec import CacheConfig, CacheSpec, PagedSpec
 from ..step import ForwardInput
 from ..transfer import fill_placeholders, upload
 from .fallback import short_rope_limit
 from .graphs import Graphs
 from .layout import lay_out
 from .paged_cache import IMPLEMENTATION, PagedCache
+from .positions import PositionTables
+
+# transformers' layer types. A hybrid layer has a recurrent mixer beside its attention.
+_FULL, _SLIDING = {"full_attention", "hybrid"}, {"sliding_attention", "hybrid_sliding"}
+_NO_ATTENTION = {"linear_attention", "conv", "mlp", "moe"}
 
 
 def _windows(config: Any, context: int) -> list[int]:
-    """Each layer's sliding window according to the config; `context` where it has none."""
+    """Each attention layer's sliding window by the config; `context` where it has none."""
     text = config.get_text_config(decoder=True)
     window = min(getattr(text, "sliding_window", None) or context, context)
-    kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
-    if others := set(kinds) - {"full_attention", "sliding_attention"}:
+    count = getattr(text, "decoder_layers", None) or text.num_hidden_layers  # BART has two counts
+    kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * count
+    if others := set(kinds) - _FULL - _SLIDING - _NO_ATTENTION:
         raise Unsupported(f"it has layers of the type {', '.join(sorted(others))}")
-    return [window if kind == "sliding_attention" else context for kind in kinds]
+    return [window if kind in _SLIDING else context for kind in kinds if kind not in _NO_ATTENTION]
 
 
 class PackedRunner:
     name = "packed"
+    can_record = True  # whether its steps can become graphs
 
     def __init__(self, loaded: LoadedModel, num_blocks: int) -> None:
         """Refuses the models whose faults the self-check's short sequences would miss."""
         self.loaded, self._model = loaded, loaded.model
         config = self._model.config
-        if config.is_encoder_decoder:
-            raise Unsupported("it is an encoder-decoder")
         if 0 < (limit := short_rope_limit(config)) < loaded.context:
             raise Unsupported(f"its positions change past {limit} tokens (see --max-model-len)")
         if "logits_to_keep" not in inspect.signature(self._model.forward).parameters:
             raise Unsupported("it cannot compute logits for chosen tokens")
         self._windows = _windows(config, loaded.context)
+        self._positions = PositionTables(self._model)
         self.cache = PagedCache(num_blocks, loaded.kernels)
         self.graphs: dict[str, Graphs] = {}  # "decode", then "mixed": the first that fits is used
         config._attn_implementation = IMPLEMENTATION
@@ -64,6 +70,9 @@ class PackedRunner:
     @property
     def attention_functions(self) -> set[Attend]:
         return set(map(self.loaded.kernels.attention, self.cache.layers))
+
+    def allocate(self, cache: CacheConfig) -> None:
+        self.cache.resize(cache.num_blocks)
 
     def forward(self, inputs: ForwardInput, sampled: Tensor | None = None) -> Tensor:
         device, layout = self.loaded.device, lay_out(inputs)
@@ -97,7 +106,7 @@ class PackedRunner:
         """transformers' own forward, on one row that holds every sequence's tokens."""
         # torch refuses an index that is on another GPU than the last layer, and takes any array.
         rows = batch.layout.logit_rows if self.loaded.is_split else batch.logit_rows
-        with self.cache.serving(batch):
+        with self.cache.serving(batch), self._positions.given(batch.positions):
             output = self._model(
                 input_ids=batch.token_ids[None],
                 position_ids=batch.positions[None],

@@ -54,10 +54,11 @@ def _build(loaded: LoadedModel, settings: Settings) -> LocalExecutor:
         # torch keeps what the step needed at its peak, so that no longer counts as free.
         budget = fit_budget(runner, settings, budget)
     cache = size_cache(runner, settings, check.vocab_size)
-    if isinstance(runner, PackedRunner):
-        runner.cache.resize(cache.num_blocks)
-        if not settings.eager:
-            record_graphs(runner, check, budget, settings.max_sequences)
+    runner.allocate(cache)
+    if isinstance(runner, PackedRunner) and runner.can_record and not settings.eager:
+        record_graphs(runner, check, budget, settings.max_sequences)
+    if 0 < cache.num_states < settings.max_sequences:
+        log.info("the cache has room for the states of %d running sequences", cache.num_states)
     context = min(loaded.context, cache.num_blocks * BLOCK_SIZE)
     if context < loaded.context:
         log.warning("the KV cache limits the context to %d of %d tokens", context, loaded.context)
@@ -85,6 +86,6 @@ def _describe(executor: LocalExecutor) -> None:
         executor.runner.name,
         format_size(loaded.model.get_memory_footprint()),
         cache.num_blocks * BLOCK_SIZE,
-        format_size(cache.num_blocks * sum(spec.block_bytes for spec in cache.specs)),
+        format_size(cache.size),
         executor.info.context,
     )

@@ -16,21 +16,56 @@ from ..cache_spec import CacheConfig
 from ..runners.runner import Runner
 from ..step import Chunk, ForwardInput
 
+_Sizes = Mapping[torch.device, int]  # in bytes
 _SMALLEST_BUDGET = 64
 _CPU_CACHE = 4 << 30  # the OS backs it lazily, so several models may each count on the same memory
 
 
 def size_cache(runner: Runner, settings: Settings, vocab_size: int) -> CacheConfig:
     loaded, specs = runner.loaded, runner.cache_specs
-    block_bytes: Counter[torch.device] = Counter()
+    block_bytes, state_bytes = Counter[torch.device](), Counter[torch.device]()
     for spec in specs:
         block_bytes[torch.device(spec.device)] += spec.block_bytes
+        state_bytes[torch.device(spec.device)] += spec.state_bytes
     free = {device: free_memory(device) for device in block_bytes}
     if loaded.device.type == "cuda" and loaded.device in free:
         free[loaded.device] -= sampler_bytes(settings, vocab_size)
         # torch still holds the trial step's peak. The graphs need as much again, in their own pool.
         free[loaded.device] -= torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-    return CacheConfig(specs, count_blocks(settings, block_bytes, free, loaded.context))
+    if not state_bytes.total():
+        return CacheConfig(specs, count_blocks(settings, block_bytes, free, loaded.context))
+    takes_snapshots = settings.prefix_cache and all(spec.shareable for spec in specs)
+    slots = min(
+        settings.max_sequences * (2 if takes_snapshots else 1),
+        _count_states(settings, +state_bytes, free, share=0.5 if block_bytes.total() else 1),
+    )
+    running = min(settings.max_sequences, slots - (slots // 4 if takes_snapshots else 0))
+    states = {device: slots * size for device, size in state_bytes.items()}
+    blocks = count_blocks(settings, block_bytes, free, loaded.context, states)
+    return CacheConfig(specs, blocks, running, slots - running)
+
+
+def _count_states(
+    settings: Settings, state_bytes: Counter[torch.device], free: _Sizes, share: float
+) -> int:
+    """How many sequences' states fit in this share of the cache's memory."""
+    if settings.kv_cache_memory:
+        count = share * parse_size(settings.kv_cache_memory) / state_bytes.total()
+    else:
+        count = min(share * _room(d, free, 2 * size) / size for d, size in state_bytes.items())
+    if count < 1:
+        raise SetupError(
+            f"no room for the cache, which needs {format_size(int(state_bytes.total() / share))} "
+            "for one sequence; raise --kv-cache-memory, or lower --max-memory"
+        )
+    return int(count)
+
+
+def _room(device: torch.device, free: _Sizes, one_sequence: int) -> float:
+    """The cache's memory on a device, where the user has not set it."""
+    if device.type == "cpu":
+        return min(free[device] / 2, max(_CPU_CACHE, one_sequence))
+    return free[device] * 0.9
 
 
 def fit_budget(runner: Runner, settings: Settings, budget: int) -> int:
@@ -54,29 +89,26 @@ def fit_budget(runner: Runner, settings: Settings, budget: int) -> int:
 
 
 def count_blocks(
-    settings: Settings,
-    block_bytes: Mapping[torch.device, int],
-    free: Mapping[torch.device, int],
-    context: int,
+    settings: Settings, block_bytes: _Sizes, free: _Sizes, context: int, states: _Sizes | None = None
 ) -> int:
-    """The cache's size. A block spans all layers, so the tightest device decides."""
-    whole = sum(block_bytes.values())
+    """How many blocks fit beside the `states`. A block spans all layers and so all devices."""
+    states = states or {}
+    whole, blocks = sum(block_bytes.values()), settings.max_sequences * blocks_for(context)
     if settings.kv_cache_memory:
-        blocks = parse_size(settings.kv_cache_memory) // whole
+        if whole:  # a model with no attention uses its blocks only to name prefixes
+            blocks = (parse_size(settings.kv_cache_memory) - sum(states.values())) // whole
         for device, size in block_bytes.items():
-            if (excess := blocks * size - free[device]) > 0:
+            if (excess := blocks * size + states.get(device, 0) - free[device]) > 0:
                 raise SetupError(
                     f"the KV cache is {format_size(excess)} too large for {device}; "
                     "lower --kv-cache-memory"
                 )
     else:
-        blocks = settings.max_sequences * blocks_for(context)
         for device, size in block_bytes.items():
-            if device.type == "cpu":
-                room = min(free[device] / 2, max(_CPU_CACHE, size * blocks_for(context)))
-            else:
-                room = free[device] * 0.9
-            blocks = min(blocks, int(room // size))
+            if size:
+                taken = states.get(device, 0)
+                room = _room(device, free, size * blocks_for(context) + taken) - taken
+                blocks = min(blocks, int(room // size))
     if blocks < 1:
         raise SetupError(
             f"no room for the KV cache, which needs {format_size(whole)} for {BLOCK_SIZE} tokens; "

@@ -13,7 +13,8 @@ from ...api.settings import format_size
 from ...kernels.blocks import BLOCK_SIZE, blocks_for
 from ...kernels.paged import Layout, PackedBatch
 from ...kernels.reference.attention import attend as reference_attention
-from ...model.experts import recordable_experts
+from ...model.experts.split import has_split_experts
+from ...model.experts.stacked import recordable_experts
 from ...model.self_check import SelfCheck, relative_error
 from ..runners.graphs import DecodeGraphs, Graphs, MixedGraphs
 from ..runners.layout import lay_out
@@ -41,6 +42,9 @@ def record_graphs(runner: PackedRunner, check: SelfCheck, budget: int, max_seque
         return
     if reference_attention in runner.attention_functions:
         log.info("graphs are off: no attention kernel covers this model here")
+        return
+    if loaded.device.type == "cuda" and has_split_experts(loaded.model):
+        log.info("graphs are off: quantized experts are chosen on the host")
         return
     decode, mixed = (
         [size for size in buckets[loaded.device.type] if size <= budget]

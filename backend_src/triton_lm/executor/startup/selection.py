@@ -13,7 +13,10 @@ from ...model.edits import Edits
 from ...model.loaded import LoadedModel
 from ...model.self_check import Forward, SelfCheck
 from ...model.upcast import upcast, widen_matrices
+from ..runners.encoder_decoder import EncoderDecoderRunner
 from ..runners.fallback import Continuation, FallbackRunner
+from ..runners.hybrid import HybridRunner
+from ..runners.mixers import is_mixer
 from ..runners.packed import PackedRunner
 from ..runners.runner import Runner
 from ..step import Chunk, ForwardInput
@@ -79,11 +82,17 @@ def _self_check(loaded: LoadedModel) -> SelfCheck:
     return SelfCheck(loaded, stock_cache=in_steps(FallbackRunner(loaded, "many")))
 
 
-def _packed(loaded: LoadedModel, check: SelfCheck) -> PackedRunner:
-    config = loaded.model.config
+def _packed(loaded: LoadedModel, check: SelfCheck) -> Runner:
+    config, num_blocks = loaded.model.config, sum(map(len, _BLOCK_TABLES))
     stock = config._attn_implementation
+    runner: PackedRunner | EncoderDecoderRunner
     try:
-        runner = PackedRunner(loaded, sum(map(len, _BLOCK_TABLES)))
+        if config.is_encoder_decoder:
+            runner = EncoderDecoderRunner(loaded)
+        elif any(map(is_mixer, loaded.model.modules())):
+            runner = HybridRunner(loaded, num_blocks, len(_BLOCK_TABLES))
+        else:
+            runner = PackedRunner(loaded, num_blocks)
         check.require(in_steps(runner))
         runner.check_layers()
     except Exception:

@@ -98,7 +98,11 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         workspace, kwargs = self._workspace, kwargs or {}
-        result = op(*args, **kwargs)
+        token = recording.set(None)  # a kernel inside an operator is replayed by that operator
+        try:
+            result = op(*args, **kwargs)
+        finally:
+            recording.reset(token)
         sources = set(map(_home, _tensors((args, kwargs))))
         result = tree_map_only(
             Tensor, lambda x: x if _home(x) in sources else workspace.adopt(x), result

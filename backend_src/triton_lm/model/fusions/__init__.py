@@ -3,6 +3,7 @@
 Each takes the model and an `Edits`, through which the caller undoes it if the self-check fails.
 """
 
+from ..experts.split import split_experts
 from .mlps import fuse_gelus, fuse_mlps
 from .norms import fuse_norms
 from .projections import merge_qkv, unshard_qkv
@@ -10,6 +11,7 @@ from .residuals import fuse_residuals
 from .rotary import freeze_rope, fuse_rotary
 
 FUSIONS = {  # by the name that a warning gives
+    "split experts": split_experts,
     "fused GELUs": fuse_gelus,
     "fused MLPs": fuse_mlps,
     "fused norms": fuse_norms,

@@ -1,4 +1,4 @@
-"""Finds the experts of a mixture, and lets a CUDA graph record them."""
+"""Finds the experts that transformers keeps in stacks, and lets a CUDA graph record them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,0 +1,68 @@
+"""Mixtures of experts on our own linear layers."""
+
+import pytest
+
+from tests.engine.test_architectures import PACKED
+from tests.engine.test_narrow_precisions import errors
+from tests.support.reference import Reference
+from tests.support.tiny import save_tiny
+from triton_lm.api.errors import SetupError
+from triton_lm.api.request import Request
+from triton_lm.engine.startup import complete
+from triton_lm.model.experts.quantized import ExpertQuantizer
+from triton_lm.model.experts.split import Experts
+from triton_lm.model.experts.stacked import expert_weights
+from triton_lm.model.precision import TRAITS
+
+WIDE = {"intermediate_size": 128, "moe_intermediate_size": 64}  # so that no matrix is padded
+
+
+def experts_of(engine):
+    return [m for m in engine.executor.runner.loaded.model.modules() if isinstance(m, Experts)]
+
+
+@pytest.mark.parametrize("precision", ["int8", "int8-weights"])
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss", "deepseek_v3"])
+def test_int8_halves_the_experts_as_they_are_read(
+    name, precision, tmp_path, start_engine, monkeypatch
+):
+    checkpoint = save_tiny(tmp_path, name, **PACKED[name] | WIDE)
+    finish, left = ExpertQuantizer.finish, []
+
+    def watched(self, model, dtype):
+        left.extend(stack.numel() for stack in expert_weights(model))
+        finish(self, model, dtype)
+
+    monkeypatch.setattr(ExpertQuantizer, "finish", watched)
+    engine, reference = start_engine(checkpoint, precision=precision), Reference(checkpoint)
+    assert (engine.executor.info.fallbacks, set(left)) == ([], {0})
+    matrices = [layer.matrix for each in experts_of(engine) for layer in (*each.up, *each.down)]
+    held = sum(x.nbytes for matrix in matrices for x in matrix.state_dict().values())
+    in_16_bits = 2 * sum(stack.numel() for stack in expert_weights(reference.model))
+    assert held / in_16_bits == pytest.approx(0.53, abs=0.01)
+    assert errors(engine, reference).mean() < TRAITS[precision].bounds[0]
+
+
+def test_only_the_quantized_experts_have_to_fit(tmp_path, start_engine):
+    checkpoint = save_tiny(tmp_path, "mixtral", num_local_experts=16)
+    with pytest.raises(SetupError, match="too little"):
+        start_engine(checkpoint, max_memory="cpu=1MiB")
+    assert experts_of(start_engine(checkpoint, precision="int8", max_memory="cpu=1MiB"))
+
+
+def test_a_step_multiplies_only_the_chosen_experts(tmp_path, start_engine, monkeypatch):
+    engine, used = (
+        start_engine(save_tiny(tmp_path, "mixtral", num_local_experts=16), device_map="cpu"),
+        [],
+    )
+    for layer in experts_of(engine)[0].up:
+        watched = lambda x, real=layer.forward: used.append(len(x)) or real(x)  # noqa: E731
+        monkeypatch.setattr(layer, "forward", watched)
+    complete(engine, [Request(input_ids=(7,), max_tokens=3, ignore_eos=True)])
+    assert used == [1, 1] * 3  # two experts for each token
+    assert "decode" in engine.executor.runner.graphs
+
+
+def test_experts_that_stay_unquantized_are_reported(tmp_path, start_engine, caplog):
+    start_engine(save_tiny(tmp_path, "llama4_text"), precision="int8-weights")
+    assert "stay unquantized" in caplog.text
