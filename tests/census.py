@@ -4,6 +4,7 @@ It writes the table for the docs, and exits with 1 if any architecture gives a w
 """
 
 import argparse
+import copy
 import gc
 import logging
 import multiprocessing
@@ -46,18 +47,30 @@ SHAPES = [
     {"n_shared_experts": 1, "n_routed_experts": 4, "num_experts_per_tok": 2},
     {"num_hidden_layers": 6, "num_kv_shared_layers": 0},
 ]
+ROPE = {"rope_type": "default", "rope_theta": 1e4}
+OWN_SHAPES = ARCHITECTURES | {
+    "cohere_compass_text": {"rope_parameters": {"full_attention": ROPE}},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "zamba": {
+        "num_hidden_layers": 6,
+        "attn_layer_period": 2,
+        "attn_layer_offset": 1,
+        "attention_hidden_size": 128,
+    },
+    "zamba2": {"layers_block_type": ["linear_attention", "hybrid"]},
+    "zaya": {"num_experts_per_tok": 1},
+    **{name: {"unpadded_vocab_size": 512} for name in ("inkling2_text", "inkling2_loop_text")},
+}
 
 
 def build(name, folder):
     """Save the first shape that the stock model can run. BERT and BART are made decoders."""
-    known = (
-        [{k: v for k, v in ARCHITECTURES[name].items() if k != "generation"}]
-        if name in ARCHITECTURES
-        else []
-    )
-    for shape in known + SHAPES:
+    own = {key: it for key, it in OWN_SHAPES.get(name, {}).items() if key != "generation"}
+    for shape in [own, *SHAPES] if own else SHAPES:
         try:
-            config = tiny_config(name, **shape, is_decoder=True, is_encoder_decoder=False)
+            config = tiny_config(
+                name, **copy.deepcopy(shape), is_decoder=True, is_encoder_decoder=False
+            )
             with torch.device("meta"):
                 if AutoModelForCausalLM.from_config(config).num_parameters() > MOST_WEIGHTS:
                     raise ValueError("its config does not shrink by the usual keys")
@@ -65,6 +78,8 @@ def build(name, folder):
             model = randomized(AutoModelForCausalLM.from_config(config, dtype=torch.float32))
             model.generation_config = transformers.GenerationConfig()
             model.save_pretrained(folder)
+            if type(model.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+                config.save_pretrained(folder)  # the model kept only the part for text
             byte_level_tokenizer().save_pretrained(folder)
             if not (reference := Reference(folder)).log_probs(PROMPTS[1]).isfinite().any():
                 raise ValueError("its logits are not finite")

@@ -23,7 +23,7 @@ def save(folder, name):
     return save_tiny(folder, name, **ARCHITECTURES[name])
 
 
-@pytest.mark.parametrize(("name", "tight"), [(QWEN, "48KiB"), ("t5", "900KiB")])
+@pytest.mark.parametrize(("name", "tight"), [(QWEN, "48KiB"), ("t5", "192KiB")])
 def test_each_request_equals_its_solo_run_on_transformers_cache(
     name, tight, tmp_path, start_engine, monkeypatch
 ):
@@ -40,7 +40,7 @@ def test_each_request_equals_its_solo_run_on_transformers_cache(
         for _ in range(2):  # the second time, there are snapshots to go on from
             assert ids(complete(engine, requests)) == expected
         assert engine.scheduler.blocks.in_use == 0
-    assert engine.executor.info.cache.num_states < len(requests)
+    assert engine.scheduler.preemptions or 0 < engine.executor.info.cache.num_states < len(requests)
 
 
 @pytest.mark.parametrize("overlap", ["off", "on"])

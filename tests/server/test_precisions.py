@@ -1,4 +1,4 @@
-"""Precisions, offload, encoder-decoders and moved bundles, each served by Triton."""
+"""Precisions, offload, hybrids, encoder-decoders and moved bundles, each served by Triton."""
 
 import shutil
 from contextlib import ExitStack
@@ -32,6 +32,9 @@ def served(tmp_path_factory, tiny):
     awkward = save_tiny(folder / 'Modèle "à" l\'essai \\ 日本')
     offload = ("--max-memory", "cpu=300KiB", "--offload-folder", folder / "déchargé")
     build(repository, awkward, "--name", "disk", "--no-streaming", *offload)
+    layers = ["linear_attention", "full_attention"]
+    hybrid = save_tiny(folder / "hybrid", "qwen3_5_moe_text", layer_types=layers)
+    build(repository, hybrid, *on_cpu)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_TOKEN", TOKEN)
         build(repository, FLAN, "--bundle", "--precision", "fp32")
@@ -43,7 +46,7 @@ def served(tmp_path_factory, tiny):
             patch.setenv("HF_HUB_OFFLINE", "1")
             patch.setenv("HF_HUB_CACHE", str(folder / "empty"))
             client = stack.enter_context(serving(moved))
-        client.repository, client.files = moved, files
+        client.repository, client.files, client.hybrid = moved, files, hybrid
         yield client
     assert times_of_change(moved) == files  # nor does an unload write
 
@@ -68,6 +71,14 @@ def test_disk_offload_from_a_path_with_quotes_spaces_and_accents(served, tiny):
         tiny
     ).greedy(PROMPT, 8)
     assert "disk: precision fp32, placement cpu+disk, runner packed" in served.log.read_text()
+
+
+def test_a_hybrid_mixture_of_experts_equals_generate_with_and_without_a_snapshot(served):
+    prompt = list(range(30, 90))
+    expected = reference(served.hybrid).greedy(prompt, 8)
+    for _ in range(2):
+        assert served.generate("hybrid", input_ids=prompt, max_tokens=8)["output_ids"] == expected
+    assert "hybrid: precision fp32, placement cpu, runner packed" in served.log.read_text()
 
 
 def test_flan_t5_equals_generate(served):

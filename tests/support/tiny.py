@@ -33,8 +33,9 @@ _SIZES = {
     "n_routed_experts decoder_attention_heads encoder_attention_heads linear_num_value_heads "
     "mamba_n_heads",
     2: "num_hidden_layers n_layer n_layers num_layers num_decoder_layers decoder_layers "
-    "encoder_layers num_key_value_heads num_experts_per_tok linear_num_key_heads eos_token_id",
-    1: "n_group topk_group first_k_dense_replace bos_token_id",
+    "encoder_layers num_key_value_heads num_experts_per_tok linear_num_key_heads eos_token_id "
+    "num_experts_per_token",
+    1: "n_group num_expert_group topk_group first_k_dense_replace bos_token_id",
     0: "pad_token_id",
     WINDOW: "sliding_window window_size attention_chunk_size",
 }

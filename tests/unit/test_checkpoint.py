@@ -22,6 +22,7 @@ from triton_lm.api.errors import SetupError
 from triton_lm.api.request import Request
 from triton_lm.cli.config import read_parameters
 from triton_lm.cli.main import main
+from triton_lm.cli.refusals import require_servable
 from triton_lm.engine.startup import complete
 from triton_lm.model.configs import read_configs
 
@@ -227,3 +228,26 @@ def test_gguf_is_refused_by_name(checkpoint, tmp_path, capsys):
     for source in (checkpoint, checkpoint / "model.gguf", Path("some/model-GGUF:Q4_K_M")):
         assert main(["build", str(source), "--output", str(tmp_path / "other")]) == 1
         assert "is GGUF" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"model_type": "llama99"}, "'llama99', which the installed transformers does not know"),
+        ({"model_type": "own", "auto_map": {"AutoConfig": "a.B"}}, "use --trust-remote-code"),
+        ({"quantization_config": {"quant_method": "exl2"}}, "quantized with 'exl2'"),
+        ({"quantization": {"bits": 4, "group_size": 64}}, "quantized with 'MLX'"),
+    ],
+)
+def test_build_refuses_what_cannot_be_served(checkpoint, capsys, values, message):
+    edit(checkpoint / "config.json", **values)
+    assert message in build_error(capsys, checkpoint)
+
+
+def test_build_refuses_no_model_type_or_quantization_that_transformers_knows():
+    for kind in CONFIG_MAPPING:
+        require_servable("m", {"model_type": kind}, trust_remote_code=False)
+    for method in ("awq", "gptq", "compressed-tensors", "fp8", "bitsandbytes", "mxfp4"):
+        require_servable("m", {"quantization_config": {"quant_method": method}}, False)
+    with pytest.raises(SetupError):
+        require_servable("m", {"model_type": "llam"}, trust_remote_code=False)

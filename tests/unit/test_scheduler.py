@@ -274,3 +274,24 @@ def test_a_long_output_keeps_one_snapshot_and_evicts_no_other():
         decode(simulation)
     simulation.scheduler.remove(stream)
     assert [simulation.run(prompt(each)) for each in ([1] * 40, stream.tokens)] == [8, 101 - 96]
+
+
+@pytest.mark.parametrize("cache", [{}, {"snapshots": 2}, {"prefix_cache": False}], ids=str)
+def test_a_prefill_ends_though_a_wide_request_keeps_asking_for_its_place(cache):
+    simulation = Simulation(99, budget=16, most=3, **cache)
+    beams = [prompt([n] * length, group="search") for n, length in enumerate((2, 2, 49))]
+    for each in beams:
+        simulation.scheduler.add(each)
+    simulation.step()
+    simulation.scheduler.add(prompt([9], width=2))
+    for _ in range(8):
+        if not beams[2].awaits_token:
+            simulation.step()
+    assert beams[2].awaits_token
+
+
+def test_an_encoders_prompt_counts_against_the_cache():
+    scheduler = Scheduler(CacheConfig((OpaqueSpec("cpu", 1),), 10), 999, 8, prefix_cache=False)
+    for _ in range(3):
+        scheduler.add(prompt([0], encoder_tokens=[5] * 64))
+    assert (len(scheduler.schedule().chunks), scheduler.blocks.in_use) == (2, 10)

@@ -11,22 +11,14 @@ from ..api.errors import SetupError
 from ..api.settings import Settings
 from ..model.configs import ADAPTER_CONFIG, CONFIG_FILES, MODEL_CONFIG, read_configs
 from ..model.files import fetch, files_of, from_hub, is_folder
-
-_GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel", "Decoder")
-_NOT_TEXT = ("num_mel_bins", "input_feat_per_channel")  # speech models generate too
+from .refusals import refuse_gguf, require_servable
 
 
 def resolve(settings: Settings) -> Settings:
     """The settings with folders made absolute and hub revisions pinned to commits."""
     given = settings.checkpoint
     checkpoint, revision, config = _pin(given, settings.revision, MODEL_CONFIG)
-    classes = [*(config.get("architectures") or []), *(config.get("auto_map") or {})]
-    generative = not config.get("architectures") or any(c.endswith(_GENERATIVE) for c in classes)
-    if not generative or any(key in config for key in _NOT_TEXT):
-        raise SetupError(
-            f"{given!r} is a {', '.join(classes[:1]) or 'model'}, which does not generate text "
-            "from text; give a causal or encoder-decoder language model"
-        )
+    require_servable(given, config, settings.trust_remote_code)
     settings = replace(settings, checkpoint=checkpoint, revision=revision)
     if settings.offload_folder:
         settings = replace(settings, offload_folder=os.path.abspath(settings.offload_folder))
@@ -52,11 +44,7 @@ def download_weights(settings: Settings) -> None:
 
 def _pin(source: str, revision: str, config_name: str) -> tuple[str, str, dict[str, Any]]:
     folder = Path(os.path.expanduser(source))
-    if _is_gguf(source, folder):
-        raise SetupError(
-            f"{source!r} is GGUF, which is llama.cpp's format; give the checkpoint that it was "
-            "made from, and choose a --precision"
-        )
+    refuse_gguf(source, folder)
     if source and folder.is_dir():
         if revision:
             raise SetupError(f"{source!r} is a folder and has no revisions; drop the revision")
@@ -71,13 +59,6 @@ def _pin(source: str, revision: str, config_name: str) -> tuple[str, str, dict[s
         folder = from_hub(source, partial(_download_configs, source, revision, config_name))
         revision, configs = folder.name, read_configs(folder)
     return source, revision, configs[config_name]
-
-
-def _is_gguf(source: str, folder: Path) -> bool:
-    """The hub's GGUF repositories are named so, as in "Qwen/Qwen3-8B-GGUF:Q4_K_M"."""
-    if source and folder.is_dir():
-        return any(folder.glob("*.gguf")) and not files_of(folder)
-    return source.lower().split(":")[0].endswith((".gguf", "-gguf"))
 
 
 def _download_configs(source: str, revision: str, required: str) -> Path:

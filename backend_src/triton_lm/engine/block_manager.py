@@ -52,7 +52,7 @@ class BlockManager:
             sequence.snapshot_points = self.snapshots.points(sequence, len(found))
             reusable = self.snapshots.reusable_blocks(hashes)
             del found[reusable:], hashes[reusable:]
-        missing = blocks_for(len(sequence.tokens)) - len(found)
+        missing = blocks_for(sequence.cached_length) - len(found)
         if missing + sum(block in self._evictable for block in found) > self.available:
             return False
         self._share(found)
@@ -135,8 +135,7 @@ class BlockManager:
 
 def _missing_blocks(sequence: Sequence) -> int:
     """How many blocks its table lacks for its tokens and drafts."""
-    wanted = blocks_for(len(sequence.tokens) + len(sequence.drafts))
-    return max(0, wanted - len(sequence.block_table))
+    return max(0, blocks_for(sequence.cached_length) - len(sequence.block_table))
 
 
 def _next_hash(sequence: Sequence, hashes: list[bytes]) -> bytes:

@@ -46,6 +46,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.preemptions = 0  # for lack of blocks
         self._splits_prompts, self._max_sequences = cache.splittable, max_sequences
+        self._keeps_prefills = prefix_cache and not cache.num_states  # through a preemption
         self._room = max_sequences  # how many more sequences may run
         self._free_states = list(reversed(range(max_sequences)))
         self._crowded_out = False  # the last step went to one long prompt that could not be split
@@ -127,7 +128,7 @@ class Scheduler:
         preemptions, forked = self.preemptions, self._next.state_copies
         for each in list(self.running):
             # A quick form of `blocks_needed`. Only a beam that just forked shares its last block.
-            outgrown = len(each.tokens) + len(each.drafts) > BLOCK_SIZE * len(each.block_table)
+            outgrown = each.cached_length > BLOCK_SIZE * len(each.block_table)
             if (outgrown or each in forked) and each.state_index is not None:
                 self._make_room(each)
         newcomer = self._admit_ahead()
@@ -223,11 +224,17 @@ class Scheduler:
         keep = counts[sequence.group] + sequence.width
         while not self._admit(sequence):
             other = fairness.surplus(self.running, keep, self._max_sequences, self.blocks.size)
-            if other is None or other.group == sequence.group:
+            if other is None or other.group == sequence.group or self._would_start_over(other):
                 return None
             self._preempt(other, for_blocks=self._room >= sequence.width)
         self._crowded_out = crowds
         return sequence
+
+    def _would_start_over(self, sequence: Sequence) -> bool:
+        """Whether it would lose a prefill. One that kept giving way would never end."""
+        done = sequence.num_computed
+        is_prefill = done < sequence.next_logit or done in sequence.snapshot_points
+        return is_prefill and not self._keeps_prefills
 
     def _admit_more(self) -> None:
         """Spend what is left of the budget on waiting sequences."""

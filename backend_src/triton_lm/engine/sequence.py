@@ -49,6 +49,11 @@ class Sequence:
         return self.next_logit >= len(self.tokens)
 
     @property
+    def cached_length(self) -> int:
+        """The tokens that its blocks must have room for. An encoder's count for their memory."""
+        return len(self.tokens) + len(self.drafts) + len(self.encoder_tokens)
+
+    @property
     def num_known(self) -> int:
         """How many of its tokens the host knows, which leaves out a placeholder."""
         return len(self.tokens) - (self.tokens[-1] < 0)

@@ -68,3 +68,8 @@ class CacheConfig:
     @property
     def has_encoder(self) -> bool:
         return any(isinstance(spec, CrossAttentionSpec) for spec in self.specs)
+
+    @property
+    def contexts_per_sequence(self) -> int:
+        """An encoder's prompt and the decoder's output may each be as long as the context."""
+        return 2 if self.has_encoder else 1

@@ -57,7 +57,7 @@ def can_merge(*modules: Any) -> bool:
     if not all(map(is_linear, modules)):
         return False
     matrices = [as_linear(module).matrix for module in modules]
-    return (
+    return all(isinstance(m, FloatMatrix | Int8Matrix) for m in matrices) and (
         len({(m.inputs, *((x.dtype, x.shape[1:]) for x in m.parameters())) for m in matrices}) == 1
     )
 

@@ -26,6 +26,7 @@ from .loaded import LoadedModel
 from .machine import start_cuda
 from .placement import devices_of, gpus_for, place, weight_bytes
 from .precision import Precision, choose_precision
+from .prequantized.reader import can_read, read_quantized, weight_files
 
 log = logging.getLogger("triton_lm")
 
@@ -98,6 +99,7 @@ class CheckpointLoader:
             log.warning("some weights are offloaded, which makes every step much slower")
         if self._adapter:
             model = self._merge_adapter(model)
+            remove_towers(model)
         model.requires_grad_(False).eval()
         first_gpu = next((each for each in places if isinstance(each, int)), None)
         device = torch.device("cpu") if first_gpu is None else torch.device("cuda", first_gpu)
@@ -131,9 +133,20 @@ class CheckpointLoader:
         auto = auto_class(config)
         with _explained("model"), torch.device("meta"):
             skeleton = auto.from_config(config, **self._trust)
-        has_towers, size = bool(remove_towers(skeleton)), weight_bytes(skeleton, precision)
+        # PEFT needs the model as it is stored, with its towers and its stacks of experts.
+        skips_towers = not self._adapter and remove_towers(skeleton)
+        quantizes_experts = precision.quantizes and not self._adapter
+        size = weight_bytes(skeleton, precision, quantizes_experts)
+        folder = Path(self._folder)
+        # PEFT can wrap only the layers of each format's own library.
+        is_our_format = not self._adapter and can_read(config, folder)
+        if is_our_format:
+            size = sum(file.stat().st_size for file in weight_files(folder))
         vocab = config.get_text_config(decoder=True).vocab_size
         arguments = {**precision.load_arguments(), **place(settings, precision, size, vocab)}
+        # Weights of the wrong size are reported below, by name.
+        arguments |= dict.fromkeys(("output_loading_info", "ignore_mismatched_sizes"), True)
+        arguments["weights_only"] = True
         if settings.offload_folder:
             arguments["offload_folder"] = self._offload_folder()
         if getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None):
@@ -142,23 +155,18 @@ class CheckpointLoader:
             with _explained(GENERATION_CONFIG):
                 generation = transformers.GenerationConfig.from_dict(self._generation)
             arguments["generation_config"] = generation
-        # PEFT needs the experts as they are stored, and accelerate cannot offload ours.
-        devices = arguments["device_map"]
-        is_one_place = isinstance(devices, dict) and len(devices) == 1
-        quantizes_experts = precision.quantizes and is_one_place and not self._adapter
+        if not isinstance(devices := arguments["device_map"], dict) or len(devices) > 1:
+            quantizes_experts = False  # until accelerate has placed them
         with (
             _explained("weights"),
-            built_without_towers(type(skeleton)) if has_towers else nullcontext(),
+            built_without_towers(type(skeleton)) if skips_towers else nullcontext(),
             self._experts.while_reading() if quantizes_experts else nullcontext(),
         ):
-            model, report = auto.from_pretrained(
-                self._folder,
-                weights_only=True,
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,  # to report them below, by name
-                **self._trust,
-                **arguments,
-            )
+            if is_our_format:
+                stored = config.quantization_config
+                model, report = read_quantized(skeleton, stored, folder, **arguments)
+            else:
+                model, report = auto.from_pretrained(self._folder, **self._trust, **arguments)
         _require_whole(report)
         return model
 

@@ -49,14 +49,14 @@ def gpus_for(settings: Settings) -> list[int]:
     return gpus
 
 
-def weight_bytes(skeleton: Any, precision: Precision) -> int:
+def weight_bytes(skeleton: Any, precision: Precision, reads_experts_narrow: bool = False) -> int:
     head = skeleton.get_output_embeddings()
     layers: list[Any] = [m for m in skeleton.modules() if is_stock_linear(m) and m is not head]
     linear = {id(layer.weight) for layer in layers}
     plain = precision.dtype.itemsize
     narrow = precision.traits.linear_bytes or plain
     widths = dict.fromkeys(linear, narrow)
-    if precision.quantizes:
+    if reads_experts_narrow:
         stacks = (getattr(m, name) for m in skeleton.modules() for name in stack_names(m))
         widths |= dict.fromkeys(map(id, stacks), TRAITS["int8-weights"].linear_bytes)
     return int(sum(w.numel() * widths.get(id(w), plain) for w in skeleton.parameters()))

@@ -64,16 +64,16 @@ class EncoderDecoderRunner:
         text = self._model.config.get_text_config(decoder=True)
         if {is_causal for is_causal, _, _ in self._calls} != {True, False}:
             raise Unsupported("its decoder has an attention of its own")
+        if getattr(text, "expert_capacity", None):
+            raise Unsupported("requests would compete for its experts' capacity")
         if getattr(text, "sliding_window", None):
             raise Unsupported("its decoder has a sliding window")
 
     @property
     def cache_specs(self) -> tuple[CacheSpec, ...]:
-        """Each sequence is given room for the longest prompt."""
+        """An encoder's token takes as much as a decoder's, so the same blocks account for both."""
         return tuple(
-            OpaqueSpec(device, size * BLOCK_SIZE)
-            if is_causal
-            else CrossAttentionSpec(device, 0, size * self.loaded.context)
+            OpaqueSpec(device, size * BLOCK_SIZE) if is_causal else CrossAttentionSpec(device, 0)
             for is_causal, device, size in self._calls
         )
 
@@ -136,7 +136,7 @@ def _attention(
     step.calls.append((is_causal, str(key.device), key[0, :, 0].nbytes + value[0, :, 0].nbytes))
     if is_causal and getattr(module, "has_relative_attention_bias", False):
         for i, (start, count) in enumerate(zip(step.starts, step.num_tokens, strict=True)):
-            step.biases[i] = module.compute_bias(count, start + count, past_seen_tokens=start)
+            step.biases[i] = module.compute_bias(count, start + count, query.device, start)
     counts = step.num_tokens if is_causal else step.num_encoder_tokens
     keys, values = (x[:, :, : sum(counts)].split(counts, 2) for x in (key, value))
     outputs = []

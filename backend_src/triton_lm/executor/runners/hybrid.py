@@ -19,6 +19,9 @@ from ..transfer import upload
 from .mixers import Group, Mixer, is_mixer
 from .packed import PackedRunner
 
+# A scan pads each chunk to as many as 256 tokens, so many short ones would take much memory.
+_PREFILLS_AT_ONCE = 8
+
 
 class HybridRunner(PackedRunner):
     can_record = False  # the groups differ from step to step
@@ -64,11 +67,10 @@ def _group(inputs: ForwardInput, device: torch.device) -> list[Group]:
     for i, (length, start) in enumerate(zip(inputs.num_tokens, inputs.starts, strict=True)):
         members[int(length), bool(start == 0)].append(i)
     first_rows = inputs.num_tokens.cumsum() - inputs.num_tokens
-    return [
-        Group(
-            upload(first_rows[chunks, None] + np.arange(length), device),
-            upload(inputs.state_indices[chunks], device),
-            is_first,
-        )
-        for (length, is_first), chunks in members.items()
-    ]
+    groups = []
+    for (length, is_first), alike in members.items():
+        most = len(alike) if length == 1 and not is_first else _PREFILLS_AT_ONCE
+        for chunks in (alike[i : i + most] for i in range(0, len(alike), most)):
+            rows = upload(first_rows[chunks, None] + np.arange(length), device)
+            groups.append(Group(rows, upload(inputs.state_indices[chunks], device), is_first))
+    return groups

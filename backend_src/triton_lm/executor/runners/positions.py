@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ...model.self_check import Unsupported
+
 
 class PositionTables:
     def __init__(self, model: Any) -> None:
@@ -19,7 +21,8 @@ class PositionTables:
         """Inside, each table looks up these positions [T] instead of the model's own."""
 
         def substitute(table: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-            own = kwargs["position_ids"]
+            if (own := kwargs.get("position_ids")) is None:
+                raise Unsupported("its table of positions cannot be given any")
             return args, kwargs | {"position_ids": positions.to(own.device).view(own.shape)}
 
         with ExitStack() as hooks:

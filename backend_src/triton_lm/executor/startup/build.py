@@ -55,11 +55,11 @@ def _build(loaded: LoadedModel, settings: Settings) -> LocalExecutor:
         budget = fit_budget(runner, settings, budget)
     cache = size_cache(runner, settings, check.vocab_size)
     runner.allocate(cache)
-    if isinstance(runner, PackedRunner) and runner.can_record and not settings.eager:
+    if isinstance(runner, PackedRunner) and not settings.eager:
         record_graphs(runner, check, budget, settings.max_sequences)
     if 0 < cache.num_states < settings.max_sequences:
         log.info("the cache has room for the states of %d running sequences", cache.num_states)
-    context = min(loaded.context, cache.num_blocks * BLOCK_SIZE)
+    context = min(loaded.context, cache.num_blocks * BLOCK_SIZE // cache.contexts_per_sequence)
     if context < loaded.context:
         log.warning("the KV cache limits the context to %d of %d tokens", context, loaded.context)
     info = ExecutorInfo(

@@ -13,6 +13,7 @@ from ...kernels.blocks import BLOCK_SIZE, blocks_for
 from ...model.machine import free_memory, give_back_memory
 from ...model.placement import most_logit_rows, sampler_bytes
 from ..cache_spec import CacheConfig
+from ..runners.hybrid import HybridRunner
 from ..runners.runner import Runner
 from ..step import Chunk, ForwardInput
 
@@ -33,13 +34,13 @@ def size_cache(runner: Runner, settings: Settings, vocab_size: int) -> CacheConf
         # torch still holds the trial step's peak. The graphs need as much again, in their own pool.
         free[loaded.device] -= torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
     if not state_bytes.total():
-        return CacheConfig(specs, count_blocks(settings, block_bytes, free, loaded.context))
-    takes_snapshots = settings.prefix_cache and all(spec.shareable for spec in specs)
+        longest = loaded.context * CacheConfig(specs, 0).contexts_per_sequence
+        return CacheConfig(specs, count_blocks(settings, block_bytes, free, longest))
     slots = min(
-        settings.max_sequences * (2 if takes_snapshots else 1),
+        settings.max_sequences * (2 if settings.prefix_cache else 1),
         _count_states(settings, +state_bytes, free, share=0.5 if block_bytes.total() else 1),
     )
-    running = min(settings.max_sequences, slots - (slots // 4 if takes_snapshots else 0))
+    running = min(settings.max_sequences, slots - (slots // 4 if settings.prefix_cache else 0))
     states = {device: slots * size for device, size in state_bytes.items()}
     blocks = count_blocks(settings, block_bytes, free, loaded.context, states)
     return CacheConfig(specs, blocks, running, slots - running)
@@ -75,6 +76,9 @@ def fit_budget(runner: Runner, settings: Settings, budget: int) -> int:
         rows = min(budget, most_logit_rows(settings))
         with suppress(torch.OutOfMemoryError):
             runner.forward(largest_step(budget, rows, loaded.context))
+            if isinstance(runner, HybridRunner):  # its mixers copy each decoding sequence's state
+                decode = Chunk([0], 1, 1, array("q", [0]))
+                runner.forward(ForwardInput.of([decode] * min(budget, settings.max_sequences)))
             break
         if settings.max_batch_tokens or budget <= _SMALLEST_BUDGET:
             raise SetupError(
@@ -89,7 +93,11 @@ def fit_budget(runner: Runner, settings: Settings, budget: int) -> int:
 
 
 def count_blocks(
-    settings: Settings, block_bytes: _Sizes, free: _Sizes, context: int, states: _Sizes | None = None
+    settings: Settings,
+    block_bytes: _Sizes,
+    free: _Sizes,
+    context: int,
+    states: _Sizes | None = None,
 ) -> int:
     """How many blocks fit beside the `states`. A block spans all layers and so all devices."""
     states = states or {}

@@ -13,6 +13,7 @@ from ...api.settings import format_size
 from ...kernels.blocks import BLOCK_SIZE, blocks_for
 from ...kernels.paged import Layout, PackedBatch
 from ...kernels.reference.attention import attend as reference_attention
+from ...kernels.reference.grouped import GroupedMatrix
 from ...model.experts.split import has_split_experts
 from ...model.experts.stacked import recordable_experts
 from ...model.self_check import SelfCheck, relative_error
@@ -37,14 +38,8 @@ MIXED_BUCKETS = {
 
 def record_graphs(runner: PackedRunner, check: SelfCheck, budget: int, max_sequences: int) -> None:
     loaded = runner.loaded
-    if loaded.is_split:
-        log.info("graphs are off: the weights are offloaded or on several devices")
-        return
-    if reference_attention in runner.attention_functions:
-        log.info("graphs are off: no attention kernel covers this model here")
-        return
-    if loaded.device.type == "cuda" and has_split_experts(loaded.model):
-        log.info("graphs are off: quantized experts are chosen on the host")
+    if obstacle := _obstacle(runner):
+        log.info("graphs are off: %s", obstacle)
         return
     decode, mixed = (
         [size for size in buckets[loaded.device.type] if size <= budget]
@@ -54,6 +49,22 @@ def record_graphs(runner: PackedRunner, check: SelfCheck, budget: int, max_seque
     _add_checked(runner, check, "decode", DecodeGraphs(decode, scratch))
     if runner.graphs and mixed:
         _add_checked(runner, check, "mixed", MixedGraphs(mixed, scratch, max_sequences))
+
+
+def _obstacle(runner: PackedRunner) -> str:
+    """Why this model is not meant to have graphs, if it is not."""
+    loaded = runner.loaded
+    if loaded.is_split:
+        return "the weights are offloaded or on several devices"
+    if not runner.can_record:
+        return "the model has recurrent layers"
+    if reference_attention in runner.attention_functions:
+        return "no attention kernel covers this model here"
+    if loaded.device.type == "cuda":
+        return "quantized experts are chosen on the host" if has_split_experts(loaded.model) else ""
+    if any(isinstance(module, GroupedMatrix) for module in loaded.model.modules()):
+        return "converting the weights takes far longer than the Python would"
+    return ""
 
 
 def _add_checked(runner: PackedRunner, check: SelfCheck, name: str, graphs: Graphs) -> None:

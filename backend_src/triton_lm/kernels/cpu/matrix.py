@@ -123,6 +123,8 @@ class OneDnnMatrix(Matrix):
 
 def pack(matrix: Matrix, dtype: torch.dtype, products: Products = "fp32") -> Matrix:
     """The product is checked while the old weights still exist, since INT16 rounds them."""
+    if not isinstance(matrix, FloatMatrix | Int8Matrix):
+        return matrix
     packed = PanelMatrix(matrix, products)
     x = torch.randn(9, matrix.inputs, generator=torch.Generator().manual_seed(0))
     sample = slice(None, None, matrix.outputs // 64 | 1)  # of the outputs

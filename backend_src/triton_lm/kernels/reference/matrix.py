@@ -8,7 +8,7 @@ from torch.nn.functional import embedding, linear
 
 INT8_GROUP = 64  # inputs that share a scale; RUN in cpu/linear.h
 _CONVERTED_AT_ONCE = 3 << 16  # weights; as floats, this many stay in a CPU's cache
-_ALL = slice(None)
+ALL_ROWS = slice(None)
 
 # The arithmetic in which a CPU kernel multiplies float weights. int8 codes are always multiplied
 # in int16, and so are the floats of "bf16" where the CPU has no fast bf16 product.
@@ -36,7 +36,7 @@ class Matrix(nn.Module):
             y[..., rows] = linear(x, self.dense(x.dtype, rows))
         return y if bias is None else y + bias
 
-    def dense(self, dtype: torch.dtype, rows: slice = _ALL) -> Tensor:
+    def dense(self, dtype: torch.dtype, rows: slice = ALL_ROWS) -> Tensor:
         """These rows as floats. A kernel's layout gives an empty tensor, which shows the dtype."""
         return torch.empty(0, dtype=dtype)
 
@@ -62,7 +62,7 @@ class FloatMatrix(Matrix):
             return linear(x, self.values, bias)
         return super().forward(x, bias)
 
-    def dense(self, dtype: torch.dtype, rows: slice = _ALL) -> Tensor:
+    def dense(self, dtype: torch.dtype, rows: slice = ALL_ROWS) -> Tensor:
         return self.values[rows].to(dtype)
 
     def rows(self, ids: Tensor) -> Tensor:
@@ -81,7 +81,7 @@ class Int8Matrix(Matrix):
         self.codes, self.scales = frozen(codes), frozen(scales)
         self.outputs, self.inputs = len(codes), inputs
 
-    def dense(self, dtype: torch.dtype, rows: slice = _ALL) -> Tensor:
+    def dense(self, dtype: torch.dtype, rows: slice = ALL_ROWS) -> Tensor:
         values = torch.empty_like(codes := self.codes[rows], dtype=dtype)
         return torch.mul(codes, self.scales[rows], out=values).flatten(1)[:, : self.inputs]
 

@@ -1,0 +1,61 @@
+"""Refuses a checkpoint that cannot be served, from its name and its config.json alone."""
+
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+from ..api.errors import SetupError, brief
+from ..model.files import files_of
+
+_GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel", "Decoder")
+_NOT_TEXT = ("num_mel_bins", "input_feat_per_channel")  # speech models generate too
+_USE_ORIGINAL = "give the checkpoint that it was made from, and choose a --precision"
+
+
+def refuse_gguf(source: str, folder: Path) -> None:
+    """The hub's GGUF repositories are named so, as in "Qwen/Qwen3-8B-GGUF:Q4_K_M"."""
+    if source and folder.is_dir():
+        is_gguf = any(folder.glob("*.gguf")) and not files_of(folder)
+    else:
+        is_gguf = source.lower().split(":")[0].endswith((".gguf", "-gguf"))
+    if is_gguf:
+        raise SetupError(f"{source!r} is GGUF, which is llama.cpp's format; {_USE_ORIGINAL}")
+
+
+def require_servable(source: str, config: dict[str, Any], trust_remote_code: bool) -> None:
+    classes = [*(config.get("architectures") or []), *(config.get("auto_map") or {})]
+    generative = not config.get("architectures") or any(c.endswith(_GENERATIVE) for c in classes)
+    if not generative or any(key in config for key in _NOT_TEXT):
+        raise SetupError(
+            f"{source!r} is a {', '.join(classes[:1]) or 'model'}, which does not generate text "
+            "from text; give a causal or encoder-decoder language model"
+        )
+    if (kind := config.get("model_type")) and not _transformers_names(kind, "models/auto/*.py"):
+        if not config.get("auto_map"):
+            raise SetupError(
+                f"{source!r} has the model_type {brief(kind)}, which the installed transformers "
+                "does not know; upgrade transformers"
+            )
+        if not trust_remote_code:
+            raise SetupError(
+                f"{source!r} needs code of its own; read that code, then use --trust-remote-code"
+            )
+    stored = config.get("quantization_config") or {}
+    is_mlx = isinstance(config.get("quantization"), dict)
+    method = stored.get("quant_method") or ("MLX" if is_mlx else None)
+    if method and not _transformers_names(method, "utils/quantization_config.py"):
+        raise SetupError(
+            f"{source!r} is quantized with {brief(method)}, which transformers cannot read; "
+            + _USE_ORIGINAL
+        )
+
+
+def _transformers_names(name: object, pattern: str) -> bool:
+    """Whether its tables in these files have the name. Importing them would take seconds.
+
+    Without transformers in this Python, only the load can tell.
+    """
+    if not ((spec := importlib.util.find_spec("transformers")) and spec.origin):
+        return True
+    files = Path(spec.origin).parent.glob(pattern)
+    return any(f'"{name}"' in file.read_text("utf-8") for file in files)
