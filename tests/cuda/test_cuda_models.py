@@ -46,7 +46,7 @@ def test_the_kernels_drive_a_whole_model_to_the_same_tokens(
     runner = engine.executor.runner
     compile_attention(runner)
     assert runner.loaded.fallbacks == []
-    assert vars(runner.loaded.kernels) == table.cuda_kernels()
+    assert runner.loaded.kernels == table.Kernels(**table.cuda_kernels())
     assert runner.attention_functions == {attention.attend}
     prompts = [tuple(range(20, 55)), (7, 8, 9) * 3]
     rows = complete(engine, [Request(input_ids=prompt, max_tokens=4) for prompt in prompts])

@@ -76,7 +76,8 @@ def test_the_whole_tuned_path_is_used_and_rows_are_independent(
 @pytest.mark.parametrize("name", ["gemma2", "opt", "mixtral", "gpt_oss", "deepseek_v3"])
 def test_half_precision_keeps_embeddings_and_experts_in_16_bits(name, tmp_path, start_engine):
     # The kernels pad a matrix to a multiple of 64, which only a tiny model would notice.
-    checkpoint = save_tiny(tmp_path, name, **PACKED[name] | {"intermediate_size": 128})
+    sizes = {"intermediate_size": 128, "moe_intermediate_size": 64}
+    checkpoint = save_tiny(tmp_path, name, **PACKED[name] | sizes)
     engine = start_engine(checkpoint, precision="fp16", device_map="cpu")
     assert engine.executor.runner.loaded.fallbacks == []
     assert errors(engine, Reference(checkpoint)).mean() < 0.02

@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import re
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from types import SimpleNamespace
@@ -46,13 +47,17 @@ def compressed(form, **weights):
     )
 
 
-def fp8(weight):
-    config = SimpleNamespace(weight_block_size=(32, 32), scale_fmt="float")
+def fp8(weight, exponents=False):
+    config = SimpleNamespace(
+        weight_block_size=(32, 32), scale_fmt="ue8m0" if exponents else "float"
+    )
     stored = Fp8Quantize(SimpleNamespace(quantization_config=config)).convert({"x.weight": weight})
-    parts = {name.removeprefix("x."): tensor for name, tensor in stored.items()}
-    return parts, parts["weight"].float() * parts["weight_scale_inv"].kron(torch.ones(32, 32))
+    codes, scales = stored["x.weight"], stored["x.weight_scale_inv"]
+    parts = {"weight": codes, "weight_scale_inv": scales.view(torch.uint8) if exponents else scales}
+    return parts, codes.float() * scales.float().kron(torch.ones(32, 32))
 
 
+FP8 = {"quant_method": "fp8", "weight_block_size": [32, 32]}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": GROUP}
 BY_GROUP = {"num_bits": 4, "strategy": "group", "group_size": GROUP}
 FORMATS = {  # the packer, the quantization_config, and the bits
@@ -68,7 +73,8 @@ FORMATS = {  # the packer, the quantization_config, and the bits
     "w8a8 int8": compressed("int-quantized", num_bits=8, strategy="channel"),
     "fp8 by row": compressed("float-quantized", num_bits=8, type="float", strategy="channel"),
     "fp8 by tensor": compressed("float-quantized", num_bits=8, type="float", strategy="tensor"),
-    "fp8 by block": (fp8, {"quant_method": "fp8", "weight_block_size": [32, 32]}, 8),
+    "fp8 by block": (fp8, FP8, 8),
+    "fp8 with exponents": (partial(fp8, exponents=True), FP8, 8),
 }
 
 
@@ -79,17 +85,21 @@ def save_quantized():
         yield partial(save, process)
 
 
-def save(process, folder, model_type, form, extra=None, **overrides):
+def save(
+    process,
+    folder,
+    model_type,
+    form,
+    extra=None,
+    layers=r"layers\..*(_proj|w[123])\.weight",
+    **overrides,
+):
     """Returns transformers' model with the weights that the checkpoint stands for."""
     pack, config, _ = FORMATS[form]
     save_tiny(folder, model_type, **overrides)
     floats, stored = load((file := folder / "model.safetensors").read_bytes()), extra or {}
     for key, weight in floats.items():
-        if (
-            ".layers." in key
-            and key.endswith(("_proj.weight", "w1.weight", "w2.weight", "w3.weight"))
-            and "vision" not in key
-        ):
+        if re.search(layers, key) and "vision" not in key:
             is_apart = config["quant_method"] in ("awq", "gptq")
             parts, floats[key] = process.submit(pack, weight).result() if is_apart else pack(weight)
             stored |= {key.removesuffix("weight") + name: part for name, part in parts.items()}
@@ -140,13 +150,23 @@ def test_experts_and_renamed_layers_find_their_rows(
     assert errors(engine, reference).max() < 1e-4
 
 
+def test_a_quantized_router_and_embedding_become_floats(tmp_path, start_engine, save_quantized):
+    layers = r"(_proj|gate|embed_tokens|lm_head)\.weight"
+    reference = save_quantized(tmp_path, "qwen3_moe", "w4a16", layers=layers)
+    assert errors(start_engine(tmp_path, precision="auto"), reference).max() < 1e-4
+
+
 def test_what_would_be_read_wrongly_is_refused_by_name(tmp_path, start_engine, save_quantized):
     divisors = {"model.layers.0.mlp.act.scales": torch.full((96,), 2.0)}
     save_quantized(tmp_path / "a", "llama", "awq", divisors)
-    with pytest.raises(
-        SetupError, match=r"act\.scales is quantized in a way that is not supported"
-    ):
+    with pytest.raises(SetupError, match="requires gptqmodel"):
         start_engine(tmp_path / "a", precision="auto")
+    save_quantized(tmp_path / "c", "llama", "fp8 by row")
+    config = json.loads((file := tmp_path / "c/config.json").read_text())
+    config["compression_config"] = config.pop("quantization_config")
+    file.write_text(json.dumps(config))
+    with pytest.raises(SetupError, match=r"weight_scale shows, but .* no quantization_config"):
+        start_engine(tmp_path / "c", precision="auto")
     save_quantized(tmp_path / "b", "llama", "awq")
     config = json.loads((file := tmp_path / "b/config.json").read_text())
     file.write_text(json.dumps(config | {"intermediate_size": 128}))

@@ -26,7 +26,7 @@ from .loaded import LoadedModel
 from .machine import start_cuda
 from .placement import devices_of, gpus_for, place, weight_bytes
 from .precision import Precision, choose_precision
-from .prequantized.reader import can_read, read_quantized, weight_files
+from .prequantized.reader import can_read, loaded_bytes, read_quantized
 
 log = logging.getLogger("triton_lm")
 
@@ -51,6 +51,9 @@ class CheckpointLoader:
             read_configs(Path(self._adapter))
         with _explained("config.json"):
             self._config = AutoConfig.from_pretrained(self._folder, **self._trust)
+        text = self._config.get_text_config(decoder=True)
+        if nested := getattr(text, "quantization_config", None):  # a wrapper may keep it there
+            vars(self._config).setdefault("quantization_config", nested)
 
     def tokenizer(self) -> Any:
         with _explained("tokenizer"):
@@ -129,32 +132,19 @@ class CheckpointLoader:
 
     def _read(self, precision: Precision) -> Any:
         """The model, with each weight on its device."""
-        settings, config = self._settings, self._config
-        auto = auto_class(config)
+        config, folder, auto = self._config, Path(self._folder), auto_class(self._config)
         with _explained("model"), torch.device("meta"):
             skeleton = auto.from_config(config, **self._trust)
-        # PEFT needs the model as it is stored, with its towers and its stacks of experts.
-        skips_towers = not self._adapter and remove_towers(skeleton)
-        quantizes_experts = precision.quantizes and not self._adapter
-        size = weight_bytes(skeleton, precision, quantizes_experts)
-        folder = Path(self._folder)
-        # PEFT can wrap only the layers of each format's own library.
-        is_our_format = not self._adapter and can_read(config, folder)
-        if is_our_format:
-            size = sum(file.stat().st_size for file in weight_files(folder))
-        vocab = config.get_text_config(decoder=True).vocab_size
-        arguments = {**precision.load_arguments(), **place(settings, precision, size, vocab)}
-        # Weights of the wrong size are reported below, by name.
-        arguments |= dict.fromkeys(("output_loading_info", "ignore_mismatched_sizes"), True)
-        arguments["weights_only"] = True
-        if settings.offload_folder:
-            arguments["offload_folder"] = self._offload_folder()
-        if getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None):
-            arguments["attn_implementation"] = "eager"  # the default one leaves the cap out
-        if self._generation is not None:  # transformers would drop a file with a BOM
-            with _explained(GENERATION_CONFIG):
-                generation = transformers.GenerationConfig.from_dict(self._generation)
-            arguments["generation_config"] = generation
+        # PEFT needs the model as transformers builds it: with its towers, its stacks of experts,
+        # and the layers of a quantized format's own library.
+        may_change = not self._adapter
+        skips_towers = may_change and remove_towers(skeleton)
+        quantizes_experts = may_change and precision.quantizes
+        if reads_codes := may_change and can_read(config, folder):
+            size = loaded_bytes(folder, precision.dtype)
+        else:
+            size = weight_bytes(skeleton, precision, quantizes_experts)
+        arguments = self._load_arguments(precision, size)
         if not isinstance(devices := arguments["device_map"], dict) or len(devices) > 1:
             quantizes_experts = False  # until accelerate has placed them
         with (
@@ -162,13 +152,34 @@ class CheckpointLoader:
             built_without_towers(type(skeleton)) if skips_towers else nullcontext(),
             self._experts.while_reading() if quantizes_experts else nullcontext(),
         ):
-            if is_our_format:
+            if reads_codes:
                 stored = config.quantization_config
                 model, report = read_quantized(skeleton, stored, folder, **arguments)
             else:
                 model, report = auto.from_pretrained(self._folder, **self._trust, **arguments)
         _require_whole(report)
+        _require_scales_used(model, report)
         return model
+
+    def _load_arguments(self, precision: Precision, size: int) -> dict[str, Any]:
+        """For from_pretrained, where the weights will take `size` bytes."""
+        text = self._config.get_text_config(decoder=True)
+        arguments = {
+            "weights_only": True,
+            "output_loading_info": True,
+            "ignore_mismatched_sizes": True,  # so that `_require_whole` can name them
+            **precision.load_arguments(),
+            **place(self._settings, precision, size, text.vocab_size),
+        }
+        if self._settings.offload_folder:
+            arguments["offload_folder"] = self._offload_folder()
+        if getattr(text, "attn_logit_softcapping", None):
+            arguments["attn_implementation"] = "eager"  # the default one leaves the cap out
+        if self._generation is not None:  # transformers would drop a file with a BOM
+            with _explained(GENERATION_CONFIG):
+                generation = transformers.GenerationConfig.from_dict(self._generation)
+            arguments["generation_config"] = generation
+        return arguments
 
     def _open(self, source: str, revision: str) -> str:
         return self._resources.enter_context(ascii_alias(fetch(source, revision, self._model_dir)))
@@ -216,6 +227,18 @@ def _require_whole(report: dict[str, Any]) -> None:
             raise SetupError(
                 f"the checkpoint {problem} {len(names)} of the model's weights, such as "
                 f"{', '.join(names[:3])}; check that config.json and the weights belong together"
+            )
+
+
+def _require_scales_used(model: torch.nn.Module, report: dict[str, Any]) -> None:
+    """Without a quantization_config, transformers takes codes for weights and drops the scales."""
+    modules = dict(model.named_modules())
+    for key in sorted(report["unexpected_keys"]):
+        path, _, name = key.rpartition(".")
+        if name in ("weight_scale", "weight_scale_inv") and path in modules:
+            raise SetupError(
+                f"the checkpoint is quantized, as {key} shows, but config.json has no "
+                "quantization_config that explains it; give the checkpoint that it was made from"
             )
 
 

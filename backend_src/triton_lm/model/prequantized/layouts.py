@@ -42,7 +42,8 @@ def is_readable(config: Config) -> bool:
         schemes = list(config.get("config_groups", {}).values())
         formats = {each.get("format") or config.get("format") for each in schemes}
         bits = {each["weights"]["num_bits"] for each in schemes if each.get("weights")}
-        is_plain = not config.get("transform_config") and formats <= set(_COMPRESSED)
+        is_dense = (config.get("sparsity_config") or {}).get("format", "dense") == "dense"
+        is_plain = is_dense and not config.get("transform_config") and formats <= set(_COMPRESSED)
         return is_plain and bool(bits) and bits <= {4, 8}
     return method == "fp8"
 
@@ -116,7 +117,9 @@ def _gptq_format(config: Config) -> str:
 
 def _scaled(parts: Parts, config: Config) -> Codes:
     """FP8 and compressed-tensors. A scale serves the whole matrix, a row, a group or a block."""
-    scales = parts["weight_scale_inv" if "weight_scale_inv" in parts else "weight_scale"].float()
+    scales = parts["weight_scale_inv" if "weight_scale_inv" in parts else "weight_scale"]
+    # A scale of one byte is an exponent, in the format E8M0.
+    scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
     zeros = parts.get("weight_zero_point")
     if (packed := parts.get("weight_packed")) is None:
         codes, bits = parts["weight"], 0
@@ -141,9 +144,11 @@ def _scaled(parts: Parts, config: Config) -> Codes:
 
 
 def _block_shape(config: Config) -> list[int]:
-    schemes = (each.get("weights") or {} for each in config.get("config_groups", {}).values())
-    shapes = (config.get("weight_block_size"), *(each.get("block_structure") for each in schemes))
-    return next(filter(None, shapes), [0, 0])
+    """The outputs and the inputs that share a scale, or 0 where the config does not say."""
+    for scheme in config.get("config_groups", {}).values():
+        if weights := scheme.get("weights"):
+            return weights.get("block_structure") or [1, weights.get("group_size") or 0]
+    return config.get("weight_block_size") or [0, 0]
 
 
 def _fields(words: Tensor, bits: int) -> Tensor:

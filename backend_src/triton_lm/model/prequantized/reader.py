@@ -6,6 +6,7 @@ Afterwards the numbers in each parameter say which stored rows belong there.
 """
 
 import copy
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -31,27 +32,42 @@ _METHOD = "triton_lm_row_numbers"
 _ROWS = 1 << 32  # a row's number is its layer's number times this, plus its place in the layer
 
 
-def weight_files(folder: Path) -> list[Path]:
-    return [file for file in files_of(folder) if file.suffix == ".safetensors"]
-
-
 def can_read(config: Any, folder: Path) -> bool:
-    stored = getattr(config, "quantization_config", None)
-    return bool(stored and is_readable(stored) and weight_files(folder))
+    """Whether we know the format, and every quantized tensor in the files."""
+    if not is_readable(getattr(config, "quantization_config", None) or {}):
+        return False
+    with _opened(folder) as tensors:
+        return bool(_take_quantized_layers(tensors)) and not any(
+            # AWQ divides the activations of some older models by scales of their own.
+            (key.endswith(".scales") and not tensor[...].eq(1).all())
+            or tensor.get_dtype().startswith(("F8", "I8"))
+            for key, tensor in tensors.items()
+        )
+
+
+def loaded_bytes(folder: Path, dtype: torch.dtype) -> int:
+    """About the memory of the weights, where those that are not quantized become `dtype`."""
+    with _opened(folder) as tensors:
+        parts = [
+            each for layer in _take_quantized_layers(tensors).values() for each in layer.values()
+        ]
+        floats = sum(math.prod(each.get_shape()) for each in tensors.values())
+        return floats * dtype.itemsize + sum(each[...].nbytes for each in parts)
 
 
 @contextmanager
 def _opened(folder: Path) -> Iterator[dict[str, Any]]:
     """Each tensor of the checkpoint, by name. Indexing one reads it."""
     with ExitStack() as stack:
-        files = [stack.enter_context(safe_open(each, "pt")) for each in weight_files(folder)]
+        paths = (each for each in files_of(folder) if each.suffix == ".safetensors")
+        files = [stack.enter_context(safe_open(each, "pt")) for each in paths]
         yield {name: file.get_slice(name) for file in files for name in file.keys()}  # noqa: SIM118
 
 
 def read_quantized(skeleton: Any, stored: Config, folder: Path, **arguments: Any) -> Any:
     """As from_pretrained with `output_loading_info`, for a model like `skeleton`."""
     config = copy.deepcopy(skeleton.config)
-    width = sum(file.stat().st_size for file in weight_files(folder)) / skeleton.num_parameters()
+    width = loaded_bytes(folder, arguments["dtype"]) / skeleton.num_parameters()
     config.quantization_config = {"quant_method": _METHOD, "bytes_per_weight": width}
     with _opened(folder) as tensors:
         layers = _take_quantized_layers(tensors)
@@ -66,7 +82,7 @@ def read_quantized(skeleton: Any, stored: Config, folder: Path, **arguments: Any
 
 
 def _take_quantized_layers(tensors: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Move their parts out of `tensors`, and refuse anything quantized that would be left."""
+    """Move their parts out of `tensors`."""
     modules: defaultdict[str, dict[str, Any]] = defaultdict(dict)
     for key, tensor in tensors.items():
         path, _, name = key.rpartition(".")
@@ -80,11 +96,6 @@ def _take_quantized_layers(tensors: dict[str, Any]) -> dict[str, dict[str, Any]]
     for path, parts in layers.items():
         for name in parts:
             del tensors[f"{path}.{name}"]
-    for key, tensor in tensors.items():
-        # AWQ divides the activations of some older models by scales of their own.
-        is_divisor = key.endswith(".scales") and not tensor[...].eq(1).all()
-        if is_divisor or tensor.get_dtype().startswith(("F8", "I8")):
-            raise ValueError(f"{key} is quantized in a way that is not supported")
     return layers
 
 
@@ -116,13 +127,15 @@ class _Rows:
             setattr(parent, name, with_hook_of(module, new))
         shapes = {path: each.shape for path, each in skeleton.named_parameters()}
         for path, weight in model.named_parameters():
-            if _is_numbers(weight):
-                raise ValueError(f"{path} is quantized, and only linear layers and experts can be")
+            if _is_numbers(weight):  # a router or an embedding, which needs floats
+                weight.data = self._matrix(weight, shapes[path]).dense(dtype)
             if weight.shape != shapes.get(path, weight.shape):
                 raise ValueError(f"{path} does not have the shape that config.json gives it")
 
     def _matrix(self, numbers: Tensor, shape: torch.Size) -> Matrix:
         """`numbers` is [outputs, 1], on the device where the matrix belongs."""
+        if numbers.is_meta:
+            raise ValueError("quantized weights cannot be offloaded; change --device-map")
         flat, pieces = numbers.flatten().cpu(), list[Codes]()
         layers, counts = (flat // _ROWS).unique_consecutive(return_counts=True)
         for layer, rows in zip(layers.tolist(), (flat % _ROWS).split(counts.tolist()), strict=True):
@@ -164,5 +177,4 @@ class _Quantizer(HfQuantizer):
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         path, _, name = param_name.rpartition(".")
-        module = model.get_submodule(path)
-        return name in (("weight",) if is_stock_linear(module) else stack_names(module))
+        return name in ("weight", *stack_names(model.get_submodule(path)))
