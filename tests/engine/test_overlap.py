@@ -27,6 +27,17 @@ def outputs(engine, requests):
     return rows
 
 
+def test_a_healed_prompt_runs_ahead_only_after_its_rewritten_tokens(start_engine, tiny):
+    request = Request(text_input="the Licen", token_healing=True, max_tokens=12, ignore_eos=True)
+    (plain,), (ahead,) = (
+        outputs(start_engine(tiny, overlap=overlap), [request])[0] for overlap in ("off", "on")
+    )
+    model = Reference(tiny)
+    ids = model.encode("the Licen")[: plain.num_input_tokens] + [each.id for each in ahead.tokens]
+    assert plain.num_input_tokens < len(model.encode("the Licen"))
+    assert model.decode(ids) == "the Licen" + ahead.text == "the Licen" + plain.text
+
+
 def random_request(rng):
     stem = [rng.randrange(6, 40) for _ in range(rng.choice([3, 40]))] * 14
     style = rng.choice(

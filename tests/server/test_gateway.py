@@ -4,33 +4,20 @@ import asyncio
 import json
 import socket
 
+import jsonschema
 import openai
 import pytest
+from starlette.testclient import TestClient
 
-from benchmarks.common import free_ports
 from tests.support.reference import GPT2, SMOL, reference
 from tests.support.server import eventually, post
-from triton_lm.gateway import app
-from triton_lm.gateway.server import in_background
+from triton_lm.gateway import exchange
+from triton_lm.gateway.app import ROUTES, create_app
+from triton_lm.gateway.protocols.choices import CompletionReply
 
 MODEL = "smollm2-135m-instruct"
 AUTHORIZED = {"Authorization": "Bearer open-sesame"}
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
-
-
-@pytest.fixture(scope="module")
-def url(server):
-    (port,) = free_ports(1)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TRITON_LM_API_KEY", "open-sesame")
-        with in_background(server.target, "127.0.0.1", port):
-            yield f"http://127.0.0.1:{port}"
-
-
-@pytest.fixture
-def client(url):
-    with openai.OpenAI(base_url=f"{url}/v1", api_key="open-sesame", max_retries=0) as client:
-        yield client
 
 
 def test_completions_with_echo_and_log_probs(client):
@@ -154,8 +141,8 @@ def test_large_bodies_and_replies_are_handled_off_the_event_loop(client, monkeyp
 
         return call
 
-    monkeypatch.setattr(app, "translate", noting(app.translate))
-    monkeypatch.setattr(app.Reply, "whole", noting(app.Reply.whole))
+    monkeypatch.setattr(exchange, "_parse", noting(exchange._parse))
+    monkeypatch.setattr(CompletionReply, "whole", noting(CompletionReply.whole))
     reply = client.completions.create(
         model="pieces", prompt=[[123] * 100] * 32, max_tokens=1, echo=True, logprobs=1
     )
@@ -211,7 +198,7 @@ def test_a_bad_request_is_a_400_that_names_the_parameter(url, route, body, param
 
 
 def test_models_keys_and_bodies(url, client):
-    assert {model.id for model in client.models.list()} == {MODEL, "gpt2", "pieces"}
+    assert {model.id for model in client.models.list()} == {MODEL, "gpt2", "pieces", "agent"}
     with pytest.raises(openai.NotFoundError, match=f"served models are .*{MODEL}"):
         client.completions.create(model="davinci", prompt="a")
     assert post(f"{url}/health", None) == (200, {"status": "ok"})
@@ -238,3 +225,84 @@ def test_a_disconnect_cancels_the_work(server, url, stream):
         lambda: server.metric("requests_total", MODEL, outcome="cancelled") == cancelled + 1,
         seconds=20,
     )
+
+
+def test_a_chat_with_no_limit_runs_to_the_end_of_the_context(client, server):
+    asked = {"model": "agent", "messages": QUESTION, "extra_body": {"ignore_eos": True}}
+    assert client.chat.completions.create(**asked).usage.total_tokens == 2048
+    native = server.generate("agent", messages=json.dumps(QUESTION), ignore_eos=True)
+    assert native["num_output_tokens"] == 256
+
+
+def test_values_that_ask_for_nothing_we_lack_are_accepted(url):
+    history = [*QUESTION, {"role": "assistant", "content": None, "tool_calls": []}, *QUESTION]
+    body = {"model": "agent", "messages": history, "stop": list("abcdefghijklmnopqrstuvwxyz")}
+    body |= {"tool_choice": "auto", "top_k": -1, "max_tokens": -1, "priority": 0, "store": True}
+    body |= {"cache_prompt": True, "reasoning_effort": "none", "verbosity": "low"}
+    body |= {"prompt_cache_retention": "24h", "prompt_cache_options": {"mode": "implicit"}}
+    body |= {"stream_options": {"include_obfuscation": False}, "parallel_tool_calls": False}
+    route = f"{url}/v1/chat/completions"
+    assert post(route, body, AUTHORIZED)[0] == 200
+    for name, value in (("priority", 1), ("verbosty", "low"), ("chat_template", "a")):
+        assert post(route, body | {name: value}, AUTHORIZED)[1]["error"]["param"] == name
+
+
+def test_vllms_options(client):
+    model = reference(SMOL)
+
+    def text(prompt, **options):
+        asked = {"model": MODEL, "prompt": prompt, "max_tokens": 4, "extra_body": options}
+        return client.completions.create(**asked).choices[0].text
+
+    ids = model.encode("One, two, three, four, five")
+    assert text(ids, truncate_prompt_tokens=3) == model.decode(model.greedy(ids[-3:], 4))
+    assert text("Is it?", guided_choice=["a.b"]) == "a.b"
+    assert text("Is it?", structured_outputs={"regex": "ab"}) == "ab"
+    start = {model.tokenizer.convert_tokens_to_ids("<|im_start|>"): 100}
+    assert text("a", logit_bias=start) == ""
+    assert text("a", logit_bias=start, skip_special_tokens=False) == "<|im_start|>" * 4
+    prompt = model.tokenizer.apply_chat_template(QUESTION)["input_ids"]
+    chunks = client.chat.completions.create(
+        model=MODEL,
+        messages=QUESTION,
+        max_tokens=3,
+        stream=True,
+        stream_options={"include_usage": True, "continuous_usage_stats": True},
+        extra_body={"add_generation_prompt": False},
+    )
+    usages = [(chunk.usage.prompt_tokens, chunk.usage.completion_tokens) for chunk in chunks]
+    assert (sorted(usages), usages[-1]) == (usages, (len(prompt), 3))
+
+
+@pytest.mark.parametrize("words", [1020, 2000, 20_000])
+def test_a_prompt_that_is_too_long_has_openais_code(client, words):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        client.completions.create(model="gpt2", prompt=" word" * words)
+    assert refusal.value.code == "context_length_exceeded"
+
+
+def test_mlservers_content_type_is_accepted(server):
+    parameters = {"content_type": "str"}
+    assert server.generate("pieces", text_input="a", max_tokens=1, parameters=parameters)
+
+
+@pytest.mark.parametrize(("origins", "status"), [(["https://editor.example"], 200), ([], 405)])
+def test_a_browsers_preflight_passes_only_for_an_allowed_origin(origins, status):
+    def preflight(origin):
+        headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+        headers["Access-Control-Request-Headers"] = "authorization"
+        return browser.options("/v1/chat/completions", headers=headers)
+
+    browser = TestClient(create_app("127.0.0.1:1", "key", origins))  # it never connects
+    assert preflight("https://editor.example").status_code == status
+    assert "access-control-allow-origin" not in preflight("https://other.example").headers
+
+
+def test_the_openapi_schema_describes_every_body(url):
+    status, document = post(f"{url}/openapi.json", None, AUTHORIZED)
+    assert (status, set(ROUTES) - set(document["paths"])) == (200, set())
+    body = document["paths"]["/v1/chat/completions"]["post"]["requestBody"]
+    schema = body["content"]["application/json"]["schema"] | {"components": document["components"]}
+    validator = jsonschema.Draft202012Validator(schema)
+    assert validator.is_valid({"messages": QUESTION, "stream_options": {"include_usage": True}})
+    assert not validator.is_valid({"messages": QUESTION, "stream_options": {"usage": True}})

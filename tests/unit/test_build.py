@@ -18,6 +18,7 @@ from triton_lm.api.settings import Settings
 from triton_lm.api.stamp import Stamp
 from triton_lm.cli.config import read_parameters
 from triton_lm.cli.main import main
+from triton_lm.model.chat_template import read_chat_template
 
 
 def contents(folder):
@@ -136,3 +137,37 @@ def test_the_hubs_refusals_come_with_a_remedy(tmp_path, monkeypatch, capsys, kin
     line = refusal(capsys, "someone/something")
     assert message in line
     assert "HF_TOKEN" in line
+
+
+TEMPLATE = "{% for each in messages %}é\n{{ each.content }}{% endfor %}"
+
+
+@pytest.mark.parametrize("saved", [TEMPLATE, "\ufeff" + TEMPLATE.replace("\n", "\r\n")])
+def test_a_chat_template_is_copied_into_the_stamp_and_follows_each_restamp(tmp_path, tiny, saved):
+    (file := tmp_path / "my template.jinja").write_bytes(saved.encode())
+    model = tmp_path / "models/tiny"
+    build(model.parent, tiny, "--chat-template", file)
+    file.unlink()
+    copy = model / read_parameters(model)["chat_template"]
+    build(model.parent, tiny, "--chat-template", copy)
+    assert read_chat_template(copy) == TEMPLATE
+    build(model.parent, tiny)
+    assert not copy.exists()
+
+
+@pytest.mark.parametrize(
+    ("saved", "cause"),
+    [
+        (None, "No such file"),
+        (b"", "never uses `messages`"),
+        (TEMPLATE.encode("utf-16"), "is not UTF-8"),
+        (TEMPLATE.encode("cp1252"), "is not UTF-8"),
+        (b"\n{% for each in messages %}", "line 2: Unexpected end of template"),
+    ],
+)
+def test_an_unusable_chat_template_is_refused_with_its_cause(tmp_path, tiny, capsys, saved, cause):
+    if saved is not None:
+        (tmp_path / "t.jinja").write_bytes(saved)
+    flags = [f"--chat-template={tmp_path / 't.jinja'}", f"--output={tmp_path / 'models'}"]
+    assert main(["build", tiny, *flags]) == 1
+    assert cause in capsys.readouterr().err

@@ -1,5 +1,6 @@
 """Validation, limits, and fuzzing of every codec."""
 
+import copy
 import json
 import random
 from collections import Counter
@@ -16,13 +17,15 @@ from triton_lm.api.output import Token, Update
 from triton_lm.api.request import Request
 from triton_lm.contracts import CONTRACTS, relay
 from triton_lm.contracts.base import DTYPES, Message
-from triton_lm.gateway.replies import Reply
-from triton_lm.gateway.requests import translate
+from triton_lm.gateway.app import ROUTES
 from triton_lm.text.completion import Completion
 from triton_lm.text.planner import Planner
 
 PLANNER = Planner(byte_level_tokenizer(), {}, VOCAB, 64, False)
 NATIVE = CONTRACTS["native"]
+CHAT_TOKENIZER = copy.deepcopy(byte_level_tokenizer())
+CHAT_TOKENIZER.chat_template = "{% for each in messages %}{{ each.content }}{% endfor %}"
+CHAT_PLANNER = Planner(CHAT_TOKENIZER, {}, VOCAB, 64, False)
 
 
 def decode_native(parameters=None, **values):
@@ -172,6 +175,10 @@ def test_tensorrt_llm_refusals_use_its_names():
         CONTRACTS["tensorrt-llm"].decode(Message(tensors))
 
 
+def translate(body, chat):
+    return ROUTES["/v1/chat/completions" if chat else "/v1/completions"].read(body).ask()
+
+
 @pytest.mark.parametrize(
     ("body", "message"),
     [
@@ -179,8 +186,8 @@ def test_tensorrt_llm_refusals_use_its_names():
         ({"response_format": {"type": "text", "json_schema": {}}}, "response_format: must be {"),
         ({"response_format": "json"}, "response_format: must be {"),
         ({"response_format": {"type": "json_object"}, "beam_width": 2}, "response_format: a guide"),
-        ({"stream_options": {"x": 1}}, "stream_options.x: is not supported"),
-        ({"reasoning_effort": "low"}, "reasoning_effort: is not supported; leave it out, got"),
+        ({"stream_options": {"x": 1}}, "stream_options.x: is not a parameter"),
+        ({"reasoning_effort": "low"}, "reasoning_effort: is not supported; leave it out or"),
         ({"guided_regex": "a"}, "guided_regex: is not a parameter of this route; the docs"),
         ({"prompt": []}, "prompt: is required"),
     ],
@@ -236,8 +243,11 @@ def test_openais_smallest_nucleus_is_greedy():
 def answer(requests, rng):
     """A grid such as the engine would give."""
     grid = []
-    for plan in map(PLANNER.plan, requests):
+    for plan in map(CHAT_PLANNER.plan, requests):
         grid.append([])
+        if plan.request.tokenize_only:
+            grid[-1].append(PLANNER.tokenize(plan.request))
+            continue
         for _ in range(plan.request.num_outputs):
             completion, top = (
                 Completion(plan, PLANNER.vocabulary),
@@ -353,29 +363,35 @@ def test_fuzzed_tensors_yield_only_results_or_request_errors(name):
     assert min(endings["error"], endings["result"]) > 100
 
 
-@pytest.mark.parametrize("route", ["relay", "completions", "chat"])
+LEAST_BODIES = {
+    "relay": {"text_input": "a"},
+    "/v1/completions": {"prompt": "a"},
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "a"}]},
+    "/v1/responses": {"input": [{"role": "user", "content": "a"}]},
+    "/v1/fim/completions": {"prompt": "a"},
+    "/infill": {"input_prefix": "a"},
+    "/tokenize": {"content": "a"},
+    "/detokenize": {"tokens": [7]},
+}
+
+
+@pytest.mark.parametrize("route", LEAST_BODIES)
 def test_fuzzed_json_yields_only_results_or_request_errors(route):
     rng, endings = random.Random(route), Counter()
-    base = {
-        "relay": {"text_input": "a"},
-        "completions": {"prompt": "a"},
-        "chat": {"messages": [{"role": "user", "content": "a"}]},
-    }[route]
-    for _ in range(5000):
-        body = base | random_object(rng)
+    for _ in range(3000):
+        values = LEAST_BODIES[route] | random_object(rng)
         try:
             if route == "relay":
-                answer(
-                    relay.unpack_call(json.dumps({"ticket": "", "requests": [body]}).encode())[1],
-                    rng,
-                )
+                call = json.dumps({"ticket": "", "requests": [values]}).encode()
+                answer(relay.unpack_call(call)[1], rng)
             else:
-                ask = translate(body, chat=route == "chat")
-                if route == "completions":
-                    json.dumps(
-                        Reply(ask, "m").whole(Update(answer(ask.requests, rng), True)),
-                        allow_nan=False,
-                    )
+                if rng.random() < 0.5:
+                    own = rng.choice([*ROUTES[route].model_fields])
+                    values = LEAST_BODIES[route] | {own: random_json(rng)}
+                body = ROUTES[route].read(values)
+                ask = body.ask()
+                update = Update(answer(ask.requests, rng), True)
+                json.dumps(body.reply(ask, "m").whole(update), allow_nan=False)
             endings["result"] += 1
         except RequestError:
             endings["error"] += 1

@@ -25,7 +25,7 @@ def test_every_flag_refuses_a_second_value():
     flags = set(flags_with_values()) - REPLACEABLE
     assert {("build", "--adapter"), ("serve", "--clients"), ("gateway", "--port")} < flags
     for command, flag in flags:
-        first, second = ("http://1", "http://2") if flag == "--url" else "12"
+        first, second = ("http://1", "http://2") if flag in ("--url", "--cors-origins") else "12"
         words = [command, *REQUIRED.get(command, ()), flag, first]
         cli._parser().parse_args([*words, flag, first])
         with pytest.raises(

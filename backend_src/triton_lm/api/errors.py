@@ -8,6 +8,8 @@ from collections.abc import Iterable, Mapping
 from typing import Literal
 
 Code = Literal["INVALID_ARG", "UNAVAILABLE", "CANCELLED", "INTERNAL"]  # Triton's names
+# The gateway knows by these words that a prompt is too long, whichever release its engine is.
+EXCEED_CONTEXT = "exceed the context"
 OUTCOMES = ("success", "invalid", "rejected", "cancelled", "timeout", "error")
 
 

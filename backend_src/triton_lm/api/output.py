@@ -11,6 +11,16 @@ class Token(NamedTuple):
     rank: int = 0  # 1 is the likeliest; 0 is unknown
 
 
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: str  # a JSON object
+
+    def as_openai(self) -> dict[str, object]:
+        function = {"name": self.name, "arguments": self.arguments}
+        return {"id": self.id, "type": "function", "function": function}
+
+
 @dataclass
 class Output:
     """What one sequence has produced since its last Output. Outputs add up through `extend`."""
@@ -23,6 +33,11 @@ class Output:
     pieces: dict[int, bytes] = field(default_factory=dict)  # each described token's bytes
     finish_reason: str = ""
     cum_log_prob: float = 0.0  # since the sequence began
+    reasoning: str = ""
+    num_reasoning_tokens: int = 0
+    tool_calls: tuple[ToolCall, ...] = ()  # each is whole
+    truncated: bool = False  # the prompt was cut to fit
+    context: int = 0  # the model's, in the answer to `tokenize_only`
 
     def extend(self, later: "Output") -> None:
         self.text += later.text
@@ -31,6 +46,10 @@ class Output:
         self.pieces |= later.pieces
         self.finish_reason = later.finish_reason or self.finish_reason
         self.cum_log_prob = later.cum_log_prob
+        self.reasoning += later.reasoning
+        self.num_reasoning_tokens += later.num_reasoning_tokens
+        self.tool_calls += later.tool_calls
+        self.truncated |= later.truncated
 
     def blank(self) -> "Output":
         """An Output that follows this one and adds nothing."""

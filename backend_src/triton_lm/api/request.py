@@ -1,11 +1,11 @@
 """What a client asks for, whichever contract it speaks. Building a Request validates it."""
 
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar
 
-from . import rules
+from . import chat, rules
+from .chat import Json
 from .errors import RequestError, brief, suggest
 from .rules import Rule, choice, flag, integer, many, number, text
 
@@ -13,7 +13,7 @@ MAX_ROWS = 128
 MAX_SEQUENCES = 256  # rows times sequences or beams, in one call
 MAX_PROMPT_BYTES = 8 << 20  # a model lowers this to suit its context
 MAX_PROMPT_TOKENS = 1 << 21
-MAX_MESSAGES = 4096
+MAX_FILES = 1024
 MAX_STOPS = 64
 MAX_BAD_WORDS = 1024
 MAX_WORD_BYTES = 1024
@@ -46,33 +46,13 @@ class Sampling(NamedTuple):
 UNSHAPED: dict[str, Any] = {**Sampling(temperature=1)._asdict(), "repetition_penalty": 1}
 
 
-def _messages(name: str, value: Any) -> tuple[dict[str, Any], ...]:
-    if isinstance(value, str | bytes):
-        value = rules.parse_json(name, value)
-    messages = many(_message, MAX_MESSAGES)(name, value)
-    if not messages:
-        raise RequestError(name, "must hold at least one message")
-    return messages
+def _files(name: str, value: Any) -> tuple[tuple[str, ...], ...]:
+    def pair(name: str, file: Any) -> tuple[str, ...]:
+        if not isinstance(file, list | tuple) or len(file) != 2:
+            raise RequestError(name, f"each must be a name and a text, got {brief(file)}")
+        return text(4096)(name, file[0]), text(MAX_PROMPT_BYTES)(name, file[1])
 
-
-def _message(name: str, value: Any) -> dict[str, Any]:
-    if not isinstance(value, dict) or not isinstance(value.get("role"), str):
-        raise RequestError(name, f"each needs a role and a content, got {brief(value)}")
-    content = value.get("content")
-    if isinstance(content, list):
-        for part in content:
-            if not isinstance(part, dict) or part.get("type") != "text":
-                kind = part.get("type", part) if isinstance(part, dict) else part
-                raise RequestError(name, f"only text parts are supported, got {brief(kind)}")
-        content = "".join(text(MAX_PROMPT_BYTES)(name, part.get("text")) for part in content)
-    if not isinstance(content, str):
-        raise RequestError(name, f"each needs text as its content, got {brief(value)}")
-    try:  # a template may print the role and any other key, and the relay must carry them
-        rest = json.dumps({**value, "content": ""}, ensure_ascii=False, allow_nan=False)
-    except ValueError:
-        raise RequestError(name, f"numbers must be finite, got {brief(value)}") from None
-    text(MAX_PROMPT_BYTES)(name, rest)
-    return {**value, "content": text(MAX_PROMPT_BYTES)(name, content)}
+    return many(pair, MAX_FILES)(name, value)
 
 
 def _biases(name: str, value: Any) -> dict[int, float]:
@@ -94,11 +74,34 @@ class Request:
     """One prompt and its settings. Names are those of the native contract; None is unset."""
 
     text_input: str | None = _is(text(MAX_PROMPT_BYTES), None)
-    messages: tuple[dict[str, Any], ...] | None = _is(_messages, None)
+    messages: tuple[Json, ...] | None = _is(chat.messages, None)
     input_ids: Ids | None = _is(many(_token, MAX_PROMPT_TOKENS), None)
     suffix: str = _is(text(MAX_PROMPT_BYTES), "")
+    add_special_tokens: bool = _is(flag, True)  # to a text prompt, as its tokenizer does
+    truncate_prompt_tokens: int | None = _is(integer(-1, INT32_MAX), None)  # -1 is what fits
+    token_healing: bool = _is(flag, False)
+    tokenize_only: bool = _is(flag, False)  # answer with the prompt's ids, and generate nothing
+
+    tools: tuple[Json, ...] = _is(chat.tools, ())
+    tool_choice: str | Json = _is(chat.tool_choice, "auto")
+    parallel_tool_calls: bool = _is(flag, True)
+    return_reasoning: bool = _is(flag, False)
+    reasoning_effort: str = _is(
+        choice("", "none", "minimal", "low", "medium", "high", "xhigh", "max"), ""
+    )
+    chat_template_kwargs: Json | None = _is(chat.template_kwargs, None)
+    add_generation_prompt: bool | None = _is(flag, None)
+    continue_final_message: bool = _is(flag, False)
+
+    # An editor's request. `text_input` and `suffix` are the text before and after its cursor.
+    infill: bool = _is(flag, False)
+    line: str = _is(text(MAX_PROMPT_BYTES), "")  # the cursor's line so far, if sent apart
+    files: tuple[tuple[str, ...], ...] = _is(_files, ())  # other files, each a name and a text
+    min_indent: int = _is(integer(0, 1024), 0)  # a new line with less ends the text
+    line_stop_seconds: float = _is(number(0, 86400), 0.0)  # after this, so does any new line
 
     max_tokens: int | None = _is(integer(0, INT32_MAX), None)
+    fill_context: bool = _is(flag, False)  # an unset max_tokens is the rest of the context
     min_tokens: int = _is(integer(0, INT32_MAX), 0)
     ignore_eos: bool = _is(flag, False)
     end_id: int | None = _is(integer(-1, INT32_MAX), None)
@@ -129,6 +132,7 @@ class Request:
 
     stream: bool = _is(flag, False)
     exclude_input_in_output: bool = _is(flag, True)
+    skip_special_tokens: bool = _is(flag, True)
     return_log_probs: bool = _is(flag, False)
     return_prompt_log_probs: bool = _is(flag, False)
     num_top_log_probs: int = _is(integer(0, MAX_TOP), 0)
@@ -141,6 +145,8 @@ class Request:
             if (value := getattr(self, name)) is not None:
                 setattr(self, name, rule(name, value))
         self._check_prompt()
+        self._check_chat()
+        self._check_healing()
         self._check_sampling()
         self._check_beams()
         self._check_guide()
@@ -171,6 +177,30 @@ class Request:
     def prompt_field(self) -> str:
         return next(name for name in _PROMPTS if getattr(self, name) is not None)
 
+    @property
+    def callable_tools(self) -> tuple[Json, ...]:
+        """The tools that `tool_choice` lets the model call."""
+        if isinstance(self.tool_choice, dict):
+            named = self.tool_choice["function"]["name"]
+            return tuple(tool for tool in self.tools if tool["function"]["name"] == named)
+        return () if self.tool_choice == "none" else self.tools
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def guided_tools(self) -> tuple[Json, ...]:
+        """The callable tools, if a guide has to hold the reply to them."""
+        tools = self.callable_tools
+        strict = any(tool["function"].get("strict") for tool in tools)
+        limited = self.must_call or not self.parallel_tool_calls
+        return tools if strict or limited or self.guided_decoding_guide_type else ()
+
+    @property
+    def is_guided(self) -> bool:
+        return bool(self.guided_decoding_guide_type or self.guided_tools)
+
     def _check_prompt(self) -> None:
         given = [name for name in _PROMPTS if getattr(self, name) is not None]
         if len(given) != 1:
@@ -178,8 +208,34 @@ class Request:
             raise RequestError(
                 "text_input", f"send exactly one of {', '.join(_PROMPTS)}, got {got}"
             )
-        if self.suffix and self.text_input is None:
-            raise RequestError("suffix", "needs a text prompt")
+        for name in ("suffix", "infill", "token_healing"):
+            if getattr(self, name) and self.text_input is None:
+                raise RequestError(name, "needs a text prompt")
+        for name in ("line", "files"):
+            if getattr(self, name) and not self.infill:
+                raise RequestError(name, "needs infill")
+        if self.truncate_prompt_tokens == 0:
+            raise RequestError("truncate_prompt_tokens", "must be -1, or at least 1, got 0")
+
+    def _check_chat(self) -> None:
+        if self.messages is None:
+            for name in _CHAT_ONLY:
+                if getattr(self, name):
+                    raise RequestError(name, "needs messages")
+        elif self.continue_final_message and self.add_generation_prompt:
+            raise RequestError("continue_final_message", "contradicts add_generation_prompt")
+        if self.must_call and not self.callable_tools:
+            problem = f"asks for a function that is not in tools, got {brief(self.tool_choice)}"
+            raise RequestError("tool_choice", problem)
+
+    def _check_healing(self) -> None:
+        clashes = {
+            "beams": self.beam_width > 1,
+            "a guide": self.guided_decoding_guide_type,
+            "a scored prompt": self.return_prompt_log_probs or self.max_tokens == 0,
+        }
+        for name in filter(clashes.get, clashes) if self.token_healing else ():
+            raise RequestError("token_healing", f"cannot be used with {name}")
 
     def _check_sampling(self) -> None:
         if self.temperature is not None and self.do_sample not in (None, self.temperature > 0):
@@ -202,9 +258,11 @@ class Request:
             "top_k": self.top_k not in (None, 0, 1),
             "max_tokens": self.max_tokens == 0,
         }
-        if self.guided_decoding_guide_type:
+        if self.is_guided:
             problem = f"a guide cannot be used with beam_width {self.beam_width}"
-            raise RequestError("guided_decoding_guide_type", problem)
+            raise RequestError(
+                "tools" if self.guided_tools else "guided_decoding_guide_type", problem
+            )
         for name in filter(clashes.get, clashes):
             problem = f"cannot be {brief(getattr(self, name))} with beam_width {self.beam_width}"
             raise RequestError(name, problem)
@@ -217,20 +275,25 @@ class Request:
         if not guide and kind not in ("", "json"):
             raise RequestError("guided_decoding_guide", f"is required for the guide type {kind}")
         for name in ("min_tokens", "ignore_eos"):
-            if kind and getattr(self, name):
+            if self.is_guided and getattr(self, name):
                 raise RequestError(name, "cannot be used with a guide, which decides where to end")
 
 
 _RULES: dict[str, Rule[Any]] = {f.name: f.metadata["rule"] for f in fields(Request)}
 _PROMPTS = ("text_input", "messages", "input_ids")
+_CHAT_ONLY = (
+    *("tools", "return_reasoning", "reasoning_effort"),
+    *("chat_template_kwargs", "add_generation_prompt", "continue_final_message"),
+)
 
 
 def check_call(requests: Sequence[Request]) -> None:
     """Check what the rows of one call must share, and their size together."""
     if not 1 <= len(requests) <= MAX_ROWS:
         raise RequestError("text_input", f"must have 1 to {MAX_ROWS} rows, got {len(requests)}")
-    if len({request.stream for request in requests}) > 1:
-        raise RequestError("stream", "must be the same in every row")
+    for name in ("stream", "tokenize_only"):
+        if len({getattr(request, name) for request in requests}) > 1:
+            raise RequestError(name, "must be the same in every row")
     by_beams = all(request.num_return_sequences is None for request in requests)
     count = "beam_width" if by_beams else "num_return_sequences"
     if len({request.num_outputs for request in requests}) > 1:
@@ -254,7 +317,12 @@ def _check_costs(requests: Sequence[Request]) -> None:
         if total > MAX_BANNED_BYTES:
             problem = f"the rows have {total} {unit} in all; the limit is {MAX_BANNED_BYTES}"
             raise RequestError(name, problem)
-    work = sum(len(r.guided_decoding_guide.encode()) * r.num_sequences for r in requests)
-    if work > MAX_GUIDE_WORK:
-        problem = f"its bytes times its sequences come to {work}; the limit is {MAX_GUIDE_WORK}"
-        raise RequestError("guided_decoding_guide", problem)
+    guides = {
+        "guided_decoding_guide": [len(r.guided_decoding_guide.encode()) for r in requests],
+        "tools": [sum(len(repr(tool)) for tool in r.guided_tools) for r in requests],
+    }
+    for name, sizes in guides.items():
+        work = sum(size * r.num_sequences for size, r in zip(sizes, requests, strict=True))
+        if work > MAX_GUIDE_WORK:
+            problem = f"its bytes times its sequences come to {work}; the limit is {MAX_GUIDE_WORK}"
+            raise RequestError(name, problem)

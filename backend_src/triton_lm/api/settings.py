@@ -9,6 +9,10 @@ from typing import Any, TypeVar
 from .errors import SetupError, brief, suggest
 
 PRECISIONS = ("auto", "fp32", "fp16", "bf16", "int8", "nf4", "int8-weights")
+TOOL_FORMATS = (
+    *("auto", "hermes", "qwen-xml", "llama3", "mistral", "mistral-list"),
+    *("glm", "glm-lines", "lfm", "gemma4"),
+)
 MAX_SCORED = 128  # prompt positions with logits in one step, which bounds [rows, vocab] tensors
 
 T = TypeVar("T")
@@ -118,6 +122,14 @@ class Settings:
     )
     special_tokens_in_messages: bool = _setting(
         False, "read a special token's name in a chat message as that token; for trusted callers"
+    )
+    chat_template: str = _setting(
+        "", "a Jinja file that replaces the checkpoint's chat template; build copies it"
+    )
+    tool_format: str = _setting(
+        "auto",
+        f"how the model writes tool calls: {', '.join(TOOL_FORMATS)}; auto asks its template",
+        _one_of(*TOOL_FORMATS),
     )
     prefix_cache: bool = _setting(True, "reuse the cache of prompts seen before")
     speculative_tokens: int = _setting(

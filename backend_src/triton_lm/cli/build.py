@@ -24,7 +24,11 @@ _PACKAGE = Path(__file__).parent.parent
 _NOT_RUNTIME = ("cli", "gateway")  # the package's top-level folders that a stamp does not need
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 _STAMPED = ("config.pbtxt", "1/model.py", "1/triton_lm", "1/__pycache__")
-_BUNDLED = {"checkpoint": "./1/checkpoint", "adapter": "./1/adapter"}  # by setting
+_BUNDLED = {  # by setting
+    "checkpoint": "./1/checkpoint",
+    "adapter": "./1/adapter",
+    "chat_template": "./1/chat_template.jinja",
+}
 
 
 class Model(NamedTuple):
@@ -192,13 +196,16 @@ def _write(model: Model, folder: Path, bundle: bool) -> None:
     # Python caches model.py before running it. A file in its way keeps the folder unchanged.
     (version / "__pycache__").touch()
     stamp, settings = model.stamp, model.stamp.source
+    if isinstance(settings, Settings) and settings.chat_template:
+        shutil.copyfile(settings.chat_template, folder / _BUNDLED["chat_template"])
+        settings = replace(settings, chat_template=_BUNDLED["chat_template"])
     if bundle and isinstance(settings, Settings):
         _copy(settings.checkpoint, settings.revision, folder / _BUNDLED["checkpoint"])
         settings = replace(settings, checkpoint=_BUNDLED["checkpoint"])
         if settings.adapter:
             _copy(settings.adapter, settings.adapter_revision, folder / _BUNDLED["adapter"])
             settings = replace(settings, adapter=_BUNDLED["adapter"])
-        stamp = replace(stamp, source=settings)
+    stamp = replace(stamp, source=settings)
     (folder / "config.pbtxt").write_text(write_config(stamp, model.decoupled), "utf-8")
 
 

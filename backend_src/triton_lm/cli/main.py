@@ -1,6 +1,7 @@
 """The `triton-lm` command."""
 
 import argparse
+import re
 import sys
 from dataclasses import fields, replace
 from pathlib import Path
@@ -53,6 +54,16 @@ def _add_stamp_flags(parser: argparse.ArgumentParser) -> None:
             number = isinstance(default, int)
             text += f" (default: {default})" if default else ""
             group.add_argument(flag, type=type(default), metavar="N" if number else "X", help=text)
+
+
+def _add_cors_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--cors-origins",
+        type=_origins,
+        default="",
+        metavar="A,B",
+        help="the web origins whose pages may call the gateway, or * for any (default: none)",
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -111,6 +122,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="also run the OpenAI gateway, on this port",
     )
+    _add_cors_flag(sub)
     _add_stamp_flags(sub)
 
     sub = command("verify", "Compare a stamped model with plain transformers at full precision.")
@@ -139,6 +151,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="the port to listen on (default: %(default)s)",
     )
+    _add_cors_flag(sub)
 
     sub = command("health", "Exit with 0 only if a server and all its engines can serve.")
     sub.add_argument(
@@ -154,6 +167,15 @@ def _port(value: str) -> int:
     if not (value.isdecimal() and 0 < int(value) < 65536):
         raise argparse.ArgumentTypeError(f"must be from 1 to 65535, got {value!r}")
     return int(value)
+
+
+def _origins(value: str) -> str:
+    origins = [each.strip().rstrip("/").lower() for each in value.split(",") if each.strip()]
+    for origin in origins:
+        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
+            problem = f"each must be * or such as https://example.com:3000, got {origin!r}"
+            raise argparse.ArgumentTypeError(problem)
+    return " ".join(origins)
 
 
 def _url(value: str) -> str:
@@ -191,6 +213,8 @@ def _build(args: argparse.Namespace, output: Path) -> list[Model]:
 def _serve(args: argparse.Namespace, extra: list[str]) -> None:
     if bool(args.checkpoints) == bool(args.model_repository):
         raise SetupError("give either a checkpoint or --model-repository DIR")
+    if args.cors_origins and not args.openai_port:
+        raise SetupError("--cors-origins is for the gateway; add --openai-port")
     names = ("http_port", "grpc_port", "metrics_port", "openai_port")
     ports = {f"--{name.replace('_', '-')}": port for name in names if (port := getattr(args, name))}
     check_triton_flags(extra, args.host)
@@ -202,11 +226,11 @@ def _serve(args: argparse.Namespace, extra: list[str]) -> None:
                 raise SetupError(
                     f"--{name.replace('_', '-')} cannot change a stamped repository; stamp it again"
                 )
-        serve(args.model_repository, address, extra, args.openai_port)
+        serve(args.model_repository, address, extra, args.openai_port, args.cors_origins.split())
         return
     with reaping() as reaper:
         _build(args, reaper.folder / "models")
-        serve(reaper.folder / "models", address, extra, args.openai_port)
+        serve(reaper.folder / "models", address, extra, args.openai_port, args.cors_origins.split())
 
 
 def _run(args: argparse.Namespace, extra: list[str]) -> None:
@@ -223,7 +247,7 @@ def _run(args: argparse.Namespace, extra: list[str]) -> None:
             from ..gateway.server import in_foreground
 
             require_free(args.host, {"--port": args.port})
-            in_foreground(args.triton, args.host, args.port)
+            in_foreground(args.triton, args.host, args.port, args.cors_origins.split())
         case "health":
             print(f"healthy: {', '.join(health.check_engines(args.url))}")
 

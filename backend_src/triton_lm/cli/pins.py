@@ -9,6 +9,7 @@ from typing import Any
 
 from ..api.errors import SetupError
 from ..api.settings import Settings
+from ..model.chat_template import read_chat_template
 from ..model.configs import ADAPTER_CONFIG, CONFIG_FILES, MODEL_CONFIG, read_configs
 from ..model.files import fetch, files_of, from_hub, is_folder
 from .refusals import refuse_gguf, require_servable
@@ -22,6 +23,10 @@ def resolve(settings: Settings) -> Settings:
     settings = replace(settings, checkpoint=checkpoint, revision=revision)
     if settings.offload_folder:
         settings = replace(settings, offload_folder=os.path.abspath(settings.offload_folder))
+    if settings.chat_template:
+        template = os.path.abspath(os.path.expanduser(settings.chat_template))
+        read_chat_template(Path(template))
+        settings = replace(settings, chat_template=template)
     if not settings.adapter:
         if settings.adapter_revision:
             raise SetupError("--adapter-revision needs --adapter")

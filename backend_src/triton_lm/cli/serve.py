@@ -22,7 +22,13 @@ from .stubs import StubWatch
 _SAMPLE = {"text_input": "def fib(n):", "max_tokens": 32, "temperature": 0}
 
 
-def serve(repository: Path, address: Address, extra: list[str], openai_port: int | None) -> None:
+def serve(
+    repository: Path,
+    address: Address,
+    extra: list[str],
+    openai_port: int | None,
+    origins: list[str],
+) -> None:
     if not repository.is_dir():
         raise SetupError(f"{str(repository)!r} is not a folder; stamp one with triton-lm build")
     clear_leftovers(repository)
@@ -32,7 +38,7 @@ def serve(repository: Path, address: Address, extra: list[str], openai_port: int
             from ..gateway.server import in_background
 
             triton = address.target(address.grpc_port)
-            stack.enter_context(in_background(triton, address.host, openai_port))
+            stack.enter_context(in_background(triton, address.host, openai_port, origins))
         _download(repository)
         with run_server(repository, address, extra) as server, suppress(KeyboardInterrupt):
             threading.Thread(target=_greet, args=(address, openai_port), daemon=True).start()

@@ -123,7 +123,7 @@ def _run_engine(
 ) -> tuple[str, int, list[list[int]], list[Output]]:
     with open_engine(settings, str(model_dir)) as engine:
         info, half = engine.executor.info, engine.planner.context // 2
-        prompts = [engine.planner.prompts.encode(Request(text_input=p), p)[:half] for p in PROMPTS]
+        prompts = [engine.planner.prompts.encode(Request(text_input=p)).ids[:half] for p in PROMPTS]
         requests = [
             Request(
                 input_ids=tuple(prompt),

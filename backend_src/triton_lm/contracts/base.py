@@ -25,6 +25,7 @@ DTYPES: dict[str, type] = {
 # Triton's own parameters, and the headers that tracing forwards as parameters.
 _FOREIGN_NAMES = {"id", "priority", "timeout", "binary_data_output", "headers"}
 _FOREIGN_NAMES |= {"sequence_id", "sequence_start", "sequence_end"}
+_FOREIGN_NAMES |= {"content_type"}  # MLServer's clients name their codec in it
 _FOREIGN_PREFIXES = ("triton_", "trace", "baggage", "b3", "x-", "ot-", "uber-", "grpc-")
 
 
@@ -71,7 +72,7 @@ class Decoded:
     requests: list[Request]
     encode: Callable[[Grid], dict[str, Any]]  # values for the output tensors, as nested lists
     names: Mapping[str, str] = field(default_factory=dict)  # Request field -> the client's name
-    text_only: bool = False  # send no update that lacks text
+    text_only: bool = False  # send no update that adds nothing to read
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """The native contract: a superset of TensorRT-LLM's text tensors."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
 from ..api.errors import RequestError, suggest
-from ..api.output import Grid, Token
+from ..api.output import Grid, Output, Token
 from ..api.request import MAX_TOP, Request
 from ..api.rules import flag, integer
 from .base import Contract, Decoded, Message, TensorSpec, each, padded, read_rows, table, trim_ids
@@ -26,6 +27,11 @@ INPUTS = (
     *table("INT32", "num_top_log_probs num_return_sequences beam_width"),
     *table("FP32", "length_penalty timeout_seconds"),
     *table("STRING", "guided_decoding_guide_type guided_decoding_guide cache_salt"),
+    *table("STRING", "tools tool_choice reasoning_effort chat_template_kwargs"),
+    *table("BOOL", "parallel_tool_calls return_reasoning"),
+    *table("BOOL", "add_generation_prompt continue_final_message"),
+    *table("BOOL", "token_healing skip_special_tokens"),
+    *table("INT32", "truncate_prompt_tokens"),
 )
 OUTPUTS = (
     TensorSpec("text_output", "STRING", (-1,)),  # [sequences]
@@ -40,7 +46,11 @@ OUTPUTS = (
     TensorSpec("prompt_log_probs", "FP32", (-1,)),  # [prompt - 1]
     TensorSpec("prompt_top_ids", "INT32", (-1, -1)),
     TensorSpec("prompt_top_log_probs", "FP32", (-1, -1)),
+    TensorSpec("reasoning_content", "STRING", (-1,)),
+    TensorSpec("tool_calls", "STRING", (-1,)),  # a JSON list for each sequence
 )
+# A client that names all of these takes whatever there is. The first release had no others.
+_ALL_OUTPUTS = {tensor.name for tensor in OUTPUTS} - {"reasoning_content", "tool_calls"}
 ALIASES = {
     "random_seed": "seed",
     "min_length": "min_tokens",
@@ -87,18 +97,23 @@ def decode(
         for name in ("return_num_input_tokens", "return_num_output_tokens"):
             flag(name, row.pop(name, True))  # the counts are always there
     # Naming an output asks for it, so that an ensemble's next step never gets an empty tensor.
+    named = frozenset() if message.named_outputs >= _ALL_OUTPUTS else message.named_outputs
     asked = {
-        "return_log_probs": bool(message.named_outputs & {"output_log_probs", "cum_log_probs"}),
-        "return_prompt_log_probs": "prompt_log_probs" in message.named_outputs,
+        "return_log_probs": bool(named & {"output_log_probs", "cum_log_probs"}),
+        "return_prompt_log_probs": "prompt_log_probs" in named,
+        "return_reasoning": "reasoning_content" in named and "messages" in rows[0],
     }
     requests, names = build(rows, ALIASES, {**asked, **(defaults or {})}, derived)
-    return Decoded(requests, lambda grid: encode(grid, requests, fills), names)
+    return Decoded(requests, lambda grid: encode(grid, requests, fills, named), names)
 
 
-def encode(grid: Grid, requests: list[Request], fills: list[int]) -> dict[str, Any]:
+def encode(
+    grid: Grid, requests: list[Request], fills: list[int], named: frozenset[str]
+) -> dict[str, Any]:
     """Every output is always there. One that was not asked for is empty."""
     top = max(request.num_top_log_probs for request in requests)
     log_probs = top or any(request.return_log_probs for request in requests)
+    parsed = named - _ALL_OUTPUTS or any(each.tools or each.return_reasoning for each in requests)
     nothing: list[list[Any]] = [[] for _ in grid]
     tokens = padded(each(grid, lambda output: output.tokens), Token(-1))
     prompts = [row[0] for row in padded([[row[0].prompt[1:]] for row in grid], Token(-1))]
@@ -123,7 +138,13 @@ def encode(grid: Grid, requests: list[Request], fills: list[int]) -> dict[str, A
         "prompt_log_probs": [[token.log_prob for token in prompt] for prompt in prompts],
         "prompt_top_ids": [alternatives(prompt, 0) for prompt in prompts],
         "prompt_top_log_probs": [alternatives(prompt, 1) for prompt in prompts],
+        "reasoning_content": each(grid, lambda output: output.reasoning) if parsed else nothing,
+        "tool_calls": each(grid, _tool_calls) if parsed else nothing,
     }
+
+
+def _tool_calls(output: Output) -> str:
+    return json.dumps([call.as_openai() for call in output.tool_calls], ensure_ascii=False)
 
 
 CONTRACT = Contract(INPUTS, OUTPUTS, decode)

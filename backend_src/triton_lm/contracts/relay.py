@@ -9,9 +9,9 @@ import json
 from typing import Any
 
 from ..api.errors import RequestError
-from ..api.output import Output, Token, Update
+from ..api.output import Output, Token, ToolCall, Update
 from ..api.request import MAX_PROMPT_BYTES, MAX_ROWS, Request, check_call
-from ..api.rules import MAX_JSON_DEPTH, json_object, json_text, many, parse_json, text
+from ..api.rules import MAX_JSON_DEPTH, choice, json_object, json_text, many, parse_json, text
 
 PARAMETER = "relay"
 GENERATE = "generate"  # answered by an acknowledgement, any updates, and the ending
@@ -22,6 +22,12 @@ HEALTH = "health"
 
 _MAX_BYTES = 3 * MAX_PROMPT_BYTES
 _MAX_DEPTH = MAX_JSON_DEPTH + 3  # a field lies in its row, in the list of rows, in the call
+
+# A gateway or forwarding model can be of another release than its engine. So the gateway's own
+# defaults travel beside the rows, where an engine of the first release overlooks them, and later
+# fields of an Output travel only when they are set.
+_PREFERENCES = ("return_reasoning", "fill_context")
+_SPARSE = ("reasoning", "num_reasoning_tokens", "tool_calls", "truncated", "context")
 
 Emission = Update | RequestError | None  # None acknowledges a call
 
@@ -35,7 +41,8 @@ def _dump(value: Any) -> bytes:
 def pack_call(ticket: str, requests: list[Request]) -> bytes:
     """`ticket` is an unguessable name for the call, which a PULL or CANCEL repeats."""
     rows = [request.changed() for request in requests]
-    data = _dump({"ticket": ticket, "requests": rows})
+    preferences = [[name for name in _PREFERENCES if row.pop(name, False)] for row in rows]
+    data = _dump({"ticket": ticket, "requests": rows, "preferences": preferences})
     try:
         json_text(PARAMETER, data, _MAX_BYTES)
     except RequestError as error:  # the engine would blame `relay`, which the client never sent
@@ -49,10 +56,17 @@ def unpack_call(data: bytes) -> tuple[str, list[Request]]:
     """Any client can send this, so nothing in it is trusted."""
     call = json_object(PARAMETER, parse_json(PARAMETER, data, _MAX_BYTES, _MAX_DEPTH))
     rows = many(json_object, MAX_ROWS)(PARAMETER, call.get("requests"))
+    preferences = many(_preferences, MAX_ROWS)(PARAMETER, call.get("preferences", ()))
+    for row, preferred in zip(rows, preferences, strict=False):
+        row.update(preferred)
     requests = [Request.of(row) for row in rows]
     if requests:
         check_call(requests)
     return text(128)(PARAMETER, call.get("ticket")), requests
+
+
+def _preferences(name: str, value: Any) -> dict[str, bool]:
+    return dict.fromkeys(many(choice(*_PREFERENCES), len(_PREFERENCES))(name, value), True)
 
 
 def pack_reply(reply: Emission) -> bytes:
@@ -66,7 +80,8 @@ def pack_reply(reply: Emission) -> bytes:
 
 
 def _dump_output(output: Output) -> bytes:
-    return _dump(vars(output) | {"pieces": {i: piece.hex() for i, piece in output.pieces.items()}})
+    values = {name: v for name, v in vars(output).items() if v or name not in _SPARSE}
+    return _dump(values | {"pieces": {i: piece.hex() for i, piece in output.pieces.items()}})
 
 
 def unpack_reply(data: bytes) -> Emission:
@@ -84,4 +99,5 @@ def _output(values: dict[str, Any]) -> Output:
             Token(i, p, tuple(map(tuple, top)), rank) for i, p, top, rank in values[name]
         ]
     values["pieces"] = {int(i): bytes.fromhex(piece) for i, piece in values["pieces"].items()}
+    values["tool_calls"] = tuple(ToolCall(*call) for call in values.get("tool_calls", ()))
     return Output(**values)

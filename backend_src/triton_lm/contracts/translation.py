@@ -1,11 +1,13 @@
 """Builds requests from values in a client's names, and words errors in those names."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from ..api.errors import RequestError, brief
 from ..api.request import MAX_PROMPT_BYTES, Request, check_call
+from ..api.rules import json_object, many, text
 
 OPENAI_ALIASES = {
     "stop": "stop_words",
@@ -15,11 +17,23 @@ OPENAI_ALIASES = {
 }
 
 
-def settle_openai_forms(values: dict[str, Any]) -> None:
-    """`stop` may be one string, and `best_of` may repeat `n`."""
-    if isinstance(values.get("stop"), str):
-        values["stop"] = [values["stop"]]
-    require_neutral(values, {"best_of": values.setdefault("n", 1)})
+def read_structured_outputs(name: str, options: dict[str, Any]) -> tuple[str, Any]:
+    """vLLM's form of a guide, as the guide's type and text."""
+    match [(key, value) for key, value in options.items() if value not in (None, False)]:
+        case [("json_object", True)]:
+            return "json", ""
+        case [("json", schema)]:
+            return "json_schema", json.dumps(json_object(name, schema))
+        case [("regex", pattern)]:
+            return "regex", pattern
+        case [("grammar", grammar)]:
+            return "ebnf_grammar", grammar
+        case [("choice", words)]:
+            special = re.compile(r"[\\.+*?()|\[\]{}^$]")
+            choices = many(text(1024), 1024)(name, words)
+            return "regex", "|".join(special.sub(r"\\\g<0>", word) for word in choices)
+    problem = f"needs one of json, json_object, regex, grammar and choice, got {brief(options)}"
+    raise RequestError(name, problem)
 
 
 def require_neutral(values: dict[str, Any], neutral: Mapping[str, Any]) -> None:

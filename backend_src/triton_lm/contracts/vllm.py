@@ -1,16 +1,15 @@
 """The contract of Triton's vLLM backend. It has no batch axis."""
 
 import json
-import re
 from contextlib import suppress
 from typing import Any
 
-from ..api.errors import RequestError, brief
+from ..api.errors import RequestError
 from ..api.output import Grid, Output
 from ..api.request import UNSHAPED
-from ..api.rules import flag, json_object, many, parse_json, text
+from ..api.rules import flag, json_object, parse_json
 from .base import Contract, Decoded, Message, TensorSpec, read_rows, table
-from .translation import OPENAI_ALIASES, build, require_neutral, settle_openai_forms
+from .translation import OPENAI_ALIASES, build, read_structured_outputs, require_neutral
 
 OUTPUTS = (
     *table("STRING", "text_output finish_reason logprobs", (-1,)),
@@ -26,14 +25,11 @@ INPUTS = (
 )
 _ALIASES = {**OPENAI_ALIASES, "logprobs": "num_top_log_probs"}
 _NEUTRAL = {
-    "skip_special_tokens": True,
     "spaces_between_special_tokens": True,
     "detokenize": True,
     "include_stop_str_in_output": False,
     "early_stopping": False,
-    **dict.fromkeys(
-        ["prompt_logprobs", "truncate_prompt_tokens", "allowed_token_ids", "lora_name"]
-    ),
+    **dict.fromkeys(["prompt_logprobs", "allowed_token_ids", "lora_name"]),
 }
 _GUIDES = ("guided_decoding", "structured_outputs")
 _TEXTS = ("stop", "cache_salt", "lora_name")
@@ -53,33 +49,19 @@ def _settings(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
     if flag("use_beam_search", values.pop("use_beam_search", False)):
         derived["beam_width"] = "best_of" if values.get("best_of") else "n"
         values["beam_width"] = values.pop("best_of", None) or values.get("n", 1)
-    settle_openai_forms(values)
+    if isinstance(values.get("stop"), str):
+        values["stop"] = [values["stop"]]
+    require_neutral(values, {"best_of": values.setdefault("n", 1)})
     for name in _GUIDES:
         if (guide := values.pop(name, None)) is not None:
             if other := derived.get("guided_decoding_guide"):
                 raise RequestError(name, f"is another name for {other}; send one")
             fields = ("guided_decoding_guide_type", "guided_decoding_guide")
-            values |= zip(fields, _guide(name, json_object(name, guide)), strict=True)
+            values |= zip(
+                fields, read_structured_outputs(name, json_object(name, guide)), strict=True
+            )
             derived |= dict.fromkeys(fields, name)
     return values, derived
-
-
-def _guide(name: str, options: dict[str, Any]) -> tuple[str, Any]:
-    match [(key, value) for key, value in options.items() if value not in (None, False)]:
-        case [("json_object", True)]:
-            return "json", ""
-        case [("json", schema)]:
-            return "json_schema", json.dumps(json_object(name, schema))
-        case [("regex", pattern)]:
-            return "regex", pattern
-        case [("grammar", grammar)]:
-            return "ebnf_grammar", grammar
-        case [("choice", words)]:
-            special = re.compile(r"[\\.+*?()|\[\]{}^$]")
-            choices = many(text(1024), 1024)(name, words)
-            return "regex", "|".join(special.sub(r"\\\g<0>", word) for word in choices)
-    problem = f"needs one of json, json_object, regex, grammar and choice, got {brief(options)}"
-    raise RequestError(name, problem)
 
 
 def _log_probs(output: Output) -> str:

@@ -151,8 +151,8 @@ class Engine:
             elif logit_row in sampled.all_banned:
                 raise _all_banned()
             else:
-                if sequence.guide:
-                    sequence.guide.advance(None if token.id in plan.eos_ids else token.id)
+                if guide := sequence.guide:
+                    sequence.guide = guide.advance(None if token.id in plan.eos_ids else token.id)
                 sequence.tokens[position:] = (token.id,)  # in place of any placeholder
                 completion.push(token)
                 generated += 1
@@ -204,7 +204,8 @@ def _can_run_ahead(batch: Batch, future: Future[StepOutput]) -> bool:
         return False
     live = [each for each in batch.chunks if not each.ended]
     return bool(live) and not any(
-        each.drafts or (each.plan.needs_last_token and each.awaits_token) for each in live
+        each.drafts or (each.awaits_token and (each.guide or each.plan.needs_last_token))
+        for each in live
     )
 
 

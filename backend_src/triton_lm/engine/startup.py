@@ -48,6 +48,7 @@ def open_engine(settings: Settings, model_dir: str = "") -> Iterator[Engine]:
             info.context,
             info.cache.has_encoder,
             settings.special_tokens_in_messages,
+            settings.tool_format,
         )
         engine = Engine(executor, planner, PromptLookup(), settings)
         _warm_up(engine)

@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,7 +12,7 @@ from ..api.errors import SetupError
 _DRAIN_SECONDS = 30
 
 
-def _server(triton: str, host: str, port: int, log_level: str) -> Any:
+def _server(triton: str, host: str, port: int, origins: Sequence[str], log_level: str) -> Any:
     try:
         import uvicorn
 
@@ -21,7 +21,7 @@ def _server(triton: str, host: str, port: int, log_level: str) -> Any:
         raise SetupError(
             f"the gateway needs {error.name}; install triton-lm's extra [openai]"
         ) from None
-    app = create_app(triton, os.environ.get("TRITON_LM_API_KEY", ""))
+    app = create_app(triton, os.environ.get("TRITON_LM_API_KEY", ""), origins)
     config = uvicorn.Config(
         app,
         host,
@@ -33,13 +33,13 @@ def _server(triton: str, host: str, port: int, log_level: str) -> Any:
     return uvicorn.Server(config)
 
 
-def in_foreground(triton: str, host: str, port: int) -> None:
-    _server(triton, host, port, "info").run()
+def in_foreground(triton: str, host: str, port: int, origins: Sequence[str] = ()) -> None:
+    _server(triton, host, port, origins, "info").run()
 
 
 @contextmanager
-def in_background(triton: str, host: str, port: int) -> Iterator[None]:
-    server = _server(triton, host, port, "warning")
+def in_background(triton: str, host: str, port: int, origins: Sequence[str] = ()) -> Iterator[None]:
+    server = _server(triton, host, port, origins, "warning")
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
     while not server.started:

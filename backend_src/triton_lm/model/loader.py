@@ -1,6 +1,7 @@
 """Loads a checkpoint as transformers defines it, and refuses one that it would have to guess at."""
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
@@ -16,6 +17,7 @@ from ..api.settings import Settings
 from ..kernels.cpu import library
 from .adapter import merge_adapter, tokenizer_files
 from .architectures import auto_class, built_without_towers, plain_linears, remove_towers
+from .chat_template import read_chat_template
 from .configs import GENERATION_CONFIG, PROCESSOR_TEMPLATE, read_configs
 from .context import choose_context
 from .experts.quantized import ExpertQuantizer
@@ -70,6 +72,9 @@ class CheckpointLoader:
                 base, tokenizer = tokenizer, AutoTokenizer.from_pretrained(folder, **self._trust)
             tokenizer.chat_template = tokenizer.chat_template or base.chat_template
             self._adapter_tokens = len(tokenizer) if len(tokenizer) > len(base) else 0
+        if self._settings.chat_template:
+            path = os.path.join(self._model_dir, self._settings.chat_template)
+            tokenizer.chat_template = read_chat_template(native_path(path))
         return tokenizer
 
     def load(self) -> LoadedModel:

@@ -22,7 +22,8 @@ class Renderer:
         update, self._held = reply.after(self._held) if self._held else reply, None
         if not self.decoded.requests:
             return None
-        silent = not any(output.text for row in update.grid for output in row)
+        outputs = (output for row in update.grid for output in row)
+        silent = not any(each.text or each.reasoning or each.tool_calls for each in outputs)
         if self.decoded.text_only and silent and not update.final:
             self._held = update
             return None

@@ -10,6 +10,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from ..api.errors import RequestError, as_request_error, describe_crash
+from ..api.output import Update
 from ..api.request import Request
 from ..api.settings import Settings
 from ..engine.loop import Engine, Event
@@ -50,7 +51,7 @@ class Worker:
     def submit(self, requests: list[Request], emit: Emit) -> Cancel:
         self.check()
         size = sum(len(repr(request.changed())) for request in requests)
-        guided = any(request.guided_decoding_guide_type for request in requests)
+        guided = any(request.is_guided for request in requests)
         job = Job(requests, emit, self._settings.request_timeout)
         self._jobs.accept(job)
         try:
@@ -77,7 +78,11 @@ class Worker:
     def _prepare(self, job: Job, requests: list[Request]) -> None:
         """On a lane: tokenize and compile, unless the job ends first."""
         try:
-            plans = [self._engine.planner.plan(request) for request in requests if not job.ended]
+            planner = self._engine.planner
+            if requests[0].tokenize_only:
+                self._jobs.end(job, Update([[planner.tokenize(each)] for each in requests], True))
+                return
+            plans = [planner.plan(request) for request in requests if not job.ended]
             self._jobs.send(job, None)
             self._inbox.put(partial(self._start, job, plans))
         except BaseException as error:  # a panic in a library written in Rust is no Exception

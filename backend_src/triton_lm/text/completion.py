@@ -1,27 +1,33 @@
 """Follows one sequence's generated tokens: their text, and when to finish."""
 
-import codecs
 import copy
 
 from ..api.output import Output, Token
 from .planner import Plan
-from .stops import StopMatcher
-from .vocabulary import Vocabulary
+from .replies.parser import ReplyParser
+from .stops import WITHOUT_STAND_INS, LineStops, StopMatcher
+from .vocabulary import Vocabulary, split_utf8
 
 
-def split_utf8(data: bytes) -> tuple[str, bytes]:
-    """The whole characters in `data`, and the bytes of an unfinished last one."""
-    text, used = codecs.utf_8_decode(data, "replace", False)
-    return text, data[used:]
+def _stop_matcher(plan: Plan) -> StopMatcher:
+    request = plan.request
+    if request.min_indent or request.line_stop_seconds:
+        return LineStops(plan.stop_words, request.min_indent, request.line_stop_seconds)
+    return StopMatcher(plan.stop_words)
 
 
 class Completion:
     def __init__(self, plan: Plan, vocabulary: Vocabulary) -> None:
         self._plan, self._vocabulary = plan, vocabulary
-        self._stops = StopMatcher(plan.stop_words)
+        self._stops = _stop_matcher(plan)
+        self._reply = plan.reply and ReplyParser(plan.reply)
         self._opening = vocabulary.special_ids.issuperset(plan.prompt)  # no text comes before
         # A prompt of ids can end inside a character, which the next token completes.
         self._partial = split_utf8(vocabulary.join(plan.prompt[-4:]))[1]
+        # The bytes that token healing has the model write again, and that are not shown.
+        self._repeated = sum(len(vocabulary.piece(token)) for token in plan.healed)
+        if self._repeated:
+            self._opening, self._partial = False, b""
         self._recent: tuple[int, ...] = ()  # as many ids as the longest stop sequence
         self._num_recent = max(map(len, plan.request.stop_sequences), default=0)
         # Tokens after a whole stop, while an earlier stop may still complete and claim them.
@@ -29,7 +35,7 @@ class Completion:
         # If the first of them runs past that stop, its part up to there. See `_cut_at_stop`.
         self._cut: tuple[Token, ...] = ()
         self._output = plan.blank()
-        self._output.text = plan.echo
+        self._output.text, self._output.truncated = plan.echo, plan.truncated
         self.count = 0
         self.finished = False
         if plan.score_prompt:
@@ -49,19 +55,26 @@ class Completion:
         text = self._vocabulary.texts.get(token.id)
         if (
             text is not None
-            and not (self._opening or self._partial or self._num_recent)
+            and not (self._opening or self._partial or self._num_recent or self._repeated)
             and token.id not in plan.eos_ids
             and self.count < plan.max_tokens
             and stops.skip(text)
         ):
-            self._output.text += text
+            if self._reply:
+                self._reply.push(text, self._output)
+            else:
+                self._output.text += text
             self._record(token)
             return
         active = self.count >= plan.request.min_tokens
         ended = token.id in plan.eos_ids
         match = stops.match
-        if not ended:
-            self._output.text += stops.push(self._decode(token.id), active)
+        text = plan.stand_ins.get(token.id, "") if ended else self._decode(token.id)
+        text = self._printable(stops.push(text, active))
+        if self._reply:
+            self._reply.push(text, self._output)
+        else:
+            self._output.text += text
         self._undecided += (token,)
         if match is None or stops.match != match:
             self._cut = self._cut_at_stop(token)
@@ -78,7 +91,12 @@ class Completion:
         for token in self._cut:
             self._record(token)
         # An unfinished character is dropped: a replacement for it would not be the model's.
-        self._output.text += self._stops.flush()
+        text = self._printable(self._stops.flush())
+        if self._reply:
+            self._reply.finish(text, self._output)
+            reason = "tool_calls" if self._reply.has_calls and reason == "stop" else reason
+        else:
+            self._output.text += text
         self._output.finish_reason = reason
         self.finished = True
 
@@ -90,6 +108,7 @@ class Completion:
     def fork(self) -> "Completion":
         twin = copy.copy(self)
         twin._stops = copy.copy(self._stops)
+        twin._reply = self._reply and self._reply.fork()
         twin._output = self._output.blank()
         twin._output.extend(self._output)
         return twin
@@ -116,11 +135,15 @@ class Completion:
     def _decode(self, token: int) -> str:
         vocabulary = self._vocabulary
         if token in vocabulary.special_ids:
-            return ""
+            return self._plan.shown.get(token) or self._plan.stand_ins.get(token, "")
         piece = vocabulary.opening_piece(token) if self._opening else vocabulary.piece(token)
+        piece, self._repeated = piece[self._repeated :], max(0, self._repeated - len(piece))
         self._opening = False
         text, self._partial = split_utf8(self._partial + piece)
         return text
+
+    def _printable(self, text: str) -> str:
+        return text.translate(WITHOUT_STAND_INS) if self._plan.stand_ins else text
 
     def _ends_with_stop_sequence(self, token: int) -> bool:
         if not self._num_recent:

@@ -63,8 +63,8 @@ class ControlTokens:
         backend = getattr(tokenizer, "backend_tokenizer", None)
         self._aliased = None if backend is None else _AliasedTokenizer(backend, self._names)
 
-    def mark(self, message: dict[str, Any], marks: Marks) -> Any:
-        """A copy of a message with marks in its strings.
+    def mark(self, given: dict[str, Any], marks: Marks, is_answer: bool = False) -> Any:
+        """A copy of a message, or of another of the template's inputs, with marks in its strings.
 
         Names stay whole, so that a template can still cut an answer at one.
         """
@@ -72,7 +72,7 @@ class ControlTokens:
         def mark_match(match: re.Match[str]) -> str:
             found = match[0]
             if found in self._ids:
-                allowed = message["role"] == "assistant" and _ANSWER_TAG.fullmatch(found)
+                allowed = is_answer and _ANSWER_TAG.fullmatch(found)
             else:
                 allowed = _INNER_TAG.fullmatch(found)
             return found if allowed else marks.open + found + marks.close
@@ -84,7 +84,7 @@ class ControlTokens:
                 return {mark_value(key): mark_value(item) for key, item in value.items()}
             return list(map(mark_value, value)) if isinstance(value, list) else value
 
-        return mark_value(message)
+        return mark_value(given)
 
     def split(self, rendered: str, marks: Marks) -> list[Part]:
         """The parts of a chat that was rendered from marked messages, without the marks."""

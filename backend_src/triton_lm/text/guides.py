@@ -3,7 +3,7 @@
 import json
 import re
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, Protocol
 
 import llguidance
 import llguidance.hf
@@ -13,12 +13,22 @@ from numpy.typing import NDArray
 
 from ..api.errors import RequestError, first_line
 from ..api.rules import json_object
+from .schemas import check_size, for_guide
 
 MAX_GBNF_RULES = 1000
-MAX_SCHEMA_PROPERTIES = 2000
 _FIELD = "guided_decoding_guide"
-# With free whitespace, a model can pad a value until max_tokens.
-_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Guide(Protocol):
+    """Limits one sequence's next token."""
+
+    def copy(self) -> "Guide": ...
+
+    def mask(self) -> NDArray[np.uint8]:
+        """A bit for each token that may come next."""
+
+    def advance(self, token: int | None) -> "Guide | None":
+        """The guide for the token after this one, if it needs one. None as a token is the end."""
 
 
 def _reason(matcher: LLMatcher) -> str:
@@ -28,48 +38,25 @@ def _reason(matcher: LLMatcher) -> str:
     return " ".join(reason.split())[:300]
 
 
-def _check_size(kind: str, guide: str) -> None:
-    """The time to compile grows with the square of these counts."""
-    if kind == "ebnf_grammar" and (count := guide.count("::=")) > MAX_GBNF_RULES:
-        problem = f"has {count} GBNF rules; the limit is {MAX_GBNF_RULES}"
-        raise RequestError(_FIELD, problem)
-    if kind == "json_schema":
-        count = _count_properties(json_object(_FIELD, guide))
-        if count > MAX_SCHEMA_PROPERTIES:
-            problem = f"has {count} properties in all; the limit is {MAX_SCHEMA_PROPERTIES}"
-            raise RequestError(_FIELD, problem)
+class _Grammar:
+    def __init__(self, matcher: LLMatcher, vocab_size: int, field: str) -> None:
+        self._matcher, self._vocab_size, self._field = matcher, vocab_size, field
 
-
-def _count_properties(schema: Any) -> int:
-    if isinstance(schema, list):
-        return sum(map(_count_properties, schema))
-    if not isinstance(schema, dict):
-        return 0
-    own, required = schema.get("properties"), schema.get("required")
-    names = set(own if isinstance(own, dict) else ())
-    if isinstance(required, list):  # a required name is a property even if it is not described
-        names.update(name for name in required if isinstance(name, str))
-    return len(names) + _count_properties([*schema.values()])
-
-
-class Guide:
-    def __init__(self, matcher: LLMatcher, vocab_size: int) -> None:
-        self._matcher, self._vocab_size = matcher, vocab_size
-
-    def copy(self) -> "Guide":
-        return Guide(self._matcher.deep_copy(), self._vocab_size)
+    def copy(self) -> Guide:
+        return _Grammar(self._matcher.deep_copy(), self._vocab_size, self._field)
 
     def mask(self) -> NDArray[np.uint8]:
-        """A bit for each token that may come next. EOS is allowed only where the text is whole."""
+        """EOS is allowed only where the text is whole."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         return bits[: -(-self._vocab_size // 8)]
 
-    def advance(self, token: int | None) -> None:
-        """None is the end. A matcher that hit a limit allows only EOS, which must not pass."""
+    def advance(self, token: int | None) -> Guide:
+        """A matcher that hit a limit allows only EOS, which must not pass."""
         if token is not None:
             self._matcher.consume_token(token)
         if self._matcher.is_error():
-            raise RequestError(_FIELD, f"failed while decoding: {_reason(self._matcher)}")
+            raise RequestError(self._field, f"failed while decoding: {_reason(self._matcher)}")
+        return self
 
 
 class GuideCompiler:
@@ -86,22 +73,46 @@ class GuideCompiler:
             problem = f"is not available for this tokenizer: {first_line(error)}"
             raise RequestError("guided_decoding_guide_type", problem) from None
 
-    def _compile(self, kind: str, guide: str) -> Guide:
-        _check_size(kind, guide)
-        try:
-            if kind == "regex":
-                grammar = LLMatcher.grammar_from_regex(guide)
-            elif kind == "ebnf_grammar":
-                grammar = llguidance.grammar_from("gbnf" if "::=" in guide else "lark", guide)
-            else:
-                schema = json_object(_FIELD, guide) if guide else {"type": "object"}
-                grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), _JSON_STYLE)
-        except RequestError:
-            raise
-        except Exception as error:  # the GBNF reader raises bare Exceptions
-            raise RequestError(_FIELD, f"is not a valid {kind}: {first_line(error)}") from None
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
+    @cached_property
+    def atoms(self) -> dict[str, int]:
+        """The added tokens that a grammar can match only by their ids, by name."""
+        added = self._source.get_added_vocab()
+        return {name: i for name, i in added.items() if self._tokenizer.is_special_token(i)}
+
+    def _compile(
+        self, kind: str, guide: str, frame: str | None = None, field: str = _FIELD
+    ) -> Guide:
+        """`frame` is a Lark grammar around the guide, which it refers to as `@answer`."""
+        if frame is None:
+            return self._start([_grammar(kind, guide)], _FIELD, f"is not a usable {kind}")
+        grammars = [{"lark_grammar": frame}]
+        if kind:
+            self.compile(kind, guide)  # so that its own errors name its own field
+            grammars.append(_grammar(kind, guide) | {"name": "answer"})
+        return self._start(grammars, field, "cannot be made into a usable grammar")
+
+    def _start(self, grammars: list[dict[str, Any]], field: str, problem: str) -> Guide:
+        matcher = LLMatcher(self._tokenizer, json.dumps({"grammars": grammars}), log_level=0)
         matcher.compute_bitmask()  # an empty or oversized language shows here
         if matcher.is_error():
-            raise RequestError(_FIELD, f"is not a usable {kind}: {_reason(matcher)}")
-        return Guide(matcher, self._vocab_size)
+            raise RequestError(field, f"{problem}: {_reason(matcher)}")
+        return _Grammar(matcher, self._vocab_size, field)
+
+
+def _grammar(kind: str, guide: str) -> dict[str, Any]:
+    """A request's guide as an entry of llguidance's list of grammars."""
+    if kind in ("json", "json_schema"):
+        schema = json_object(_FIELD, guide) if guide else {"type": "object"}
+        check_size(_FIELD, schema)
+        return {"json_schema": for_guide(schema)}
+    # The time to compile grows with the square of this count.
+    if kind == "ebnf_grammar" and (count := guide.count("::=")) > MAX_GBNF_RULES:
+        raise RequestError(_FIELD, f"has {count} GBNF rules; the limit is {MAX_GBNF_RULES}")
+    if kind == "regex":
+        return dict(json.loads(LLMatcher.grammar_from_regex(guide))["grammars"][0])
+    try:
+        return {
+            "lark_grammar": llguidance.grammar_from("gbnf" if "::=" in guide else "lark", guide)
+        }
+    except Exception as error:  # the GBNF reader raises bare Exceptions
+        raise RequestError(_FIELD, f"is not a valid {kind}: {first_line(error)}") from None

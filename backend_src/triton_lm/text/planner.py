@@ -1,17 +1,23 @@
 """Resolves a request against one checkpoint: its tokenizer, limits and generation config."""
 
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ..api.errors import RequestError
-from ..api.output import Output
+from ..api.errors import EXCEED_CONTEXT, RequestError
+from ..api.output import Output, Token
 from ..api.request import MAX_PROMPT_BYTES, Ids, Request, Sampling
+from .chat import Chat
 from .guides import Guide, GuideCompiler
-from .prompts import PromptEncoder
+from .healing import Healer
+from .prompts import Prompt, PromptEncoder
+from .replies.grammar import reply_grammar
+from .replies.markup import Markup, Stage
+from .replies.parser import ReplyPlan
+from .stops import with_stand_ins
 from .vocabulary import Vocabulary
 
 DEFAULT_MAX_TOKENS = 256
@@ -26,6 +32,8 @@ class Plan:
     request: Request
     prompt: list[int]  # what the decoder starts from
     encoder_prompt: list[int]  # empty unless the model is an encoder-decoder
+    healed: list[int]  # taken off the prompt's end, for the model to write again
+    truncated: bool
     echo: str
     max_tokens: int
     score_prompt: bool
@@ -35,6 +43,9 @@ class Plan:
     end_id: int
     eos_ids: frozenset[int]  # end the text and are not printed; stop token ids are among them
     stop_words: tuple[str, ...]
+    shown: Mapping[int, str]  # the special tokens that add their names to the text
+    stand_ins: Mapping[int, str]  # for the other special tokens that are part of a stop word
+    reply: ReplyPlan | None  # None unless the text has reasoning or tool calls to set apart
     banned: dict[int, dict[Ids, list[int]]]  # length -> preceding tokens -> what may not follow
     guide: Guide | None  # in its starting state
 
@@ -48,9 +59,9 @@ class Plan:
 
     @cached_property
     def needs_last_token(self) -> bool:
-        """Whether the host must see each token before it can describe the next step."""
+        """Whether, even with no guide, the host must see each token before the next step."""
         has_bad_phrases = any(length > 0 for length in self.banned)
-        return bool(self.guide or self.request.beam_width > 1 or has_bad_phrases)
+        return self.request.beam_width > 1 or has_bad_phrases
 
     @cached_property
     def is_plain_greedy(self) -> bool:
@@ -58,7 +69,7 @@ class Plan:
         request = self.request
         shaped = self.sampling.temperature or self.has_penalties or self.needs_last_token
         reported = self.score_prompt or request.num_top_log_probs or request.describe_tokens
-        return not (shaped or self.has_biases or reported)
+        return not (shaped or self.guide or self.has_biases or reported)
 
     def blank(self) -> Output:
         """A sequence's output before it has begun."""
@@ -74,6 +85,7 @@ class Planner:
         context: int,
         encoder_decoder: bool,
         special_tokens_in_messages: bool = False,
+        tool_format: str = "auto",
     ) -> None:
         self.vocabulary = Vocabulary(tokenizer)
         self.vocab_size, self.context = vocab_size, context
@@ -82,7 +94,10 @@ class Planner:
         }
         self._encoder_decoder = encoder_decoder
         max_bytes = min(MAX_PROMPT_BYTES, max(64 << 10, PROMPT_BYTES_PER_TOKEN * context))
-        self.prompts = PromptEncoder(tokenizer, max_bytes, special_tokens_in_messages)
+        chat = Chat(tokenizer, special_tokens_in_messages)
+        self._healer = Healer(tokenizer, self.vocabulary, vocab_size)
+        self.prompts = PromptEncoder(tokenizer, chat, self._healer, max_bytes)
+        self.markup = Markup(tokenizer, chat, self.vocabulary, tool_format)
         self._bos = self._config.get("bos_token_id", tokenizer.bos_token_id)
         # BART and its kin also fix the token after the start.
         start = self._config.get("decoder_start_token_id", self._bos)
@@ -100,8 +115,10 @@ class Planner:
         self._guides = GuideCompiler(tokenizer, vocab_size, self.eos_ids)
 
     def plan(self, request: Request) -> Plan:
-        text = self.prompts.render(request)
-        ids = list(request.input_ids or ()) if text is None else self.prompts.encode(request, text)
+        if request.token_healing and self._encoder_decoder:
+            raise RequestError("token_healing", "an encoder-decoder does not continue its prompt")
+        prompt = self.prompts.encode(request, self._most_prompt_tokens(request))
+        ids, text = prompt.ids, prompt.text
         if not ids:
             if self._bos is None:
                 problem = "is empty, and this checkpoint has no BOS token to start from"
@@ -119,11 +136,17 @@ class Planner:
         penalty = request.repetition_penalty
         if penalty is None:
             penalty = self._config.get("repetition_penalty")
-        kind = request.guided_decoding_guide_type
+        reply, stage = self.markup.read(request, text or "")
+        shown = reply.syntax.markup if reply else {}
+        shown = shown if request.skip_special_tokens else self.vocabulary.special_names
+        eos_ids = self._eos_ids(request)
+        stop_words, stand_ins = self._stop_words(request, shown.keys() - eos_ids)
         return Plan(
             request=request,
             prompt=self.decoder_start if self._encoder_decoder else ids,
             encoder_prompt=ids if self._encoder_decoder else [],
+            healed=prompt.healed,
+            truncated=prompt.truncated,
             echo="" if request.exclude_input_in_output else text or "",
             max_tokens=max_tokens,
             score_prompt=score_prompt,
@@ -135,11 +158,46 @@ class Planner:
                 request.frequency_penalty,
             ),
             end_id=next(i for i in (request.end_id, *self.eos_ids, 0) if i is not None and i >= 0),
-            eos_ids=self._eos_ids(request),
-            stop_words=self._stop_words(request),
+            eos_ids=eos_ids,
+            stop_words=stop_words,
+            shown=shown,
+            stand_ins=stand_ins,
+            reply=reply,
             banned=self._banned(request),
-            guide=self._guides.compile(kind, request.guided_decoding_guide) if kind else None,
+            guide=self._guide(request, prompt, stage),
         )
+
+    def tokenize(self, request: Request) -> Output:
+        """The answer to `tokenize_only`: a prompt's ids, or the text of a prompt of ids."""
+        prompt, vocabulary = self.prompts.encode(request), self.vocabulary
+        output = Output(len(prompt.ids), finish_reason="stop", context=self.context)
+        self._check_ids(request.prompt_field, prompt.ids)
+        if prompt.text is None:
+            output.text = vocabulary.decode(prompt.ids)
+        else:
+            output.prompt = list(map(Token, prompt.ids))
+        if request.describe_tokens:
+            output.pieces = {token: vocabulary.piece(token) for token in prompt.ids}
+        return output
+
+    def _guide(self, request: Request, prompt: Prompt, stage: Stage) -> Guide | None:
+        if not request.is_guided:
+            return self._healer.guide(prompt.healed)
+        kind, guide = request.guided_decoding_guide_type, request.guided_decoding_guide
+        if frame := reply_grammar(request, self.markup, stage, self._guides.atoms):
+            field = "tools" if request.guided_tools else "guided_decoding_guide"
+            return self._guides.compile(kind, guide, frame, field)
+        return self._guides.compile(kind, guide)
+
+    def _most_prompt_tokens(self, request: Request) -> int | None:
+        if request.truncate_prompt_tokens != -1:
+            return request.truncate_prompt_tokens
+        if self._encoder_decoder:
+            return self.context
+        wanted = request.max_tokens
+        if wanted is None:
+            wanted = max(request.min_tokens, min(DEFAULT_MAX_TOKENS, self.context // 2))
+        return max(1, self.context - wanted)
 
     def _check_ids(self, name: str, ids: Iterable[int]) -> None:
         if (largest := max(ids, default=0)) >= self.vocab_size:
@@ -151,7 +209,8 @@ class Planner:
         room = self.context - (len(self.decoder_start) if self._encoder_decoder else num_prompt)
         wanted = request.max_tokens
         if wanted is None:
-            wanted = max(1, min(DEFAULT_MAX_TOKENS, room), request.min_tokens)
+            default = room if request.fill_context else min(DEFAULT_MAX_TOKENS, room)
+            wanted = max(1, default, request.min_tokens)
         if wanted > room or num_prompt > self.context:
             name = (
                 "min_tokens" if request.max_tokens is None and request.min_tokens else "max_tokens"
@@ -159,7 +218,7 @@ class Planner:
             raise RequestError(
                 name if num_prompt < self.context else request.prompt_field,
                 f"{num_prompt} prompt tokens plus {name} {wanted} "
-                f"exceed the context of {self.context} tokens",
+                f"{EXCEED_CONTEXT} of {self.context} tokens",
             )
         if request.min_tokens > wanted:
             problem = f"must be from 0 to max_tokens ({wanted}), got {request.min_tokens}"
@@ -189,19 +248,27 @@ class Planner:
         single = [ids[0] for ids in request.stop_sequences if len(ids) == 1]
         special = [token for token in single if token in self.vocabulary.special_ids]
         ids = [*([] if request.ignore_eos else eos), *request.stop_token_ids, *named, *special]
-        if request.guided_decoding_guide_type:  # a guide can end the text through any of them
+        if request.is_guided:  # a guide can end the text through any of them
             ids += self.eos_ids
+        if request.infill and not request.ignore_eos:
+            ids += self.prompts.infill.endings
         return frozenset(token for token in ids if 0 <= token < self.vocab_size)
 
-    def _stop_words(self, request: Request) -> tuple[str, ...]:
-        """Stops sent as ids also match as text, so that ")" ends a completion at the token "()"."""
-        words = list(request.stop_words)
+    def _stop_words(
+        self, request: Request, printed: Set[int]
+    ) -> tuple[tuple[str, ...], dict[int, str]]:
+        """The stops to look for, and stand-ins for their special tokens that are not `printed`."""
+        special = self.vocabulary.special_by_text if request.stop_words else {}
+        hidden = {name: token for name, token in special.items() if token not in printed}
+        more, stand_ins = with_stand_ins(request.stop_words, hidden)
+        words = [*request.stop_words, *more]
+        # Stops sent as ids also match as text, so that ")" ends a completion at the token "()".
         for ids in request.stop_sequences:
             self._check_ids("stop_sequences", ids)
             if self.vocabulary.special_ids.isdisjoint(ids):
                 with suppress(UnicodeDecodeError):
                     words.append(b"".join(map(self.vocabulary.piece, ids)).decode())
-        return tuple(dict.fromkeys(filter(None, words)))
+        return tuple(dict.fromkeys(filter(None, words))), stand_ins
 
     def _banned(self, request: Request) -> dict[int, dict[Ids, list[int]]]:
         phrases: list[Any] = [*request.bad_sequences]

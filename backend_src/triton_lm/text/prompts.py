@@ -1,46 +1,54 @@
 """Turns a request's prompt into token ids."""
 
-from typing import Any
+import re
+from typing import Any, NamedTuple
 
-from ..api.errors import RequestError
-from ..api.request import Request
-from ..api.rules import text
+from ..api.errors import EXCEED_CONTEXT, RequestError
+from ..api.request import MAX_PROMPT_BYTES, Request
 from .chat import Chat
+from .healing import Healer
+from .infill import Infill
 
-# Fill-in-the-middle tokens as (prefix, suffix, middle), by the family that introduced them.
-_FILL_TOKENS = (
-    ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),  # StarCoder
-    ("<fim-prefix>", "<fim-suffix>", "<fim-middle>"),  # SantaCoder
-    ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),  # Qwen, CodeGemma
-    ("\u2581<PRE>", "\u2581<SUF>", "\u2581<MID>"),  # Code Llama
-    tuple(f"<\uff5cfim\u2581{part}\uff5c>" for part in ("begin", "hole", "end")),  # DeepSeek
-)
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    text: str | None  # None if it came as ids
+    healed: list[int]  # the tokens that token healing took off its end
+    truncated: bool
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Any, max_bytes: int, trust_messages: bool = False) -> None:
-        self._tokenizer = tokenizer
-        self._chat = Chat(tokenizer, trust_messages)
-        self._within_limit = text(max_bytes)
-        known = tokenizer.get_vocab()
-        names = next((n for n in _FILL_TOKENS if all(name in known for name in n)), ())
-        self._fill = [known[name] for name in names]
+    def __init__(self, tokenizer: Any, chat: Chat, healer: Healer, max_bytes: int) -> None:
+        self._tokenizer, self._chat, self._healer = tokenizer, chat, healer
+        self._max_bytes = max_bytes
+        self.infill = Infill(tokenizer.get_vocab(), self.plain)
+        # [BOS] if the tokenizer puts one before every text.
+        bos = tokenizer.bos_token_id
+        self._lead = [bos] if tokenizer.encode("a")[0] == bos else []
 
-    def render(self, request: Request) -> str | None:
-        """The prompt as text, or None if it came as ids."""
-        if request.messages is None:
-            return request.text_input
-        return self._chat.render(request.messages)
-
-    def encode(self, request: Request, prompt: str) -> list[int]:
-        self._within_limit(request.prompt_field, prompt + request.suffix)
-        if request.messages is not None:
-            return self._chat.encode(request.messages, prompt)
-        if request.suffix:
-            return self._fill_in(prompt, request.suffix)
-        ids: list[int] = self._tokenizer.encode(prompt, verbose=False)
-        bos = self._tokenizer.bos_token_id
-        return ids[1:] if ids[:2] == [bos, bos] and self._lead() else ids
+    def encode(self, request: Request, most_tokens: int | None = None) -> Prompt:
+        """If the prompt is longer than `most_tokens`, its start is cut off."""
+        text = request.text_input if request.messages is None else self._chat.render(request)
+        self._check_size(request, text or "", most_tokens is not None or request.tokenize_only)
+        if request.suffix or request.infill:
+            return self._fill_in(request, most_tokens)
+        if text is None:
+            ids = list(request.input_ids or ())
+        elif request.messages is not None:
+            ids = self._chat.encode(request, text)
+        else:
+            add_special = request.add_special_tokens
+            ids = self._tokenizer.encode(text, add_special_tokens=add_special, verbose=False)
+            if self._lead and ids[:2] == self._lead * 2 and add_special:
+                del ids[0]
+        truncated = most_tokens is not None and len(ids) > most_tokens
+        if most_tokens and truncated:
+            # As when the tokenizer truncates, a BOS that it has added stays.
+            adds_lead = request.text_input is not None and request.add_special_tokens
+            kept = len(self._lead) if adds_lead and most_tokens > 1 else 0
+            del ids[kept : len(ids) - most_tokens + kept]
+        healed = self._take_unfinished(ids, keep=1) if request.token_healing else []
+        return Prompt(ids, text, healed, truncated)
 
     def plain(self, words: str) -> list[int]:
         return list(self._tokenizer.encode(words, add_special_tokens=False, verbose=False))
@@ -52,13 +60,29 @@ class PromptEncoder:
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
         return list(self._tokenizer(texts, **options)["input_ids"])
 
-    def _lead(self) -> list[int]:
-        """[BOS] if the tokenizer puts one before every text."""
-        bos = self._tokenizer.bos_token_id
-        return [bos] if self._tokenizer.encode("a")[0] == bos else []
+    def _check_size(self, request: Request, text: str, may_exceed_context: bool) -> None:
+        """Refuse a hopeless prompt without the cost of tokenizing it."""
+        parts = [text, request.suffix, request.line, *(p for file in request.files for p in file)]
+        size = sum(len(part.encode()) for part in parts)
+        if size > (limit := MAX_PROMPT_BYTES if may_exceed_context else self._max_bytes):
+            problem = f"has {size} bytes; the limit is {limit}, and more would {EXCEED_CONTEXT}"
+            raise RequestError(request.prompt_field, problem)
 
-    def _fill_in(self, prefix: str, suffix: str) -> list[int]:
-        if not self._fill:
-            raise RequestError("suffix", "this checkpoint has no fill-in-the-middle tokens")
-        before, after, middle = self._fill
-        return [*self._lead(), before, *self.plain(prefix), after, *self.plain(suffix), middle]
+    def _fill_in(self, request: Request, most_tokens: int | None) -> Prompt:
+        gap = self.infill.split(request)
+        size = gap.size()
+        if most_tokens is not None:
+            gap.cut_to(max(0, most_tokens - len(self._lead) - self.infill.num_markers))
+        truncated, healed = gap.size() < size, []
+        # A prefix that a marker follows is not continued token by token, so only a word needs it.
+        in_word = re.match(r"\w", (request.text_input or "")[-1:])
+        if request.token_healing and (gap.line or in_word or not self.infill.has_middle):
+            keep = 0 if self._lead or self.infill.num_markers else 1
+            healed = self._take_unfinished(gap.line or gap.prefix, keep)
+        return Prompt(self._lead + self.infill.join(gap), request.text_input, healed, truncated)
+
+    def _take_unfinished(self, ids: list[int], keep: int) -> list[int]:
+        """Removes them from `ids`, but never its first `keep`: a prompt must not become empty."""
+        start = len(ids) - self._healer.unfinished(ids[keep:])
+        ids[start:], removed = [], ids[start:]
+        return removed

@@ -3,6 +3,7 @@
 Decoding token by token on bytes costs the same at any length, and never splits a character.
 """
 
+import codecs
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -14,7 +15,13 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTABLE)))
 }
 _CHAR_OF = {byte: char for char, byte in _BYTE_OF.items()}
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def split_utf8(data: bytes) -> tuple[str, bytes]:
+    """The whole characters in `data`, and the bytes of an unfinished last one."""
+    text, used = codecs.utf_8_decode(data, "replace", False)
+    return text, data[used:]
 
 
 class Vocabulary:
@@ -24,6 +31,7 @@ class Vocabulary:
         added = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         self.special_ids = frozenset(added | set(tokenizer.all_special_ids))
         self.special_by_text = {tokenizer.convert_ids_to_tokens(i): i for i in self.special_ids}
+        self.special_names = {i: name for name, i in self.special_by_text.items()}
         self._pieces: dict[int, bytes] = {}
         # The tokens seen so far that are not special and whose bytes are whole characters.
         self.texts: dict[int, str] = {}
@@ -45,7 +53,7 @@ class Vocabulary:
     def opening_piece(self, token: int) -> bytes:
         """The token's bytes at the start of a text, where SentencePiece drops one space."""
         piece = self.piece(token)
-        trimmed = piece.startswith(b" ") and self._decode([token]) == piece[1:].decode(
+        trimmed = piece.startswith(b" ") and self.decode([token]) == piece[1:].decode(
             errors="replace"
         )
         return piece[1:] if trimmed else piece
@@ -68,7 +76,8 @@ class Vocabulary:
                     return list(tail)
         return []
 
-    def _decode(self, tokens: list[int]) -> str:
+    def decode(self, tokens: list[int]) -> str:
+        """A whole text, with the names of its special tokens."""
         return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
     def _find_piece(self, token: int) -> bytes:
@@ -76,11 +85,11 @@ class Vocabulary:
         name = self._tokenizer.convert_ids_to_tokens(token) if token < self._size else None
         if name is None or token in self.special_ids:
             return (name or "").encode()
-        anchor = self._decode(self._anchor)
+        anchor = self.decode(self._anchor)
         if self._marks_ends:
-            return self._decode([token, *self._anchor]).removesuffix(anchor).encode()
-        piece = self._decode([*self._anchor, token]).removeprefix(anchor)
-        if byte := _BYTE_TOKEN.fullmatch(name):
+            return self.decode([token, *self._anchor]).removesuffix(anchor).encode()
+        piece = self.decode([*self._anchor, token]).removeprefix(anchor)
+        if byte := BYTE_TOKEN.fullmatch(name):
             return bytes.fromhex(byte[1]) if piece != name else name.encode()
         if "\ufffd" in piece and set(name) <= _BYTE_OF.keys():
             return bytes(_BYTE_OF[char] for char in name)

@@ -1,0 +1,112 @@
+"""The rules for a chat's inputs: its messages, its tools and its template's arguments."""
+
+import json
+import re
+from typing import Any
+
+from .errors import RequestError, brief
+from .rules import MAX_JSON_BYTES, flag, json_object, many, parse_json, text
+
+MAX_MESSAGES = 4096
+MAX_TOOLS = 128
+MAX_TOOL_BYTES = 512 << 10  # of all tools together, as JSON
+MAX_TEMPLATE_KWARGS_BYTES = 1 << 20
+
+Json = dict[str, Any]
+
+_content = text(MAX_JSON_BYTES)
+# A call's name is written between markup, so it must not hold any.
+_FUNCTION_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
+_TOOL_FORM = '{"type": "function", "function": {"name": ...}}'
+
+
+def as_json(name: str, value: Any, max_bytes: int) -> str:
+    """A template may print any part of the value, and the relay must carry it."""
+    try:
+        written = json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except ValueError:
+        raise RequestError(name, f"numbers must be finite, got {brief(value)}") from None
+    return text(max_bytes)(name, written)
+
+
+def _decoded(name: str, value: Any) -> Any:
+    """Tensors carry JSON as text."""
+    return parse_json(name, value) if isinstance(value, str | bytes) else value
+
+
+def messages(name: str, value: Any) -> tuple[Json, ...]:
+    checked = many(_message, MAX_MESSAGES)(name, _decoded(name, value))
+    if not checked:
+        raise RequestError(name, "must hold at least one message")
+    return checked
+
+
+def _message(name: str, value: Any) -> Json:
+    if not isinstance(value, dict) or not isinstance(value.get("role"), str):
+        raise RequestError(name, f"each needs a role and a content, got {brief(value)}")
+    content = value.get("content")
+    if content is None and value["role"] == "assistant":
+        content = ""
+    if isinstance(content, list):
+        for part in content:
+            if not isinstance(part, dict) or part.get("type") != "text":
+                kind = part.get("type", part) if isinstance(part, dict) else part
+                raise RequestError(name, f"only text parts are supported, got {brief(kind)}")
+        content = "".join(_content(name, part.get("text")) for part in content)
+    if not isinstance(content, str):
+        raise RequestError(name, f"each needs text as its content, got {brief(value)}")
+    as_json(name, {**value, "content": ""}, MAX_JSON_BYTES)
+    message = {**value, "content": _content(name, content)}
+    calls = message.get("tool_calls")
+    if not calls:  # many templates only test whether the key is there
+        message.pop("tool_calls", None)
+    elif not (isinstance(calls, list) and all(isinstance(call, dict) for call in calls)):
+        raise RequestError(name, f"tool_calls must be a list of objects, got {brief(calls)}")
+    return message
+
+
+def tools(name: str, value: Any) -> tuple[Json, ...]:
+    """Function tools in OpenAI's form. They reach the template as they came."""
+    checked = many(_tool, MAX_TOOLS)(name, _decoded(name, value or ()))
+    as_json(name, checked, MAX_TOOL_BYTES)
+    names = [tool["function"]["name"] for tool in checked]
+    for each in names:
+        if names.count(each) > 1:
+            raise RequestError(name, f"two functions are named {brief(each)}")
+    return checked
+
+
+def _tool(name: str, value: Any) -> Json:
+    match value:
+        case {"type": "function", "function": {"name": str(called), **rest}}:
+            if not _FUNCTION_NAME.fullmatch(called):
+                problem = "a function's name must be 1 to 128 letters, digits, '_', '.' and '-'"
+                raise RequestError(name, f"{problem}, got {brief(called)}")
+            if not isinstance(schema := rest.get("parameters"), dict | None):
+                problem = f"the parameters of {called} must be a JSON Schema, got {brief(schema)}"
+                raise RequestError(name, problem)
+            if rest.get("strict") is not None:
+                flag(name, rest["strict"])
+            return dict(value)
+        case {"type": str(kind)} if kind != "function":
+            raise RequestError(name, f"only function tools are supported, got {brief(kind)}")
+    raise RequestError(name, f"each must be {_TOOL_FORM}, got {brief(value)}")
+
+
+def tool_choice(name: str, value: Any) -> str | Json:
+    if isinstance(value, str | bytes):
+        value = text(1024)(name, value) or "auto"
+        if value.lstrip().startswith("{"):
+            value = parse_json(name, value)
+    match value:
+        case "auto" | "none" | "required":
+            return str(value)
+        case {"type": "function", "function": {"name": str(called)}}:
+            return {"type": "function", "function": {"name": called}}
+    raise RequestError(name, f"must be auto, none, required or {_TOOL_FORM}, got {brief(value)}")
+
+
+def template_kwargs(name: str, value: Any) -> Json:
+    checked = json_object(name, {} if value in ("", b"") else value)
+    as_json(name, checked, MAX_TEMPLATE_KWARGS_BYTES)
+    return checked

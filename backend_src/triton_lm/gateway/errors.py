@@ -1,0 +1,30 @@
+"""Failures as OpenAI's clients expect them."""
+
+from starlette.exceptions import HTTPException
+
+from ..api.errors import EXCEED_CONTEXT, RequestError
+
+CLIENT_GONE = 499  # nobody reads it
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str, param: str = "", code: str | None = None) -> None:
+        kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+        self.status = status
+        self.error = {"message": message, "type": kind, "param": param or None, "code": code}
+
+    @classmethod
+    def of(cls, error: Exception) -> "Refusal":
+        if isinstance(error, Refusal):
+            return error
+        if isinstance(error, HTTPException):
+            return cls(error.status_code, error.detail)
+        if not isinstance(error, RequestError):
+            return cls(CLIENT_GONE, "the client went away")
+        if error.code == "UNAVAILABLE":
+            return cls({"rejected": 429, "timeout": 504}.get(error.outcome, 503), str(error))
+        if error.code != "INVALID_ARG":
+            return cls(500, str(error), error.field)
+        code = "context_length_exceeded" if EXCEED_CONTEXT in error.problem else None
+        return cls(400, str(error), error.field, code)

@@ -1,0 +1,111 @@
+"""One request's way through the gateway, whichever route it came by."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Coroutine
+from contextlib import aclosing
+from functools import partial
+from typing import Any
+
+from fastapi import Request as Http
+from fastapi.responses import JSONResponse, Response, StreamingResponse
+
+from ..api.errors import RequestError, brief
+from ..api.output import Update
+from ..api.rules import MAX_JSON_BYTES, json_object
+from ..contracts import relay
+from .errors import CLIENT_GONE, Refusal
+from .protocols.base import Ask, Body, Reply
+from .threads import off_loop
+from .triton import Triton
+
+Updates = AsyncGenerator[Update | None, None]
+
+_UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+async def exchange(http: Http, kind: type[Body]) -> Response:
+    """FastAPI would read a body of any size on the event loop, so we read it ourselves."""
+    triton: Triton = http.app.state.triton
+    data = await _read_body(http)
+    body, ask, call = await off_loop(partial(_parse, data, kind), len(data))
+    engine = http.path_params.get("engine")
+    model = await find_model(triton, engine or body.model, bool(engine) or kind.takes_any_model)
+    answer = _answer(ask, body.reply(ask, model), triton.generate(model, call))
+    return await _while_connected(http, answer)
+
+
+async def served_models(triton: Triton, fresh: bool) -> list[str]:
+    if not (models := await triton.models(fresh)):
+        raise Refusal(503, "Triton has no triton-lm model loaded")
+    return models
+
+
+async def find_model(triton: Triton, name: str, any_name: bool = False) -> str:
+    for fresh in (False, True):
+        models = await served_models(triton, fresh)
+        if name in models:
+            return name
+        if len(models) == 1 and (not name or any_name):
+            return models[0]
+    served = f"the served models are {', '.join(models)}"
+    if not name:
+        raise Refusal(400, f"model: is required; {served}", "model")
+    raise Refusal(404, f"model: {brief(name)} does not exist; {served}", "model", "model_not_found")
+
+
+async def _read_body(http: Http) -> bytes:
+    data = bytearray()
+    async for part in http.stream():
+        data += part
+        if len(data) > MAX_JSON_BYTES:
+            raise Refusal(413, f"the body is larger than the limit of {MAX_JSON_BYTES} bytes")
+    return bytes(data)
+
+
+def _parse(data: bytes, kind: type[Body]) -> tuple[Body, Ask, bytes]:
+    """The body, what it asks, and that as a call to an engine."""
+    body = kind.read(json_object("body", data))
+    ask = body.ask()
+    try:
+        return body, ask, relay.pack_call("", ask.requests)
+    except RequestError as error:
+        raise error.renamed(ask.names) from None
+
+
+async def _while_connected(http: Http, answer: Coroutine[Any, Any, Response]) -> Response:
+    work, gone = asyncio.ensure_future(answer), asyncio.ensure_future(http.receive())
+    try:  # the body has been read, so the next message can only be a disconnect
+        await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
+        return work.result() if work.done() else Response(status_code=CLIENT_GONE)
+    finally:
+        work.cancel()
+        gone.cancel()
+
+
+async def _answer(ask: Ask, reply: Reply, updates: Updates) -> Response:
+    try:
+        if ask.requests[0].stream:
+            first = await anext(updates)  # a refusal comes first, and can still set the status
+            events = _events(ask, reply, first, updates)
+            return StreamingResponse(events, media_type="text/event-stream", headers=_UNBUFFERED)
+        (update,) = [update async for update in updates if update]
+    except RequestError as error:
+        raise error.renamed(ask.names) from None
+    return await off_loop(lambda: JSONResponse(reply.whole(update)), update.size())
+
+
+async def _events(
+    ask: Ask, reply: Reply, update: Update | None, updates: Updates
+) -> AsyncIterator[str]:
+    failure = None
+    async with aclosing(updates):
+        try:
+            while True:
+                if update:
+                    yield await off_loop(partial(reply.events, update), update.size())
+                if update and update.final:
+                    break
+                update = await anext(updates)
+        except RequestError as error:
+            failure = Refusal.of(error.renamed(ask.names))
+    yield reply.last_event(failure)

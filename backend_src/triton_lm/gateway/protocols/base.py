@@ -1,0 +1,127 @@
+"""What every route is made of: a body that becomes requests, and a reply that writes their outputs.
+
+pydantic checks a body's names and types. `Request` checks the ranges, as it does on every route.
+"""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from ...api.errors import RequestError, brief, suggest
+from ...api.output import Update
+from ...api.request import Request
+from ...contracts.translation import build, require_neutral
+from ..errors import Refusal
+
+T = TypeVar("T")
+B = TypeVar("B", bound="Body")
+List = Annotated[list[T], Field(fail_fast=True)]  # a long list of wrong items is one error
+Json = dict[str, Any]
+
+
+class Part(BaseModel):
+    """An object in a body. A null is the same as an absent key, and an unknown key is refused."""
+
+    model_config = ConfigDict(strict=True, extra="forbid", use_attribute_docstrings=True)
+    # What the protocol has and we lack, each with the value that asks for nothing.
+    lacking: ClassVar[Mapping[str, Any]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_and_set(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        values = {name: value for name, value in given.items() if value is not None}
+        try:
+            require_neutral(values, cls.lacking)
+        except RequestError as error:
+            raise ValueError(error) from None
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        for name in () if cls.model_config.get("extra") == "allow" else values.keys() - known:
+            problem = f"is not a parameter of this route; {suggest(name, known)}"
+            raise ValueError(RequestError(name[:64], problem))
+        return values
+
+    def given(self, *names: str) -> Json:
+        """Those of these fields that the client has set."""
+        return {name: getattr(self, name) for name in names if name in self.model_fields_set}
+
+
+@dataclass(frozen=True)
+class Ask:
+    requests: list[Request]
+    names: dict[str, str]  # Request field -> the body's key
+
+    @classmethod
+    def of(cls, rows: list[Json], aliases: Mapping[str, str], derived: Mapping[str, str]) -> "Ask":
+        return cls(*build(rows, aliases, derived=derived))
+
+
+class Reply(ABC):
+    """Writes the updates of one call."""
+
+    @abstractmethod
+    def whole(self, update: Update) -> Json: ...
+
+    def chunks(self, update: Update) -> Iterator[Json]:
+        yield self.whole(update)
+
+    def events(self, update: Update) -> str:
+        return "".join(map(self.event, self.chunks(update)))
+
+    def event(self, chunk: Json) -> str:
+        return f"data: {json.dumps(chunk)}\n\n"
+
+    def last_event(self, failure: Refusal | None) -> str:
+        return self.event({"error": failure.error}) if failure else ""
+
+
+class Body(Part, ABC):
+    # llama.cpp's clients name whatever they like, and reach the one model that is served.
+    takes_any_model: ClassVar[bool] = False
+
+    model: Annotated[str, Field(max_length=256)] = ""
+    """May be left out or empty if one model is served."""
+
+    @classmethod
+    def read(cls: type[B], values: Json) -> B:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise _first_fault(error, values) from None
+
+    @abstractmethod
+    def ask(self) -> Ask: ...
+
+    @abstractmethod
+    def reply(self, ask: Ask, model: str) -> Reply: ...
+
+
+def _first_fault(error: ValidationError, values: Json) -> RequestError:
+    # A union fails once for each of its members. The one that got furthest says the most.
+    faults = error.errors(include_url=False)
+    same_field = [each for each in faults if each["loc"][:1] == faults[0]["loc"][:1]]
+    fault = max(same_field, key=lambda each: len(each["loc"]))
+    path: list[object] = []
+    inside: Any = values
+    for step in fault["loc"]:  # it also has the names of union members, which the body has not
+        if isinstance(inside, list) and isinstance(step, int):
+            inside, path[-1] = inside[step], f"{path[-1]}[{step}]"
+        elif isinstance(inside, dict) and step in inside:
+            inside = inside[step]
+            path.append(step)
+    if fault["type"] == "missing":
+        path, problem = [*path, fault["loc"][-1]], "is required"
+    elif fault["type"] == "value_error":
+        (ours,) = fault["ctx"]["error"].args
+        path, problem = [*path, ours.field], ours.problem
+    else:
+        expected = fault["msg"].replace("Input should", "must").replace("String should", "must")
+        problem = f"{expected.split(' or instance of')[0]}, got {brief(fault['input'])}"
+    # As on the other routes, a wrong item is blamed on its list.
+    return RequestError(re.sub(r"(\[\d+\])+$", "", ".".join(map(str, path))), problem)

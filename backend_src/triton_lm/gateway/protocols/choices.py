@@ -1,0 +1,190 @@
+"""Writes our outputs as the choices of OpenAI's completions and chat completions."""
+
+import secrets
+import time
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+from ...api.output import Output, Token, Update
+from ...text.vocabulary import split_utf8
+from ..errors import Refusal
+from .base import Ask, Json, Reply
+
+
+def _token_text(piece: bytes) -> str:
+    """Part of a character is spelled out, as OpenAI does, so that no two tokens look alike."""
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+
+class _TextOffsets:
+    """Follows one completion's text across the chunks of a stream."""
+
+    def __init__(self, offset: int) -> None:
+        self._offset, self._partial = offset, b""
+
+    def log_probs(self, output: Output, echo: bool) -> dict[str, Any]:
+        prompt = output.prompt if echo else []
+        tokens = prompt + output.tokens
+        offsets = []
+        for index, token in enumerate(tokens):
+            offsets.append(self._offset)
+            text, self._partial = split_utf8(self._partial + output.pieces[token.id])
+            if index < len(prompt):  # an echo lacks an added BOS, and SentencePiece's first space
+                shown = (text, text.removeprefix(" "), "")
+                text = next(each for each in shown if output.text.startswith(each, self._offset))
+            self._offset += len(text)
+        scored = tokens[bool(prompt) :]
+        unscored = [None] if prompt else []  # nothing comes before a prompt's first token
+        return {
+            "tokens": [_token_text(output.pieces[token.id]) for token in tokens],
+            "token_logprobs": [*unscored, *(token.log_prob for token in scored)],
+            "top_logprobs": [*unscored, *(_alternatives(token, output) for token in scored)],
+            "text_offset": offsets,
+        }
+
+
+def _alternatives(token: Token, output: Output) -> dict[str, float]:
+    """The top tokens and the chosen one. Of two with the same text, the likelier stays."""
+    by_text: dict[str, float] = {}
+    for each, log_prob in (*token.top, (token.id, token.log_prob)):
+        by_text.setdefault(_token_text(output.pieces[each]), log_prob)
+    return by_text
+
+
+def _chat_log_probs(output: Output) -> dict[str, Any]:
+    def entry(token: int, log_prob: float) -> dict[str, Any]:
+        piece = output.pieces[token]
+        return {"token": _token_text(piece), "logprob": log_prob, "bytes": list(piece)}
+
+    return {
+        "content": [
+            entry(token.id, token.log_prob) | {"top_logprobs": [entry(*pair) for pair in token.top]}
+            for token in output.tokens
+        ]
+    }
+
+
+class _Choices(Reply):
+    id_prefix: str
+    whole_kind: str
+    chunk_kind: str
+
+    def __init__(
+        self,
+        ask: Ask,
+        model: str,
+        include_usage: bool = False,
+        continuous_usage_stats: bool = False,
+    ) -> None:
+        self._request = ask.requests[0]  # the rows differ only in their prompts
+        self._include_usage, self._continuous_usage = include_usage, continuous_usage_stats
+        self._head = {
+            "id": self.id_prefix + secrets.token_hex(12),
+            "object": self.chunk_kind if self._request.stream else self.whole_kind,
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._generated = self._reasoned = 0
+        self._start(ask)
+
+    def whole(self, update: Update) -> Json:
+        return {**self._head, "choices": self._changed(update), "usage": self._usage(update)}
+
+    def chunks(self, update: Update) -> Iterator[Json]:
+        choices, usage = self._changed(update), {}
+        if self._include_usage:
+            usage = {"usage": self._usage(update) if self._continuous_usage else None}
+        for choice in choices:
+            yield {**self._head, "choices": [choice], **usage}
+        if update.final and usage:
+            yield {**self._head, "choices": [], "usage": self._usage(update)}
+
+    def last_event(self, failure: Refusal | None) -> str:
+        return super().last_event(failure) + "data: [DONE]\n\n"
+
+    @abstractmethod
+    def _start(self, ask: Ask) -> None:
+        """Set up what each choice remembers between chunks."""
+
+    @abstractmethod
+    def _content(self, index: int, output: Output) -> Json: ...
+
+    def _changed(self, update: Update) -> list[Json]:
+        outputs = [output for row in update.grid for output in row]
+        self._generated += sum(len(output.tokens) for output in outputs)
+        self._reasoned += sum(output.num_reasoning_tokens for output in outputs)
+        return [
+            {"index": index, "finish_reason": output.finish_reason or None, "logprobs": None}
+            | self._content(index, output)
+            for index, output in enumerate(outputs)
+            if output.text or output.tokens or output.prompt or output.finish_reason
+        ]
+
+    def _usage(self, update: Update) -> Json:
+        prompt, generated = sum(row[0].num_input_tokens for row in update.grid), self._generated
+        usage: Json = {
+            "prompt_tokens": prompt,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
+        }
+        if self._reasoned:
+            usage["completion_tokens_details"] = {"reasoning_tokens": self._reasoned}
+        return usage
+
+
+class CompletionReply(_Choices):
+    id_prefix, whole_kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
+
+    def _start(self, ask: Ask) -> None:
+        # As at OpenAI, offsets count from the start of the prompt whether or not it is echoed.
+        self._offsets = [
+            _TextOffsets(len(request.text_input or "") if request.exclude_input_in_output else 0)
+            for request in ask.requests
+            for _ in range(request.num_outputs)
+        ]
+
+    def _content(self, index: int, output: Output) -> Json:
+        if not self._request.describe_tokens:
+            return {"text": output.text}
+        log_probs = self._offsets[index].log_probs(output, self._request.return_prompt_log_probs)
+        return {"text": output.text, "logprobs": log_probs}
+
+
+class ChatReply(_Choices):
+    id_prefix, whole_kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
+    def _start(self, ask: Ask) -> None:
+        self._num_calls = [0] * self._request.num_outputs
+        self._opened = not self._request.stream
+
+    def _changed(self, update: Update) -> list[Json]:
+        """A stream's choices open with the role alone, as OpenAI's do.
+
+        OpenAI's SDK counts twice any logprobs in a choice's first chunk.
+        """
+        opened, self._opened = self._opened, True
+        delta = {"role": "assistant", "content": ""}
+        return [
+            {"index": index, "finish_reason": None, "logprobs": None, "delta": delta}
+            for index in range(0 if opened else self._request.num_outputs)
+        ] + super()._changed(update)
+
+    def _content(self, index: int, output: Output) -> Json:
+        scores = {"logprobs": _chat_log_probs(output)} if self._request.describe_tokens else {}
+        message: Json = {"content": output.text}
+        if output.reasoning:
+            message["reasoning_content"] = output.reasoning
+        calls = [call.as_openai() for call in output.tool_calls]
+        if not self._request.stream:
+            if calls:
+                message |= {"content": output.text or None, "tool_calls": calls}
+            return scores | {"message": {"role": "assistant", **message}}
+        if calls:
+            numbered = enumerate(calls, self._num_calls[index])
+            message["tool_calls"] = [{"index": number, **call} for number, call in numbered]
+            self._num_calls[index] += len(calls)
+        return scores | {"delta": message}

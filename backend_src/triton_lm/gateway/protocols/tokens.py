@@ -1,0 +1,84 @@
+"""/tokenize and /detokenize. Each takes and gives the names of both llama.cpp and vLLM."""
+
+from typing import ClassVar
+
+from ...api.errors import RequestError
+from ...api.output import Update
+from .base import Ask, Body, Json, List, Reply
+
+
+class TokenizeBody(Body):
+    takes_any_model: ClassVar[bool] = True
+    lacking: ClassVar[Json] = {"parse_special": True}
+
+    content: str | None = None
+    """llama.cpp's name for the text. It gets special tokens only with `add_special`."""
+    add_special: bool = False
+    with_pieces: bool = False
+    prompt: str | None = None
+    """vLLM's name for the text. It gets special tokens unless `add_special_tokens` is false."""
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+    messages: List[Json] | None = None
+    tools: List[Json] | None = None
+    chat_template_kwargs: Json | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+    def ask(self) -> Ask:
+        row = self.given("content", "prompt", "messages")
+        if len(row) != 1:
+            raise RequestError("prompt", "send exactly one of content, prompt and messages")
+        row |= self.given("add_special", "add_special_tokens") or {
+            "add_special_tokens": self.content is None
+        }
+        row |= self.given(
+            "tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message"
+        )
+        row |= {"tokenize_only": True, "describe_tokens": self.with_pieces | self.return_token_strs}
+        names = {"content": "text_input", "prompt": "text_input"}
+        return Ask.of([row], names | {"add_special": "add_special_tokens"}, {})
+
+    def reply(self, ask: Ask, model: str) -> Reply:
+        return _Tokens(self)
+
+
+class _Tokens(Reply):
+    def __init__(self, body: TokenizeBody) -> None:
+        self._body = body
+
+    def whole(self, update: Update) -> Json:
+        ((output,),) = update.grid
+        ids = [token.id for token in output.prompt]
+        reply: Json = {"tokens": ids, "count": len(ids), "max_model_len": output.context}
+        if self._body.with_pieces:
+            reply["tokens"] = [{"id": i, "piece": _piece(output.pieces[i])} for i in ids]
+        if self._body.return_token_strs:
+            reply["token_strs"] = [output.pieces[i].decode(errors="replace") for i in ids]
+        return reply
+
+
+def _piece(data: bytes) -> str | list[int]:
+    """llama.cpp gives part of a character as a list of bytes."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return list(data)
+
+
+class DetokenizeBody(Body):
+    takes_any_model: ClassVar[bool] = True
+
+    tokens: List[int]
+
+    def ask(self) -> Ask:
+        return Ask.of([{"tokens": self.tokens, "tokenize_only": True}], {"tokens": "input_ids"}, {})
+
+    def reply(self, ask: Ask, model: str) -> Reply:
+        return _Text()
+
+
+class _Text(Reply):
+    def whole(self, update: Update) -> Json:
+        ((output,),) = update.grid
+        return {"content": output.text, "prompt": output.text}

@@ -1,0 +1,1 @@
+"""The markup of a chat's reply: its reasoning, its answer and its tool calls."""

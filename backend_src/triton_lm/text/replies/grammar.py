@@ -1,0 +1,177 @@
+"""Writes the grammar of a whole reply, in llguidance's Lark dialect.
+
+The reasoning is free. The answer after it follows the request's own guide, which is `@answer`
+here, or it is tool calls, spelled as the model's template spells them.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+
+from ...api.chat import Json
+from ...api.errors import RequestError
+from ...api.request import Request
+from ..schemas import alternatives, check_size, for_guide, part_of, properties
+from .formats import SPACE, Pairs, ReasoningTags, Spelling
+from .markup import Markup, Stage
+
+_ANY = "(?s:.*)"
+_NEW_LINE = r"/\n?/"  # some templates write one before the reasoning
+_NO_PARAMETERS = {"type": "object", "additionalProperties": False}
+
+
+def reply_grammar(
+    request: Request, markup: Markup, stage: Stage, atoms: Mapping[str, int]
+) -> str | None:
+    """None if the request's own guide is all there is. `atoms` are as `_Lark` describes."""
+    tags = markup.reasoning if stage != "answer" else None
+    if not (tags or request.guided_tools):
+        return None
+    lark = _Lark(atoms)
+    answer = "@answer"
+    if request.guided_tools:
+        assert markup.tool_format and markup.tool_format.spelling
+        answer = _answer_or_calls(lark, request, markup.tool_format.spelling, tags)
+    if not tags:
+        return lark.grammar(answer)
+    reasoning = lark.text_until(f"/{_ANY}/", tags.close, [tags.close]) + r" /\n{1,2}/?"
+    if stage == "start":
+        reasoning = f"({lark.text_until(_NEW_LINE, tags.open, [tags.open])} {reasoning})?"
+    return lark.grammar(f"{reasoning} ({answer})")
+
+
+class _Lark:
+    """A grammar under construction. Each method returns an expression for use in a rule.
+
+    `atoms` has the tokens that llguidance matches only by id, such as <tool_call>, by name.
+    """
+
+    def __init__(self, atoms: Mapping[str, int]) -> None:
+        self._atoms = atoms
+        names = sorted(atoms, key=len, reverse=True)
+        self._atom = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
+        self._definitions: list[str] = []
+
+    def grammar(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._definitions])
+
+    def define(self, kind: str, body: str) -> str:
+        """A rule if `kind` is in lower case, and a terminal if it is in capitals."""
+        name = f"{kind}_{len(self._definitions)}"
+        self._definitions.append(f"{name}: {body}")
+        return name
+
+    def literal(self, text: str) -> str:
+        parts = filter(None, self._atom.split(text))
+        written = (f"<[{self._atoms[p]}]>" if p in self._atoms else _quoted(p) for p in parts)
+        return " ".join(written) or '""'
+
+    def text_until(self, body: str, end: str, excluded: Iterable[str]) -> str:
+        """Text that matches the terminal `body` and holds nothing `excluded`, and then `end`.
+
+        The lexer never backs up, so the text and the ordinary part of its end are one terminal.
+        """
+        patterns = "|".join(map(_escaped, filter(None, excluded)))
+        text = self.define("TEXT", f"({body}) & ~/{_ANY}(?:{patterns}){_ANY}/")
+        if plain := self._atom.split(end)[0]:
+            text = self.define("TEXT", f"{text} {_quoted(plain)}")
+        return f"{text} {self.literal(end[len(plain) :])}"
+
+    def json(self, schema: Json, strict: bool) -> str:
+        return self.define("json", f"%json {json.dumps(for_guide(schema, lenient=not strict))}")
+
+
+def _answer_or_calls(
+    lark: _Lark, request: Request, spelling: Spelling, tags: ReasoningTags | None
+) -> str:
+    functions = [tool["function"] for tool in request.guided_tools]
+    check_size("tools", [function.get("parameters") for function in functions])
+    call = lark.define("call", " | ".join(_call(lark, each, spelling) for each in functions))
+    calls = f"{lark.literal(spelling.before)} {call}"
+    named = isinstance(request.tool_choice, dict)  # which asks for exactly one call
+    if request.parallel_tool_calls and spelling.between and not named:
+        calls += f" ({lark.literal(spelling.between)} {call})*"
+    ends = " | ".join(lark.literal(spelling.after + space) for space in ("", "\n"))
+    calls = lark.define("calls", f"{calls} ({ends})")
+    at_once = f"{lark.literal(spelling.opener)} {calls}"
+    if request.must_call:
+        return at_once
+    if request.guided_decoding_guide_type:
+        return f"{at_once} | @answer"
+    # Free text must not begin as markup does, because the parser would read it as such.
+    starts = [tags.open] if tags else []
+    starts += [spelling.opener] if spelling.whole_reply else []
+    free = " & ".join([f"/{_ANY}/", *(f"~/{SPACE}{_escaped(each)}{_ANY}/" for each in starts)])
+    if spelling.whole_reply:
+        return f"{at_once} | {lark.define('TEXT', free)}"
+    openers = [spelling.opener, spelling.before.strip() if spelling.before[:2] == "\n<" else ""]
+    return (
+        f"{lark.text_until(free, spelling.opener, openers)} {calls}"
+        f" | {lark.text_until(free, '', openers)}"
+    )
+
+
+def _call(lark: _Lark, function: Json, spelling: Spelling) -> str:
+    schema, strict = function.get("parameters") or _NO_PARAMETERS, bool(function.get("strict"))
+    head = lark.literal(function["name"] + spelling.middle)
+    if not spelling.pairs:
+        return f"{head} {lark.json({'type': 'object', **schema}, strict)}"
+    if len(options := alternatives({"type": "object", **schema}, schema)) != 1:
+        problem = f"the parameters of {function['name']} must be one object in this model's format"
+        raise RequestError("tools", problem)
+    required = options[0].get("required")
+    # From the last argument back: `first` is the rest if none has been written, `later` if one has.
+    first = later = '""'
+    separator = lark.literal(spelling.pairs.separator)
+    for key, declared in reversed(properties(schema).items()):
+        pair = lark.define("pair", _pair(lark, key, declared, schema, strict, spelling))
+        optional = not (isinstance(required, list) and key in required)
+        first = lark.define("first", f"{pair} {later}" + f" | {first}" * optional)
+        later = lark.define("later", f"({separator} {pair}){'?' * optional} {later}")
+    return f"{head} {first}"
+
+
+def _pair(
+    lark: _Lark, key: str, declared: Json, root: Json, strict: bool, spelling: Spelling
+) -> str:
+    pairs = spelling.pairs
+    assert pairs
+    end, options = lark.literal(pairs.after_value), alternatives(declared, root)
+    unquoted = [each for each in options if each["type"] == "string"]
+    values = [_unquoted(lark, each, pairs, spelling.after) for each in unquoted]
+    others = [each for each in options if each not in unquoted]
+    if pairs.has_escapes or not unquoted:
+        others = [declared]
+    if others:
+        values.append(f"{lark.json(part_of({'anyOf': others}, root), strict)} {end}")
+    return f"{lark.literal(pairs.before_key + key + pairs.after_key)} ({' | '.join(values)})"
+
+
+def _unquoted(lark: _Lark, schema: Json, pairs: Pairs, call_end: str) -> str:
+    """A string as the model writes it between tags, and what follows it."""
+    quote = pairs.quote
+    if "enum" in schema:
+        body = " | ".join(map(_quoted, schema["enum"]))
+    else:
+        body = f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"
+    if isinstance(pattern := schema.get("pattern"), str):
+        # A schema's pattern may match anywhere, and a terminal matches the whole text.
+        before = "" if pattern.startswith("^") else _ANY
+        after = "" if pattern.endswith("$") and not pattern.endswith("\\$") else _ANY
+        inner = pattern[not before : len(pattern) - (not after)]
+        inner = re.sub(r"\\.|[/\n]", lambda m: _IN_LARK_PATTERN.get(m[0], m[0]), inner)
+        body = f"({body}) & /{before}(?:{inner}){after}/"
+    markup = [quote, pairs.before_key, pairs.after_value.strip(), call_end.lstrip("}")]
+    markup += ["\\", "\n", "\r"] if pairs.has_escapes else []
+    return f"{lark.literal(quote)} {lark.text_until(body, quote + pairs.after_value, markup)}"
+
+
+_IN_LARK_PATTERN = {"/": r"\/", "\n": r"\n"}
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _escaped(text: str) -> str:
+    return "".join(char if char.isalnum() else rf"\x{{{ord(char):x}}}" for char in text)

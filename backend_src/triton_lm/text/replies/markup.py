@@ -1,0 +1,121 @@
+"""Finds out which markup a checkpoint's replies have, and applies it to a request."""
+
+import logging
+import re
+from functools import cache
+from typing import Any, Literal, NamedTuple
+
+from ...api.chat import Json
+from ...api.errors import RequestError, first_line
+from ...api.request import Request
+from ..chat import SAMPLE_FUNCTION, SAMPLE_KEY, Chat
+from ..vocabulary import Vocabulary
+from .formats import REASONING_TAGS, SPACE, TOOL_FORMATS, ToolFormat, recognize
+from .parser import CALLS, REASONING, ReplyPlan, Syntax
+
+log = logging.getLogger("triton_lm")
+
+# Where the prompt leaves a reply: free to begin reasoning, inside it, or in its answer.
+Stage = Literal["start", "reasoning", "answer"]
+
+
+class Reading(NamedTuple):
+    plan: ReplyPlan | None  # None if the reply is all answer
+    stage: Stage
+
+
+class Markup:
+    def __init__(
+        self, tokenizer: Any, chat: Chat, vocabulary: Vocabulary, tool_format: str
+    ) -> None:
+        self._chat, self._special_tokens = chat, vocabulary.special_by_text
+        known = chat.source + " ".join(tokenizer.get_added_vocab())
+        self.reasoning = next((tags for tags in REASONING_TAGS if tags.close in known), None)
+        self.tool_format = TOOL_FORMATS.get(tool_format) or recognize(
+            chat.tool_sample, SAMPLE_FUNCTION, SAMPLE_KEY
+        )
+        # A checkpoint may describe its own markup. We prefer our formats, which can also guide.
+        self._own: Json | None = None
+        if not self.tool_format and (own := getattr(tokenizer, "response_template", None)):
+            self._adopt(own)
+        self._syntax = cache(self._compile)
+
+    def read(self, request: Request, prompt: str) -> Reading:
+        """How to read the reply to a request whose prompt has this text."""
+        reasons = self.reasoning or self._own or "reasoning_effort" in self._chat.source
+        if request.reasoning_effort not in ("", "none") and not reasons:
+            problem = f"this model does not reason; send none, got {request.reasoning_effort!r}"
+            raise RequestError("reasoning_effort", problem)
+        if not (request.return_reasoning or request.tools):
+            return Reading(None, "answer")
+        functions = [tool["function"] for tool in request.callable_tools]
+        if functions and not self.tool_format:
+            raise RequestError(
+                "tools",
+                "this checkpoint writes tool calls in a format that is not known; "
+                "if it is one of those of --tool-format, stamp it with that flag",
+            )
+        schemas = {each["name"]: each.get("parameters") or {} for each in functions}
+        stage = self._stage(request, prompt)
+        if self._own:
+            if request.is_guided:
+                name = "tools" if request.guided_tools else "guided_decoding_guide_type"
+                raise RequestError(name, _CANNOT_GUIDE)
+            return Reading(ReplyPlan(self._syntax(True, bool(schemas)), prompt, schemas), stage)
+        if stage == "answer" and not schemas:
+            return Reading(None, stage)
+        prefix = ""
+        if stage == "reasoning" and self.reasoning:
+            # After a prefill, white space is part of the reasoning and not of its opening tag.
+            prefix = self.reasoning.open + "." * request.continue_final_message
+        syntax = self._syntax(stage != "answer", bool(schemas))
+        return Reading(ReplyPlan(syntax, prefix, schemas), stage)
+
+    def _stage(self, request: Request, prompt: str) -> Stage:
+        """Only the end of the prompt counts, so that a tag in a user's message means nothing."""
+        if not (tags := self.reasoning):
+            return "answer"
+        prefill = ""
+        if request.continue_final_message and request.messages:
+            prefill = request.messages[-1]["content"].strip()
+        head = prompt.rstrip().removesuffix(prefill).rstrip()
+        if tags.close in prefill or head.endswith(tags.close):
+            return "answer"
+        if prefill.startswith(tags.open) or head.endswith(tags.open):
+            return "reasoning"
+        return "answer" if prefill else "start"
+
+    def _adopt(self, template: Json) -> None:
+        try:
+            fields = {
+                name: field | {"optional": True}
+                for name, field in template["fields"].items()
+                if name == CALLS or field.get("content", "text") == "text"
+            }
+            template = template | {"fields": fields}
+            Syntax(template, {})
+        except Exception as error:  # it is the checkpoint's data, and may be anything
+            log.warning("the tokenizer's response_template is not used: %s", first_line(error))
+            return
+        # Our tags can also guide, so it is of use only if it has calls or other reasoning.
+        if CALLS in fields or (not self.reasoning and fields.keys() & REASONING):
+            self._own = template
+            self.tool_format = ToolFormat(fields[CALLS], None) if CALLS in fields else None
+
+    def _compile(self, with_reasoning: bool, with_calls: bool) -> Syntax:
+        template = self._own or {"start_anchor_pattern": r"\A", "fields": {"content": {}}}
+        fields = {name: field for name, field in template["fields"].items() if name != CALLS}
+        if with_reasoning and self.reasoning and not self._own:
+            fields[REASONING[0]] = {
+                "open_pattern": rf"\A{SPACE}{re.escape(self.reasoning.open)}{SPACE}",
+                "close_pattern": SPACE + re.escape(self.reasoning.close) + SPACE,
+            }
+        if with_calls and self.tool_format:
+            fields[CALLS] = self.tool_format.field
+        return Syntax(template | {"fields": fields}, self._special_tokens)
+
+
+_CANNOT_GUIDE = (
+    "this checkpoint's replies can be read but not guided, so it takes no schema for its answer, "
+    "no strict or required tool, and no limit on parallel calls"
+)

@@ -1,0 +1,187 @@
+"""Whatever a guide lets a model write is read back as an answer or calls that fit their schemas."""
+
+import enum
+import json
+import random
+import re
+from pathlib import Path
+from typing import Annotated, Literal
+
+import jsonschema
+import numpy as np
+import pydantic
+import pytest
+
+from tests.support.templates import call, chat_model, tool
+from tests.unit.test_replies import ONE_OF_EACH, calls_of
+from triton_lm.api.errors import RequestError
+
+
+class Unit(enum.Enum):
+    celsius = "c"
+    fahrenheit = "f"
+
+
+class Place(pydantic.BaseModel, extra="forbid"):
+    zip: Annotated[int, pydantic.Field(ge=0, le=99)]
+
+
+class Weather(pydantic.BaseModel, extra="forbid"):
+    days: Annotated[int, pydantic.Field(ge=1, le=9)] = 1
+    city: Annotated[str, pydantic.Field(min_length=1, max_length=8)]
+    code: Annotated[str, pydantic.Field(pattern=r"^[A-C]{2}/[0-9]$")] = "AA/1"
+    unit: Unit | None = None
+    place: Place | None = None
+    exact: bool
+
+
+SCHEMAS = {"get": {"type": "object", "additionalProperties": False}}
+SCHEMAS["get_weather"] = Weather.model_json_schema()
+TOOLS = [tool(name, **schema) for name, schema in SCHEMAS.items()]
+STRICT = [tool(name, True, **schema) for name, schema in SCHEMAS.items()]
+CASES = pytest.mark.parametrize("markup_is_tokens", [True, False], ids=["tokens", "text"])
+
+
+def allowed(guide):
+    return np.unpackbits(guide.mask(), bitorder="little").nonzero()[0].tolist()
+
+
+def accepts(model, plan, reply):
+    """Whether the guide lets a model write this reply, token by token, and then end."""
+    guide = plan.guide.copy()
+    ids = model.encode(reply)
+    return guide._matcher.try_consume_tokens(ids) == len(ids) and plan.end_id in allowed(guide)
+
+
+def ramble(model, plan, seed, start=""):
+    """The output of a model that picks any allowed token, and soon leaves its reasoning."""
+    rng, guide, ids = random.Random(seed), plan.guide.copy(), model.encode(start)
+    for token in ids:
+        guide.advance(token)
+    while not ids or ids[-1] != plan.end_id:
+        assert len(ids) < 3000
+        options = allowed(guide)
+        ids.append(plan.end_id if plan.end_id in options and seed % 2 else rng.choice(options))
+        guide.advance(None if ids[-1] == plan.end_id else ids[-1])
+    return model.read(plan, ids)
+
+
+def past_reasoning(model, plan):
+    """A reply's start that closes its reasoning, if it can have any."""
+    if not (tags := model.planner.markup.reasoning):
+        return ""
+    return ("" if plan.reply.prefix else tags.open) + "Hm." + tags.close
+
+
+@CASES
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_a_required_call_fits_its_schema(name, markup_is_tokens):
+    model, seen = chat_model(name, markup_is_tokens), set()
+    plan = model.plan(tools=TOOLS, tool_choice="required")
+    for seed in range(24):
+        output = ramble(model, plan, seed, past_reasoning(model, plan))
+        assert (output.text, output.finish_reason) == ("", "tool_calls")
+        for called, arguments in calls_of(output):
+            jsonschema.validate(arguments, SCHEMAS[called])
+            seen |= {called, *arguments}
+    assert seen >= {*SCHEMAS, "city", "exact", "days"}
+
+
+@CASES
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_a_guide_allows_the_templates_own_text_and_no_other_arguments(name, markup_is_tokens):
+    model = chat_model(name, markup_is_tokens)
+    good, bad = call("get_weather", city="Rome", exact=True), call("get_weather", city="Rome")
+
+    def reply(*calls, content=""):
+        answer = {"content": content, "reasoning_content": "Hm."}
+        answer |= {"tool_calls": list(calls)} if calls else {}
+        # Some templates spell it as Python does, and a guide has JSON's spelling.
+        return model.written(answer, TOOLS).replace("True", "true")
+
+    auto = model.plan(tools=STRICT)
+    required = model.plan(tools=TOOLS, tool_choice="required")
+    single = model.plan(tools=TOOLS, parallel_tool_calls=False)
+    named = model.plan(tools=TOOLS, tool_choice=tool("get"))
+
+    def verdicts(text):
+        text = re.sub(r', "id": "\w+"', "", text)  # the server makes the ids
+        return [accepts(model, plan, text) for plan in (auto, required, single, named)]
+
+    assert verdicts(reply(good)) == [True, True, True, False]
+    assert verdicts(reply(call("get"))) == [True, True, True, True]
+    assert verdicts(reply(bad)) == verdicts(reply(call("put"))) == [False] * 4
+    assert verdicts(reply(content="No <b>call</b>.")) == [True, False, True, False]
+    if "llama" not in name:
+        assert verdicts(reply(call("get"), call("get"))) == [True, True, False, False]
+    if name in ("qwen3_thinking_2507", "nemotron_3_nano", "mistral_medium_3_5"):
+        assert verdicts(reply(good, content="One moment."))[:2] == [True, False]
+
+
+@CASES
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_6", "mistral_medium_3_5"])
+@pytest.mark.parametrize(
+    ("kind", "guide", "answer"),
+    [
+        ("json_schema", json.dumps(Place.model_json_schema()), '{"zip": 7}'),
+        ("regex", "yes|no", "yes"),
+        ("ebnf_grammar", 'root ::= "yes" | "no"', "no"),
+        ("ebnf_grammar", 'start: "yes" | "no"', "no"),
+    ],
+)
+def test_a_guide_holds_the_answer_and_not_the_reasoning(
+    name, markup_is_tokens, kind, guide, answer
+):
+    model = chat_model(name, markup_is_tokens)
+    asked = {"guided_decoding_guide_type": kind, "guided_decoding_guide": guide}
+    plan = model.plan(**asked)
+    thought = past_reasoning(model, plan)
+    assert accepts(model, plan, thought + answer)
+    assert not any(accepts(model, plan, each) for each in (thought[:-3], thought + "maybe"))
+    assert accepts(model, plan, answer) == (name != "qwen3_6")  # whose template opens the block
+    output = ramble(model, plan, 1, thought)
+    assert output.reasoning == "Hm."
+    assert accepts(model, model.plan(**asked, return_reasoning=False), output.text)
+
+
+def test_tools_beside_a_schema_allow_a_call_or_that_answer():
+    model = chat_model("qwen2_5")
+    plan = model.plan(tools=TOOLS, guided_decoding_guide_type="json")
+    assert accepts(model, plan, model.written({"tool_calls": [call("get")]}, TOOLS))
+    assert (accepts(model, plan, '{"a": 1}'), accepts(model, plan, "Hi")) == (True, False)
+
+
+class Cat(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["cat"]
+
+
+class Dog(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["dog"]
+    tricks: Annotated[set[Literal["sit"]], pydantic.Field(max_length=1)]
+
+
+class Household(pydantic.BaseModel, extra="forbid"):
+    pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
+    heat: dict[Unit, bool]
+    id: pydantic.UUID4
+    home: Path
+    photo: Annotated[bytes, pydantic.Field(max_length=40)]
+    format: Literal["path"] = "path"
+
+
+def test_pydantics_schemas_guide_to_values_that_pydantic_accepts():
+    model, schema = chat_model("smollm2"), Household.model_json_schema()
+    schema["properties"]["home"]["maxLength"] = schema["properties"]["photo"]["maxLength"] = 5
+    plan = model.plan(
+        guided_decoding_guide_type="json_schema", guided_decoding_guide=json.dumps(schema)
+    )
+    values = [Household.model_validate_json(ramble(model, plan, s).text) for s in range(20)]
+    assert {type(each.pet) for each in values} == {Cat, Dog}
+    assert {unit for each in values for unit in each.heat} == set(Unit)
+
+
+def test_only_a_strict_tool_is_refused_for_a_keyword_that_no_grammar_enforces():
+    model, schema = chat_model("qwen2_5"), {"type": "object", "not": {"required": ["a"]}}
+    assert model.plan(tools=[tool("f", **schema)], tool_choice="required").guide
+    with pytest.raises(RequestError, match=r"tools: .*not"):
+        model.plan(tools=[tool("f", True, **schema)])
