@@ -70,7 +70,7 @@ def past_reasoning(model, plan):
     """A reply's start that closes its reasoning, if it can have any."""
     if not (tags := model.planner.markup.reasoning):
         return ""
-    return ("" if plan.reply.prefix else tags.open) + "Hm." + tags.close
+    return ("" if plan.reply.prefix else model.planner.markup.reasoning_start) + "Hm." + tags.close
 
 
 @CASES

@@ -69,6 +69,7 @@ class Chat:
             self._wants_objects = not self._render_call()
         with_tool = self._try(_Inputs([_QUESTION], [_TOOL]))
         self._has_tools = _SAMPLE_TOOL in with_tool
+        self.reply_header = with_tool[-8:]  # how a prompt ends
         self.tool_sample = with_tool + self._render_call()
         self._control_tokens = None
         if self.source and not trust_messages:

@@ -16,7 +16,6 @@ from .formats import SPACE, Pairs, ReasoningTags, Spelling
 from .markup import Markup, Stage
 
 _ANY = "(?s:.*)"
-_NEW_LINE = r"/\n?/"  # some templates write one before the reasoning
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 
 
@@ -36,7 +35,7 @@ def reply_grammar(
         return lark.grammar(answer)
     reasoning = lark.text_until(f"/{_ANY}/", tags.close, [tags.close]) + r" /\n{1,2}/?"
     if stage == "start":
-        reasoning = f"({lark.text_until(_NEW_LINE, tags.open, [tags.open])} {reasoning})?"
+        reasoning = f"({lark.literal(markup.reasoning_start)} {reasoning})?"
     return lark.grammar(f"{reasoning} ({answer})")
 
 

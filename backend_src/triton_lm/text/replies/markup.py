@@ -30,7 +30,11 @@ class Markup:
     ) -> None:
         self._chat, self._special_tokens = chat, vocabulary.special_by_text
         known = chat.source + " ".join(tokenizer.get_added_vocab())
-        self.reasoning = next((tags for tags in REASONING_TAGS if tags.close in known), None)
+        self.reasoning = next((t for t in REASONING_TAGS if any(tag in known for tag in t)), None)
+        # What a guide lets the model write to begin its reasoning. GLM 4.5 starts a new line.
+        self.reasoning_start = self.reasoning.open if self.reasoning else ""
+        if f"{chat.reply_header}\n{self.reasoning_start}" in chat.tool_sample:
+            self.reasoning_start = f"\n{self.reasoning_start}"
         self.tool_format = TOOL_FORMATS.get(tool_format) or recognize(
             chat.tool_sample, SAMPLE_FUNCTION, SAMPLE_KEY
         )
