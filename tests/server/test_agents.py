@@ -7,6 +7,7 @@ import agents
 import openai
 import pydantic
 import pytest
+from langchain_core.exceptions import ContextOverflowError
 from langchain_openai import ChatOpenAI
 from openai.types.responses import Response, ResponseStreamEvent
 
@@ -109,6 +110,8 @@ def test_langchain_calls_tools(url):
     first, *rest = model.stream("Weather in two cities?")
     for message in (model.invoke("Weather in two cities?"), sum(rest, first)):
         assert [each["args"]["city"] for each in message.tool_calls] == ["Rome", "Oslo"]
+    with pytest.raises(ContextOverflowError):
+        model.invoke("x y z " * 3000)
 
 
 @both_ways

@@ -186,7 +186,7 @@ def translate(body, chat):
         ({"response_format": {"type": "text", "json_schema": {}}}, "response_format: must be {"),
         ({"response_format": "json"}, "response_format: must be {"),
         ({"response_format": {"type": "json_object"}, "beam_width": 2}, "response_format: a guide"),
-        ({"stream_options": {"x": 1}}, "stream_options.x: is not a parameter"),
+        ({"stream_options": {"x": 1}}, "stream_options.x: is not supported"),
         ({"reasoning_effort": "low"}, "reasoning_effort: is not supported; leave it out or"),
         ({"guided_regex": "a"}, "guided_regex: is not a parameter of this route; the docs"),
         ({"prompt": []}, "prompt: is required"),
@@ -233,6 +233,42 @@ def test_only_real_arrays_count_against_their_limit(value):
         assert rules.parse_json("x", json.dumps(value)) == value
         with pytest.raises(RequestError, match="arrays and objects"):
             rules.parse_json("x", json.dumps([value]))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"user": 123, "metadata": "a", "parallel_tool_calls": "yes"},
+        {"stream_options": '{"include_usage": true}'},
+        {"stream_options": {"unknown": False}},
+        {"tool_choice": "auto", "function_call": "auto", "verbosity": "low"},
+    ],
+)
+def test_values_that_ask_for_nothing_leave_a_completion_as_it_is(body):
+    plain = translate({"prompt": "a"}, chat=False).requests
+    assert translate({"prompt": "a", **body}, chat=False).requests == plain
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "field"),
+    [
+        ("/v1/chat/completions", {"\ud800": 1}, "\ud800"),
+        ("/v1/chat/completions", {"n_predict": 3, "max_tokens": 4}, "max_tokens"),
+        ("/v1/responses", {"metadata": {"a": "\ud800"}}, "metadata"),
+        (
+            "/v1/responses",
+            {"text": {"format": {"type": "text", "schema": {}}}},
+            "text.format.schema",
+        ),
+        ("/v1/responses", {"input": [{"content": "a"}]}, "input[0].role"),
+        ("/v1/responses", {"input": [{}] * 4097}, "input"),
+    ],
+    ids=range(6),
+)
+def test_a_body_is_refused_by_its_field(route, body, field):
+    with pytest.raises(RequestError) as refusal:
+        ROUTES[route].read(LEAST_BODIES[route] | body).ask()
+    assert refusal.value.field == field
 
 
 def test_openais_smallest_nucleus_is_greedy():

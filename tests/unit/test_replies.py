@@ -201,6 +201,15 @@ def test_a_malformed_call_comes_back_as_it_was_written(name, reply):
             "",
             [{}, {"a": 1}],
         ),
+        (
+            "qwen2_5",
+            'Use <tool_call> tags.\n<tool_call>\n{"name": "ls"}\n</tool_call>',
+            "Use <tool_call> tags.\n",
+            [{}],
+        ),
+        ("qwen3_coder", "<function=ls>\n</function>\n<function=ls>\n</function>", "", [{}, {}]),
+        ("llama3_1", '{"name": "ls", "parameters": {}}\n{"name": "l', '\n{"name": "l', [{}]),
+        ("mistral_medium_3_5", "[TOOL_CALLS]ls[ARGS]{}\nDone.", "\nDone.", [{}]),
         ("mistral_medium_3_5", "Sure.[TOOL_CALLS]ls[CALL_ID]abc[ARGS]{}", "Sure.", [{}]),
     ],
 )
@@ -235,6 +244,13 @@ def turns(*contents):
             " so.",
             "",
             " so.",
+        ),
+        (
+            "qwen3",
+            {"messages": turns("Why?", "<think>\nLet me"), "continue_final_message": True},
+            " see.</think>So.",
+            " see.",
+            "So.",
         ),
         (
             "glm4moe",
@@ -338,7 +354,10 @@ def test_tools_and_template_arguments_cannot_write_control_tokens():
     ).count(end)
 
 
-BAD_HISTORY = [{"role": "assistant", "tool_calls": [{"function": {"arguments": "{a"}}]}]
+def test_a_call_in_the_history_whose_arguments_are_no_object_keeps_its_text():
+    model, broken = chat_model("qwen3"), {"function": {"name": "ls", "arguments": '{"a": '}}
+    prompt = model.plan([*turns("Go."), {"role": "assistant", "tool_calls": [broken]}]).prompt
+    assert '"arguments": {"a": }' in model.tokenizer.decode(prompt)
 
 
 @pytest.mark.parametrize(
@@ -357,10 +376,9 @@ BAD_HISTORY = [{"role": "assistant", "tool_calls": [{"function": {"arguments": "
         ("qwen3", {"tools": [tool('f"}')]}, "tools: a function's name must be"),
         ("qwen3", {"tools": [{"type": "custom"}]}, "tools: only function tools .* 'custom'"),
         ("qwen3", {"tools": [tool("f", True, **{"not": {}})]}, "tools: .*Unimplemented keys"),
-        ("qwen3", {"tool_choice": "required"}, "tool_choice: asks for a function that is not"),
-        ("qwen3", {"tools": TOOLS, "tool_choice": tool("f")}, "tool_choice: asks for a function"),
+        ("qwen3", {"tool_choice": "required"}, "tool_choice: .* there are no tools"),
+        ("qwen3", {"tools": TOOLS, "tool_choice": tool("f")}, "tool_choice: .* is not in tools"),
         ("qwen3", {"tool_choice": "any"}, "tool_choice: must be auto, none, required or"),
-        ("qwen3", {"messages": BAD_HISTORY}, "messages: a tool call's arguments must be valid"),
         ("qwen3", {"chat_template_kwargs": {"chat_template": "a"}}, "cannot set 'chat_template'"),
         ("qwen3", {"chat_template_kwargs": {"bos_token": "a"}}, "cannot set 'bos_token'"),
         ("qwen3", {"chat_template": "a"}, "chat_template: is not a known input"),

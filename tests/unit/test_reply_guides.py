@@ -185,3 +185,99 @@ def test_only_a_strict_tool_is_refused_for_a_keyword_that_no_grammar_enforces():
     assert model.plan(tools=[tool("f", **schema)], tool_choice="required").guide
     with pytest.raises(RequestError, match=r"tools: .*not"):
         model.plan(tools=[tool("f", True, **schema)])
+
+
+def writes(model, plan, **arguments):
+    """Whether the guide allows the template's call of `f`, with a mask at each step."""
+    answer = {"content": "", "reasoning_content": "Hm.", "tool_calls": [call("f", **arguments)]}
+    guide = plan.guide.copy()
+    for token in model.encode(model.written(answer, TOOLS)):
+        if not guide._matcher.validate_tokens([token]):
+            return False
+        guide.mask()
+        guide.advance(token)
+    return plan.end_id in allowed(guide)
+
+
+EMAIL = {"type": "string", "pattern": r"^(?!\.)[a-z.]+@[a-z]+$"}  # as zod writes one
+
+
+@CASES
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm5", "lfm2_2_5_v4", "gemma4"])
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"properties": {"a": {"type": "string", "maxLength": 500}}}, {"a": "It's\n"}, {"b": ""}),
+        (
+            {"allOf": [{"properties": {"b": {"const": 1}}}, {"required": ["b", "a"]}]},
+            {"b": 1, "a": "x"},
+            {},
+        ),
+        (
+            {"properties": {"a": {"allOf": [{"type": "string"}, {"minLength": 2}]}}},
+            {"a": "xy"},
+            {"a": "x"},
+        ),
+        (
+            {
+                "properties": {
+                    "a": {"anyOf": [{"const": 1}]},
+                    "b": {"$ref": "#/properties/a/anyOf/0"},
+                }
+            },
+            {"b": 1},
+            {"b": 2},
+        ),
+    ],
+    ids=["long string", "allOf objects", "allOf string", "reference into a list"],
+)
+def test_arguments_outside_json_follow_their_schema(name, markup_is_tokens, schema, good, bad):
+    model = chat_model(name, markup_is_tokens)
+    plan = model.plan(tools=[tool("f", True, **schema)], tool_choice="required")
+    assert (writes(model, plan, **good), writes(model, plan, **bad)) == (True, False)
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_coder"])
+def test_a_pattern_with_a_look_ahead_is_left_out_unless_the_tool_is_strict(name):
+    model = chat_model(name)
+    plan = model.plan(tools=[tool("f", properties={"a": EMAIL})], tool_choice="required")
+    assert writes(model, plan, a="a@b")
+    with pytest.raises(RequestError, match="tools: "):
+        model.plan(tools=[tool("f", True, properties={"a": EMAIL})])
+
+
+@pytest.mark.parametrize(
+    ("name", "schema", "message"),
+    [
+        ("qwen3_coder", {"minProperties": 1}, "a strict tool cannot use 'minProperties'"),
+        ("gemma4", {"properties": {"-i": {}}}, "cannot write the argument '-i'"),
+        (
+            "qwen3_coder",
+            {
+                "properties": {f"a{i}": {"$ref": "#/$defs/A"} for i in range(500)},
+                "$defs": {"A": {"enum": list(range(2000))}},
+            },
+            "their grammar is larger than the limit of 1048576 bytes",
+        ),
+    ],
+    ids=["keyword", "key", "size"],
+)
+def test_what_a_format_cannot_guide_is_refused(name, schema, message):
+    with pytest.raises(RequestError, match=f"tools: .*{message}"):
+        chat_model(name).plan(tools=[tool("f", True, **schema)])
+
+
+@pytest.mark.parametrize("start", ['{"type": "function", "name"', '{ "name"', 'a{}; {"name"'])
+def test_free_text_under_a_guide_is_never_read_as_a_call(start):
+    model, reply = chat_model("llama3_1"), start + ': "put", "parameters": {}}'
+    plan = model.plan(tools=STRICT)
+    assert not (accepts(model, plan, reply) and model.read(plan, reply).tool_calls)
+
+
+def test_a_guide_that_has_failed_is_compiled_afresh():
+    model, asked = chat_model("smollm2"), {"guided_decoding_guide_type": "json"}
+    first = model.plan(**asked).guide
+    assert model.plan(**asked).guide is first
+    with pytest.raises(RequestError, match="failed while decoding"):
+        first.copy().advance(model.encode("a")[0])
+    assert model.plan(**asked).guide is not first

@@ -225,7 +225,8 @@ class Request:
         elif self.continue_final_message and self.add_generation_prompt:
             raise RequestError("continue_final_message", "contradicts add_generation_prompt")
         if self.must_call and not self.callable_tools:
-            problem = f"asks for a function that is not in tools, got {brief(self.tool_choice)}"
+            lack = "its function is not in tools" if self.tools else "there are no tools"
+            problem = f"asks for a call, but {lack}; got {brief(self.tool_choice)}"
             raise RequestError("tool_choice", problem)
 
     def _check_healing(self) -> None:

@@ -32,6 +32,7 @@ _CAUSES = (
     r"cannot load: (.*?)\"?$",
     r"(failed to load '.*?)\"?$",
     r"(Poll failed for model directory .*?)\"?$",
+    r"Invalid argument: (in ensemble .*?)\"?$",
     r"(failed to start .*?)\"?$",
     r"^(Signal .*)",
     r"^E\d.*?\] (.*)",

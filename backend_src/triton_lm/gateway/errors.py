@@ -5,6 +5,7 @@ from starlette.exceptions import HTTPException
 from ..api.errors import EXCEED_CONTEXT, RequestError
 
 CLIENT_GONE = 499  # nobody reads it
+_TOO_LONG = "context_length_exceeded"
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
@@ -26,5 +27,6 @@ class Refusal(Exception):
             return cls({"rejected": 429, "timeout": 504}.get(error.outcome, 503), str(error))
         if error.code != "INVALID_ARG":
             return cls(500, str(error), error.field)
-        code = "context_length_exceeded" if EXCEED_CONTEXT in error.problem else None
-        return cls(400, str(error), error.field, code)
+        if EXCEED_CONTEXT in error.problem:  # LangChain looks for the code in the message
+            return cls(400, f"{error} ({_TOO_LONG})", error.field, _TOO_LONG)
+        return cls(400, str(error), error.field)

@@ -204,10 +204,8 @@ def _with_object(call: Json) -> Json:
     """OpenAI's protocol carries a call's arguments as JSON text."""
     match call:
         case {"function": {"arguments": str(written)} as function}:
-            try:
+            with suppress(RequestError):  # text that is no object stays as the client sent it
                 arguments = json_object("arguments", written.strip() or "{}")
                 as_json("arguments", arguments, MAX_JSON_BYTES)
-            except RequestError as error:
-                raise RequestError("messages", f"a tool call's arguments {error.problem}") from None
-            return {**call, "function": {**function, "arguments": arguments}}
+                return {**call, "function": {**function, "arguments": arguments}}
     return call

@@ -2,8 +2,9 @@
 
 import json
 import re
-from functools import cached_property, lru_cache
-from typing import Any, Protocol
+from collections.abc import Callable
+from functools import cached_property, lru_cache, partial
+from typing import Any, NoReturn, Protocol
 
 import llguidance
 import llguidance.hf
@@ -39,11 +40,13 @@ def _reason(matcher: LLMatcher) -> str:
 
 
 class _Grammar:
-    def __init__(self, matcher: LLMatcher, vocab_size: int, field: str) -> None:
-        self._matcher, self._vocab_size, self._field = matcher, vocab_size, field
+    def __init__(
+        self, matcher: LLMatcher, vocab_size: int, fail: Callable[[str], NoReturn]
+    ) -> None:
+        self._matcher, self._vocab_size, self._fail = matcher, vocab_size, fail
 
     def copy(self) -> Guide:
-        return _Grammar(self._matcher.deep_copy(), self._vocab_size, self._field)
+        return _Grammar(self._matcher.deep_copy(), self._vocab_size, self._fail)
 
     def mask(self) -> NDArray[np.uint8]:
         """EOS is allowed only where the text is whole."""
@@ -55,7 +58,7 @@ class _Grammar:
         if token is not None:
             self._matcher.consume_token(token)
         if self._matcher.is_error():
-            raise RequestError(self._field, f"failed while decoding: {_reason(self._matcher)}")
+            self._fail(_reason(self._matcher))
         return self
 
 
@@ -96,7 +99,11 @@ class GuideCompiler:
         matcher.compute_bitmask()  # an empty or oversized language shows here
         if matcher.is_error():
             raise RequestError(field, f"{problem}: {_reason(matcher)}")
-        return _Grammar(matcher, self._vocab_size, field)
+        return _Grammar(matcher, self._vocab_size, partial(self._fail, field))
+
+    def _fail(self, field: str, reason: str) -> NoReturn:
+        self.compile.cache_clear()  # copies share a lexer, which keeps its error for good
+        raise RequestError(field, f"failed while decoding: {reason}")
 
 
 def _grammar(kind: str, guide: str) -> dict[str, Any]:

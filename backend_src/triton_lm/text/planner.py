@@ -215,10 +215,13 @@ class Planner:
             name = (
                 "min_tokens" if request.max_tokens is None and request.min_tokens else "max_tokens"
             )
+            is_unset = request.max_tokens is None and not request.min_tokens
+            total = f"{num_prompt} prompt tokens plus " + (
+                "an answer" if is_unset else f"{name} {wanted}"
+            )
             raise RequestError(
                 name if num_prompt < self.context else request.prompt_field,
-                f"{num_prompt} prompt tokens plus {name} {wanted} "
-                f"{EXCEED_CONTEXT} of {self.context} tokens",
+                f"{total} {EXCEED_CONTEXT} of {self.context} tokens",
             )
         if request.min_tokens > wanted:
             problem = f"must be from 0 to max_tokens ({wanted}), got {request.min_tokens}"

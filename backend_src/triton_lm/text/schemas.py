@@ -1,7 +1,9 @@
 """JSON Schemas as clients send them, and as llguidance takes them."""
 
+import re
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import unquote
 
 from ..api.chat import Json
 from ..api.errors import RequestError
@@ -15,6 +17,7 @@ _FORMATS = {  # those that llguidance enforces
 }
 _UUID = "^[0-9a-f]{{8}}-[0-9a-f]{{4}}-{}[0-9a-f]{{3}}-[89ab][0-9a-f]{{3}}-[0-9a-f]{{12}}$"
 _UUID_FORMATS = {f"uuid{version}": _UUID.format(version) for version in range(1, 9)}
+_BEYOND_REGULAR = re.compile(r"\(\?<?[=!]|\\[1-9bB]")  # look-arounds and back-references
 _TYPES = {
     str: "string",
     bool: "boolean",
@@ -68,6 +71,8 @@ def for_guide(schema: Json, lenient: bool = False) -> Json:
             del node["format"]
             if form in _UUID_FORMATS:
                 node.setdefault("pattern", _UUID_FORMATS[form])
+        if lenient and _BEYOND_REGULAR.search(str(node.get("pattern"))):
+            del node["pattern"]
         if "propertyNames" in node and "properties" not in node:
             keys = [option.get("enum") for option in alternatives(node["propertyNames"], schema)]
             if len(keys) == 1 and keys[0] and isinstance(keys[0][0], str):
@@ -98,15 +103,21 @@ def _map(schema: Any, change: Callable[[Json], Json]) -> Any:
 
 
 def part_of(part: Json, root: Json) -> Json:
-    """A schema from inside `root` as one of its own, whose references still hold."""
+    """A schema from inside `root` as one of its own, with the definitions that it refers to."""
+    numbers: dict[str, int] = {}  # by reference
 
-    def move(node: Json) -> Json:
-        if isinstance(target := node.get("$ref"), str) and target.startswith("#"):
-            node["$ref"] = "#/$defs/root" + target[1:]
+    def renumber(node: Json) -> Json:
+        if isinstance(reference := node.get("$ref"), str) and reference.startswith("#"):
+            node["$ref"] = f"#/$defs/{numbers.setdefault(reference, len(numbers))}"
         return node
 
-    moved: Json = _map(part, move)
-    return moved if moved == part else moved | {"$defs": {"root": _map(root, move)}}
+    moved: Json = _map(part, renumber)
+    definitions: Json = {}
+    while len(definitions) < len(numbers):
+        target = _target(list(numbers)[len(definitions)], root)
+        own = {key: value for key, value in target.items() if key not in ("$defs", "definitions")}
+        definitions[str(len(definitions))] = _map(own, renumber)
+    return moved | {"$defs": definitions}
 
 
 def properties(schema: Json) -> Json:
@@ -127,9 +138,12 @@ def alternatives(schema: Any, root: Json) -> list[Json]:
         if "const" in node:
             node["enum"] = [node.pop("const")]
         if "$ref" in node:
-            pending.append(_target(node.pop("$ref"), root) | node)
+            pending.append(_both(_target(node.pop("$ref"), root), node))
+        elif isinstance(parts := node.pop("allOf", None), list) and parts:
+            # One part at a time, so that each reference is followed before the next arrives.
+            pending.append(_both(node | {"allOf": parts[1:]}, parts[0]))
         elif options := _options(node):
-            pending += [node | option for option in options if isinstance(option, dict)]
+            pending += [_both(node, option) for option in options]
         elif isinstance(values := node.get("enum"), list):
             for kind, name in _TYPES.items():
                 if of_kind := [value for value in values if type(value) is kind]:
@@ -144,17 +158,33 @@ def alternatives(schema: Any, root: Json) -> list[Json]:
 
 
 def _options(node: Json) -> list[Any]:
-    """Takes a union out of the node. An `allOf` of one is how older generators wrap a reference."""
-    for keyword in ("anyOf", "oneOf", "allOf"):
-        options = node.get(keyword)
-        if isinstance(options, list) and (keyword != "allOf" or len(options) == 1):
+    """Takes a union out of the node."""
+    for keyword in ("anyOf", "oneOf"):
+        if isinstance(node.get(keyword), list):
             return list(node.pop(keyword))
     return []
 
 
+def _both(first: Json, second: Any) -> Json:
+    """One schema with the keywords of both. Where they cannot be joined, the second's count."""
+    if not isinstance(second, dict):
+        return first
+    joined = first | second
+    for keyword in first.keys() & second.keys():
+        match keyword, first[keyword], second[keyword]:
+            case "properties", dict(one), dict(other):
+                joined[keyword] = one | other
+            case "required" | "allOf", list(one), list(other):
+                joined[keyword] = one + other
+    return joined
+
+
 def _target(reference: Any, root: Json) -> Json:
+    """A reference that leads nowhere allows any value."""
     node: Any = root
-    for step in str(reference).split("/")[1:]:
+    for step in unquote(str(reference)).split("/")[1:]:
         key = step.replace("~1", "/").replace("~0", "~")
+        if isinstance(node, list):
+            node = {str(index): each for index, each in enumerate(node)}
         node = node.get(key) if isinstance(node, dict) else None
     return node if isinstance(node, dict) else {}

@@ -24,6 +24,14 @@ List = Annotated[list[T], Field(fail_fast=True)]  # a long list of wrong items i
 Json = dict[str, Any]
 
 
+class _Fault(ValueError):
+    """Carries our error through pydantic, which adds where in the body it happened."""
+
+    def __init__(self, error: RequestError) -> None:
+        super().__init__("refused")
+        self.error = error
+
+
 class Part(BaseModel):
     """An object in a body. A null is the same as an absent key, and an unknown key is refused."""
 
@@ -33,18 +41,23 @@ class Part(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _known_and_set(cls, given: Any) -> Any:
+    def _before_fields(cls, given: Any) -> Any:
+        try:
+            return cls.prepare(given)
+        except RequestError as error:
+            raise _Fault(error) from None
+
+    @classmethod
+    def prepare(cls, given: Any) -> Any:
+        """Sees the object before its fields are checked, and may raise a RequestError."""
         if not isinstance(given, dict):
             return given
         values = {name: value for name, value in given.items() if value is not None}
-        try:
-            require_neutral(values, cls.lacking)
-        except RequestError as error:
-            raise ValueError(error) from None
+        require_neutral(values, cls.lacking)
         known = {field.alias or name for name, field in cls.model_fields.items()}
         for name in () if cls.model_config.get("extra") == "allow" else values.keys() - known:
             problem = f"is not a parameter of this route; {suggest(name, known)}"
-            raise ValueError(RequestError(name[:64], problem))
+            raise RequestError(name[:64], problem)
         return values
 
     def given(self, *names: str) -> Json:
@@ -109,19 +122,21 @@ def _first_fault(error: ValidationError, values: Json) -> RequestError:
     fault = max(same_field, key=lambda each: len(each["loc"]))
     path: list[object] = []
     inside: Any = values
-    for step in fault["loc"]:  # it also has the names of union members, which the body has not
+    is_missing = fault["type"] == "missing"
+    for step in fault["loc"][: -1 if is_missing else None]:
+        # A step can also name a member of a union, which the body does not have.
         if isinstance(inside, list) and isinstance(step, int):
             inside, path[-1] = inside[step], f"{path[-1]}[{step}]"
         elif isinstance(inside, dict) and step in inside:
             inside = inside[step]
             path.append(step)
-    if fault["type"] == "missing":
+    if is_missing:
         path, problem = [*path, fault["loc"][-1]], "is required"
     elif fault["type"] == "value_error":
-        (ours,) = fault["ctx"]["error"].args
-        path, problem = [*path, ours.field], ours.problem
+        ours = fault["ctx"]["error"].error
+        path, problem = [*path, ours.field] if ours.field else path, ours.problem
     else:
-        expected = fault["msg"].replace("Input should", "must").replace("String should", "must")
+        expected = re.sub(r"^\w+ should", "must", fault["msg"])
         problem = f"{expected.split(' or instance of')[0]}, got {brief(fault['input'])}"
     # As on the other routes, a wrong item is blamed on its list.
     return RequestError(re.sub(r"(\[\d+\])+$", "", ".".join(map(str, path))), problem)

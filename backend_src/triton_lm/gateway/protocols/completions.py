@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from ...api.errors import RequestError, brief
 from ...api.request import MAX_ROWS, MAX_TOP
-from ...api.rules import integer
+from ...api.rules import integer, json_object
 from ...contracts.translation import OPENAI_ALIASES, read_structured_outputs, require_neutral
 from .base import Ask, Body, Json, List, Part, Reply
 from .choices import ChatReply, CompletionReply
@@ -16,6 +16,7 @@ Sampler = Literal[
     "penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature",
     "infill",
 ]  # fmt: skip
+_ALIASES = OPENAI_ALIASES | {"n_predict": "max_tokens"}
 GUIDE_FIELDS = ("guided_decoding_guide_type", "guided_decoding_guide")
 
 
@@ -48,12 +49,12 @@ class Sampled(Part):
 class Labels(Part):
     """For OpenAI's own bookkeeping and caching. They ask nothing of a model, and have no effect."""
 
-    user: str | None = None
-    metadata: Json | None = None
-    safety_identifier: str | None = None
-    service_tier: str | None = None
+    user: Any = None
+    metadata: Any = None
+    safety_identifier: Any = None
+    service_tier: Any = None
     store: bool | None = None
-    prompt_cache_key: str | None = None
+    prompt_cache_key: Any = None
     prompt_cache_retention: str | None = None
     prompt_cache_options: Json | None = None
 
@@ -65,11 +66,21 @@ class StreamOptions(Part):
     include_obfuscation: bool | None = None
     """Has no effect: chunks are never padded."""
 
+    @classmethod
+    def prepare(cls, given: Any) -> Any:
+        """They may come as JSON text, and one that we do not know may be there if it is off."""
+        options = dict(json_object("", given))
+        require_neutral(options, dict.fromkeys(options.keys() - cls.model_fields.keys(), False))
+        return super().prepare(options)
+
+    def usage(self) -> Json:
+        return self.given("include_usage", "continuous_usage_stats")
+
 
 class _Completing(Body, Sampled, Labels):
     lacking: ClassVar[Json] = {
         "functions": [],
-        "function_call": "none",
+        "include_stop_str_in_output": False,
         "modalities": ["text"],
         "priority": 0,
         **dict.fromkeys(["audio", "prediction", "web_search_options"]),
@@ -83,7 +94,7 @@ class _Completing(Body, Sampled, Labels):
     stop_token_ids: List[int] | None = None
     n: int = 1
     best_of: int | None = None
-    logit_bias: dict[str, float] | str | None = None
+    logit_bias: Json | str | None = None
     bad_words: List[str] | None = None
     beam_width: int | None = None
     length_penalty: float | None = None
@@ -99,7 +110,12 @@ class _Completing(Body, Sampled, Labels):
     include_obfuscation: bool | None = None
     cache_prompt: bool | None = None
     """Has no effect: the model's own setting decides."""
-    parallel_tool_calls: bool | None = None
+    verbosity: Verbosity | None = None
+    """Has no effect."""
+    function_call: Literal["none", "auto"] | None = None
+    """Has no effect: `functions`, which `tools` has replaced, is refused."""
+    parallel_tool_calls: Any = None
+    """A flag, which counts only beside `tools`."""
 
     def _ask(self, rows: list[Json], derived: dict[str, str]) -> Ask:
         require_neutral(self.given("best_of"), {"best_of": self.n})
@@ -116,7 +132,7 @@ class _Completing(Body, Sampled, Labels):
         for row in rows:
             for name in [n for n in ("max_tokens", "max_completion_tokens") if row.get(n) == -1]:
                 row |= {name: None, "fill_context": True}
-        return Ask.of(rows, OPENAI_ALIASES, derived | dict.fromkeys(GUIDE_FIELDS, source))
+        return Ask.of(rows, _ALIASES, derived | dict.fromkeys(GUIDE_FIELDS, source))
 
     def _guide(self) -> tuple[str, dict[str, str]]:
         """The key that asks for a guide, and that guide as the fields of a Request."""
@@ -137,7 +153,6 @@ class _Completing(Body, Sampled, Labels):
 class CompletionBody(_Completing):
     lacking: ClassVar[Json] = _Completing.lacking | {
         "tools": [],
-        "tool_choice": "none",
         "reasoning_effort": "none",
     }
 
@@ -148,6 +163,7 @@ class CompletionBody(_Completing):
     logprobs: int | None = None
     add_special_tokens: bool | None = None
     token_healing: bool | None = None
+    tool_choice: Literal["none", "auto"] | None = None
 
     def ask(self) -> Ask:
         if self.prompt == []:
@@ -166,10 +182,12 @@ class CompletionBody(_Completing):
         return self._ask(rows, names)
 
     def reply(self, ask: Ask, model: str) -> Reply:
-        return CompletionReply(ask, model, **self.stream_options.given(*_USAGE_OPTIONS))
+        return CompletionReply(ask, model, **self.stream_options.usage())
 
 
 class ChatBody(_Completing):
+    lacking: ClassVar[Json] = _Completing.lacking | {"echo": False, "add_special_tokens": False}
+
     messages: List[Json]
     """Each has a `role`, and a `content` of text or text parts. Other keys go to the template."""
     max_completion_tokens: int | None = None
@@ -182,8 +200,6 @@ class ChatBody(_Completing):
     reasoning_effort: Effort | None = None
     return_reasoning: bool = True
     """False leaves the reasoning in `content`, with its tags, if there are no tools."""
-    verbosity: Verbosity | None = None
-    """Has no effect."""
     chat_template_kwargs: Json | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
@@ -202,18 +218,16 @@ class ChatBody(_Completing):
             *("add_generation_prompt", "continue_final_message"),
         )
         row |= self.given("parallel_tool_calls") if self.tools else {}
-        if self.messages and self.messages[-1].get("prefix") is True:  # Mistral's way to prefill
-            row["continue_final_message"] = True
+        is_prefilled = self.messages and self.messages[-1].get("prefix") is True  # as at Mistral
+        if is_prefilled and not row.setdefault("continue_final_message", True):
+            raise RequestError("continue_final_message", "contradicts the last message's prefix")
         if self.n_predict is not None and self.n_predict >= 0:
-            row["max_tokens"] = max(1, self.n_predict)  # 0 only warms the cache
+            row["n_predict"] = max(1, self.n_predict)  # 0 only warms the cache
         row |= {"describe_tokens": self.logprobs, "fill_context": True}
         return self._ask([row | {"return_reasoning": self.return_reasoning}], {})
 
     def reply(self, ask: Ask, model: str) -> Reply:
-        return ChatReply(ask, model, **self.stream_options.given(*_USAGE_OPTIONS))
-
-
-_USAGE_OPTIONS = ("include_usage", "continuous_usage_stats")
+        return ChatReply(ask, model, **self.stream_options.usage())
 
 
 def _response_format(form: Any) -> dict[str, str]:

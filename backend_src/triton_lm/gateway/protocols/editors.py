@@ -2,11 +2,13 @@
 
 from typing import ClassVar
 
+from pydantic import Field
+
 from ...api.output import Output, Update
 from ...contracts.translation import OPENAI_ALIASES
 from .base import Ask, Body, Json, List, Part, Reply
 from .choices import ChatReply
-from .completions import Sampled, Sampler
+from .completions import Labels, Sampled, Sampler, StreamOptions
 
 
 class _AtCursor(Body, Sampled):
@@ -19,25 +21,26 @@ class _AtCursor(Body, Sampled):
         return self.sampling() | {"infill": True, "token_healing": self.token_healing, "stop": stop}
 
 
-class FimBody(_AtCursor):
+class FimBody(_AtCursor, Labels):
     prompt: str
     suffix: str = ""
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     min_tokens: int | None = None
     random_seed: int | None = None
-    metadata: Json | None = None
-    """Has no effect."""
+    stream_options: StreamOptions = StreamOptions()
 
     def ask(self) -> Ask:
         row = self._row() | self.given(
             *("prompt", "suffix", "random_seed"),
             *("max_tokens", "max_completion_tokens", "min_tokens"),
         )
+        if self.max_tokens == -1:
+            row |= {"max_tokens": None, "fill_context": True}
         return Ask.of([row], OPENAI_ALIASES | {"prompt": "text_input", "random_seed": "seed"}, {})
 
     def reply(self, ask: Ask, model: str) -> Reply:
-        return ChatReply(ask, model)  # Mistral answers in the form of a chat
+        return ChatReply(ask, model, **self.stream_options.usage())  # as Mistral answers
 
 
 class File(Part):
@@ -59,7 +62,7 @@ class InfillBody(_AtCursor):
     """-1 is the rest of the context, and 0 only fills the prefix cache."""
     n_indent: int = 0
     """A new line that is indented less ends the text."""
-    t_max_predict_ms: float = 0
+    t_max_predict_ms: float = Field(default=0, le=86_400_000)
     """After this long, any new line ends the text."""
     repeat_penalty: float | None = None
     samplers: List[Sampler] | None = None
@@ -119,7 +122,7 @@ class _InfillReply(Reply):
         if not update.final:
             return reply
         reply |= self._summary(output)
-        if self._body.response_fields is None:
+        if not self._body.response_fields:
             return reply
         reply |= {f"timings/{name}": value for name, value in reply["timings"].items()}
         return {name: reply[name] for name in self._body.response_fields if name in reply}

@@ -3,23 +3,29 @@
 import json
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import ConfigDict, Discriminator, Field, Tag, model_validator
+from pydantic import ConfigDict, Discriminator, Field, Tag
 
+from ...api.chat import MAX_MESSAGES, MAX_TOOLS, as_json
 from ...api.errors import RequestError, brief
+from ...api.rules import MAX_JSON_BYTES, many
 from .base import Ask, Body, Json, List, Part, Reply
 from .completions import GUIDE_FIELDS, Effort, Labels, Sampled, StreamOptions, Verbosity
 from .response_events import ResponseReply
 
 NEEDS_STATE = "needs stored state, and this server keeps none; send the whole history as input"
+_ECHOED = (  # what a response repeats of its request
+    *("instructions", "max_output_tokens", "temperature", "top_p", "metadata"),
+    *("tools", "tool_choice", "parallel_tool_calls", "text", "reasoning"),
+)
 
 
-class _Echoed(Part):
+class _Returned(Part):
     """Clients send back what they were given, with ids and labels that mean nothing here."""
 
     model_config = ConfigDict(extra="allow")
 
 
-class TextPart(_Echoed):
+class TextPart(_Returned):
     type: Literal["input_text", "output_text", "reasoning_text", "summary_text"]
     text: str
 
@@ -27,23 +33,27 @@ class TextPart(_Echoed):
 Text = str | List[TextPart]
 
 
-class Message(_Echoed):
+class Message(_Returned):
+    type: Literal["message"] = "message"
     role: Literal["user", "assistant", "system", "developer"]
-    content: Text
+    content: Text = ""
 
 
-class FunctionCall(_Echoed):
+class FunctionCall(_Returned):
+    type: Literal["function_call"]
     call_id: str
     name: str
     arguments: str
 
 
-class FunctionOutput(_Echoed):
+class FunctionOutput(_Returned):
+    type: Literal["function_call_output"]
     call_id: str
     output: Text
 
 
-class ReasoningItem(_Echoed):
+class ReasoningItem(_Returned):
+    type: Literal["reasoning"]
     content: List[TextPart] | None = None
     summary: List[TextPart] | None = None
 
@@ -75,13 +85,11 @@ class FunctionTool(Part):
     parameters: Json | None = None
     strict: bool | None = None
 
-    @model_validator(mode="before")
     @classmethod
-    def _is_function(cls, given: Any) -> Any:
+    def prepare(cls, given: Any) -> Any:
         if isinstance(given, dict) and (kind := given.get("type")) != "function":
-            problem = f"only function tools are supported, got {brief(kind)}"
-            raise ValueError(RequestError("type", problem))
-        return given
+            raise RequestError("type", f"only function tools are supported, got {brief(kind)}")
+        return super().prepare(given)
 
 
 class NamedFunction(Part):
@@ -111,14 +119,19 @@ class Reasoning(Part):
 
 
 class ResponseBody(Body, Sampled, Labels):
-    lacking: ClassVar[Json] = {"top_logprobs": 0, "truncation": "disabled", "max_tool_calls": None}
+    lacking: ClassVar[Json] = {
+        "top_logprobs": 0,
+        "truncation": "disabled",
+        "max_tool_calls": None,
+        "priority": 0,
+    }
 
     input: str | List[Item]
     instructions: str | None = None
     max_output_tokens: int | None = None
     """Unset is the rest of the context."""
     tools: List[FunctionTool] = []  # noqa: RUF012 (pydantic copies it)
-    tool_choice: Literal["auto", "none", "required"] | NamedFunction = "auto"
+    tool_choice: NamedFunction | Literal["auto", "none", "required"] = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: Reasoning = Reasoning()
@@ -127,16 +140,22 @@ class ResponseBody(Body, Sampled, Labels):
     """Has no effect: the reasoning is there in plain text, and can be sent back as it is."""
     stream_options: StreamOptions | None = None
 
-    @model_validator(mode="before")
     @classmethod
-    def _is_stateless(cls, given: Json) -> Json:
+    def prepare(cls, given: Json) -> Any:
         stateful = ("previous_response_id", "conversation", "prompt", "background")
         for name in filter(given.get, stateful):
-            raise ValueError(RequestError(name, NEEDS_STATE))
-        items = given.get("input")
-        if isinstance(items, list) and "item_reference" in map(_kind_of, items):
-            raise ValueError(RequestError("input", f"an item_reference {NEEDS_STATE}"))
-        return {name: value for name, value in given.items() if name not in stateful}
+            raise RequestError(name, NEEDS_STATE)
+        # Now, because checking each of a huge number of items takes seconds.
+        for name, limit in (("input", MAX_MESSAGES), ("tools", MAX_TOOLS)):
+            if isinstance(items := given.get(name), list):
+                many(lambda _, item: item, limit)(name, items)
+        if isinstance(items := given.get("input"), list) and "item_reference" in map(
+            _kind_of, items
+        ):
+            raise RequestError("input", f"an item_reference {NEEDS_STATE}")
+        for name in _ECHOED:
+            as_json(name, given.get(name), MAX_JSON_BYTES)
+        return super().prepare({n: value for n, value in given.items() if n not in stateful})
 
     def ask(self) -> Ask:
         choice = self.tool_choice
@@ -150,9 +169,11 @@ class ResponseBody(Body, Sampled, Labels):
             "return_reasoning": True,
             "fill_context": True,
         }
-        if (form := self.text.format).type == "json_schema":
-            if form.json_schema is None:
-                raise RequestError("text.format.schema", "is required")
+        form = self.text.format
+        if (form.type == "json_schema") == (form.json_schema is None):
+            problem = "is required for the type json_schema, and only for it"
+            raise RequestError("text.format.schema", problem)
+        if form.type == "json_schema":
             row |= zip(GUIDE_FIELDS, ("json_schema", json.dumps(form.json_schema)), strict=True)
         elif form.type == "json_object":
             row[GUIDE_FIELDS[0]] = "json"
@@ -161,11 +182,7 @@ class ResponseBody(Body, Sampled, Labels):
         return Ask.of([row], {"input": "messages", "max_output_tokens": "max_tokens"}, names)
 
     def reply(self, ask: Ask, model: str) -> Reply:
-        echoed = {
-            *("instructions", "max_output_tokens", "temperature", "top_p", "metadata"),
-            *("tools", "tool_choice", "parallel_tool_calls", "text", "reasoning"),
-        }
-        settings = self.model_dump(include=echoed, by_alias=True, exclude_none=True)
+        settings = self.model_dump(include=set(_ECHOED), by_alias=True, exclude_none=True)
         return ResponseReply(settings | {"model": model, "store": False})
 
     def _messages(self) -> list[Json]:

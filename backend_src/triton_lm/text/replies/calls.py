@@ -5,7 +5,7 @@ import json
 import re
 import secrets
 import string
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -17,24 +17,50 @@ from ...api.output import ToolCall
 from ..schemas import alternatives, properties
 
 _UNREADABLE = (ValueError, TypeError, KeyError, SyntaxError, RecursionError, MemoryError)
+_SEPARATOR = re.compile(r"[\s;]*")
 
 
 def read_calls(
     region: dict[str, str], field: ResponseTemplateField, schemas: Mapping[str, Json]
-) -> list[ToolCall]:
-    """None if any of the region is malformed. `region` has its body, its markup and captures."""
-    body, is_tagged = region["body"], field.content == "xml-inline"
-    # JSON shows by itself whether it is whole, while a parser of tags skips what it cannot match.
-    if is_tagged:
+) -> tuple[list[ToolCall], str]:
+    """The calls that can be read, and the text that cannot, as it was written.
+
+    `region` has the region's body, its opening and closing markup, and what the opening captured.
+    """
+    body, end = region["body"], 0
+    calls: list[ToolCall] = []
+    with suppress(*_UNREADABLE):
+        for start, stop in _spans(region, field):
+            value = process_field(body[start:stop], field, region)
+            values = value if isinstance(value, list) else [value]
+            calls += [_call(v, schemas if field.content == "xml-inline" else {}) for v in values]
+            end = stop
+    if not calls:
+        return [], region["opening"] + body + region["closing"]
+    rest = len(body) - len(body[end:].lstrip())
+    if rest == len(body) or (field.close_re and field.close_re.fullmatch(body, rest, partial=True)):
+        return calls, ""  # nothing follows them, or only a closing tag that was cut short
+    return calls, body[end:] + region["closing"]
+
+
+def _spans(region: dict[str, str], field: ResponseTemplateField) -> Iterator[tuple[int, int]]:
+    """The parts of the body that each hold a call or a list of calls."""
+    body = region["body"]
+    if field.content == "json" and not field.content_args:
+        # Formats with no closing tag can go on with text, or with further JSON values.
+        stop = 0
+        while (gap := _SEPARATOR.match(body, stop)) and gap.end() < len(body):
+            stop = json.JSONDecoder().raw_decode(body, gap.end())[1]
+            yield gap.end(), stop
+            if field.transform:  # the opening has named the one function
+                return
+    elif field.content == "xml-inline":
+        # The parser of tags skips what it cannot match, which would lose part of a call.
         skipped = re.sub(field.content_args["tag_pattern"], "", body, flags=re.DOTALL)
-        if skipped.strip() or not region["closing"]:
-            return []
-    try:
-        value = process_field(body, field, region)
-        calls = value if isinstance(value, list) else [value]
-        return [_call(each, schemas if is_tagged else {}) for each in calls]
-    except _UNREADABLE:
-        return []
+        if region["closing"] and not skipped.strip():
+            yield 0, len(body)
+    else:
+        yield 0, len(body)
 
 
 def _call(value: Any, schemas: Mapping[str, Json]) -> ToolCall:

@@ -33,8 +33,10 @@ class Pairs:
     after_key: str
     after_value: str = ""
     separator: str = ""
-    quote: str = ""  # around a string, which is then not escaped; any other value is JSON
-    has_escapes: bool = False  # a string with a backslash or a line break is written as JSON too
+    quote: str = ""  # around a string; any other value is written as JSON
+    has_escapes: bool = False  # a string has Python's escapes, and may also be written as JSON
+    key: str = r"[^<>\n]{1,256}"  # a pattern for the keys that can be read back
+    is_sorted: bool = False  # by key; if not, they are in the schema's order
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Spelling:
     after: str
     pairs: Pairs | None = None  # None if the arguments are a JSON object
     whole_reply: bool = False  # the opener counts only at the start of a reply
+    lookalike: str | None = None  # a pattern for other text that `field` takes for an opener
 
 
 @dataclass(frozen=True)
@@ -57,13 +60,15 @@ class ToolFormat:
 
 
 _NAME = r"(?P<name>[\w.-]{1,128})"
+_PYTHON_NAME = r"(?a)[A-Za-z_]\w*(?:[-.]\w+)*"
 _NAMED = {"function": {"name": "{name}", "arguments": "{content}"}}
 _GLM_FIELD = {
     "open_pattern": rf"{SPACE}<tool_call>{SPACE}{_NAME}",
     "close_pattern": rf"</tool_call>{SPACE}",
     "content": "xml-inline",
     "content_args": {
-        "tag_pattern": r"<arg_key>(?P<key>[^<]*)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"
+        "tag_pattern": r"<arg_key>(?P<key>[^<]*)</arg_key>\s*"
+        r"<arg_value>(?P<value>(?:(?!<arg_key>).)*?)</arg_value>"
     },
     "transform": _NAMED,
 }
@@ -80,8 +85,9 @@ TOOL_FORMATS = {  # by the name that --tool-format gives
     "hermes": ToolFormat(  # also Qwen 2.5 and 3, Granite 4 and SmolLM3
         {
             "open_pattern": rf"{SPACE}<tool_call>",
-            # A JSON string has no raw newline, so this rarely matches inside an argument.
-            "close_pattern": rf"(?<=\n|\}} ?)</tool_call>{SPACE}",
+            # A JSON string has no raw newline, so these rarely match inside an argument. The
+            # second ends a call that was never closed, where the next one begins.
+            "close_pattern": rf"(?<=\n|\}} ?)</tool_call>{SPACE}|(?=<tool_call>\n)",
             "content": "json",
         },
         Spelling(
@@ -95,11 +101,12 @@ TOOL_FORMATS = {  # by the name that --tool-format gives
     "qwen-xml": ToolFormat(  # Qwen3-Coder, Qwen 3.5 and later, and Nemotron 3
         {
             "open_pattern": rf"{SPACE}(?:<tool_call>{SPACE})?<function={_NAME}>",
-            "close_pattern": rf"</function>{SPACE}(?:</tool_call>{SPACE}|\Z)",
+            "close_pattern": rf"</function>{SPACE}(?:</tool_call>{SPACE}|\Z|(?=<function=))"
+            r"|(?=<tool_call>\n<function=)",
             "content": "xml-inline",
             "content_args": {
-                "tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?"
-                r"(?P<value>(?:(?!\n<parameter=).)*?)\n?</parameter>"
+                "tag_pattern": r"<parameter=(?P<key>[^>\n]{1,256})>\n?"
+                r"(?P<value>(?:(?!<parameter=).)*?)\n?</parameter>"
             },
             "transform": _NAMED,
         },
@@ -110,18 +117,25 @@ TOOL_FORMATS = {  # by the name that --tool-format gives
             between="</function>\n</tool_call>\n<tool_call>\n<function=",
             after="</function>\n</tool_call>",
             pairs=Pairs("<parameter=", ">\n", "\n</parameter>\n"),
+            lookalike="<function=",
         ),
     ),
-    "llama3": ToolFormat(  # the reply is one bare JSON object, or several with ";" between them
+    "llama3": ToolFormat(  # the reply is bare JSON
         {
-            "open_pattern": rf"(?:\A{SPACE}(?:<\|python_tag\|>)?|(?<=\}}; ?))"
-            rf'\{{{SPACE}(?:"type": ?"function",{SPACE})?"name": ?"{_NAME}",{SPACE}'
-            r'"(?:parameters|arguments)":',
-            "close_pattern": rf'\}}(?:{SPACE}\Z|; ?(?=\{{"(?:name|type)"))',
+            "open_pattern": rf"\A{SPACE}(?:<\|python_tag\|>)?"
+            rf'(?=\{{{SPACE}(?:"type": ?"function",{SPACE})?"name": ?"[\w.-]{{1,128}}",{SPACE}'
+            r'"(?:parameters|arguments)":)',
             "content": "json",
-            "transform": _NAMED,
         },
-        Spelling('{"name"', ': "', '", "parameters": ', None, "}", whole_reply=True),
+        Spelling(
+            opener='{"name"',
+            before=': "',
+            middle='", "parameters": ',
+            between=None,
+            after="}",
+            whole_reply=True,
+            lookalike=rf'(?:<\|python_tag\|>)?\{{{SPACE}"(?:name|type)"',
+        ),
     ),
     "mistral": ToolFormat(  # from Mistral Small 3.2 on
         {
@@ -133,7 +147,11 @@ TOOL_FORMATS = {  # by the name that --tool-format gives
         Spelling("[TOOL_CALLS]", "", "[ARGS]", "[TOOL_CALLS]", ""),
     ),
     "mistral-list": ToolFormat(  # Mistral 7B v0.3, Nemo and Small 3.1
-        {"open_pattern": rf"{SPACE}\[TOOL_CALLS\]", "content": "json"},
+        {
+            "open_pattern": rf"{SPACE}\[TOOL_CALLS\]",
+            "close_pattern": r"(?=\[TOOL_CALLS\])",
+            "content": "json",
+        },
         Spelling("[TOOL_CALLS]", '[{"name": "', '", "arguments": ', '}, {"name": "', "}]"),
     ),
     "glm": ToolFormat(_GLM_FIELD, _GLM),  # from GLM 4.7 on
@@ -158,7 +176,7 @@ TOOL_FORMATS = {  # by the name that --tool-format gives
             middle="(",
             between="), ",
             after=")]<|tool_call_end|>",
-            pairs=Pairs("", "=", separator=", ", quote="'", has_escapes=True),
+            pairs=Pairs("", "=", separator=", ", quote="'", has_escapes=True, key=_PYTHON_NAME),
         ),
     ),
     "gemma4": ToolFormat(
@@ -175,7 +193,7 @@ TOOL_FORMATS = {  # by the name that --tool-format gives
             middle="{",
             between="}<tool_call|><|tool_call>call:",
             after="}<tool_call|>",
-            pairs=Pairs("", ":", separator=",", quote='<|"|>'),
+            pairs=Pairs("", ":", separator=",", quote='<|"|>', key=r"\w+", is_sorted=True),
         ),
     ),
 }

@@ -9,13 +9,21 @@ import re
 from collections.abc import Iterable, Mapping
 
 from ...api.chat import Json
-from ...api.errors import RequestError
+from ...api.errors import RequestError, brief
 from ...api.request import Request
 from ..schemas import alternatives, check_size, for_guide, part_of, properties
 from .formats import SPACE, Pairs, ReasoningTags, Spelling
 from .markup import Markup, Stage
 
+MAX_GRAMMAR_BYTES = 1 << 20
 _ANY = "(?s:.*)"
+_PYTHON_CHARACTER = r"""(?:[^'\\\n\r]|\\[\\'"nrt])"""  # in a string with single quotes
+# Outside JSON, we write the grammar of the arguments' object and of its strings ourselves, and
+# enforce none of these.
+_NOT_ENFORCED = {
+    *("not", "if", "dependentRequired", "dependentSchemas"),
+    *("minProperties", "maxProperties", "propertyNames"),
+}
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 
 
@@ -33,7 +41,7 @@ def reply_grammar(
         answer = _answer_or_calls(lark, request, markup.tool_format.spelling, tags)
     if not tags:
         return lark.grammar(answer)
-    reasoning = lark.text_until(f"/{_ANY}/", tags.close, [tags.close]) + r" /\n{1,2}/?"
+    reasoning = lark.text_until(f"/{_ANY}/", tags.close, [_escaped(tags.close)]) + r" /\n{1,2}/?"
     if stage == "start":
         reasoning = f"({lark.literal(markup.reasoning_start)} {reasoning})?"
     return lark.grammar(f"{reasoning} ({answer})")
@@ -50,14 +58,19 @@ class _Lark:
         names = sorted(atoms, key=len, reverse=True)
         self._atom = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
         self._definitions: list[str] = []
+        self._size = 0
 
     def grammar(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._definitions])
 
-    def define(self, kind: str, body: str) -> str:
+    def define(self, kind: str, body: str, options: str = "") -> str:
         """A rule if `kind` is in lower case, and a terminal if it is in capitals."""
         name = f"{kind}_{len(self._definitions)}"
-        self._definitions.append(f"{name}: {body}")
+        self._definitions.append(f"{name}{options}: {body}")
+        self._size += len(body)
+        if self._size > MAX_GRAMMAR_BYTES:
+            problem = f"their grammar is larger than the limit of {MAX_GRAMMAR_BYTES} bytes"
+            raise RequestError("tools", problem)
         return name
 
     def literal(self, text: str) -> str:
@@ -66,14 +79,13 @@ class _Lark:
         return " ".join(written) or '""'
 
     def text_until(self, body: str, end: str, excluded: Iterable[str]) -> str:
-        """Text that matches the terminal `body` and holds nothing `excluded`, and then `end`.
-
-        The lexer never backs up, so the text and the ordinary part of its end are one terminal.
-        """
-        patterns = "|".join(map(_escaped, filter(None, excluded)))
-        text = self.define("TEXT", f"({body}) & ~/{_ANY}(?:{patterns}){_ANY}/")
+        """Text that matches the terminal `body` and none of the `excluded` patterns, then `end`."""
+        if patterns := "|".join(excluded):
+            body = f"({body}) & ~/{_ANY}(?:{patterns}){_ANY}/"
+        text = self.define("TEXT", body)
+        # The lexer never backs up, so it must know the ordinary text that ends this one.
         if plain := self._atom.split(end)[0]:
-            text = self.define("TEXT", f"{text} {_quoted(plain)}")
+            text = self.define("text", text, f"[suffix={_quoted(plain)}]")
         return f"{text} {self.literal(end[len(plain) :])}"
 
     def json(self, schema: Json, strict: bool) -> str:
@@ -97,13 +109,13 @@ def _answer_or_calls(
         return at_once
     if request.guided_decoding_guide_type:
         return f"{at_once} | @answer"
-    # Free text must not begin as markup does, because the parser would read it as such.
-    starts = [tags.open] if tags else []
-    starts += [spelling.opener] if spelling.whole_reply else []
-    free = " & ".join([f"/{_ANY}/", *(f"~/{SPACE}{_escaped(each)}{_ANY}/" for each in starts)])
+    # Free text must have nothing that the parser would read as markup.
+    openers = [_escaped(spelling.opener), *filter(None, [spelling.lookalike])]
+    starts = [_escaped(tags.open)] if tags else []
+    starts += openers if spelling.whole_reply else []
+    free = " & ".join([f"/{_ANY}/", *(f"~/{SPACE}{each}{_ANY}/" for each in starts)])
     if spelling.whole_reply:
         return f"{at_once} | {lark.define('TEXT', free)}"
-    openers = [spelling.opener, spelling.before.strip() if spelling.before[:2] == "\n<" else ""]
     return (
         f"{lark.text_until(free, spelling.opener, openers)} {calls}"
         f" | {lark.text_until(free, '', openers)}"
@@ -118,12 +130,14 @@ def _call(lark: _Lark, function: Json, spelling: Spelling) -> str:
     if len(options := alternatives({"type": "object", **schema}, schema)) != 1:
         problem = f"the parameters of {function['name']} must be one object in this model's format"
         raise RequestError("tools", problem)
-    required = options[0].get("required")
+    _require_enforceable(options[0], strict)
+    required, declared = options[0].get("required"), properties(schema)
+    keys = sorted(declared, key=str.lower) if spelling.pairs.is_sorted else list(declared)
     # From the last argument back: `first` is the rest if none has been written, `later` if one has.
     first = later = '""'
     separator = lark.literal(spelling.pairs.separator)
-    for key, declared in reversed(properties(schema).items()):
-        pair = lark.define("pair", _pair(lark, key, declared, schema, strict, spelling))
+    for key in reversed(keys):
+        pair = lark.define("pair", _pair(lark, key, declared[key], schema, strict, spelling))
         optional = not (isinstance(required, list) and key in required)
         first = lark.define("first", f"{pair} {later}" + f" | {first}" * optional)
         later = lark.define("later", f"({separator} {pair}){'?' * optional} {later}")
@@ -135,9 +149,11 @@ def _pair(
 ) -> str:
     pairs = spelling.pairs
     assert pairs
+    if not re.fullmatch(pairs.key, key):
+        raise RequestError("tools", f"this model's format cannot write the argument {brief(key)}")
     end, options = lark.literal(pairs.after_value), alternatives(declared, root)
     unquoted = [each for each in options if each["type"] == "string"]
-    values = [_unquoted(lark, each, pairs, spelling.after) for each in unquoted]
+    values = [_unquoted(lark, each, strict, pairs, spelling) for each in unquoted]
     others = [each for each in options if each not in unquoted]
     if pairs.has_escapes or not unquoted:
         others = [declared]
@@ -146,23 +162,43 @@ def _pair(
     return f"{lark.literal(pairs.before_key + key + pairs.after_key)} ({' | '.join(values)})"
 
 
-def _unquoted(lark: _Lark, schema: Json, pairs: Pairs, call_end: str) -> str:
-    """A string as the model writes it between tags, and what follows it."""
-    quote = pairs.quote
+def _require_enforceable(schema: Json, strict: bool) -> None:
+    for keyword in schema.keys() & _NOT_ENFORCED if strict else ():
+        raise RequestError("tools", f"a strict tool cannot use {keyword!r} in this model's format")
+
+
+def _unquoted(lark: _Lark, schema: Json, strict: bool, pairs: Pairs, spelling: Spelling) -> str:
+    """A string as the model writes it outside JSON, and what follows it."""
+    _require_enforceable(schema, strict)
+    quote, schema = pairs.quote, for_guide(schema, lenient=not strict)
+    character = _PYTHON_CHARACTER if pairs.has_escapes else "(?s:.)"
+    body = f"/{character}{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}}/"
     if "enum" in schema:
-        body = " | ".join(map(_quoted, schema["enum"]))
-    else:
-        body = f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"
+        body = f"({' | '.join(map(_quoted, schema['enum']))}) & {body}"
     if isinstance(pattern := schema.get("pattern"), str):
-        # A schema's pattern may match anywhere, and a terminal matches the whole text.
-        before = "" if pattern.startswith("^") else _ANY
-        after = "" if pattern.endswith("$") and not pattern.endswith("\\$") else _ANY
-        inner = pattern[not before : len(pattern) - (not after)]
-        inner = re.sub(r"\\.|[/\n]", lambda m: _IN_LARK_PATTERN.get(m[0], m[0]), inner)
-        body = f"({body}) & /{before}(?:{inner}){after}/"
-    markup = [quote, pairs.before_key, pairs.after_value.strip(), call_end.lstrip("}")]
-    markup += ["\\", "\n", "\r"] if pairs.has_escapes else []
-    return f"{lark.literal(quote)} {lark.text_until(body, quote + pairs.after_value, markup)}"
+        body += f" & {_as_terminal(pattern)}"
+    if pairs.has_escapes:  # an enum or a pattern describes the text without them
+        markup = ["\\"] if schema.keys() & {"enum", "pattern"} else []
+    elif not quote and schema.keys() & {"maxLength", "pattern"}:
+        markup = []  # llguidance runs out of room for a long count beside these exclusions
+    else:
+        call_end = spelling.after.lstrip("}").split("\n")[0]
+        markup = [quote, pairs.before_key, pairs.after_value.strip(), spelling.opener, call_end]
+    end = quote + pairs.after_value
+    if pairs.has_escapes:  # its first quote may be an escaped one, which must not end it
+        text = f"{lark.text_until(body, '', map(_escaped, markup))} {lark.literal(end)}"
+    else:
+        text = lark.text_until(body, end, map(_escaped, filter(None, markup)))
+    return f"{lark.literal(quote)} {text}"
+
+
+def _as_terminal(pattern: str) -> str:
+    """A schema's pattern may match anywhere, and a terminal matches the whole text."""
+    before = "" if pattern.startswith("^") else _ANY
+    after = "" if pattern.endswith("$") and not pattern.endswith("\\$") else _ANY
+    inner = pattern[not before : len(pattern) - (not after)]
+    inner = re.sub(r"\\.|[/\n]", lambda m: _IN_LARK_PATTERN.get(m[0], m[0]), inner)
+    return f"/{before}(?:{inner}){after}/"
 
 
 _IN_LARK_PATTERN = {"/": r"\/", "\n": r"\n"}

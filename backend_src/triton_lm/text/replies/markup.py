@@ -83,11 +83,11 @@ class Markup:
         if request.continue_final_message and request.messages:
             prefill = request.messages[-1]["content"].strip()
         head = prompt.rstrip().removesuffix(prefill).rstrip()
-        if tags.close in prefill or head.endswith(tags.close):
+        if tags.close in prefill:
             return "answer"
         if prefill.startswith(tags.open) or head.endswith(tags.open):
             return "reasoning"
-        return "answer" if prefill else "start"
+        return "answer" if prefill or head.endswith(tags.close) else "start"
 
     def _adopt(self, template: Json) -> None:
         try:

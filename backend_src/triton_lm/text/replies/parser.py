@@ -88,8 +88,7 @@ class ReplyParser:
 
     def _read_calls(self, region: dict[str, str], output: Output) -> None:
         assert self._plan.syntax.calls
-        if calls := read_calls(region, self._plan.syntax.calls, self._plan.schemas):
-            output.tool_calls += tuple(calls)
-            self.has_calls = True
-        else:  # the client gets it as it was written
-            output.text += region["opening"] + region["body"] + region["closing"]
+        calls, unreadable = read_calls(region, self._plan.syntax.calls, self._plan.schemas)
+        output.tool_calls += tuple(calls)
+        output.text += unreadable
+        self.has_calls |= bool(calls)
