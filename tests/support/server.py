@@ -105,6 +105,8 @@ class Client:
 
     def arrays(self, model, result):
         """A response's outputs, each checked against the model's metadata."""
+        if len(result.get_response().outputs) > len(self.metadata(model).outputs):
+            self._metadata[model] = self.grpc.get_model_metadata(model)  # it has been upgraded
         declared = {tensor.name: tensor for tensor in self.metadata(model).outputs}
         arrays = {}
         for output in result.get_response().outputs:
