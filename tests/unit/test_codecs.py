@@ -414,7 +414,7 @@ LEAST_BODIES = {
 @pytest.mark.parametrize("route", LEAST_BODIES)
 def test_fuzzed_json_yields_only_results_or_request_errors(route):
     rng, endings = random.Random(route), Counter()
-    for _ in range(3000):
+    for _ in range(5000):
         values = LEAST_BODIES[route] | random_object(rng)
         try:
             if route == "relay":
