@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Any
+from typing import Any, Literal
 
 from .errors import RequestError, brief
 from .rules import MAX_JSON_BYTES, flag, json_object, many, parse_json, text
@@ -13,6 +13,7 @@ MAX_TOOL_BYTES = 512 << 10  # of all tools together, as JSON
 MAX_TEMPLATE_KWARGS_BYTES = 1 << 20
 
 Json = dict[str, Any]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _content = text(MAX_JSON_BYTES)
 # A call's name is written between markup, so it must not hold any.

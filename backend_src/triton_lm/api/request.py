@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, get_args
 
 from . import chat, rules
-from .chat import Json
+from .chat import Effort, Json
 from .errors import RequestError, brief, suggest
 from .rules import Rule, choice, flag, integer, many, number, text
 
@@ -86,9 +86,7 @@ class Request:
     tool_choice: str | Json = _is(chat.tool_choice, "auto")
     parallel_tool_calls: bool = _is(flag, True)
     return_reasoning: bool = _is(flag, False)
-    reasoning_effort: str = _is(
-        choice("", "none", "minimal", "low", "medium", "high", "xhigh", "max"), ""
-    )
+    reasoning_effort: str = _is(choice("", *get_args(Effort)), "")
     chat_template_kwargs: Json | None = _is(chat.template_kwargs, None)
     add_generation_prompt: bool | None = _is(flag, None)
     continue_final_message: bool = _is(flag, False)

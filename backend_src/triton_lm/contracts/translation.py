@@ -15,6 +15,12 @@ OPENAI_ALIASES = {
     "max_completion_tokens": "max_tokens",
     "top_logprobs": "num_top_log_probs",
 }
+GUIDE_FIELDS = ("guided_decoding_guide_type", "guided_decoding_guide")
+
+
+def as_stop_list(stop: Any) -> Any:
+    """OpenAI's `stop` may be one string."""
+    return [stop] if isinstance(stop, str) else stop
 
 
 def read_structured_outputs(name: str, options: dict[str, Any]) -> tuple[str, Any]:

@@ -9,7 +9,14 @@ from ..api.output import Grid, Output
 from ..api.request import UNSHAPED
 from ..api.rules import flag, json_object, parse_json
 from .base import Contract, Decoded, Message, TensorSpec, read_rows, table
-from .translation import OPENAI_ALIASES, build, read_structured_outputs, require_neutral
+from .translation import (
+    GUIDE_FIELDS,
+    OPENAI_ALIASES,
+    as_stop_list,
+    build,
+    read_structured_outputs,
+    require_neutral,
+)
 
 OUTPUTS = (
     *table("STRING", "text_output finish_reason logprobs", (-1,)),
@@ -49,18 +56,17 @@ def _settings(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
     if flag("use_beam_search", values.pop("use_beam_search", False)):
         derived["beam_width"] = "best_of" if values.get("best_of") else "n"
         values["beam_width"] = values.pop("best_of", None) or values.get("n", 1)
-    if isinstance(values.get("stop"), str):
-        values["stop"] = [values["stop"]]
+    if "stop" in values:
+        values["stop"] = as_stop_list(values["stop"])
     require_neutral(values, {"best_of": values.setdefault("n", 1)})
     for name in _GUIDES:
         if (guide := values.pop(name, None)) is not None:
             if other := derived.get("guided_decoding_guide"):
                 raise RequestError(name, f"is another name for {other}; send one")
-            fields = ("guided_decoding_guide_type", "guided_decoding_guide")
             values |= zip(
-                fields, read_structured_outputs(name, json_object(name, guide)), strict=True
+                GUIDE_FIELDS, read_structured_outputs(name, json_object(name, guide)), strict=True
             )
-            derived |= dict.fromkeys(fields, name)
+            derived |= dict.fromkeys(GUIDE_FIELDS, name)
     return values, derived
 
 

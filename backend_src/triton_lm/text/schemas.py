@@ -18,7 +18,7 @@ _FORMATS = {  # those that llguidance enforces
 _UUID = "^[0-9a-f]{{8}}-[0-9a-f]{{4}}-{}[0-9a-f]{{3}}-[89ab][0-9a-f]{{3}}-[0-9a-f]{{12}}$"
 _UUID_FORMATS = {f"uuid{version}": _UUID.format(version) for version in range(1, 9)}
 _BEYOND_REGULAR = re.compile(r"\(\?<?[=!]|\\[1-9bB]")  # look-arounds and back-references
-_TYPES = {
+JSON_TYPES: dict[type, str] = {
     str: "string",
     bool: "boolean",
     int: "integer",
@@ -145,14 +145,14 @@ def alternatives(schema: Any, root: Json) -> list[Json]:
         elif options := _options(node):
             pending += [_both(node, option) for option in options]
         elif isinstance(values := node.get("enum"), list):
-            for kind, name in _TYPES.items():
+            for kind, name in JSON_TYPES.items():
                 if of_kind := [value for value in values if type(value) is kind]:
                     found.append(node | {"type": name, "enum": of_kind})
         else:
             node.pop("enum", None)
             declared = node.get("type")
             names = declared if isinstance(declared, list) else [declared]
-            known = [name for name in _TYPES.values() if name in names or declared is None]
+            known = [name for name in JSON_TYPES.values() if name in names or declared is None]
             found += [node | {"type": name} for name in known]
     return found
 

@@ -23,7 +23,7 @@ from ..cache_spec import CacheConfig, CacheSpec, CrossAttentionSpec, OpaqueSpec
 from ..step import ForwardInput
 from ..transfer import fill_placeholders, upload
 from .layout import lay_out
-from .paged_cache import HARMLESS_ARGUMENTS
+from .paged_cache import unknown_arguments
 from .positions import PositionTables
 from .runner import copy_and_free
 
@@ -129,8 +129,7 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """The tensors are [1, heads, tokens, size]. The model's `position_bias` is not used."""
     step = _current.get()
-    unknown = [name for name, it in others.items() if it is not None]
-    if unknown := [name for name in unknown if name not in HARMLESS_ARGUMENTS]:
+    if unknown := unknown_arguments(others):
         raise Unsupported(f"attention takes {', '.join(unknown)}")
     call, is_causal = len(step.calls), module.is_causal
     step.calls.append((is_causal, str(key.device), key[0, :, 0].nbytes + value[0, :, 0].nbytes))

@@ -16,10 +16,17 @@ from ...model.self_check import Unsupported
 IMPLEMENTATION = "triton_lm"  # our name among transformers' attention functions
 
 # Arguments that models pass along and that do not change what attention computes.
-HARMLESS_ARGUMENTS = {
+_HARMLESS_ARGUMENTS = {
     *("dropout", "position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep"),
     *("output_attentions", "output_hidden_states", "output_router_logits"),
 }
+
+
+def unknown_arguments(given: dict[str, Any]) -> list[str]:
+    """The names of those that may change what attention computes."""
+    return [
+        name for name, it in given.items() if name not in _HARMLESS_ARGUMENTS and it is not None
+    ]
 
 
 class PagedCache:
@@ -76,9 +83,7 @@ def _attention(
     cache, batch = current
     if cache.calls == len(cache.layers):
         causal = others.pop("is_causal", None) is not False and getattr(module, "is_causal", True)
-        unknown = [
-            name for name, it in others.items() if name not in HARMLESS_ARGUMENTS and it is not None
-        ]
+        unknown = unknown_arguments(others)
         if unknown or attention_mask is not None or not causal:
             raise Unsupported(f"attention takes {', '.join(unknown) or 'a mask of its own'}")
         shapes = [tuple(x.shape) for x in (query, key, value)]

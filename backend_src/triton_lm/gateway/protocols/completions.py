@@ -3,21 +3,26 @@
 import json
 from typing import Any, ClassVar, Literal
 
+from ...api.chat import Effort
 from ...api.errors import RequestError, brief
 from ...api.request import MAX_ROWS, MAX_TOP
 from ...api.rules import integer, json_object
-from ...contracts.translation import OPENAI_ALIASES, read_structured_outputs, require_neutral
+from ...contracts.translation import (
+    GUIDE_FIELDS,
+    OPENAI_ALIASES,
+    as_stop_list,
+    read_structured_outputs,
+    require_neutral,
+)
 from .base import Ask, Body, Json, List, Part, Reply
 from .choices import ChatReply, CompletionReply
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity = Literal["low", "medium", "high"]
 Sampler = Literal[
     "penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature",
     "infill",
 ]  # fmt: skip
 _ALIASES = OPENAI_ALIASES | {"n_predict": "max_tokens"}
-GUIDE_FIELDS = ("guided_decoding_guide_type", "guided_decoding_guide")
 
 
 class Sampled(Part):
@@ -120,13 +125,13 @@ class _Completing(Body, Sampled, Labels):
     def _ask(self, rows: list[Json], derived: dict[str, str]) -> Ask:
         require_neutral(self.given("best_of"), {"best_of": self.n})
         shared = self.sampling() | self.given(
-            *("max_tokens", "min_tokens", "ignore_eos", "stop", "stop_token_ids", "logit_bias"),
+            *("max_tokens", "min_tokens", "ignore_eos", "stop_token_ids", "logit_bias"),
             *("bad_words", "beam_width", "length_penalty"),
             *("skip_special_tokens", "truncate_prompt_tokens"),
         )
         shared["n"] = self.n
-        if isinstance(self.stop, str):
-            shared["stop"] = [self.stop]
+        if self.stop is not None:
+            shared["stop"] = as_stop_list(self.stop)
         source, guide = self._guide()
         rows = [row | shared | guide for row in rows]
         for row in rows:

@@ -5,11 +5,12 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Discriminator, Field, Tag
 
-from ...api.chat import MAX_MESSAGES, MAX_TOOLS, as_json
+from ...api.chat import MAX_MESSAGES, MAX_TOOLS, Effort, as_json
 from ...api.errors import RequestError, brief
 from ...api.rules import MAX_JSON_BYTES, many
+from ...contracts.translation import GUIDE_FIELDS
 from .base import Ask, Body, Json, List, Part, Reply
-from .completions import GUIDE_FIELDS, Effort, Labels, Sampled, StreamOptions, Verbosity
+from .completions import Labels, Sampled, StreamOptions, Verbosity
 from .response_events import ResponseReply
 
 NEEDS_STATE = "needs stored state, and this server keeps none; send the whole history as input"

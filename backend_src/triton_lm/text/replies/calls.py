@@ -14,7 +14,7 @@ from transformers.utils.chat_parsing.response_templates import ResponseTemplateF
 
 from ...api.chat import Json
 from ...api.output import ToolCall
-from ..schemas import alternatives, properties
+from ..schemas import JSON_TYPES, alternatives, properties
 
 _UNREADABLE = (ValueError, TypeError, KeyError, SyntaxError, RecursionError, MemoryError)
 _SEPARATOR = re.compile(r"[\s;]*")
@@ -96,21 +96,11 @@ def _typed(written: Any, options: list[Json]) -> Any:
     for read in (json.loads, ast.literal_eval):  # some templates teach True and None
         with suppress(*_UNREADABLE):
             value = read(written.strip())
-            kinds = _JSON_TYPES[type(value)]
+            kind = JSON_TYPES[type(value)]
+            kinds = {kind, "number"} if kind == "integer" else {kind}
             if not isinstance(value, str) and (kinds & types or "string" not in types):
                 return value
     return written
-
-
-_JSON_TYPES: dict[type, set[str]] = {
-    dict: {"object"},
-    list: {"array"},
-    str: {"string"},
-    bool: {"boolean"},
-    int: {"integer", "number"},
-    float: {"number"},
-    type(None): {"null"},
-}
 
 
 def _new_id() -> str:
