@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from tests.engine.test_architectures import PACKED
 from tests.support.cuda import recorded_launches
+from tests.support.loras import save_lora
 from tests.support.steps import chunk, packed
 from tests.support.tiny import save_tiny
 from triton_lm.executor.runners.recorder import host_reads
@@ -24,6 +25,7 @@ from triton_lm.kernels.cuda.int8 import FusedInt8Matrix
 from triton_lm.kernels.reference.matrix import Int8Matrix
 from triton_lm.model.experts.stacked import recordable_experts
 from triton_lm.model.fusions import FUSIONS
+from triton_lm.model.loras.layer import loras_of
 from triton_lm.model.precision import choose_precision
 
 META = torch.device("meta")
@@ -58,8 +60,9 @@ def on_meta(start_engine, monkeypatch):
         lambda asked, config, *_: choose_precision(asked, config, cuda=True, cuda_bf16=True),
     )
 
-    def start(checkpoint, precision):
-        runner = start_engine(checkpoint, precision=precision, device_map="cpu").executor.runner
+    def start(checkpoint, precision, **settings):
+        engine = start_engine(checkpoint, precision=precision, device_map="cpu", **settings)
+        runner = engine.executor.runner
         assert runner.name == "packed"
         assert runner.loaded.fallbacks == [
             "serving on the reference attention: no kernel covers it here"
@@ -72,6 +75,8 @@ def on_meta(start_engine, monkeypatch):
         for module in list(runner.loaded.model.modules()):
             if isinstance(getattr(module, "matrix", None), Int8Matrix):
                 module.matrix = FusedInt8Matrix(module.matrix)
+            for updates in loras.parts.values() if (loras := loras_of(module)) else ():
+                updates.move_to(META)
         runner.cache.resize(8)
         return runner
 
@@ -131,6 +136,13 @@ def test_a_layer_makes_four_products_and_at_most_12_launches(
     assert layer["mm"] + layer["addmm"] == (4 if precision == "fp16" else 0)
     assert layer["int8_matmul"] == (0 if precision == "fp16" else 4)
     assert layer.total() == expected, layer
+
+
+@pytest.mark.parametrize("precision", ["bf16", "int8"])
+def test_any_number_of_loras_adds_two_launches_to_a_matrix(precision, tiny, tmp_path, on_meta):
+    loras = tuple(save_lora(tiny, tmp_path / name) for name in "abc")
+    more = run_steps(on_meta(tiny, precision, lora=loras)) - run_steps(on_meta(tiny, precision))
+    assert more == {"shrink_kernel": 2 * 7, "expand_kernel": 2 * 7}
 
 
 def test_large_experts_are_recorded_for_small_steps_only(tmp_path, start_engine, monkeypatch):

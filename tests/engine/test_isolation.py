@@ -7,8 +7,8 @@ from tests.support.reference import Reference
 from tests.support.tiny import save_tiny
 from triton_lm.api.request import Request
 from triton_lm.engine import step_input
+from triton_lm.engine.drafts.lookup import PromptLookup
 from triton_lm.engine.startup import complete
-from triton_lm.executor.proposers import PromptLookup
 from triton_lm.text.completion import Completion
 
 

@@ -10,8 +10,9 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from tests.support.cuda import recorded_launches
+from tests.support.loras import Case
 from tests.support.steps import chunk, packed
-from triton_lm.kernels.cuda import attention, elementwise, int8, matvec, sampling
+from triton_lm.kernels.cuda import attention, elementwise, int8, lora, matvec, sampling
 from triton_lm.kernels.cuda.launch import Gpu
 from triton_lm.kernels.paged import AttentionLayer
 from triton_lm.kernels.reference.matrix import Int8Matrix
@@ -46,6 +47,9 @@ def launch_the_largest_variants(half):
     elementwise.silu_gate(x)
     elementwise.norm(x, x, weight, weight, 1e-5, True)
     elementwise.rotary((heads, heads), heads[:, 0], heads[:, 0], False)
+    case = Case(4096, 4096, 2, half, half)
+    case.updates.move_to(x.device)
+    lora.add_lora(x, x, case.updates, empty(torch.int64, 2))
     scores, rows, amounts = empty(torch.float32, 2, 128256), empty(torch.int64, 2), x[:, 0].float()
     sampling.penalize(scores, PenaltyInput(rows, rows, scores > 0, scores, *[amounts] * 3))
     sampling.draw(scores, DrawInput(rows, rows, *[amounts] * 4))

@@ -16,13 +16,15 @@ from transformers.models.gptj import modeling_gptj
 
 from tests.support.attention import Case
 from tests.support.instruction_sets import AVX2, running_on
+from tests.support.loras import Case as LoraCase
 from tests.support.steps import chunk, packed
 from triton_lm.kernels.cpu import attention as cpu
-from triton_lm.kernels.cpu import elementwise, library, tape
+from triton_lm.kernels.cpu import elementwise, library, lora, tape
 from triton_lm.kernels.cpu.instruction_sets import INSTRUCTION_SETS
 from triton_lm.kernels.cpu.matrix import PanelMatrix
 from triton_lm.kernels.reference import attention as reference
 from triton_lm.kernels.reference import elementwise as plain
+from triton_lm.kernels.reference.lora import add_lora as reference_lora
 from triton_lm.kernels.reference.matrix import FloatMatrix
 from triton_lm.model import int8
 from triton_lm.model.linear import Linear
@@ -39,6 +41,20 @@ def vectors(request):
         pytest.skip("needs gcc and AVX2")
     with running_on(request.param):
         yield
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("shape", [(48, 16, 1), (576, 528, 41), (24, 40, 3)])
+def test_each_token_gets_its_own_lora(vectors, stored, shape):
+    case = LoraCase(*shape, stored)
+    for add_lora in (reference_lora, lora.add_lora):
+        assert_close(case.run(add_lora), case.expected(), atol=2e-5, rtol=0)
+
+
+def test_a_tokens_lora_does_not_depend_on_its_batch(vectors):
+    case = LoraCase(96, 64, 23)
+    alone = [case.run(lora.add_lora, tokens=slice(i, i + 1)) for i in range(23)]
+    assert torch.equal(case.run(lora.add_lora), torch.cat(alone))
 
 
 def attention_case(seed):

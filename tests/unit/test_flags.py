@@ -11,6 +11,7 @@ from triton_lm.cli.process import Address
 
 REQUIRED = {"build": ["m"], "verify": ["m"]}
 REPLACEABLE = {("serve", "--host"), ("serve", "--openai-port")}
+REPEATABLE = {("build", "--lora"), ("serve", "--lora")}  # these refuse a second value for a name
 
 
 def flags_with_values():
@@ -22,7 +23,7 @@ def flags_with_values():
 
 
 def test_every_flag_refuses_a_second_value():
-    flags = set(flags_with_values()) - REPLACEABLE
+    flags = set(flags_with_values()) - REPLACEABLE - REPEATABLE
     assert {("build", "--adapter"), ("serve", "--clients"), ("gateway", "--port")} < flags
     for command, flag in flags:
         first, second = ("http://1", "http://2") if flag in ("--url", "--cors-origins") else "12"

@@ -18,11 +18,12 @@ from transformers import (
 
 from tests.support.tiny import VOCAB, byte_level_tokenizer
 from triton_lm.api.request import Request
+from triton_lm.engine.drafts.lookup import PromptLookup
+from triton_lm.engine.drafts.proposer import DraftRequest
 from triton_lm.engine.scheduler import Batch
 from triton_lm.engine.sequence import first_sequences
 from triton_lm.engine.step_input import build_step_input
 from triton_lm.engine.step_output import SampledRows
-from triton_lm.executor.proposers import DraftRequest, PromptLookup
 from triton_lm.executor.sampling.sampler import Sampler
 from triton_lm.executor.step import Chunk, StepOutput, placeholder
 from triton_lm.executor.transfer import Download

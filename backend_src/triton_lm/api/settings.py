@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
 from .errors import SetupError, brief, suggest
+from .loras import PREFIX, Lora, lora_names
 
 PRECISIONS = ("auto", "fp32", "fp16", "bf16", "int8", "nf4", "int8-weights")
 TOOL_FORMATS = (
@@ -14,6 +15,8 @@ TOOL_FORMATS = (
     *("glm", "glm-lines", "lfm", "gemma4"),
 )
 MAX_SCORED = 128  # prompt positions with logits in one step, which bounds [rows, vocab] tensors
+
+_SOURCES = ("checkpoint", "adapter", "draft_model")  # a folder's name may end in a space
 
 T = TypeVar("T")
 Device = int | str  # as accelerate names them: a GPU's index, "cpu" or "disk"
@@ -88,6 +91,7 @@ class Settings:
     revision: str = _setting("", "hub branch, tag or commit; build pins it to a commit")
     adapter: str = _setting("", "PEFT LoRA to merge at load: a hub id or a folder")
     adapter_revision: str = _setting("", "the adapter's hub branch, tag or commit")
+    lora: tuple[Lora, ...] = _setting((), "a PEFT LoRA that requests choose by this name")
     trust_remote_code: bool = _setting(False, "run Python code that comes with the checkpoint")
     precision: str = _setting(
         "auto",
@@ -133,8 +137,13 @@ class Settings:
     )
     prefix_cache: bool = _setting(True, "reuse the cache of prompts seen before")
     speculative_tokens: int = _setting(
-        8, "most tokens drafted from earlier text in one step; 0 is off", _between(0, 32)
+        8, "most tokens drafted for a sequence in one step; 0 is off", _between(0, 32)
     )
+    draft_model: str = _setting(
+        "", "a smaller checkpoint with the same vocabulary, which drafts tokens for this one"
+    )
+    draft_revision: str = _setting("", "the draft model's hub branch, tag or commit")
+    draft_precision: str = _setting("auto", "the draft model's precision", _one_of(*PRECISIONS))
     overlap: str = _setting(
         "auto",
         "schedule the next step while one runs: on, off, or auto, which is on for one GPU",
@@ -153,18 +162,41 @@ class Settings:
         places = parse_device_map(self.device_map)
         if self.max_memory and isinstance(places, dict) and is_split(places.values()):
             raise SetupError("max_memory cannot limit a device_map that places modules; drop one")
+        if self.lora and self.adapter:
+            raise SetupError("adapter would change the base of every lora; make it a lora too")
+        if self.draft_model and not self.speculative_tokens:
+            raise SetupError("draft_model has nothing to do when speculative_tokens is 0; drop one")
+        if not self.draft_model and (self.draft_revision or self.draft_precision != "auto"):
+            raise SetupError("draft_revision and draft_precision need draft_model")
+
+    @property
+    def sources(self) -> list[tuple[str, str]]:
+        """Each hub id or folder that a load reads, with its revision."""
+        pairs = [
+            (self.checkpoint, self.revision),
+            (self.adapter, self.adapter_revision),
+            (self.draft_model, self.draft_revision),
+            *((lora.source, lora.revision) for lora in self.lora),
+        ]
+        return [pair for pair in pairs if pair[0]]
 
     def to_parameters(self) -> dict[str, str]:
         return {
             name: str(value).lower() if isinstance(value, bool) else str(value)
             for name, value in vars(self).items()
-        }
+            if name != "lora"
+        } | {PREFIX + lora.name: lora.value for lora in self.lora}
 
     @classmethod
     def from_parameters(cls, parameters: Mapping[str, str]) -> "Settings":
         defaults = vars(cls())
-        values: dict[str, Any] = {}
+        loras = (Lora.parse(name, parameters[PREFIX + name]) for name in lora_names(parameters))
+        values: dict[str, Any] = {"lora": tuple(loras)}
         for name, written in parameters.items():
+            if name.startswith(PREFIX):
+                continue
+            if name == "lora":
+                raise SetupError(f"each LoRA is a parameter of its own, written {PREFIX}NAME")
             if name not in defaults:
                 raise SetupError(f"unknown parameter {brief(name)}; {suggest(name, defaults)}")
             value = written.strip()
@@ -179,7 +211,7 @@ class Settings:
                     raise SetupError(f"{name} must be a whole number, got {brief(value)}")
                 values[name] = int(value)
             else:
-                values[name] = written if name in ("checkpoint", "adapter") else value
+                values[name] = written if name in _SOURCES else value
         if "checkpoint" not in values:
             raise SetupError("the parameter checkpoint is missing; stamp the model again")
         return cls(**values)

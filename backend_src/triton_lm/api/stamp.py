@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
 
 from .errors import SetupError, brief
+from .loras import PREFIX
 from .settings import Settings
 
 FORMAT_VERSION = 1
@@ -32,6 +33,8 @@ class Stamp:
         for name in parameters:
             if (meant := name.strip().lower().replace("-", "_")) in _NAMES and name != meant:
                 raise SetupError(f"the parameter {brief(name)} must be written {meant}")
+            if meant.startswith(PREFIX) and not name.startswith(PREFIX):
+                raise SetupError(f"the parameter {brief(name)} must start with {PREFIX}")
         # Other upper-case parameters, such as EXECUTION_ENV_PATH, are Triton's or the user's.
         ours = {name: value for name, value in parameters.items() if not name.isupper()}
         if not ours:

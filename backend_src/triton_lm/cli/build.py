@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..api.errors import SetupError, suggest
+from ..api.loras import Lora
 from ..api.settings import Settings
 from ..api.stamp import Stamp
 from ..contracts import FAMILIES
@@ -27,8 +28,10 @@ _STAMPED = ("config.pbtxt", "1/model.py", "1/triton_lm", "1/__pycache__")
 _BUNDLED = {  # by setting
     "checkpoint": "./1/checkpoint",
     "adapter": "./1/adapter",
+    "draft_model": "./1/draft",
     "chat_template": "./1/chat_template.jinja",
 }
+_BUNDLED_LORAS = "./1/loras"  # with a folder for each
 
 
 class Model(NamedTuple):
@@ -57,6 +60,8 @@ def plan_models(
                 f"{name!r} cannot name a model; give --name up to 128 letters, digits, dots, "
                 "dashes and underscores, starting with a letter or digit"
             )
+        if any(lora.name == name for lora in settings.lora):
+            raise SetupError(f"{name!r} names both the model and one of its LoRAs; rename one")
         owner = repr(settings.checkpoint)
         planned.append((owner, Model(name, Stamp("native", settings), streaming)))
         if streaming:
@@ -126,8 +131,9 @@ def _require_replaceable(models: list[Model], output: Path, bundle: bool) -> lis
                     "it instead of the new stamp; move it away, or use another --name"
                 )
         if isinstance(settings := model.stamp.source, Settings) and not bundle:
-            for source in filter(os.path.isabs, (settings.checkpoint, settings.adapter)):
-                if Path(source).resolve() in map(Path.resolve, _stamped_files(target)):
+            stamped = [path.resolve() for path in _stamped_files(target)]
+            for source in (each for each, _ in settings.sources if os.path.isabs(each)):
+                if any(map(Path(source).resolve().is_relative_to, stamped)):
                     raise SetupError(
                         f"{source!r} is bundled in the model that this would replace; add --bundle"
                     )
@@ -155,6 +161,8 @@ def _stale_forwarders(models: list[Model], output: Path) -> list[str]:
 def _stamped_files(folder: Path) -> list[Path]:
     parameters = stamped_parameters(folder) or {}
     bundled = [path for setting, path in _BUNDLED.items() if parameters.get(setting) == path]
+    if any(value.startswith(f"{_BUNDLED_LORAS}/") for value in parameters.values()):
+        bundled.append(_BUNDLED_LORAS)
     return [folder / path for path in (*_STAMPED, *bundled)]
 
 
@@ -200,18 +208,31 @@ def _write(model: Model, folder: Path, bundle: bool) -> None:
         shutil.copyfile(settings.chat_template, folder / _BUNDLED["chat_template"])
         settings = replace(settings, chat_template=_BUNDLED["chat_template"])
     if bundle and isinstance(settings, Settings):
-        _copy(settings.checkpoint, settings.revision, folder / _BUNDLED["checkpoint"])
-        settings = replace(settings, checkpoint=_BUNDLED["checkpoint"])
-        if settings.adapter:
-            _copy(settings.adapter, settings.adapter_revision, folder / _BUNDLED["adapter"])
-            settings = replace(settings, adapter=_BUNDLED["adapter"])
+        settings = _bundle(settings, folder)
     stamp = replace(stamp, source=settings)
     (folder / "config.pbtxt").write_text(write_config(stamp, model.decoupled), "utf-8")
 
 
-def _copy(source: str, revision: str, target: Path) -> None:
-    folder = fetch(source, revision)
-    for file in files_of(folder):
-        copy = target / file.relative_to(folder)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, copy)
+def _bundle(settings: Settings, model_dir: Path) -> Settings:
+    """Copy all the weights into the model directory. Returns the settings that read the copies."""
+
+    def copy(source: str, revision: str, target: str) -> str:
+        if not source:
+            return ""
+        folder = fetch(source, revision)
+        for file in files_of(folder):
+            path = model_dir / target / file.relative_to(folder)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, path)
+        return target
+
+    return replace(
+        settings,
+        checkpoint=copy(settings.checkpoint, settings.revision, _BUNDLED["checkpoint"]),
+        adapter=copy(settings.adapter, settings.adapter_revision, _BUNDLED["adapter"]),
+        draft_model=copy(settings.draft_model, settings.draft_revision, _BUNDLED["draft_model"]),
+        lora=tuple(
+            Lora(name, copy(source, revision, f"{_BUNDLED_LORAS}/{name}"))
+            for name, source, revision in settings.lora
+        ),
+    )

@@ -44,7 +44,7 @@ def write_config(stamp: Stamp, decoupled: bool) -> str:
         "",
     ]
     for name, value in stamp.to_parameters().items():
-        lines.append(f"# {_NOTES[name]}")
+        lines.append(f"# {_NOTES[name.partition('.')[0]]}")
         lines.append(f'parameters {{ key: "{name}" value {{ string_value: {_quoted(value)} }} }}')
     lines += ["", "# Inputs are optional to Triton, so that the model can say what is missing."]
     for kind, tensors, extra in (

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..api.errors import SetupError
+from ..api.loras import Lora
 
 SERVICES = ("http", "grpc", "metrics")
 LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # for the hosts that mean every address
@@ -37,6 +38,27 @@ class LastWins(Once):
 
     def repeated(self, first: str, second: str) -> None:
         _note(f"{self.option_strings[0]} {second} replaces the earlier {first}")
+
+
+class AddLora(argparse.Action):
+    """Collects each NAME=SOURCE, and refuses a name that is given two sources."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
+    ) -> None:
+        name, equals, value = values.partition("=")
+        if not equals:
+            raise SetupError(f"--lora must be NAME=PATH_OR_HUB_ID, got {values!r}")
+        loras = {each.name: each for each in getattr(namespace, self.dest) or ()}
+        if (first := loras.setdefault(name, new := Lora.parse(name, value))) != new:
+            raise SetupError(
+                f"--lora {name} was given twice, as {first.value!r} and {value!r}; give it once"
+            )
+        setattr(namespace, self.dest, tuple(loras.values()))
 
 
 class Switch(Once):

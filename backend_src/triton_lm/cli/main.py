@@ -11,7 +11,7 @@ from ..api.settings import Settings
 from ..contracts import FAMILIES
 from . import health
 from .build import Model, default_name, plan_models, stamp
-from .flags import SERVICES, LastWins, Once, Switch, check_triton_flags, take_ports
+from .flags import SERVICES, AddLora, LastWins, Once, Switch, check_triton_flags, take_ports
 from .pins import resolve
 from .process import Address, require_free
 from .reaper import reaping
@@ -45,7 +45,11 @@ def _add_stamp_flags(parser: argparse.ArgumentParser) -> None:
             setting.default,
             setting.metadata["help"],
         )
-        if isinstance(default, bool):
+        if setting.name == "lora":
+            group.add_argument(
+                flag, action=AddLora, metavar="NAME=PATH_OR_HUB_ID", help=f"{text}; repeatable"
+            )
+        elif isinstance(default, bool):
             action = Switch if default else "store_true"
             group.add_argument(
                 flag, action=action, default=None, help=text + " (default: on)" * default
@@ -193,7 +197,7 @@ def _verify(model_dir: Path) -> None:
 def _build(args: argparse.Namespace, output: Path) -> list[Model]:
     given = {s.name: value for s in _SETTINGS if (value := getattr(args, s.name)) is not None}
     if len(args.checkpoints) > 1:
-        for flag in ("name", "revision", "adapter"):
+        for flag in ("name", "revision", "adapter", "lora"):
             if getattr(args, flag):
                 raise SetupError(f"--{flag} fits one checkpoint; stamp them one at a time")
     settings = Settings(**given)
@@ -204,6 +208,11 @@ def _build(args: argparse.Namespace, output: Path) -> list[Model]:
         )
         for each in args.checkpoints
     ]
+    if settings.lora or settings.draft_model:
+        from .companions import check_companions  # imports torch
+
+        for _, resolved in engines:
+            check_companions(resolved)
     clients = [family.strip() for family in args.clients.split(",")] if args.clients else []
     models = plan_models(engines, clients, streaming=not args.no_streaming)
     stamp(models, output, bool(args.bundle), _verify if args.verify else None)

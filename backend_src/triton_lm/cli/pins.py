@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from ..api.errors import SetupError
+from ..api.loras import Lora
 from ..api.settings import Settings
 from ..model.chat_template import read_chat_template
 from ..model.configs import ADAPTER_CONFIG, CONFIG_FILES, MODEL_CONFIG, read_configs
 from ..model.files import fetch, files_of, from_hub, is_folder
-from .refusals import refuse_gguf, require_servable
+from .refusals import refuse_gguf, require_same_base, require_servable
 
 
 def resolve(settings: Settings) -> Settings:
@@ -27,6 +28,12 @@ def resolve(settings: Settings) -> Settings:
         template = os.path.abspath(os.path.expanduser(settings.chat_template))
         read_chat_template(Path(template))
         settings = replace(settings, chat_template=template)
+    if settings.lora:
+        settings = replace(settings, lora=tuple(_pin_lora(it, checkpoint) for it in settings.lora))
+    if given := settings.draft_model:
+        draft, revision, config = _pin(given, settings.draft_revision, MODEL_CONFIG)
+        require_servable(given, config, settings.trust_remote_code)
+        settings = replace(settings, draft_model=draft, draft_revision=revision)
     if not settings.adapter:
         if settings.adapter_revision:
             raise SetupError("--adapter-revision needs --adapter")
@@ -39,12 +46,15 @@ def resolve(settings: Settings) -> Settings:
 
 def download_weights(settings: Settings) -> None:
     """Fill the hub's cache with what these settings will load."""
-    for source, revision in (
-        (settings.checkpoint, settings.revision),
-        (settings.adapter, settings.adapter_revision),
-    ):
-        if source and not is_folder(source):
+    for source, revision in settings.sources:
+        if not is_folder(source):
             fetch(source, revision)
+
+
+def _pin_lora(lora: Lora, checkpoint: str) -> Lora:
+    source, revision, config = _pin(lora.source, lora.revision, ADAPTER_CONFIG)
+    require_same_base(lora.name, config.get("base_model_name_or_path") or "", checkpoint)
+    return Lora(lora.name, source, revision)
 
 
 def _pin(source: str, revision: str, config_name: str) -> tuple[str, str, dict[str, Any]]:

@@ -1,15 +1,19 @@
-"""Refuses a checkpoint that cannot be served, from its name and its config.json alone."""
+"""Refuses a checkpoint or a LoRA that cannot be served, from its name and its config alone."""
 
 import importlib.util
+import re
+import sys
 from pathlib import Path
 from typing import Any
 
 from ..api.errors import SetupError, brief
-from ..model.files import files_of
+from ..model.files import files_of, is_folder
 
 _GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel", "Decoder")
 _NOT_TEXT = ("num_mel_bins", "input_feat_per_channel")  # speech models generate too
 _USE_ORIGINAL = "give the checkpoint that it was made from, and choose a --precision"
+# What the name of a quantized or converted copy adds to its original's, as in "-bnb-4bit".
+_COPY = re.compile(r"[-_.](awq|gptq|fp8|bnb|unsloth|quantized|int[48]|[48]bit|w[48]a\d+|hf)\b.*")
 
 
 def refuse_gguf(source: str, folder: Path) -> None:
@@ -48,6 +52,21 @@ def require_servable(source: str, config: dict[str, Any], trust_remote_code: boo
             f"{source!r} is quantized with {brief(method)}, which transformers cannot read; "
             + _USE_ORIGINAL
         )
+
+
+def require_same_base(lora: str, trained_on: str, checkpoint: str) -> None:
+    """A base of the same shape would take the LoRA and babble. Only the names can show that."""
+    names = {_COPY.sub("", Path(each).name.lower()) for each in (trained_on, checkpoint)}
+    if not trained_on or len(names) == 1:
+        return
+    problem = f"the LoRA {lora!r} was trained on {trained_on!r}, not on {checkpoint!r}"
+    if is_folder(checkpoint) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", trained_on):
+        print(f"triton-lm: {problem}; check that these are the same weights", file=sys.stderr)
+        return  # a folder can have any name
+    raise SetupError(
+        f"{problem}; give that base, or if these are the same weights, correct "
+        "base_model_name_or_path in its adapter_config.json"
+    )
 
 
 def _transformers_names(name: object, pattern: str) -> bool:

@@ -16,6 +16,7 @@ from ..api.request import Request
 from ..api.settings import Settings
 from ..api.stamp import Stamp
 from ..engine.startup import complete, open_engine
+from ..executor.interface import ExecutorInfo
 from ..model.architectures import auto_class
 from ..model.files import fetch
 from ..model.machine import give_back_memory
@@ -57,88 +58,105 @@ class Report:
 
 
 def verify(model_dir: Path) -> None:
-    report = measure(model_dir)
-    print(
-        f"precision         {report.precision}\n"
-        f"token agreement   {report.agreement:.1%}\n"
-        f"logprob error     mean {report.mean_error:.2g}, max {report.max_error:.2g}\n"
-        f"perplexity        {report.perplexity:.3f}, "
-        f"transformers {report.reference_perplexity:.3f}\n"
-        f"sample            {report.sample!r}"
-    )
-    if problem := report.problem():
-        raise SetupError(problem)
+    for lora, report in measure(model_dir).items():
+        print(
+            (f"\nLoRA              {lora}\n" if lora else "")
+            + f"precision         {report.precision}\n"
+            f"token agreement   {report.agreement:.1%}\n"
+            f"logprob error     mean {report.mean_error:.2g}, max {report.max_error:.2g}\n"
+            f"perplexity        {report.perplexity:.3f}, "
+            f"transformers {report.reference_perplexity:.3f}\n"
+            f"sample            {report.sample!r}"
+        )
+        if problem := report.problem():
+            raise SetupError(f"with the LoRA {lora!r}, {problem}" if lora else problem)
     print("verified: the output is the model's own")
 
 
-def measure(model_dir: Path) -> Report:
+def measure(model_dir: Path) -> dict[str, Report]:
+    """A report for the base model, under "", and one for each LoRA."""
     model_dir = model_dir.absolute()
     settings = Stamp.from_parameters(read_parameters(model_dir)).source
     if not isinstance(settings, Settings):
         return measure(model_dir.parent / settings)
-    precision, vocab_size, prompts, outputs = _run_engine(settings, model_dir)
+    info, prompts, outputs = _run_engine(settings, model_dir)
     give_back_memory()
+    with _reference(settings, model_dir, info.vocab_size) as model:
+        reports = {"": _compare(model, info, prompts, outputs[""])}
+        for name, source, revision in settings.lora:
+            adapted = _with_adapter(model, fetch(source, revision, str(model_dir)))
+            reports[name] = _compare(adapted, info, prompts, outputs[name])
+            adapted.unload()
+    return reports
+
+
+def _compare(
+    model: Any, info: ExecutorInfo, prompts: list[list[int]], outputs: list[Output]
+) -> Report:
     ours: list[float] = []
     theirs: list[float] = []
     agreed: list[bool] = []
     text: list[int] = []  # which of them score the prompts
-    with _reference(settings, model_dir, vocab_size) as model:
-        for prompt, output in zip(prompts, outputs, strict=True):
-            tokens, new = output.prompt[1:] + output.tokens, [token.id for token in output.tokens]
-            if model.config.is_encoder_decoder:
-                config = model.generation_config
-                start = [config.decoder_start_token_id, config.forced_bos_token_id]
-                fed = [token for token in start if token is not None] + new[:-1]
-                logits = model(
-                    input_ids=torch.tensor([prompt]), decoder_input_ids=torch.tensor([fed])
-                ).logits
-            else:
-                logits = model(input_ids=torch.tensor([prompt + new[:-1]])).logits
-            log_probs = logits[0, -len(tokens) :].float().log_softmax(-1)
-            text += range(len(ours), len(ours) + (len(output.prompt[1:]) or len(tokens)))
-            ours += [token.log_prob for token in tokens]
-            theirs += [float(row[token.id]) for row, token in zip(log_probs, tokens, strict=True)]
-            agreed += [
-                int(row.argmax()) == t.top[0][0] for row, t in zip(log_probs, tokens, strict=True)
-            ]
+    for prompt, output in zip(prompts, outputs, strict=True):
+        tokens, new = output.prompt[1:] + output.tokens, [token.id for token in output.tokens]
+        if model.config.is_encoder_decoder:
+            config = model.generation_config
+            start = [config.decoder_start_token_id, config.forced_bos_token_id]
+            fed = [token for token in start if token is not None] + new[:-1]
+            logits = model(
+                input_ids=torch.tensor([prompt]), decoder_input_ids=torch.tensor([fed])
+            ).logits
+        else:
+            logits = model(input_ids=torch.tensor([prompt + new[:-1]])).logits
+        log_probs = logits[0, -len(tokens) :].float().log_softmax(-1)
+        text += range(len(ours), len(ours) + (len(output.prompt[1:]) or len(tokens)))
+        ours += [token.log_prob for token in tokens]
+        theirs += [float(row[token.id]) for row, token in zip(log_probs, tokens, strict=True)]
+        agreed += [
+            int(row.argmax()) == t.top[0][0] for row, t in zip(log_probs, tokens, strict=True)
+        ]
     errors = [abs(a - b) for a, b in zip(ours, theirs, strict=True)]
 
     def perplexity(values: list[float]) -> float:
         return math.exp(min(700, -sum(values[i] for i in text) / len(text)))
 
     return Report(
-        precision,
+        info.precision,
         sum(agreed) / len(agreed),
         sum(errors) / len(errors),
         max(errors),
         perplexity(ours),
         perplexity(theirs),
-        vocab_size,
+        info.vocab_size,
         outputs[-2].text,
     )
 
 
 def _run_engine(
     settings: Settings, model_dir: Path
-) -> tuple[str, int, list[list[int]], list[Output]]:
+) -> tuple[ExecutorInfo, list[list[int]], dict[str, list[Output]]]:
+    """The prompts, and their outputs by LoRA. All of them run in one batch."""
+    names = ["", *(lora.name for lora in settings.lora)]
     with open_engine(settings, str(model_dir)) as engine:
         info, half = engine.executor.info, engine.planner.context // 2
         prompts = [engine.planner.prompts.encode(Request(text_input=p)).ids[:half] for p in PROMPTS]
         requests = [
             Request(
                 input_ids=tuple(prompt),
+                lora_name=name,
                 max_tokens=min(NEW_TOKENS, half),
                 temperature=0,
                 num_top_log_probs=1,
                 return_prompt_log_probs=not info.cache.has_encoder,
             )
             for prompt in prompts
+            for name in names
         ]
         try:
             outputs = [row[0] for row in complete(engine, requests)]
         except RequestError as error:
             raise SetupError(str(error)) from None
-        return info.precision, info.vocab_size, prompts, outputs
+        return info, prompts, {name: outputs[i :: len(names)] for i, name in enumerate(names)}
 
 
 @contextmanager
@@ -157,15 +175,20 @@ def _reference(settings: Settings, model_dir: Path, vocab_size: int) -> Iterator
             use_kernels=False,
         )
         if settings.adapter:
-            from peft import PeftModel
-
             adapter = fetch(settings.adapter, settings.adapter_revision, str(model_dir))
             if vocab_size != model.config.get_text_config(decoder=True).vocab_size:
                 model.resize_token_embeddings(vocab_size)  # the adapter brings the new rows
-            model = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
+            model = _with_adapter(model, adapter)
     except Exception as error:
         raise SetupError(
             f"transformers cannot load the fp32 reference: {first_line(error)}"
         ) from None
     with torch.no_grad():
         yield model
+
+
+def _with_adapter(model: Any, folder: Path) -> Any:
+    """PEFT's own forward, which merges nothing."""
+    from peft import PeftModel
+
+    return PeftModel.from_pretrained(model, folder, torch_device="cpu")

@@ -13,7 +13,7 @@ from .translation import OPENAI_ALIASES, build
 
 LIST = (-1,)
 INPUTS = (
-    *table("STRING", "text_input messages suffix"),
+    *table("STRING", "text_input messages suffix lora_name"),
     *table("INT32", "input_ids", LIST),
     *table("INT32", "input_lengths max_tokens min_tokens min_length top_k end_id pad_id"),
     *table("FP32", "temperature top_p min_p repetition_penalty presence_penalty frequency_penalty"),

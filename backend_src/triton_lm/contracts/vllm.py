@@ -36,7 +36,7 @@ _NEUTRAL = {
     "detokenize": True,
     "include_stop_str_in_output": False,
     "early_stopping": False,
-    **dict.fromkeys(["prompt_logprobs", "allowed_token_ids", "lora_name"]),
+    **dict.fromkeys(["prompt_logprobs", "allowed_token_ids"]),
 }
 _GUIDES = ("guided_decoding", "structured_outputs")
 _TEXTS = ("stop", "cache_salt", "lora_name")

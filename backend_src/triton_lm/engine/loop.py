@@ -14,14 +14,13 @@ from ..api.errors import RequestError
 from ..api.output import Output
 from ..api.settings import Settings
 from ..executor.interface import Executor
-from ..executor.proposers import Proposer
 from ..executor.step import Chunk, StepOutput, placeholder
 from ..text.planner import Plan, Planner
 from .beams import BeamSearch
+from .drafts.speculation import Speculation
 from .recovery import Recovery, request_error
 from .scheduler import Batch, Scheduler
 from .sequence import Sequence, first_sequences
-from .speculation import Speculation
 from .step_input import build_step_input
 from .step_output import SampledRows
 
@@ -36,15 +35,14 @@ class Event(NamedTuple):
 
 class Engine:
     def __init__(
-        self, executor: Executor, planner: Planner, proposer: Proposer, settings: Settings
+        self, executor: Executor, planner: Planner, speculation: Speculation, settings: Settings
     ) -> None:
         info = executor.info
         self.executor, self.planner, self._prefix_cache = executor, planner, settings.prefix_cache
         self.scheduler = Scheduler(
             info.cache, info.token_budget, settings.max_sequences, settings.prefix_cache
         )
-        max_drafts = settings.speculative_tokens if info.cache.rewindable else 0
-        self.speculation = Speculation(proposer, max_drafts, info.cheap_tokens)
+        self.speculation = speculation
         self._recovery = Recovery(self.scheduler, info.cache.splittable)
         self._overlap = {"on": True, "off": False, "auto": info.asynchronous}[settings.overlap]
         self._sequences: dict[Plan, list[Sequence]] = {}  # those that have not ended

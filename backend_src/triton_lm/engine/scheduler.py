@@ -164,7 +164,8 @@ class Scheduler:
             start, state = each.num_computed, each.state_index
             is_decode = start + 1 == len(each.tokens) and not each.drafts
             if is_decode and 0 < start % BLOCK_SIZE < BLOCK_SIZE - 1 and state is not None:
-                chunks[each] = Chunk(each.tokens[start:], start, 1, each.block_table, state)
+                table, lora = each.block_table, each.plan.lora
+                chunks[each] = Chunk(each.tokens[start:], start, 1, table, state, (), lora)
                 self._tokens_left -= 1
             else:
                 self._take(each, self._tokens_left)
@@ -190,6 +191,7 @@ class Scheduler:
             sequence.block_table,
             sequence.state_index,
             encoder_tokens,
+            sequence.plan.lora,
         )
         self._tokens_left -= len(tokens) + len(encoder_tokens)
         if end // BLOCK_SIZE > len(sequence.block_hashes):

@@ -87,7 +87,7 @@ def first_sequences(
             completion=Completion(plan, vocabulary),
             index=index,
             group=group or plan,
-            salt=salt,
+            salt=b"%d:%b" % (plan.lora, salt),  # a LoRA changes the keys and values
             encoder_tokens=plan.encoder_prompt,
             width=request.beam_width,
             guide=plan.guide and plan.guide.copy(),

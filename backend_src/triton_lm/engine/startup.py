@@ -2,15 +2,20 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from ..api.errors import RequestError, SetupError
 from ..api.output import Output
 from ..api.request import Request
 from ..api.settings import Settings
-from ..executor.proposers import PromptLookup
-from ..executor.startup.build import open_executor
+from ..executor.interface import Executor, ExecutorInfo
+from ..executor.startup.build import open_draft_executor, open_executor
 from ..text.planner import Planner
+from .drafts.lookup import PromptLookup
+from .drafts.model import DraftModel, require_same_vocabulary
+from .drafts.policy import DraftPolicy, StepTimer
+from .drafts.proposer import Proposer
+from .drafts.speculation import Speculation
 from .loop import Engine
 
 log = logging.getLogger("triton_lm")
@@ -37,7 +42,15 @@ _NOT_APPLIED = {
 @contextmanager
 def open_engine(settings: Settings, model_dir: str = "") -> Iterator[Engine]:
     """Call it on the thread that will step."""
-    with open_executor(settings, model_dir) as (executor, tokenizer):
+    # The draft model loads first, since the served model's cache takes the memory that is left.
+    no_draft = nullcontext((None, None))
+    with (
+        open_draft_executor(settings, model_dir) if settings.draft_model else no_draft as drafting,
+        open_executor(settings, model_dir) as (executor, tokenizer),
+    ):
+        draft, draft_tokenizer = drafting
+        if draft:
+            require_same_vocabulary(tokenizer, draft_tokenizer)
         info, config = executor.info, executor.info.generation_config
         if ignored := [n for n, off in _NOT_APPLIED.items() if config.get(n) not in (None, off)]:
             log.warning("the generation config's %s will not be applied", ", ".join(ignored))
@@ -49,10 +62,30 @@ def open_engine(settings: Settings, model_dir: str = "") -> Iterator[Engine]:
             info.cache.has_encoder,
             settings.special_tokens_in_messages,
             settings.tool_format,
+            [lora.name for lora in settings.lora],
         )
-        engine = Engine(executor, planner, PromptLookup(), settings)
+        engine = Engine(executor, planner, _speculation(settings, info, draft), settings)
         _warm_up(engine)
+        if draft:  # or its first steps would look too slow to be worth taking
+            _warm_up(Engine(draft, planner, _speculation(settings, draft.info, None), settings))
         yield engine
+
+
+def _speculation(settings: Settings, info: ExecutorInfo, draft: Executor | None) -> Speculation:
+    timer = StepTimer(info.cheap_tokens)
+    proposers: list[Proposer] = [PromptLookup()]
+    if draft:
+        for role, each in (("checkpoint", info), ("draft model", draft.info)):
+            if not each.cache.rewindable:
+                raise SetupError(
+                    f"the {role} cannot take back a wrong draft, as it has recurrent layers, an "
+                    "encoder or the fallback runner; drop --draft-model"
+                )
+        info.fallbacks.extend(f"the draft model: {each}" for each in draft.info.fallbacks)
+        policy = DraftPolicy(timer)
+        proposers.append(DraftModel(draft, policy, info.vocab_size, settings.prefix_cache))
+    max_drafts = settings.speculative_tokens if info.cache.rewindable else 0
+    return Speculation(proposers, timer, max_drafts, info.cheap_tokens)
 
 
 def complete(engine: Engine, requests: list[Request]) -> list[list[Output]]:
@@ -75,12 +108,11 @@ def _warm_up(engine: Engine) -> None:
     """Take the first request's one-time costs: the tokenizer, the sampler and the allocator."""
     planner = engine.planner
     planner.vocabulary.join([planner.vocab_size - 1])
-    prompt = tuple(
-        i % planner.vocab_size for i in range(4, 4 + max(1, min(24, planner.context - 3)))
-    )
+    info = engine.executor.info
+    prompt = tuple(i % info.vocab_size for i in range(4, 4 + max(1, min(24, info.context - 3))))
     request = Request(
         input_ids=prompt,
-        max_tokens=min(3, planner.context - len(prompt)),
+        max_tokens=min(3, info.context - len(prompt)),
         temperature=1,
         top_p=0.9,
         num_top_log_probs=1,

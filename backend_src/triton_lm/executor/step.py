@@ -38,6 +38,7 @@ class Chunk(NamedTuple):
     block_table: "array[int]"  # the cache blocks that hold the sequence, as 64-bit integers
     state_index: int = 0  # where the executor keeps what else belongs to the sequence
     encoder_token_ids: Sequence[int] = ()  # an encoder's prompt comes with the first chunk
+    lora: int = 0  # its number among the settings' LoRAs, from 1; 0 is the base model
 
     @property
     def end(self) -> int:
@@ -66,6 +67,7 @@ class ForwardInput:
     state_indices: Ints  # [S]
     encoder_token_ids: Ints  # one prompt after another
     num_encoder_tokens: Ints  # [S]
+    loras: Ints  # [S]
     block_copies: Ints  # [copies, 2] source and target
     state_copies: Ints  # [copies, 2] source and target; all are read before any is written
     freed_states: Ints  # freed after the sources are read, and before the targets are written
@@ -83,7 +85,7 @@ class ForwardInput:
         snapshot_loads: Iterable[tuple[int, int]] = (),
         snapshot_saves: Iterable[tuple[int, int]] = (),
     ) -> "ForwardInput":
-        tokens, starts, num_logits, tables, states, prompts = zip(*chunks, strict=True)
+        tokens, starts, num_logits, tables, states, prompts, loras = zip(*chunks, strict=True)
         return cls(
             token_ids=ints(chain(*tokens)),
             num_tokens=ints(map(len, tokens)),
@@ -94,6 +96,7 @@ class ForwardInput:
             state_indices=ints(states),
             encoder_token_ids=ints(chain(*prompts)),
             num_encoder_tokens=ints(map(len, prompts)),
+            loras=ints(loras),
             block_copies=ints(chain(*block_copies)).reshape(-1, 2),
             state_copies=ints(chain(*state_copies)).reshape(-1, 2),
             freed_states=ints(freed_states),

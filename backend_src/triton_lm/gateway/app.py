@@ -22,7 +22,7 @@ from .protocols.completions import ChatBody, CompletionBody
 from .protocols.editors import FimBody, InfillBody
 from .protocols.responses import NEEDS_STATE, ResponseBody
 from .protocols.tokens import DetokenizeBody, TokenizeBody
-from .triton import Triton
+from .triton import Served, Triton
 
 ROUTES: dict[str, type[Body]] = {  # those that take a body
     "/v1/completions": CompletionBody,
@@ -105,12 +105,14 @@ async def _openapi(http: Http) -> dict[str, Any]:
 async def _health(http: Http) -> dict[str, str]:
     triton: Triton = http.app.state.triton
     for model in await served_models(triton, fresh=True):
-        await triton.check(model)
+        if not model.lora:
+            await triton.check(model.engine)
     return {"status": "ok"}
 
 
-def _card(model: str) -> dict[str, Any]:
-    return {"id": model, "object": "model", "created": 0, "owned_by": "triton-lm"}
+def _card(model: Served) -> dict[str, Any]:
+    card = {"id": model.name, "object": "model", "created": 0, "owned_by": "triton-lm"}
+    return card | {"parent": model.engine} if model.lora else card
 
 
 async def _models(http: Http) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from ..contracts import relay
 from .errors import CLIENT_GONE, Refusal
 from .protocols.base import Ask, Body, Reply
 from .threads import off_loop
-from .triton import Triton
+from .triton import Served, Triton
 
 Updates = AsyncGenerator[Update | None, None]
 
@@ -27,27 +27,30 @@ async def exchange(http: Http, kind: type[Body]) -> Response:
     """FastAPI would read a body of any size on the event loop, so we read it ourselves."""
     triton: Triton = http.app.state.triton
     data = await _read_body(http)
-    body, ask, call = await off_loop(partial(_parse, data, kind), len(data))
+    body, ask = await off_loop(partial(_parse, data, kind), len(data))
     engine = http.path_params.get("engine")
     model = await find_model(triton, engine or body.model, bool(engine) or kind.takes_any_model)
-    answer = _answer(ask, body.reply(ask, model), triton.generate(model, call))
+    call = await off_loop(partial(_pack, ask, model.lora), len(data))
+    answer = _answer(ask, body.reply(ask, model.name), triton.generate(model.engine, call))
     return await _while_connected(http, answer)
 
 
-async def served_models(triton: Triton, fresh: bool) -> list[str]:
+async def served_models(triton: Triton, fresh: bool) -> list[Served]:
     if not (models := await triton.models(fresh)):
         raise Refusal(503, "Triton has no triton-lm model loaded")
     return models
 
 
-async def find_model(triton: Triton, name: str, any_name: bool = False) -> str:
+async def find_model(triton: Triton, name: str, any_name: bool = False) -> Served:
+    """With one engine, no name means its base model, and with `any_name` so does an unknown one."""
     for fresh in (False, True):
         models = await served_models(triton, fresh)
-        if name in models:
-            return name
-        if len(models) == 1 and (not name or any_name):
+        for model in models:
+            if name in (model.name, model.full_name):
+                return model
+        if len({model.engine for model in models}) == 1 and (not name or any_name):
             return models[0]
-    served = f"the served models are {', '.join(models)}"
+    served = f"the served models are {', '.join(model.name for model in models)}"
     if not name:
         raise Refusal(400, f"model: is required; {served}", "model")
     raise Refusal(404, f"model: {brief(name)} does not exist; {served}", "model", "model_not_found")
@@ -62,12 +65,18 @@ async def _read_body(http: Http) -> bytes:
     return bytes(data)
 
 
-def _parse(data: bytes, kind: type[Body]) -> tuple[Body, Ask, bytes]:
-    """The body, what it asks, and that as a call to an engine."""
+def _parse(data: bytes, kind: type[Body]) -> tuple[Body, Ask]:
     body = kind.read(json_object("body", data))
-    ask = body.ask()
+    return body, body.ask()
+
+
+def _pack(ask: Ask, lora: str) -> bytes:
+    """The call to an engine."""
+    ask.names["lora_name"] = "model"
+    for request in ask.requests:
+        request.lora_name = lora
     try:
-        return body, ask, relay.pack_call("", ask.requests)
+        return relay.pack_call("", ask.requests)
     except RequestError as error:
         raise error.renamed(ask.names) from None
 

@@ -1,14 +1,17 @@
 """The gateway's connection to Triton."""
 
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from ..api.errors import RequestError
+from ..api.loras import lora_names
 from ..api.output import Update
 from ..api.stamp import holds_engine
 from ..contracts import relay
@@ -25,21 +28,40 @@ _OPTIONS = [
 ]
 
 
+class Served(NamedTuple):
+    """What OpenAI's clients call a model: one of Triton's that holds an engine, or a LoRA of it."""
+
+    name: str
+    engine: str
+    lora: str = ""
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.engine}:{self.lora}" if self.lora else self.engine
+
+
+def _served(loras: dict[str, list[str]]) -> list[Served]:
+    """`loras` are by engine. One goes by its own name, unless something else has that name too."""
+    uses = Counter(name for engine, names in loras.items() for name in (engine, *names))
+    every = (Served(n or engine, engine, n) for engine in loras for n in ("", *loras[engine]))
+    return [it if uses[it.name] == 1 else it._replace(name=it.full_name) for it in every]
+
+
 class Triton:
     def __init__(self, target: str) -> None:
         self._target = target
         self._channel = grpc.aio.insecure_channel(target, _OPTIONS)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
-        self._models: list[str] = []
+        self._models: list[Served] = []
         self._listed = -float(_LIST_SECONDS)
 
     async def close(self) -> None:
         await self._channel.close()
 
-    async def models(self, fresh: bool = False) -> list[str]:
-        """The loaded models that hold an engine."""
+    async def models(self, fresh: bool = False) -> list[Served]:
+        """The loaded models that hold an engine, each followed by its LoRAs."""
         if fresh or not self._models or time.monotonic() - self._listed > _LIST_SECONDS:
-            models = []
+            loras = {}
             with self._reachable():
                 ask = service_pb2.RepositoryIndexRequest(ready=True)
                 index = await self._stub.RepositoryIndex(ask, timeout=_CALL_SECONDS)
@@ -47,8 +69,8 @@ class Triton:
                     ask = service_pb2.ModelConfigRequest(name=name)
                     config = (await self._stub.ModelConfig(ask, timeout=_CALL_SECONDS)).config
                     if holds_engine(config.parameters):
-                        models.append(name)
-            self._models, self._listed = models, time.monotonic()
+                        loras[name] = lora_names(config.parameters)
+            self._models, self._listed = _served(loras), time.monotonic()
         return self._models
 
     async def check(self, model: str) -> None:

@@ -17,6 +17,7 @@ class Layout:
 
     token_ids: NDArray[np.int64]  # [T]
     positions: NDArray[np.int64]  # [T]
+    loras: NDArray[np.int64]  # [T] the number of each token's LoRA, or 0
     slot_mapping: NDArray[np.int64]  # [T] each token's place in the cache: block * size + offset
     logit_rows: NDArray[np.int64]  # the tokens whose logits are wanted
     query_starts: NDArray[np.int64]  # [S + 1] where each sequence starts among the T
@@ -37,6 +38,7 @@ class PackedBatch:
         (
             self.token_ids,
             self.positions,
+            self.loras,
             self.slot_mapping,
             self.logit_rows,
             self.query_starts,

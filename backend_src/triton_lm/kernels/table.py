@@ -12,10 +12,12 @@ from torch import Tensor
 from .cpu import attention as cpu_attention
 from .cpu import elementwise as cpu_elementwise
 from .cpu import library
+from .cpu import lora as cpu_lora
 from .cpu import matrix as cpu_matrix
 from .paged import AttentionLayer
 from .reference import attention, elementwise, matrix, sampling
 from .reference.attention import Attend
+from .reference.lora import LowRank, add_lora
 from .reference.matrix import Matrix, Products
 from .reference.sampling import DrawInput, PenaltyInput
 
@@ -35,6 +37,7 @@ class Kernels:
     norm: Callable[..., tuple[Tensor, Tensor]] = elementwise.norm
     rotary: Callable[..., tuple[Tensor, ...]] = elementwise.rotary
     silu_gate: Callable[[Tensor], Tensor] = elementwise.silu_gate
+    lora: Callable[[Tensor, Tensor, LowRank, Tensor], None] = add_lora
     penalize: Callable[[Tensor, PenaltyInput], None] = sampling.penalize
     draw: Callable[[Tensor, DrawInput], Tensor] = sampling.draw
 
@@ -46,7 +49,7 @@ def fastest(device: torch.device, dtype: torch.dtype, products: Products) -> dic
     if library.load() is None:
         return {"matmul": cpu_matrix.pack_for_onednn}
     matmul = partial(cpu_matrix.pack, products=products)
-    entries = {"attention": cpu_attention.kernel_for, "matmul": matmul}
+    entries = {"attention": cpu_attention.kernel_for, "matmul": matmul, "lora": cpu_lora.add_lora}
     if dtype != torch.float32:
         return entries
     return entries | {
@@ -59,7 +62,7 @@ def fastest(device: torch.device, dtype: torch.dtype, products: Products) -> dic
 
 def cuda_kernels() -> dict[str, Any]:
     try:  # only torch's CUDA builds bring the triton package
-        from .cuda import attention, elementwise, matrix, sampling
+        from .cuda import attention, elementwise, lora, matrix, sampling
     except ImportError as error:
         log.warning("serving without the CUDA kernels: %s", error)
         return {}
@@ -69,6 +72,7 @@ def cuda_kernels() -> dict[str, Any]:
         "norm": elementwise.norm,
         "rotary": elementwise.rotary,
         "silu_gate": elementwise.silu_gate,
+        "lora": lora.add_lora,
         "penalize": sampling.penalize,
         "draw": sampling.draw,
     }

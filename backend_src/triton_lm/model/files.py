@@ -92,25 +92,32 @@ def fetch(source: str, revision: str = "", model_dir: str = "") -> Path:
     return from_hub(source, partial(_download, source, revision))
 
 
-def _download(source: str, revision: str) -> Path:
-    """The cache's folder, with the small files and the one set of weights that will be loaded."""
+def fetch_small_files(source: str, revision: str) -> Path:
+    """As `fetch`, but the folder may lack the weights."""
+    if is_folder(source):
+        return fetch(source)
+    return from_hub(source, partial(_snapshot, source, revision, []))
+
+
+def _snapshot(source: str, revision: str, weights: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
-    def snapshot(revision: str, weights: list[str]) -> Path:
-        wanted = [*_SMALL_FILES, *map(glob.escape, weights)]
-        return Path(
-            snapshot_download(
-                source, revision=revision, allow_patterns=wanted, ignore_patterns=_UNUSED
-            )
-        )
+    wanted = [*_SMALL_FILES, *map(glob.escape, weights)]
+    return Path(
+        snapshot_download(source, revision=revision, allow_patterns=wanted, ignore_patterns=_UNUSED)
+    )
+
+
+def _download(source: str, revision: str) -> Path:
+    """The cache's folder, with the small files and the one set of weights that will be loaded."""
 
     def complete(names: list[str]) -> bool:
         """Fetch those that the cache lacks. Returns whether the hub had them all."""
         if missing := [name for name in names if not (folder / name).is_file()]:
-            snapshot(folder.name, missing)  # the cache names a folder by its commit
+            _snapshot(source, folder.name, missing)  # the cache names a folder by its commit
         return all((folder / name).is_file() for name in names)
 
-    folder = snapshot(revision or _main_commit(source), [])
+    folder = _snapshot(source, revision or _main_commit(source), [])
     for names in _weight_choices(folder):
         if chosen := next((name for name in names if complete([name])), None):
             complete(_shards(folder / chosen))

@@ -9,14 +9,21 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ..kernels.reference.matrix import FloatMatrix, Int8Matrix, Matrix, frozen
+from .loras.layer import LayerLoras, loras_of
 
 
 class Linear(nn.Module):
     """x @ matrix.T + bias, computed in `dtype`. The matrix decides how weights are stored."""
 
-    def __init__(self, matrix: Matrix, bias: Tensor | None, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        matrix: Matrix,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        loras: LayerLoras | None = None,
+    ) -> None:
         super().__init__()
-        self.matrix, self.dtype = matrix, dtype
+        self.matrix, self.dtype, self.loras = matrix, dtype, loras
         self.bias = None if bias is None else frozen(bias.to(dtype))
 
     @property
@@ -25,7 +32,8 @@ class Linear(nn.Module):
         return self.matrix.dense(self.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.matrix.forward(x.to(self.dtype), self.bias)
+        y = self.matrix.forward(x.to(self.dtype), self.bias)
+        return self.loras.add(x, y) if self.loras else y
 
 
 def is_stock_linear(module: Any) -> bool:
@@ -42,7 +50,7 @@ def as_linear(module: Any, dtype: torch.dtype | None = None) -> Linear:
     if isinstance(module, Linear):
         return module
     weight = module.weight.T if type(module) is Conv1D else module.weight
-    return Linear(FloatMatrix(weight), module.bias, dtype or weight.dtype)
+    return Linear(FloatMatrix(weight), module.bias, dtype or weight.dtype, loras_of(module))
 
 
 def with_hook_of(old: nn.Module, new: nn.Module) -> nn.Module:
@@ -72,9 +80,19 @@ def merge(*modules: Any) -> Linear:
         bias = torch.cat(
             [zeros.expand(x.matrix.outputs) if x.bias is None else x.bias for x in layers]
         )
+    matrix: Matrix
     if isinstance(first.matrix, Int8Matrix):
-        return Linear(Int8Matrix(tensors[0], tensors[1], first.matrix.inputs), bias, first.dtype)
-    return Linear(FloatMatrix(tensors[0]), bias, first.dtype)
+        matrix = Int8Matrix(tensors[0], tensors[1], first.matrix.inputs)
+    else:
+        matrix = FloatMatrix(tensors[0])
+    return Linear(matrix, bias, first.dtype, _merge_loras(layers))
+
+
+def _merge_loras(layers: list[Linear]) -> LayerLoras | None:
+    starts = accumulate((layer.matrix.outputs for layer in layers), initial=0)
+    found = {start: it.loras for start, it in zip(starts, layers, strict=False) if it.loras}
+    parts = {start + at: part for start, it in found.items() for at, part in it.parts.items()}
+    return LayerLoras(parts, next(iter(found.values())).kernels) if found else None
 
 
 def _join(parts: tuple[Tensor, ...]) -> Tensor:

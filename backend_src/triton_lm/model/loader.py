@@ -13,6 +13,7 @@ import transformers
 from transformers import AutoConfig, AutoTokenizer
 
 from ..api.errors import SetupError, first_line
+from ..api.loras import Lora
 from ..api.settings import Settings
 from ..kernels.cpu import library
 from .adapter import merge_adapter, tokenizer_files
@@ -25,6 +26,8 @@ from .files import ascii_alias, fetch, native_path
 from .frugal_read import matrices_kept_in, stored_half_dtype, unmapped_files
 from .int8 import adopt_bitsandbytes, quantize_remaining
 from .loaded import LoadedModel
+from .loras.attach import attach_loras
+from .loras.reader import Factors, read_lora
 from .machine import start_cuda
 from .placement import devices_of, gpus_for, place, weight_bytes
 from .precision import Precision, choose_precision
@@ -123,7 +126,13 @@ class CheckpointLoader:
                 adopt_bitsandbytes(model, precision.dtype)
             except ValueError as error:
                 loaded.fall_back(f"serving on LLM.int8, where rows affect each other: {error}")
+        if settings.lora:
+            attach_loras(loaded, map(self._read_lora, settings.lora))
         return loaded
+
+    def _read_lora(self, lora: Lora) -> dict[str, Factors]:
+        folder = self._open(lora.source, lora.revision)
+        return read_lora(lora.name, folder, self._config, self._settings.trust_remote_code)
 
     def _half_dtype(self, precision: Precision) -> torch.dtype | None:
         """The 16-bit dtype in which a CPU can keep the large float weights, if there is one."""

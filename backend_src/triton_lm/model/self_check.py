@@ -10,8 +10,10 @@ from ..api.errors import SetupError
 from .experts.split import is_mixture
 from .int8 import is_llm_int8
 from .loaded import LoadedModel
+from .loras.layer import using_loras
 
-# Takes sequences of token ids, and gives the logits [tokens, vocab] of one after another.
+# Takes two sequences of token ids, and gives the logits [tokens, vocab] of one after the other.
+# The first has the model's `checked_lora`, and the second has none.
 Forward = Callable[[list[list[int]]], Tensor]
 
 _LENGTHS = (37, 8)
@@ -51,7 +53,7 @@ class SelfCheck:
             ).tolist()
             for n in _LENGTHS
         ]
-        self.expect(lambda sequences: torch.cat([self._uncached(s, s) for s in sequences]))
+        self.expect(self._stock)
         self.vocab_size: int = min(known, self._expected.shape[1])
         self.tolerance = self._find_tolerance(stock_cache)
 
@@ -101,14 +103,20 @@ class SelfCheck:
         """How far a sequence's first logits move when its later tokens change."""
         tokens = self._sequences[0]
         half = len(tokens) // 2
-        changed = self._uncached(tokens[:half] + tokens[: len(tokens) - half], tokens)
-        return relative_error(changed[:half], self._expected[:half])
+        changed = tokens[:half] + tokens[: len(tokens) - half]
+        logits = self._uncached(changed, tokens, self._loaded.checked_lora)
+        return relative_error(logits[:half], self._expected[:half])
 
-    def _uncached(self, tokens: list[int], encoder_tokens: list[int]) -> Tensor:
+    def _stock(self, sequences: list[list[int]]) -> Tensor:
+        pairs = zip(sequences, (self._loaded.checked_lora, 0), strict=True)
+        return torch.cat([self._uncached(tokens, tokens, lora) for tokens, lora in pairs])
+
+    def _uncached(self, tokens: list[int], encoder_tokens: list[int], lora: int) -> Tensor:
         model, device = self._loaded.model, self._loaded.device
         inputs = {"input_ids": tokens}
         if model.config.is_encoder_decoder:
             inputs = {"input_ids": encoder_tokens, "decoder_input_ids": tokens}
         tensors = {name: torch.tensor([ids], device=device) for name, ids in inputs.items()}
-        logits: Tensor = model(**tensors, use_cache=False).logits[0]
+        with using_loras(torch.tensor([lora], device=device)):
+            logits: Tensor = model(**tensors, use_cache=False).logits[0]
         return logits.to(device)

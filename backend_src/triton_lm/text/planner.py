@@ -1,13 +1,13 @@
 """Resolves a request against one checkpoint: its tokenizer, limits and generation config."""
 
 import secrets
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ..api.errors import EXCEED_CONTEXT, RequestError
+from ..api.errors import EXCEED_CONTEXT, RequestError, brief
 from ..api.output import Output, Token
 from ..api.request import MAX_PROMPT_BYTES, Ids, Request, Sampling
 from .chat import Chat
@@ -30,6 +30,7 @@ class Plan:
     """A request with nothing left to look up, and nothing in it that can harm the engine."""
 
     request: Request
+    lora: int  # its number among the settings' LoRAs, from 1; 0 is the base model
     prompt: list[int]  # what the decoder starts from
     encoder_prompt: list[int]  # empty unless the model is an encoder-decoder
     healed: list[int]  # taken off the prompt's end, for the model to write again
@@ -86,7 +87,9 @@ class Planner:
         encoder_decoder: bool,
         special_tokens_in_messages: bool = False,
         tool_format: str = "auto",
+        lora_names: Sequence[str] = (),
     ) -> None:
+        self._loras = {name: number for number, name in enumerate(["", *lora_names])}
         self.vocabulary = Vocabulary(tokenizer)
         self.vocab_size, self.context = vocab_size, context
         self._config = {
@@ -115,6 +118,7 @@ class Planner:
         self._guides = GuideCompiler(tokenizer, vocab_size, self.eos_ids)
 
     def plan(self, request: Request) -> Plan:
+        lora = self._lora(request.lora_name)
         if request.token_healing and self._encoder_decoder:
             raise RequestError("token_healing", "an encoder-decoder does not continue its prompt")
         prompt = self.prompts.encode(request, self._most_prompt_tokens(request))
@@ -143,6 +147,7 @@ class Planner:
         stop_words, stand_ins = self._stop_words(request, shown.keys() - eos_ids)
         return Plan(
             request=request,
+            lora=lora,
             prompt=self.decoder_start if self._encoder_decoder else ids,
             encoder_prompt=ids if self._encoder_decoder else [],
             healed=prompt.healed,
@@ -169,6 +174,7 @@ class Planner:
 
     def tokenize(self, request: Request) -> Output:
         """The answer to `tokenize_only`: a prompt's ids, or the text of a prompt of ids."""
+        self._lora(request.lora_name)
         prompt, vocabulary = self.prompts.encode(request), self.vocabulary
         output = Output(len(prompt.ids), finish_reason="stop", context=self.context)
         self._check_ids(request.prompt_field, prompt.ids)
@@ -179,6 +185,13 @@ class Planner:
         if request.describe_tokens:
             output.pieces = {token: vocabulary.piece(token) for token in prompt.ids}
         return output
+
+    def _lora(self, name: str) -> int:
+        if name not in self._loras:
+            known = ", ".join(filter(None, self._loras))
+            remedy = f"its LoRAs are {known}" if known else "it has none; stamp it with --lora"
+            raise RequestError("lora_name", f"{brief(name)} is no LoRA of this model; {remedy}")
+        return self._loras[name]
 
     def _guide(self, request: Request, prompt: Prompt, stage: Stage) -> Guide | None:
         if not request.is_guided:

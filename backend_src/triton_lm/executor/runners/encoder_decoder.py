@@ -18,6 +18,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from ...kernels.blocks import BLOCK_SIZE
 from ...model.edits import Edits
 from ...model.loaded import LoadedModel
+from ...model.loras.layer import using_loras
 from ...model.self_check import Unsupported
 from ..cache_spec import CacheConfig, CacheSpec, CrossAttentionSpec, OpaqueSpec
 from ..step import ForwardInput
@@ -93,28 +94,34 @@ class EncoderDecoderRunner:
             inputs.num_tokens.tolist(),
             inputs.num_encoder_tokens.tolist(),
         )
-        encoded = self._encode(inputs)
+        encoded, encoded_loras = self._encode(inputs)
         token_ids = fill_placeholders(upload(inputs.token_ids, device), sampled)
         with Edits() as edits, self._positions.given(upload(layout.positions, device)):
             edits.set(self._model.get_decoder().config, "_attn_implementation", _IMPLEMENTATION)
             edits.callback(_current.reset, _current.set(step))
+            edits.enter_context(using_loras(upload(layout.loras, device), encoded, encoded_loras))
             output = self._model(
-                decoder_input_ids=token_ids[None], encoder_outputs=encoded, use_cache=False
+                decoder_input_ids=token_ids[None],
+                encoder_outputs=BaseModelOutput(last_hidden_state=encoded),
+                use_cache=False,
             )
         self._calls = step.calls
         logits: Tensor = output.logits[0].to(device)[upload(layout.logit_rows, device)]
         return logits
 
-    def _encode(self, inputs: ForwardInput) -> BaseModelOutput:
-        """The encoder's outputs for the new prompts, one after another: [1, tokens, hidden]."""
-        token_ids = upload(inputs.encoder_token_ids, self.loaded.device)
-        encoder = self._model.get_encoder()
-        prompts = token_ids.split(inputs.num_encoder_tokens.tolist())
-        if parts := [encoder(input_ids=each[None])[0] for each in prompts if len(each)]:
+    def _encode(self, inputs: ForwardInput) -> tuple[Any, Tensor]:
+        """The new prompts' encoded tokens [1, tokens, hidden] in a row, and the LoRA of each."""
+        device, counts = self.loaded.device, inputs.num_encoder_tokens
+        prompts = upload(inputs.encoder_token_ids, device).split(counts.tolist())
+        encoder, loras, parts = self._model.get_encoder(), upload(inputs.loras, device), []
+        for i in counts.nonzero()[0].tolist():
+            with using_loras(loras[i : i + 1]):
+                parts.append(encoder(input_ids=prompts[i][None])[0])
+        if parts:
             self._filler = parts[0][:, :1].clone()
+            return torch.cat(parts, 1), upload(inputs.loras.repeat(counts), device)
         # The decoder needs some encoder output. With no new prompt, the filler's keys are unused.
-        hidden: Any = torch.cat(parts, 1) if parts else self._filler
-        return BaseModelOutput(last_hidden_state=hidden)
+        return self._filler, loras[:1]
 
 
 def _attention(

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...kernels.blocks import BLOCK_SIZE
 from ...model.loaded import LoadedModel
+from ...model.loras.layer import using_loras
 from ..cache_spec import CacheConfig, CacheSpec, CrossAttentionSpec, OpaqueSpec
 from ..step import ForwardInput
 from ..transfer import fill_placeholders, upload
@@ -62,12 +63,13 @@ class FallbackRunner:
         copy_and_free(states, inputs, copy.deepcopy)
         token_ids = fill_placeholders(upload(inputs.token_ids, device), sampled)
         prompts = upload(inputs.encoder_token_ids, device).split(inputs.num_encoder_tokens.tolist())
-        logits = []
+        logits, loras = [], upload(inputs.loras, device)
         for i, new in enumerate(token_ids.split(inputs.num_tokens.tolist())):
             index, wanted = int(inputs.state_indices[i]), int(inputs.num_logits[i])
-            if inputs.starts[i] == 0:
-                states[index] = _State(new[:0], self._encode(prompts[i]))
-            rows = self._extend(states[index], new, max(1, wanted))
+            with using_loras(loras[i : i + 1]):
+                if inputs.starts[i] == 0:
+                    states[index] = _State(new[:0], self._encode(prompts[i]))
+                rows = self._extend(states[index], new, max(1, wanted))
             logits.append(rows[len(rows) - wanted :])
         return torch.cat(logits)
 

@@ -72,5 +72,7 @@ def _group(inputs: ForwardInput, device: torch.device) -> list[Group]:
         most = len(alike) if length == 1 and not is_first else _PREFILLS_AT_ONCE
         for chunks in (alike[i : i + most] for i in range(0, len(alike), most)):
             rows = upload(first_rows[chunks, None] + np.arange(length), device)
-            groups.append(Group(rows, upload(inputs.state_indices[chunks], device), is_first))
+            loras = upload(inputs.loras[chunks].repeat(length), device)
+            states = upload(inputs.state_indices[chunks], device)
+            groups.append(Group(rows, loras, states, is_first))
     return groups

@@ -17,6 +17,7 @@ def lay_out(inputs: ForwardInput) -> Layout:
     return Layout(
         token_ids=inputs.token_ids,
         positions=positions,
+        loras=inputs.loras[owners],
         slot_mapping=blocks * BLOCK_SIZE + positions % BLOCK_SIZE,
         logit_rows=rows[positions >= (lengths - inputs.num_logits)[owners]],
         query_starts=np.append(0, query_ends),
@@ -36,6 +37,7 @@ def pad_decode(layout: Layout, size: int, scratch_block: int) -> Layout:
     return Layout(
         token_ids=_filled(layout.token_ids, size, 0),
         positions=positions,
+        loras=_filled(layout.loras, size, 0),
         slot_mapping=_filled(layout.slot_mapping, size, scratch_block * BLOCK_SIZE),
         logit_rows=np.arange(size),
         query_starts=np.arange(size + 1),
@@ -56,6 +58,7 @@ def pad_mixed(layout: Layout, size: int, most: int, scratch_block: int) -> Layou
     return Layout(
         token_ids=_filled(layout.token_ids, size, 0),
         positions=_filled(layout.positions, size, 0),
+        loras=_filled(layout.loras, size, 0),
         slot_mapping=np.append(layout.slot_mapping, filler_slots),
         logit_rows=_filled(layout.logit_rows, most, 0),
         query_starts=_filled(layout.query_starts, most + 2, size),

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from ...model.loras.layer import using_loras
+
 Key = tuple[str, int]  # "conv" or "recurrent", and which of the mixer's states of that kind
 
 
@@ -15,6 +17,7 @@ class Group(NamedTuple):
     """N sequences that a mixer can take as one batch, since each has a chunk of n tokens."""
 
     rows: Tensor  # [N, n] their tokens among the packed ones
+    loras: Tensor  # [N * n]
     state_indices: Tensor  # [N]
     is_first: bool  # whether these chunks start their sequences
 
@@ -93,16 +96,18 @@ class Mixer:
     def run(self, groups: list[Group], hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
         """Stands in for the mixer's forward on a packed batch [1, T, hidden]."""
         if not self._pools:
-            self._learn(hidden_states[:, :1].repeat(1, 2, 1))
+            with using_loras(None):
+                self._learn(hidden_states[:, :1].repeat(1, 2, 1))
         output = torch.empty_like(hidden_states)
-        for rows, indices, is_first in groups:
+        for rows, loras, indices, is_first in groups:
             rows, indices = rows.to(hidden_states.device), indices.to(self.device)
             if is_first:
                 cache = _Cache({})
             else:
                 states = {key: pool.index_select(0, indices) for key, pool in self._pools.items()}
                 cache = _Cache(states, rows.shape[1] if self._scan_forgets else 0)
-            output[0, rows] = self._forward(hidden_states[0, rows], cache=cache).to(output)
+            with using_loras(loras):
+                output[0, rows] = self._forward(hidden_states[0, rows], cache=cache).to(output)
             for key, pool in self._pools.items():
                 pool.index_copy_(0, indices, cache.states[key].to(pool.dtype))
         return output

@@ -8,6 +8,7 @@ from torch import Tensor
 from ...kernels.paged import Layout, PackedBatch
 from ...kernels.reference.attention import Attend
 from ...model.loaded import LoadedModel
+from ...model.loras.layer import using_loras
 from ...model.self_check import Unsupported
 from ..cache_spec import CacheConfig, CacheSpec, PagedSpec
 from ..step import ForwardInput
@@ -106,7 +107,11 @@ class PackedRunner:
         """transformers' own forward, on one row that holds every sequence's tokens."""
         # torch refuses an index that is on another GPU than the last layer, and takes any array.
         rows = batch.layout.logit_rows if self.loaded.is_split else batch.logit_rows
-        with self.cache.serving(batch), self._positions.given(batch.positions):
+        with (
+            self.cache.serving(batch),
+            self._positions.given(batch.positions),
+            using_loras(batch.loras),
+        ):
             output = self._model(
                 input_ids=batch.token_ids[None],
                 position_ids=batch.positions[None],

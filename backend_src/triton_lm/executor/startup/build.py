@@ -2,16 +2,18 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
+from ...api.errors import SetupError
 from ...api.settings import Settings, format_size
 from ...kernels.blocks import BLOCK_SIZE
 from ...model.loaded import LoadedModel
 from ...model.loader import CheckpointLoader
 from ...model.machine import cpu_limit, frugal_allocation, give_back_memory
+from ...model.placement import gpus_for
 from ..interface import Executor, ExecutorInfo
 from ..local import LocalExecutor
 from ..runners.packed import PackedRunner
@@ -26,23 +28,51 @@ log = logging.getLogger("triton_lm")
 _TOKEN_BUDGETS = {"cpu": 256, "cuda": 2048}
 # Up to this many tokens, a step's time goes to reading the weights and not to arithmetic.
 _CHEAP_TOKENS = {"cpu": 9, "cuda": 64}
+_DRAFT_MEMORY_SHARE = 0.1
 
 
 @contextmanager
-def open_executor(settings: Settings, model_dir: str = "") -> Iterator[tuple[Executor, Any]]:
-    """Yields it with the tokenizer. Submit on this thread: each has an OpenMP team of its own."""
+def open_executor(
+    settings: Settings, model_dir: str = "", memory_share: float = 1
+) -> Iterator[tuple[Executor, Any]]:
+    """Yields it with the tokenizer. Submit on this thread: each has an OpenMP team of its own.
+
+    A cache whose size is not set is sized as if only `memory_share` of the free memory were there.
+    """
     torch.set_num_threads(min(torch.get_num_threads(), cpu_limit()))
     with ExitStack() as resources:
         with frugal_allocation(), torch.no_grad():
             loader = CheckpointLoader(settings, model_dir, resources)
             tokenizer = loader.tokenizer()
-            executor = resources.enter_context(closing(_build(loader.load(), settings)))
+            executor = _build(loader.load(), settings, memory_share)
+            resources.callback(executor.close)
         give_back_memory()
         _describe(executor)
         yield executor, tokenizer
 
 
-def _build(loaded: LoadedModel, settings: Settings) -> LocalExecutor:
+@contextmanager
+def open_draft_executor(settings: Settings, model_dir: str) -> Iterator[tuple[Executor, Any]]:
+    """The same for the settings' draft model, which lies on the served model's first device."""
+    own = Settings(
+        checkpoint=settings.draft_model,
+        revision=settings.draft_revision,
+        trust_remote_code=settings.trust_remote_code,
+        precision=settings.draft_precision,
+        device_map=str(next(iter(gpus_for(settings)), "cpu")),
+        max_sequences=max(_CHEAP_TOKENS.values()) // 2,  # no more than these ever get drafts
+        eager=settings.eager,
+    )
+    log.info("loading the draft model first")
+    with ExitStack() as resources:
+        try:
+            opened = resources.enter_context(open_executor(own, model_dir, _DRAFT_MEMORY_SHARE))
+        except SetupError as error:
+            raise SetupError(f"in the draft model: {error}") from error
+        yield opened
+
+
+def _build(loaded: LoadedModel, settings: Settings, memory_share: float) -> LocalExecutor:
     runner, check = choose_runner(loaded)
     if not settings.eager:
         add_fast_paths(runner, check)
@@ -53,7 +83,7 @@ def _build(loaded: LoadedModel, settings: Settings) -> LocalExecutor:
     if on_gpu and isinstance(runner, PackedRunner):
         # torch keeps what the step needed at its peak, so that no longer counts as free.
         budget = fit_budget(runner, settings, budget)
-    cache = size_cache(runner, settings, check.vocab_size)
+    cache = size_cache(runner, settings, check.vocab_size, memory_share)
     runner.allocate(cache)
     if isinstance(runner, PackedRunner) and not settings.eager:
         record_graphs(runner, check, budget, settings.max_sequences)

@@ -22,7 +22,7 @@ _SMALLEST_BUDGET = 64
 _CPU_CACHE = 4 << 30  # the OS backs it lazily, so several models may each count on the same memory
 
 
-def size_cache(runner: Runner, settings: Settings, vocab_size: int) -> CacheConfig:
+def size_cache(runner: Runner, settings: Settings, vocab_size: int, share: float) -> CacheConfig:
     loaded, specs = runner.loaded, runner.cache_specs
     block_bytes, state_bytes = Counter[torch.device](), Counter[torch.device]()
     for spec in specs:
@@ -33,6 +33,7 @@ def size_cache(runner: Runner, settings: Settings, vocab_size: int) -> CacheConf
         free[loaded.device] -= sampler_bytes(settings, vocab_size)
         # torch still holds the trial step's peak. The graphs need as much again, in their own pool.
         free[loaded.device] -= torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    free = {device: int(size * share) for device, size in free.items()}
     if not state_bytes.total():
         longest = loaded.context * CacheConfig(specs, 0).contexts_per_sequence
         return CacheConfig(specs, count_blocks(settings, block_bytes, free, longest))

@@ -100,7 +100,8 @@ def _check_graphs(runner: PackedRunner, graphs: Graphs, check: SelfCheck) -> Non
     table = array("q", range(blocks_for(longest)))
 
     def layout_of(count: int, rows: int) -> Layout:
-        return lay_out(ForwardInput.of([Chunk(tokens[:count], 0, rows, table)]))
+        chunk = Chunk(tokens[:count], 0, rows, table, lora=loaded.checked_lora)
+        return lay_out(ForwardInput.of([chunk]))
 
     def without_graph(layout: Layout) -> Tensor:
         return runner.call_model(PackedBatch(layout, upload(layout.flatten(), loaded.device)))

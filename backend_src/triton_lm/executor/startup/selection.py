@@ -63,10 +63,11 @@ def in_steps(runner: Runner) -> Forward:
 
 def _logits_in_steps(runner: Runner, sequences: list[list[int]]) -> Tensor:
     rows: list[list[Tensor]] = [[] for _ in sequences]
+    loras = runner.loaded.checked_lora, 0
     for bounds in zip(*_CHUNKS, strict=True):
         chunks = [
-            Chunk(new, start, len(new), _BLOCK_TABLES[index], index, () if start else tokens)
-            for index, (tokens, (start, end)) in enumerate(zip(sequences, bounds, strict=True))
+            Chunk(new, start, len(new), _BLOCK_TABLES[i], i, () if start else tokens, loras[i])
+            for i, (tokens, (start, end)) in enumerate(zip(sequences, bounds, strict=True))
             if (new := tokens[start:end])
         ]
         if chunks:

@@ -4,14 +4,12 @@ import torch
 from torch import Tensor
 
 from ..reference import elementwise as reference
-from .library import Kernel, address, call, dense
-
-_LANES = 16  # floats in the widest vector; other widths go to the reference
+from .library import WIDEST_VECTOR, Kernel, address, call, dense
 
 
 def silu_gate(x: Tensor) -> Tensor:
     *shape, width = x.shape
-    if width % (2 * _LANES):
+    if width % (2 * WIDEST_VECTOR):
         return reference.silu_gate(x)
     x, y = dense(x, width), x.new_empty((*shape, width // 2))
     call(Kernel.SILU_GATE, address(x), address(y), x.numel() // width, width // 2)
@@ -19,7 +17,7 @@ def silu_gate(x: Tensor) -> Tensor:
 
 
 def gelu(x: Tensor, uses_tanh: bool) -> Tensor:
-    if x.shape[-1] % _LANES or x.dtype != torch.float32:
+    if x.shape[-1] % WIDEST_VECTOR or x.dtype != torch.float32:
         return reference.gelu(x, uses_tanh)
     x, y = dense(x, x.shape[-1]), x.new_empty(x.shape)
     call(Kernel.GELU, address(x), address(y), x.numel(), uses_tanh)

@@ -25,9 +25,10 @@ static const int WIDTH[] = {4, 2, 2, 1, 2, 2}; /* the bytes of each */
 
 #include "attention.h"
 #include "linear.h"
+#include "lora.h"
 
 /* A call as library.py packs it: the kernel's number, then its arguments. */
-enum { LINEAR, ADD, SILU_GATE, GELU, NORM, ROTATE, ATTEND };
+enum { LINEAR, ADD, SILU_GATE, GELU, NORM, ROTATE, ATTEND, ADD_LORA };
 typedef struct {
   i64 kernel;
   union { i64 i; double f; void *p; } a[12];
@@ -47,6 +48,7 @@ int play(const Call *c, i64 count) {
     case NORM: norm(P(0), P(1), P(2), P(3), P(4), P(5), I(6), I(7), c->a[8].f, I(9)); break;
     case ROTATE: rotate(HEADS(0), P(3), P(4), I(5), P(6), I(7), I(8), I(9), I(10), I(11)); break;
     case ATTEND: failed = attend(P(0), P(1), HEADS(2), HEADS(5), HEADS(8), P(11)); break;
+    case ADD_LORA: failed = add_lora(P(0), P(1), P(2), P(3), I(4), I(5)); break;
   }
   return failed;
 }

@@ -28,6 +28,7 @@ _SOURCE = Path(__file__).with_name("kernels.c")
 _FLAGS = shlex.split("-O2 -ftree-vectorize -fno-math-errno -fopenmp -shared -fPIC -lm")
 _CALL_BYTES = 13 * 8
 RUN = 64  # as in linear.h
+WIDEST_VECTOR = 16  # in floats; most kernels leave other widths to the reference
 
 
 class Kind(IntEnum):
@@ -42,7 +43,7 @@ FLOAT_KINDS = {torch.float32: Kind.F32, torch.bfloat16: Kind.BF16, torch.float16
 class Kernel(IntEnum):
     """As kernels.c numbers them."""
 
-    LINEAR, ADD, SILU_GATE, GELU, NORM, ROTATE, ATTEND = range(7)
+    LINEAR, ADD, SILU_GATE, GELU, NORM, ROTATE, ATTEND, ADD_LORA = range(8)
 
 
 class Library(NamedTuple):

@@ -2,11 +2,13 @@
 
 from itertools import accumulate, pairwise
 
+import torch
 from torch import Tensor, nn
 
 from ..edits import Edits, submodules
 from ..linear import Linear, as_linear, can_merge, is_linear, merge
 from ..loaded import LoadedModel
+from ..loras.layer import loras_of
 
 
 class SharedLinear(nn.Module):
@@ -67,5 +69,11 @@ def unshard_qkv(loaded: LoadedModel, edits: Edits) -> None:
 
 def _swap_row_groups(layer: nn.Module, outer: int, inner: int) -> None:
     """Reorder a layer's outputs from [outer, inner, rest] to [inner, outer, rest]."""
+
+    def swapped(rows: Tensor) -> Tensor:
+        return torch.unflatten(rows, 0, (outer, inner, -1)).transpose(0, 1).flatten(0, 2)
+
     for tensor in layer.parameters():
-        tensor.data = tensor.unflatten(0, (outer, inner, -1)).transpose(0, 1).flatten(0, 2)
+        tensor.data = swapped(tensor)
+    for updates in loras.parts.values() if (loras := loras_of(layer)) else ():
+        updates.up = swapped(updates.up.T).T.contiguous()

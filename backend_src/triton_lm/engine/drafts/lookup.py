@@ -1,43 +1,28 @@
-"""Proposers guess a sequence's next tokens, so that one step can check several of them."""
+"""Drafts that copy earlier text of the same sequence, and so cost nothing to make."""
 
-from collections.abc import Hashable
-from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
+
+from ..sequence import Sequence
+from .proposer import DraftRequest
 
 _NGRAM = 3
 _MAX_MISSES = 8
-
-
-class DraftRequest(NamedTuple):
-    key: Hashable  # stands for the sequence; what is kept for it may go once the key is freed
-    tokens: list[int]  # for one key, these only grow
-    most: int
-
-
-class Proposer(Protocol):
-    """Drafts never change the output: the model keeps only those that it would have chosen."""
-
-    def propose(self, requests: list[DraftRequest]) -> list[list[int]]:
-        """A draft for each request, which may be short or empty."""
-
-    def learn(self, key: Hashable, accepted: int) -> None:
-        """Hear how many tokens of a sequence's last draft were right."""
 
 
 class PromptLookup:
     """Finds where the last three tokens occurred before, and proposes what followed there."""
 
     def __init__(self) -> None:
-        self._indexes: WeakKeyDictionary[Hashable, _NgramIndex] = WeakKeyDictionary()
+        self._indexes: WeakKeyDictionary[Sequence, _NgramIndex] = WeakKeyDictionary()
 
     def propose(self, requests: list[DraftRequest]) -> list[list[int]]:
         return [
-            self._indexes.setdefault(key, _NgramIndex()).propose(tokens, most)
-            for key, tokens, most in requests
+            self._indexes.setdefault(sequence, _NgramIndex()).propose(tokens, most)
+            for sequence, tokens, most in requests
         ]
 
-    def learn(self, key: Hashable, accepted: int) -> None:
-        index = self._indexes[key]
+    def learn(self, sequence: Sequence, accepted: int) -> None:
+        index = self._indexes[sequence]
         index.misses = 0 if accepted else min(_MAX_MISSES, index.misses + 1)
 
 

@@ -1,0 +1,40 @@
+"""How flags and config.pbtxt name the LoRAs that requests can choose from."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from .errors import SetupError, brief
+
+PREFIX = "lora."  # each LoRA is one parameter, such as lora.sql
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
+
+
+class Lora(NamedTuple):
+    name: str
+    source: str  # a hub id or a folder
+    revision: str = ""
+
+    @classmethod
+    def parse(cls, name: str, value: str) -> "Lora":
+        """`value` is a folder or a hub id, and a hub id may end in @REVISION."""
+        if not _NAME.fullmatch(name):
+            raise SetupError(
+                f"{brief(name)} cannot name a LoRA; use up to 128 letters, digits, dots, dashes "
+                "and underscores, starting with a letter or digit"
+            )
+        if not value:
+            raise SetupError(f"the LoRA {name!r} has no folder or hub id; give NAME=PATH_OR_HUB_ID")
+        if value.startswith(("/", ".", "~")):
+            return cls(name, value)
+        source, _, revision = value.strip().partition("@")
+        return cls(name, source, revision)
+
+    @property
+    def value(self) -> str:
+        return f"{self.source}@{self.revision}" if self.revision else self.source
+
+
+def lora_names(parameters: Iterable[str]) -> list[str]:
+    """The LoRAs that a model's parameters name."""
+    return sorted(key.removeprefix(PREFIX) for key in parameters if key.startswith(PREFIX))

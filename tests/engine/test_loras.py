@@ -1,0 +1,153 @@
+"""LoRAs that requests choose, against PEFT's own forward, which merges nothing."""
+
+import random
+
+import pytest
+import torch
+from transformers import BitsAndBytesConfig
+
+from tests.engine.test_architectures import ARCHITECTURES, FALLBACK
+from tests.support.loras import peft_reference, save_lora
+from tests.support.reference import stock_model
+from tests.support.tiny import save_tiny
+from triton_lm.api.errors import RequestError, SetupError
+from triton_lm.api.request import Request
+from triton_lm.engine.startup import complete
+
+PROMPT = tuple(range(30, 70))
+
+
+@pytest.fixture(scope="module")
+def loras(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("loras")
+    patterns = {
+        "rank_pattern": {"k_proj": 1, "layers.1.mlp.up_proj": 33},
+        "alpha_pattern": {"k_proj": 3},
+    }
+    return (
+        save_lora(
+            tiny, folder / "few", target_modules=["v_proj", "up_proj"], layers_to_transform=1
+        ),
+        save_lora(tiny, folder / "rs", r=7, use_rslora=True, size=0.05, dtype=torch.bfloat16),
+        save_lora(tiny, folder / "patterns", **patterns),
+    )
+
+
+def ids(output):
+    return [token.id for token in output.tokens]
+
+
+def require_peft(engine, base, loras, **asked):
+    """Each LoRA and the base get two prompts, all in one batch."""
+    rng, references = random.Random(0), {"": peft_reference(base)}
+    references |= {lora.name: peft_reference(base, lora) for lora in loras}
+    prompts = [tuple(rng.randrange(6, 500) for _ in range(length)) for length in (9, 37)]
+    requests = [
+        Request(input_ids=prompt, lora_name=name, max_tokens=10, **asked)
+        for prompt in prompts
+        for name in references
+    ]
+    outputs = [output for output, *_ in complete(engine, requests)]
+    for request, output in zip(requests, outputs, strict=True):
+        reference, beams = references[request.lora_name], request.beam_width
+        assert ids(output) == reference.greedy(request.input_ids, 10, num_beams=beams)
+        if not reference.two_stacks:
+            expected = reference.chosen(request.input_ids, ids(output))
+            assert [t.log_prob for t in output.tokens] == pytest.approx(expected, abs=2e-4)
+    assert len({output.cum_log_prob for output in outputs}) == len(outputs)
+
+
+@pytest.mark.parametrize("settings", [{}, {"eager": True}, {"overlap": "on"}], ids=str)
+def test_each_row_of_a_mixed_batch_equals_peft(tiny, loras, start_engine, settings):
+    engine = start_engine(tiny, lora=loras, max_batch_tokens=32, **settings)
+    assert engine.executor.info.fallbacks == []
+    assert bool(engine.executor.runner.graphs) != ("eager" in settings)
+    require_peft(engine, tiny, loras)
+    require_peft(engine, tiny, loras, beam_width=2, num_return_sequences=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "targets"),
+    [
+        *(
+            (name, "all-linear")
+            for name in ("gpt2", "codegen", "phi3", "opt", "t5", "bart", "bloom")
+        ),
+        ("qwen3_5_text", ["in_proj_qkv", "out_proj", "q_proj", "gate_proj"]),
+        ("mamba", ["in_proj", "x_proj"]),
+        ("mixtral", ["q_proj", "o_proj"]),
+    ],
+)
+def test_other_architectures_equal_peft(name, targets, tmp_path, start_engine):
+    base = save_tiny(tmp_path / "base", name, **ARCHITECTURES[name])
+    loras = tuple(
+        save_lora(base, tmp_path / n, 0.05, r=r, target_modules=targets)
+        for n, r in (("a", 2), ("b", 5))
+    )
+    engine = start_engine(base, lora=loras, max_batch_tokens=24, max_model_len=128)
+    assert len(engine.executor.info.fallbacks) == (name in FALLBACK)
+    require_peft(engine, base, loras)
+
+
+def test_an_offloaded_model_equals_peft(tiny, loras, tmp_path, start_engine):
+    engine = start_engine(tiny, lora=loras, offload_folder=str(tmp_path), max_memory="cpu=300KB")
+    assert "disk" in engine.executor.runner.loaded.places
+    require_peft(engine, tiny, loras)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "int8", "int8-weights", "nf4"])
+def test_every_precision_keeps_its_graphs_and_its_rows_apart(tiny, loras, start_engine, precision):
+    engine = start_engine(tiny, lora=loras, precision=precision, device_map="cpu")
+    plain = start_engine(tiny, precision=precision, device_map="cpu").executor
+    assert engine.executor.info.fallbacks == plain.info.fallbacks
+    assert engine.executor.runner.graphs.keys() == plain.runner.graphs.keys()
+    nf4 = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")}
+    choices = [None, *loras]
+    references = [
+        peft_reference(tiny, lora, stock_model(tiny, **nf4) if precision == "nf4" else None)
+        for lora in choices
+    ]
+    requests = [
+        Request(input_ids=PROMPT, lora_name=it.name if it else "", max_tokens=12, ignore_eos=True)
+        for it in choices
+    ]
+    for own, (output,) in enumerate(complete(engine, requests)):
+        got = torch.tensor([token.log_prob for token in output.tokens])
+        errors = [
+            (got - torch.tensor(it.chosen(PROMPT, ids(output)))).abs().mean() for it in references
+        ]
+        assert errors.pop(own) < 0.15 * min(errors)
+
+
+def test_a_cached_prefix_serves_only_its_own_lora(tiny, loras, start_engine):
+    engine = start_engine(tiny, lora=loras)
+
+    def reused(name, salt=""):
+        before = engine.scheduler.blocks.reused_tokens
+        complete(engine, [Request(input_ids=PROMPT, lora_name=name, cache_salt=salt, max_tokens=1)])
+        return engine.scheduler.blocks.reused_tokens - before
+
+    assert [reused(name) for name in ("rs", "", "few", "rs", "")] == [0, 0, 0, 32, 32]
+    assert [reused("", salt) for salt in ("1", "1:", "2:", "rs")] == [0] * 4
+
+
+def test_each_lora_takes_only_its_own_size(tiny, loras, start_engine):
+    model = start_engine(tiny, lora=loras).executor.runner.loaded.model
+    layers = [it.loras for it in model.modules() if getattr(it, "loras", None)]
+    held = sum(it.down.numel() + it.up.numel() for each in layers for it in each.parts.values())
+    weights = [peft_reference(tiny, lora).model.named_parameters() for lora in loras]
+    assert held == sum(x.numel() for each in weights for name, x in each if ".lora_" in name)
+
+
+def test_an_unknown_name_is_refused_with_the_known_ones(tiny, loras, start_engine):
+    planner = start_engine(tiny, lora=loras).planner
+    for name in ("sql", loras[0].source):
+        with pytest.raises(RequestError, match=r"lora_name: .* its LoRAs are few, rs, patterns$"):
+            planner.plan(Request(input_ids=PROMPT, lora_name=name))
+    with pytest.raises(RequestError, match="it has none; stamp it with --lora"):
+        start_engine(tiny).planner.plan(Request(input_ids=PROMPT, lora_name="sql"))
+
+
+def test_the_load_also_refuses_a_variant(tiny, tmp_path, start_engine):
+    with pytest.raises(SetupError, match="the LoRA 'dora': it sets use_dora"):
+        start_engine(tiny, lora=(save_lora(tiny, tmp_path / "dora", use_dora=True),))
