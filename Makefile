@@ -11,7 +11,7 @@ BIN := .venv/bin
 override MODEL := $(value MODEL)
 export MODEL
 
-.PHONY: serve install test lint bench soak census gpu-check
+.PHONY: serve install test lint bench soak census ranks-check gpu-check
 
 serve: install
 	@exec $(BIN)/triton-lm serve "$$MODEL" --openai-port $(OPENAI_PORT) $(ARGS)
@@ -43,6 +43,9 @@ soak: install
 
 census: install
 	$(BIN)/python -m tests.census $(ARGS)
+
+ranks-check: install
+	$(BIN)/python -m tests.namespaces
 
 # Installs nothing, so that it runs offline: in .venv if there is one, else in the active Python.
 gpu-check:

@@ -89,6 +89,26 @@ def test_a_copy_of_the_model_drafts_only_right_tokens(tiny, start_engine, always
     assert drafter(engine).rejected == 0
 
 
+def test_with_overlap_it_drafts_only_while_no_step_runs(tiny, start_engine, always, monkeypatch):
+    """On a GPU it would wait for that step, and seem far too slow."""
+    engine, running = start_engine(tiny, draft_model=tiny, overlap="on"), []
+    submit = drafter(engine).executor.submit
+
+    def noting(step):
+        running.append(len(engine.executor.queue))
+        return submit(step)
+
+    monkeypatch.setattr(drafter(engine).executor, "submit", noting)
+    request = Request(input_ids=range_of(30), max_tokens=60, ignore_eos=True)
+    complete(engine, [request])
+    assert set(running) == {0}
+    assert drafter(engine).accepted > 30
+    monkeypatch.setattr(DraftPolicy, "is_worth", lambda *_: False)
+    before = engine.executor.overlapped
+    complete(engine, [request])
+    assert engine.executor.overlapped - before > 30
+
+
 def range_of(length):
     return tuple(range(30, 30 + length))
 

@@ -10,7 +10,7 @@ import pytest
 from benchmarks.common import free_ports
 from tests.support.loras import peft_reference, save_lora
 from tests.support.reloading import MODES
-from tests.support.server import build, eventually, serving
+from tests.support.server import build, eventually, post, serving
 from triton_lm.gateway.server import in_background
 from triton_lm.gateway.triton import _served
 
@@ -78,6 +78,8 @@ def test_every_route_chooses_a_lora_and_a_reload_adds_one(tiny, tmp_path):
             asker.result()
         cards = [(each.id, each.model_extra.get("parent")) for each in client.models.list()]
         assert cards == [("tiny", None), ("chat", "tiny"), ("sql", "tiny")]
+        route = f"http://127.0.0.1:{port}/v1/engines/{{}}/completions".format
+        assert [post(route(n), {"prompt": "a"})[0] for n in ("any", "tiny:sqll")] == [200, 404]
         assert client.models.retrieve("tiny:sql").id == "sql"
 
 

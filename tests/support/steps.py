@@ -26,6 +26,7 @@ class Delayed:
 
     def __init__(self, executor):
         self.executor, self.info, self.runner = executor, executor.info, executor.runner
+        self.failure = executor.failure
         self.queue, self.steps, self.overlapped = deque(), [], 0
 
     def submit(self, step):

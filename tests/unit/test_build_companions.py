@@ -93,7 +93,10 @@ def test_a_base_of_the_same_shape_is_known_by_its_name(capsys):
         "",
     ):
         require_same_base("a", same, SMOL)
+    require_same_base("a", "unsloth/meta-llama-3.1-8b-bnb-4bit", "meta-llama/Llama-3.1-8B")
     assert not capsys.readouterr().err
+    with pytest.raises(SetupError, match="was trained on"):
+        require_same_base("a", "x/Llama-2-7b-hf-chat", "meta-llama/Llama-2-7b-hf")
     with pytest.raises(SetupError, match="'a' was trained on 'HuggingFaceTB/SmolLM2-135M', not on"):
         require_same_base("a", "HuggingFaceTB/SmolLM2-135M", SMOL)
     for trained_on, checkpoint in (("./base", SMOL), (SMOL, "/models/base")):
@@ -121,6 +124,18 @@ def test_a_wrong_flag_gets_one_line(refusal, flags, message):
 def test_a_draft_model_with_another_vocabulary_is_refused(tmp_path, refusal):
     other = save_tiny(tmp_path / "other", tokenizer=sentencepiece_tokenizer())
     assert "the draft model has another vocabulary" in refusal("--draft-model", other)
+
+
+def test_so_is_one_that_cannot_take_tokens_back(tmp_path, refusal):
+    other = save_tiny(tmp_path / "other", "mamba")
+    assert "has an encoder or recurrent layers" in refusal("--draft-model", other)
+
+
+def test_a_relative_folder_may_look_like_a_revision(tiny, tmp_path, monkeypatch):
+    lora = save_lora(tiny, tmp_path / "run@2")
+    monkeypatch.chdir(tmp_path)
+    build("out", tiny, "--lora=a=run@2")
+    assert read_parameters(tmp_path / "out/tiny")["lora.a"] == lora.source
 
 
 def test_a_hub_id_keeps_its_revision_and_a_folder_its_name():

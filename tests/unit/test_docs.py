@@ -60,13 +60,16 @@ def test_no_example_sends_an_empty_list_to_generate():
         assert not re.search(r"""["']\s*:\s*\[\s*\]""", example), example
 
 
-def test_the_kubernetes_objects_fit_their_schemas():
-    objects = list(yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text("utf-8")))
-    assert [each["kind"] for each in objects] == [
-        "Deployment",
-        "Service",
-        "HorizontalPodAutoscaler",
-    ]
+@pytest.mark.parametrize(
+    ("name", "kinds"),
+    [
+        ("kubernetes", ["Deployment", "Service", "HorizontalPodAutoscaler"]),
+        ("two-machines", ["StatefulSet", "Service", "Service", "NetworkPolicy"]),
+    ],
+)
+def test_the_kubernetes_objects_fit_their_schemas(name, kinds):
+    objects = list(yaml.safe_load_all((ROOT / f"deploy/{name}.yaml").read_text("utf-8")))
+    assert [each["kind"] for each in objects] == kinds
     for each in objects:
         kubernetes_validate.validate(each, "1.35", strict=True)
 

@@ -9,7 +9,7 @@ from triton_lm.cli import main as cli
 from triton_lm.cli.flags import check_triton_flags
 from triton_lm.cli.process import Address
 
-REQUIRED = {"build": ["m"], "verify": ["m"]}
+REQUIRED = {"build": ["m"], "verify": ["m"], "join": ["m"]}
 REPLACEABLE = {("serve", "--host"), ("serve", "--openai-port")}
 REPEATABLE = {("build", "--lora"), ("serve", "--lora")}  # these refuse a second value for a name
 

@@ -20,6 +20,7 @@ _SOURCES = ("checkpoint", "adapter", "draft_model")  # a folder's name may end i
 
 T = TypeVar("T")
 Device = int | str  # as accelerate names them: a GPU's index, "cpu" or "disk"
+_ANY_HOST = ("0.0.0.0", "::")
 _MAP_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
@@ -58,6 +59,13 @@ def parse_device_map(value: str) -> str | dict[str, Device]:
             raise ValueError(expected)
         devices[module] = match[1] or int(match[2] or 0)
     return devices
+
+
+def parse_address(value: str) -> tuple[str, int]:
+    match = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):(\d+)", value)
+    if not (match and 0 < int(match[3]) < 65536) or (host := match[1] or match[2]) in _ANY_HOST:
+        raise ValueError("HOST:PORT with one machine's name or address, such as 10.0.0.1:29500")
+    return host, int(match[3])
 
 
 def is_split(places: Collection[Device]) -> bool:
@@ -105,6 +113,16 @@ class Settings:
         "", "most weight memory per device, as in 0=20GiB,cpu=64GiB", parse_max_memory
     )
     offload_folder: str = _setting("", "a folder where weights that do not fit may stay")
+    tensor_parallel: int = _setting(
+        1, "the number of ranks, each with a GPU, that share every layer", _between(1, 64)
+    )
+    local_ranks: int = _setting(
+        0, "how many ranks run on Triton's machine; 0 is all of them", _between(0, 64)
+    )
+    rank_address: str = _setting(
+        "", "HOST:PORT of Triton's machine on a private network, for other ranks", parse_address
+    )
+    join_timeout: int = _setting(300, "seconds for all ranks to join", _between(1, 86400))
     kv_cache_memory: str = _setting(
         "", "size of the KV cache, as in 4GiB; unset sizes it from free memory", parse_size
     )
@@ -168,6 +186,26 @@ class Settings:
             raise SetupError("draft_model has nothing to do when speculative_tokens is 0; drop one")
         if not self.draft_model and (self.draft_revision or self.draft_precision != "auto"):
             raise SetupError("draft_revision and draft_precision need draft_model")
+        self._check_ranks()
+
+    def _check_ranks(self) -> None:
+        if self.local_ranks > self.tensor_parallel:
+            raise SetupError(f"local_ranks must be at most tensor_parallel, {self.tensor_parallel}")
+        if (0 < self.local_ranks < self.tensor_parallel) != bool(self.rank_address):
+            raise SetupError(
+                "ranks on other machines need both rank_address and a local_ranks below "
+                "tensor_parallel; give both or neither"
+            )
+        clashes = {
+            "adapter": self.adapter,
+            "lora": self.lora,
+            "the precision nf4": self.precision == "nf4",
+            "a device_map other than auto or cpu": self.device_map not in ("auto", "cpu"),
+            "max_memory": self.max_memory,
+            "offload_folder": self.offload_folder,
+        }
+        for name in filter(clashes.get, clashes) if self.tensor_parallel > 1 else ():
+            raise SetupError(f"tensor_parallel cannot be used with {name}; drop one")
 
     @property
     def sources(self) -> list[tuple[str, str]]:

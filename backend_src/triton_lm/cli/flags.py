@@ -1,6 +1,7 @@
 """Keeps a flag that is given twice from being overridden silently."""
 
 import argparse
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -53,6 +54,7 @@ class AddLora(argparse.Action):
         name, equals, value = values.partition("=")
         if not equals:
             raise SetupError(f"--lora must be NAME=PATH_OR_HUB_ID, got {values!r}")
+        value = os.path.abspath(value) if os.path.isdir(value) else value  # it may hold an @
         loras = {each.name: each for each in getattr(namespace, self.dest) or ()}
         if (first := loras.setdefault(name, new := Lora.parse(name, value))) != new:
             raise SetupError(

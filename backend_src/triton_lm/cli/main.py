@@ -12,6 +12,7 @@ from ..contracts import FAMILIES
 from . import health
 from .build import Model, default_name, plan_models, stamp
 from .flags import SERVICES, AddLora, LastWins, Once, Switch, check_triton_flags, take_ports
+from .join import join
 from .pins import resolve
 from .process import Address, require_free
 from .reaper import reaping
@@ -129,6 +130,12 @@ def _parser() -> argparse.ArgumentParser:
     _add_cors_flag(sub)
     _add_stamp_flags(sub)
 
+    sub = command("join", "Run some ranks of a model that Triton loads on another machine.")
+    sub.add_argument("model_dir", type=Path, metavar="MODEL_DIR", help="a copy of its directory")
+    sub.add_argument(
+        "--ranks", type=_ranks, required=True, metavar="A,B", help="their numbers, one for each GPU"
+    )
+
     sub = command("verify", "Compare a stamped model with plain transformers at full precision.")
     sub.add_argument(
         "model_dir", type=Path, metavar="MODEL_DIR", help="such as model_repository/gpt2"
@@ -173,6 +180,12 @@ def _port(value: str) -> int:
     return int(value)
 
 
+def _ranks(value: str) -> str:
+    if not all(each.strip().isdecimal() for each in value.split(",")):
+        raise argparse.ArgumentTypeError(f"must be numbers such as 2,3, got {value!r}")
+    return value
+
+
 def _origins(value: str) -> str:
     origins = [each.strip().rstrip("/").lower() for each in value.split(",") if each.strip()]
     for origin in origins:
@@ -208,11 +221,11 @@ def _build(args: argparse.Namespace, output: Path) -> list[Model]:
         )
         for each in args.checkpoints
     ]
-    if settings.lora or settings.draft_model:
-        from .companions import check_companions  # imports torch
+    if settings.lora or settings.draft_model or settings.tensor_parallel > 1:
+        from .fit import check_fit  # imports torch
 
         for _, resolved in engines:
-            check_companions(resolved)
+            check_fit(resolved)
     clients = [family.strip() for family in args.clients.split(",")] if args.clients else []
     models = plan_models(engines, clients, streaming=not args.no_streaming)
     stamp(models, output, bool(args.bundle), _verify if args.verify else None)
@@ -250,6 +263,9 @@ def _run(args: argparse.Namespace, extra: list[str]) -> None:
         case "serve":
             with stopping_on_signals():
                 _serve(args, extra)
+        case "join":
+            with stopping_on_signals():
+                join(args.model_dir, [*map(int, args.ranks.split(","))])
         case "verify":
             _verify(args.model_dir)
         case "gateway":

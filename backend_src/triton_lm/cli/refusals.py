@@ -13,7 +13,9 @@ _GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTMode
 _NOT_TEXT = ("num_mel_bins", "input_feat_per_channel")  # speech models generate too
 _USE_ORIGINAL = "give the checkpoint that it was made from, and choose a --precision"
 # What the name of a quantized or converted copy adds to its original's, as in "-bnb-4bit".
-_COPY = re.compile(r"[-_.](awq|gptq|fp8|bnb|unsloth|quantized|int[48]|[48]bit|w[48]a\d+|hf)\b.*")
+_COPY = re.compile(
+    r"^meta-|([-_.](awq|gptq|fp8|dynamic|bnb|unsloth|quantized|int[48]|[48]bit|w[48]a\d+|hf))+$"
+)
 
 
 def refuse_gguf(source: str, folder: Path) -> None:
@@ -60,12 +62,13 @@ def require_same_base(lora: str, trained_on: str, checkpoint: str) -> None:
     if not trained_on or len(names) == 1:
         return
     problem = f"the LoRA {lora!r} was trained on {trained_on!r}, not on {checkpoint!r}"
-    if is_folder(checkpoint) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", trained_on):
+    is_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", trained_on) and not Path(trained_on).is_dir()
+    if is_folder(checkpoint) or not is_hub_id:
         print(f"triton-lm: {problem}; check that these are the same weights", file=sys.stderr)
         return  # a folder can have any name
     raise SetupError(
-        f"{problem}; give that base, or if these are the same weights, correct "
-        "base_model_name_or_path in its adapter_config.json"
+        f"{problem}; give that base, or if these are the same weights, give a copy of the LoRA "
+        "whose adapter_config.json has the right base_model_name_or_path"
     )
 
 

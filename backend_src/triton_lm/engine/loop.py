@@ -78,9 +78,10 @@ class Engine:
         batch, overlaps = self.scheduler.schedule(), bool(self._submitted)
         for part in self._recovery.split(batch):
             self._submitted.append((part, self._submit(part)))
+        may_overlap = self._overlap and not self.speculation.needs_last_token
         while self._submitted:  # collect every step before `batch`, and it too without overlap
             oldest, future = self._submitted[0]
-            if oldest is batch and self._overlap and _can_run_ahead(batch, future):
+            if oldest is batch and may_overlap and _can_run_ahead(batch, future):
                 self._add_placeholders(batch)
                 break
             if oldest is batch and overlaps:  # return the previous batch's output first

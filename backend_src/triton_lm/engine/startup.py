@@ -9,6 +9,7 @@ from ..api.output import Output
 from ..api.request import Request
 from ..api.settings import Settings
 from ..executor.interface import Executor, ExecutorInfo
+from ..executor.parallel.leader import open_parallel_executor
 from ..executor.startup.build import open_draft_executor, open_executor
 from ..text.planner import Planner
 from .drafts.lookup import PromptLookup
@@ -43,10 +44,11 @@ _NOT_APPLIED = {
 def open_engine(settings: Settings, model_dir: str = "") -> Iterator[Engine]:
     """Call it on the thread that will step."""
     # The draft model loads first, since the served model's cache takes the memory that is left.
+    open_served = open_parallel_executor if settings.tensor_parallel > 1 else open_executor
     no_draft = nullcontext((None, None))
     with (
         open_draft_executor(settings, model_dir) if settings.draft_model else no_draft as drafting,
-        open_executor(settings, model_dir) as (executor, tokenizer),
+        open_served(settings, model_dir) as (executor, tokenizer),
     ):
         draft, draft_tokenizer = drafting
         if draft:

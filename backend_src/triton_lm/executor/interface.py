@@ -39,3 +39,6 @@ class Executor(Protocol):
 
     def free_states(self) -> None:
         """No sequence runs any more, so free all their states, after any step that is running."""
+
+    def failure(self) -> str:
+        """Why no step can run any more, or "". Any thread may ask, even while a step hangs."""

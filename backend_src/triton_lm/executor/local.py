@@ -46,6 +46,9 @@ class LocalExecutor:
     def free_states(self) -> None:
         self.runner.free_states()
 
+    def failure(self) -> str:
+        return ""
+
     def close(self) -> None:
         self._waiter.shutdown(wait=False)
 

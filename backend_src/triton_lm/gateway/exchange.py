@@ -48,8 +48,11 @@ async def find_model(triton: Triton, name: str, any_name: bool = False) -> Serve
         for model in models:
             if name in (model.name, model.full_name):
                 return model
-        if len({model.engine for model in models}) == 1 and (not name or any_name):
-            return models[0]
+        base, *loras = models
+        if all(each.engine == base.engine for each in loras):
+            may_be_a_lora = name.startswith(f"{base.engine}:") or (loras and not fresh)
+            if not name or (any_name and not may_be_a_lora):
+                return base
     served = f"the served models are {', '.join(model.name for model in models)}"
     if not name:
         raise Refusal(400, f"model: is required; {served}", "model")

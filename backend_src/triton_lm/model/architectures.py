@@ -25,6 +25,12 @@ def auto_class(config: Any) -> Any:
     return transformers.AutoModelForCausalLM  # whose error names the config
 
 
+def has_only_attention(model: Any) -> bool:
+    """Whether it has no encoder and no recurrent mixer. Each known mixer has a convolution."""
+    has_mixer = any(isinstance(module, nn.Conv1d) for module in model.modules())
+    return not (model.config.is_encoder_decoder or has_mixer)
+
+
 def remove_towers(model: Any) -> list[str]:
     """Remove the models inside it that read images or sound. Returns their names."""
     config = model.config

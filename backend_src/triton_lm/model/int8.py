@@ -22,20 +22,22 @@ _AT_ONCE = 1 << 20  # this many weights, to bound the fp32 scratch memory
 _LLM_INT8_TOLERANCE = 0.05
 
 
-def quantize(module: Any, dtype: torch.dtype | None = None) -> Linear:
+def quantize(module: Any, dtype: torch.dtype | None = None, group: int = INT8_GROUP) -> Linear:
     weight = as_linear(module).weight.detach()
-    return Linear(quantize_matrix(weight), module.bias, dtype or weight.dtype)
+    return Linear(quantize_matrix(weight, group), module.bias, dtype or weight.dtype)
 
 
-def quantize_matrix(weight: Tensor) -> Int8Matrix:
-    """Rounds with one scale for each INT8_GROUP inputs of each output."""
+def quantize_matrix(weight: Tensor, group: int = INT8_GROUP) -> Int8Matrix:
+    """Rounds with one scale for each `group` inputs of each output."""
     outputs, inputs = weight.shape
-    groups = -(-inputs // INT8_GROUP)
-    codes = weight.new_empty((outputs, groups, INT8_GROUP), dtype=torch.int8)
-    scales = weight.new_empty((outputs, groups, 1))
+    groups = -(-inputs // group)
+    codes = weight.new_empty((outputs, groups, group), dtype=torch.int8)
+    scales = weight.new_empty(
+        (outputs, groups, 1), dtype=torch.float32 if group == inputs else None
+    )
     height = max(1, _AT_ONCE // inputs)
     for rows in (slice(start, start + height) for start in range(0, outputs, height)):
-        part = pad(weight[rows].float(), (0, -inputs % INT8_GROUP)).unflatten(1, (groups, -1))
+        part = pad(weight[rows].float(), (0, -inputs % group)).unflatten(1, (groups, -1))
         scales[rows] = part.abs().amax(2, keepdim=True) / 127
         codes[rows] = (part / scales[rows]).nan_to_num(0).round().clamp(-127, 127)
     return Int8Matrix(codes, scales, inputs)
@@ -48,6 +50,16 @@ def quantize_remaining(model: nn.Module, dtype: torch.dtype) -> None:
         lambda layer: is_stock_linear(layer) and not layer.weight.is_meta,
         # transformers keeps some layers in fp32, such as those of T5 that overflow fp16.
         lambda layer: quantize(layer, torch.promote_types(layer.weight.dtype, dtype)),
+    )
+
+
+def quantize_by_rows(model: Any, dtype: torch.dtype) -> None:
+    """What bitsandbytes would give: a scale for each row, and an output layer of floats."""
+    head = model.get_output_embeddings()
+    _replace(
+        model,
+        lambda layer: is_stock_linear(layer) and layer is not head,
+        lambda layer: quantize(layer, dtype, as_linear(layer).matrix.inputs),
     )
 
 

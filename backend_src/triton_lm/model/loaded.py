@@ -24,6 +24,7 @@ class LoadedModel:
     places: list[Device]  # of the weights
     # Set if the model is to be upcast: the dtype of its large float weights.
     half_dtype: torch.dtype | None = None
+    is_shard: bool = False  # whether it is one rank's part of the model
     checked_lora: int = 0  # for the self-check: the LoRA that changes the most layers
     kernels: Kernels = field(default_factory=Kernels)
     fallbacks: list[str] = field(default_factory=list)

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import transformers
 from transformers import AutoConfig, AutoTokenizer
 
@@ -24,7 +25,7 @@ from .context import choose_context
 from .experts.quantized import ExpertQuantizer
 from .files import ascii_alias, fetch, native_path
 from .frugal_read import matrices_kept_in, stored_half_dtype, unmapped_files
-from .int8 import adopt_bitsandbytes, quantize_remaining
+from .int8 import adopt_bitsandbytes, quantize_by_rows, quantize_remaining
 from .loaded import LoadedModel
 from .loras.attach import attach_loras
 from .loras.reader import Factors, read_lora
@@ -32,6 +33,8 @@ from .machine import start_cuda
 from .placement import devices_of, gpus_for, place, weight_bytes
 from .precision import Precision, choose_precision
 from .prequantized.reader import can_read, loaded_bytes, read_quantized
+from .shards.plan import splits_of
+from .shards.reading import join_shards, reading_shards
 
 log = logging.getLogger("triton_lm")
 
@@ -80,7 +83,7 @@ class CheckpointLoader:
             tokenizer.chat_template = read_chat_template(native_path(path))
         return tokenizer
 
-    def load(self) -> LoadedModel:
+    def load(self, is_shard: bool = False) -> LoadedModel:
         settings = self._settings
         gpus = gpus_for(settings)
         if gpus:
@@ -88,8 +91,8 @@ class CheckpointLoader:
         bf16 = all(torch.cuda.get_device_capability(gpu)[0] >= 8 for gpu in gpus)
         precision = choose_precision(settings.precision, self._config, bool(gpus), bf16)
         rounds_weights = precision.name == "int8-weights"
-        # PEFT cannot merge into our int8 layers, so those are then made after the merge.
-        merges_first = rounds_weights and self._adapter
+        # PEFT cannot merge into our int8 layers, and no quantizer reads shards. So those wait.
+        rounds_later = (rounds_weights and self._adapter) or (is_shard and precision.quantizes)
         uses_cpu_kernels = not gpus and not settings.eager and library.load() is not None
         half = self._half_dtype(precision) if uses_cpu_kernels else None
         with (
@@ -97,7 +100,7 @@ class CheckpointLoader:
             unmapped_files() if uses_cpu_kernels else nullcontext(),
             matrices_kept_in(half) if half and half != precision.dtype else nullcontext(),
         ):
-            model = self._read(precision.unquantized() if merges_first else precision)
+            model = self._read(precision.unquantized() if rounds_later else precision, is_shard)
         _keep_nf4_in_fp32(model)
         if precision.prequantized:
             _cast_unquantized(model, precision.dtype)
@@ -117,10 +120,13 @@ class CheckpointLoader:
         context = choose_context(model, settings.max_model_len)
         loaded = LoadedModel(model, precision, precision.dtype, context, device, places)
         loaded.half_dtype = None if loaded.is_split else half
+        loaded.is_shard = is_shard
         if precision.quantizes:
             self._experts.finish(model, precision.dtype)
         if rounds_weights:
             quantize_remaining(model, precision.dtype)
+        elif precision.name == "int8" and is_shard:
+            quantize_by_rows(model, precision.dtype)
         elif precision.name == "int8" and not settings.eager:
             try:
                 adopt_bitsandbytes(model, precision.dtype)
@@ -144,7 +150,7 @@ class CheckpointLoader:
         with _explained("weights"):
             return stored_half_dtype(Path(self._folder))
 
-    def _read(self, precision: Precision) -> Any:
+    def _read(self, precision: Precision, is_shard: bool) -> Any:
         """The model, with each weight on its device."""
         config, folder, auto = self._config, Path(self._folder), auto_class(self._config)
         with _explained("model"), torch.device("meta"):
@@ -158,13 +164,15 @@ class CheckpointLoader:
             size = loaded_bytes(folder, precision.dtype)
         else:
             size = weight_bytes(skeleton, precision, quantizes_experts)
-        arguments = self._load_arguments(precision, size)
+        splits = splits_of(skeleton, ranks := dist.get_world_size()) if is_shard else {}
+        arguments = self._load_arguments(precision, size // ranks if is_shard else size)
         if not isinstance(devices := arguments["device_map"], dict) or len(devices) > 1:
             quantizes_experts = False  # until accelerate has placed them
         with (
             _explained("weights"),
             built_without_towers(type(skeleton)) if skips_towers else nullcontext(),
             self._experts.while_reading() if quantizes_experts else nullcontext(),
+            reading_shards(type(skeleton), splits) if is_shard else nullcontext(),
         ):
             if reads_codes:
                 stored = config.quantization_config
@@ -173,6 +181,8 @@ class CheckpointLoader:
                 model, report = auto.from_pretrained(self._folder, **self._trust, **arguments)
         _require_whole(report)
         _require_scales_used(model, report)
+        if is_shard:
+            join_shards(model, splits)
         return model
 
     def _load_arguments(self, precision: Precision, size: int) -> dict[str, Any]:

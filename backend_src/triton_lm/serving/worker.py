@@ -89,6 +89,8 @@ class Worker:
             self._jobs.end(job, as_request_error(error))
 
     def _stuck(self) -> RequestError | None:
+        if failure := self._engine.executor.failure():
+            return RequestError("", f"{failure}; restart or reload the model", "UNAVAILABLE")
         since, limit = self._busy_since, self._settings.step_timeout
         if since is None or time.monotonic() - since <= limit:
             return None
@@ -141,6 +143,8 @@ class Worker:
             log.error("the engine has failed: %s", describe_crash(error))
             problem = f"the engine has failed ({type(error).__name__}); restart or reload the model"
             self._failure = RequestError("", problem, "INTERNAL")
+            if self._engine.executor.failure():  # which says more
+                self._failure = self._stuck() or self._failure
             self._stats.clear_gauges()
             self._jobs.end_all(self._failure)
         self._busy_since = None

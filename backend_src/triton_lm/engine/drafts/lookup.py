@@ -12,6 +12,8 @@ _MAX_MISSES = 8
 class PromptLookup:
     """Finds where the last three tokens occurred before, and proposes what followed there."""
 
+    needs_last_token = False
+
     def __init__(self) -> None:
         self._indexes: WeakKeyDictionary[Sequence, _NgramIndex] = WeakKeyDictionary()
 

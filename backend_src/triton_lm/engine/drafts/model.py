@@ -43,6 +43,7 @@ class DraftModel:
     ) -> None:
         """`vocab_size` is that of the served model."""
         self.executor, self.policy = executor, policy
+        self.needs_last_token = False
         self.accepted = self.rejected = 0  # tokens; those after a rejected one count as neither
         self._vocab_size = min(vocab_size, executor.info.vocab_size)
         self._blocks = BlockManager(executor.info.cache, prefix_cache)
@@ -53,12 +54,19 @@ class DraftModel:
         self.policy.catch_up_with_time()
         for sequence in [each for each in self._shadows if each.state_index is None]:
             self._forget(sequence)
+        self.needs_last_token = False
         if not self.policy.is_worth([1] * len(requests)):
             return [[] for _ in requests]
         shadows = [self._follow(request) for request in requests]
         most = {it: request.most for it, request in zip(shadows, requests, strict=True) if it}
+        behind = [it for it in most if _lag(it) > MOST_LAG and self._may_prefill(it)]
+        self.needs_last_token = bool(behind) or any(_lag(it) <= MOST_LAG for it in most)
+        # A running step would hold up ours on the same GPU, and its time would count against us.
+        if any(len(each.tokens) < len(each.sequence.tokens) for each in requests):
+            return [[] for _ in requests]
         try:
-            self._prefill(list(most))
+            for shadow in behind[:1]:  # one chunk of one prompt, so that streams do not stall
+                self._step({shadow: min(_lag(shadow) - 1, self.executor.info.token_budget)}, False)
             self._draft({it: most[it] for it in most if _lag(it) <= MOST_LAG})
         except DeviceError:
             raise
@@ -69,9 +77,8 @@ class DraftModel:
         return [list(shadow.drafts) if shadow else [] for shadow in shadows]
 
     def learn(self, sequence: Sequence, accepted: int) -> None:
-        probabilities = self._probabilities[self._shadows[sequence]]
-        # Any token that stood for a placeholder was not checked as a draft.
-        checked = probabilities[len(probabilities) - len(sequence.drafts) :]
+        # The scheduler may have cut the draft short.
+        checked = self._probabilities[self._shadows[sequence]][: len(sequence.drafts)]
         self.policy.learn(checked, accepted)
         self.accepted += accepted
         self.rejected += accepted < len(checked)
@@ -111,14 +118,9 @@ class DraftModel:
             self._probabilities.pop(shadow, None)
             shadow.drafts = []
 
-    def _prefill(self, shadows: list[Sequence]) -> None:
-        """One chunk for one shadow that is far behind, so that streams do not stall for long."""
-        for shadow in shadows:
-            plan, lag = shadow.plan, _lag(shadow)
-            left = len(plan.prompt) + plan.max_tokens - len(shadow.tokens)
-            if lag > MOST_LAG and self._has_room(shadow) and self.policy.may_prefill(lag, left):
-                self._step({shadow: min(lag - 1, self.executor.info.token_budget)}, False)
-                return
+    def _may_prefill(self, shadow: Sequence) -> bool:
+        left = len(shadow.plan.prompt) + shadow.plan.max_tokens - len(shadow.tokens)
+        return self.policy.may_prefill(_lag(shadow), left) and self._has_room(shadow)
 
     def _draft(self, most: dict[Sequence, int]) -> None:
         """Add a token to each shadow's drafts, for as long as that is likely to save time."""

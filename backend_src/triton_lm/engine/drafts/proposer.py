@@ -14,6 +14,9 @@ class DraftRequest(NamedTuple):
 class Proposer(Protocol):
     """Drafts never change the output: the model keeps only those that it would have chosen."""
 
+    # Set by `propose`: whether its next drafts need the engine to wait for this step's tokens.
+    needs_last_token: bool
+
     def propose(self, requests: list[DraftRequest]) -> list[list[int]]:
         """A draft for each request, which may be short or empty."""
 

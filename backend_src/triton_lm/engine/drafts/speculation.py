@@ -15,12 +15,13 @@ class Speculation:
         self.proposers, self._timer = proposers, timer
         self._max_drafts, self._cheap_tokens = max_drafts, cheap_tokens
         self._proposer_of: dict[Sequence, Proposer] = {}  # for the drafts of the latest step
+        self.needs_last_token = False  # whether the engine must not run ahead of that step
         self.proposed = self.accepted = 0
 
     def add_drafts(self, scheduler: Scheduler) -> dict[Plan, BaseException]:
         """Fill the room that the next step has to spare. Returns the requests that raised."""
         self._timer.stop(len(scheduler.running))
-        self._proposer_of = {}
+        self._proposer_of, self.needs_last_token = {}, False
         if not scheduler.running or scheduler.waiting:
             return {}
         most = min(self._max_drafts, self._cheap_tokens // len(scheduler.running) - 1)
@@ -39,6 +40,7 @@ class Speculation:
         for proposer in self.proposers:
             if counts := {each: count for each, count in counts.items() if not each.drafts}:
                 failures |= self._propose(proposer, counts)
+                self.needs_last_token |= proposer.needs_last_token
         if len(decoding) == len(scheduler.running):
             self._timer.start(sum(len(each.drafts) for each in decoding))
         return failures

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from ...model.loaded import LoadedModel
 from ...model.loader import CheckpointLoader
 from ...model.machine import cpu_limit, frugal_allocation, give_back_memory
 from ...model.placement import gpus_for
+from ...model.shards.layers import smallest
 from ..interface import Executor, ExecutorInfo
 from ..local import LocalExecutor
 from ..runners.packed import PackedRunner
@@ -33,18 +35,19 @@ _DRAFT_MEMORY_SHARE = 0.1
 
 @contextmanager
 def open_executor(
-    settings: Settings, model_dir: str = "", memory_share: float = 1
-) -> Iterator[tuple[Executor, Any]]:
+    settings: Settings, model_dir: str = "", memory_share: float = 1, is_shard: bool = False
+) -> Iterator[tuple[LocalExecutor, Any]]:
     """Yields it with the tokenizer. Submit on this thread: each has an OpenMP team of its own.
 
     A cache whose size is not set is sized as if only `memory_share` of the free memory were there.
+    With `is_shard`, this is one rank of torch.distributed's default group, and all load together.
     """
     torch.set_num_threads(min(torch.get_num_threads(), cpu_limit()))
     with ExitStack() as resources:
         with frugal_allocation(), torch.no_grad():
             loader = CheckpointLoader(settings, model_dir, resources)
             tokenizer = loader.tokenizer()
-            executor = _build(loader.load(), settings, memory_share)
+            executor = _build(loader.load(is_shard), settings, memory_share)
             resources.callback(executor.close)
         give_back_memory()
         _describe(executor)
@@ -84,6 +87,9 @@ def _build(loaded: LoadedModel, settings: Settings, memory_share: float) -> Loca
         # torch keeps what the step needed at its peak, so that no longer counts as free.
         budget = fit_budget(runner, settings, budget)
     cache = size_cache(runner, settings, check.vocab_size, memory_share)
+    if loaded.is_shard:  # rank 0 schedules for all
+        budget = smallest(budget, loaded.device)
+        cache = replace(cache, num_blocks=smallest(cache.num_blocks, loaded.device))
     runner.allocate(cache)
     if isinstance(runner, PackedRunner) and not settings.eager:
         record_graphs(runner, check, budget, settings.max_sequences)

@@ -60,13 +60,18 @@ class Experts(nn.Module):
         """[T, k, hidden]: what each token's chosen experts give."""
         experts, order = choices.flatten().sort()
         used, counts = (each.tolist() for each in experts.unique_consecutive(return_counts=True))
+        if used and used[-1] == len(self.up):  # that index stands for another rank's experts
+            order, used, counts = order[: -counts[-1]], used[:-1], counts[:-1]
 
         def through(layers: nn.ModuleList, rows: Tensor) -> Tensor:
             parts = zip(used, rows.split(counts), strict=True)
             return torch.cat([layers[expert].forward(part) for expert, part in parts])
 
-        results = through(self.down, self._activate(through(self.up, x[order // choices.shape[1]])))
-        return results[order.argsort()].view(*choices.shape, -1)
+        results = x.new_zeros((choices.numel(), x.shape[1]))
+        if used:
+            hidden = self._activate(through(self.up, x[order // choices.shape[1]]))
+            results[order] = through(self.down, hidden).to(x.dtype)
+        return results.view(*choices.shape, -1)
 
 
 @torch.library.custom_op("triton_lm::run_experts", mutates_args=())

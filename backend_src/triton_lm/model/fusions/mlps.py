@@ -11,6 +11,7 @@ from ...kernels.table import Kernels
 from ..edits import Edits, submodules
 from ..linear import Linear, as_linear, can_merge, is_linear, merge
 from ..loaded import LoadedModel
+from ..shards.layers import Summed
 from .probe import computes
 
 _GELU_USES_TANH: dict[type, bool] = {
@@ -24,12 +25,15 @@ _GELU_USES_TANH: dict[type, bool] = {
 class GatedMlp(nn.Module):
     """down(activation(gate(x)) * up(x)), with gate and up as one product."""
 
-    def __init__(self, gate_up: Linear, down: Linear, gating: Callable[[Tensor], Tensor]) -> None:
+    def __init__(
+        self, gate_up: Linear, down: nn.Module, gating: Callable[[Tensor], Tensor]
+    ) -> None:
         super().__init__()
         self.gate_up, self.down, self._gating = gate_up, down, gating
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down.forward(self._gating(self.gate_up.forward(x)))
+        y: Tensor = self.down.forward(self._gating(self.gate_up.forward(x)))
+        return y
 
 
 def fuse_mlps(loaded: LoadedModel, edits: Edits) -> None:
@@ -43,7 +47,7 @@ def _gated_mlp(module: Any, loaded: LoadedModel) -> GatedMlp | None:
     if parts.keys() != set(names):
         return None
     (gate, up, down, act), kernels = map(parts.__getitem__, names), loaded.kernels
-    if not (can_merge(gate, up) and is_linear(down)):
+    if not (can_merge(gate, up) and (is_linear(down) or isinstance(down, Summed))):
         return None
     matrix = as_linear(gate).matrix
     if not computes(module, lambda x: down(act(gate(x)) * up(x)), matrix.inputs, loaded):
@@ -53,7 +57,7 @@ def _gated_mlp(module: Any, loaded: LoadedModel) -> GatedMlp | None:
     def gating(x: Tensor) -> Tensor:
         return kernels.silu_gate(x) if is_silu else act(x[..., :size]) * x[..., size:]
 
-    return GatedMlp(merge(gate, up), as_linear(down), gating)
+    return GatedMlp(merge(gate, up), as_linear(down) if is_linear(down) else down, gating)
 
 
 class Gelu(nn.Module):

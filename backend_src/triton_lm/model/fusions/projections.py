@@ -60,11 +60,13 @@ def unshard_qkv(loaded: LoadedModel, edits: Edits) -> None:
     With the weight's rows reordered as a single shard, those copies become views.
     """
     for _, _, module in submodules(loaded.model):
-        shards, layer = getattr(module, "mp_num", 1), getattr(module, "qkv_proj", None)
-        if shards > 1 and layer and is_linear(layer):
+        stored, layer = getattr(module, "mp_num", 1), getattr(module, "qkv_proj", None)
+        if stored > 1 and layer and is_linear(layer):
+            # With tensor parallelism, this rank has only some of the shards.
+            shards = stored * as_linear(layer).matrix.outputs // (3 * module.embed_dim)
             _swap_row_groups(layer, shards, 3)
             edits.callback(_swap_row_groups, layer, 3, shards)
-            edits.set(module, "mp_num", 1)
+            edits.set(module, "mp_num", stored // shards)
 
 
 def _swap_row_groups(layer: nn.Module, outer: int, inner: int) -> None:

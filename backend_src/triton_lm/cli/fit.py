@@ -1,22 +1,25 @@
-"""Checks that LoRAs and a draft model fit their checkpoint, without the weights of either model."""
+"""Checks that LoRAs, a draft model and ranks fit a checkpoint, without that one's weights."""
 
 import sys
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import AutoConfig, AutoTokenizer
 
 from ..api.errors import SetupError, first_line
 from ..api.settings import Settings
 from ..engine.drafts.model import require_same_vocabulary
+from ..model.architectures import auto_class, has_only_attention, plain_linears, remove_towers
 from ..model.chat_template import read_chat_template
 from ..model.configs import TOKENIZER_CONFIG, read_configs
 from ..model.files import ascii_alias, fetch, fetch_small_files
 from ..model.loras.reader import read_lora
+from ..model.shards.plan import splits_of
 
 
-def check_companions(settings: Settings) -> None:
+def check_fit(settings: Settings) -> None:
     """The load makes the same checks, but a running server would be the one to find out."""
     trust = settings.trust_remote_code
     with ExitStack() as stack:
@@ -33,6 +36,8 @@ def check_companions(settings: Settings) -> None:
             return stack.enter_context(ascii_alias(folder))
 
         config = read(AutoConfig, settings.checkpoint, settings.revision)
+        if settings.tensor_parallel > 1:
+            splits_of(_skeleton(config, trust), settings.tensor_parallel)
         tokenizer = read(AutoTokenizer, settings.checkpoint, settings.revision)
         for name, source, revision in settings.lora:
             read_lora(name, alias(folder := fetch(source, revision)), config, trust)
@@ -45,6 +50,19 @@ def check_companions(settings: Settings) -> None:
         if settings.draft_model:
             draft_tokenizer = read(AutoTokenizer, settings.draft_model, settings.draft_revision)
             require_same_vocabulary(tokenizer, draft_tokenizer)
+            for each in (config, read(AutoConfig, settings.draft_model, settings.draft_revision)):
+                if not has_only_attention(_skeleton(each, trust)):
+                    raise SetupError(
+                        f"{each.model_type} has an encoder or recurrent layers, and so cannot take "
+                        "back a wrong draft; drop --draft-model"
+                    )
+
+
+def _skeleton(config: Any, trust_remote_code: bool) -> Any:
+    with plain_linears(config), torch.device("meta"):
+        model = auto_class(config).from_config(config, trust_remote_code=trust_remote_code)
+    remove_towers(model)
+    return model
 
 
 def _template(folder: Path) -> object:

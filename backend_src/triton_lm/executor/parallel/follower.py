@@ -1,0 +1,108 @@
+"""The program of every rank but 0. It ends, whatever it is doing, once rank 0 is gone."""
+
+import json
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from datetime import timedelta
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import Store, TCPStore
+
+from ...api.errors import first_line
+from ...api.settings import Settings
+from ...model.shards.layers import collectives
+from .group import (
+    BEAT,
+    BEAT_SECONDS,
+    CLAIMS,
+    CLOSING,
+    ERROR,
+    JOINED,
+    LEFT,
+    fingerprint,
+    joined,
+    open_shard,
+    require_devices,
+)
+from .launch import Seat
+
+log = logging.getLogger("triton_lm")
+
+_SILENCE_SECONDS = 30  # for which rank 0 may fail to answer
+
+
+def follow(settings: Settings, model_dir: str, seat: Seat) -> NoReturn:
+    if settings.rank_address:
+        _wait_for_leader(seat)
+    signal.alarm(_SILENCE_SECONDS)
+    store, beats = _connect(seat), _connect(seat)  # a connection serves one thread at a time
+    if store.add(CLAIMS.format(seat.rank), 1) > 1:
+        log.error("another process has this rank already")
+        _exit(1)
+    threading.Thread(target=_beat, args=(beats, seat.rank), daemon=True).start()
+    try:
+        require_devices(settings, seat)
+        store.set(JOINED.format(seat.rank), fingerprint(settings))
+        with (
+            joined(_connect(seat, settings.join_timeout), seat, settings) as channel,
+            open_shard(settings, model_dir, seat) as (executor, _),
+            torch.inference_mode(),
+        ):
+            while True:
+                executor.runner.forward(channel.receive())
+    except Exception as error:
+        # A collective also fails when rank 0 leaves, and the heartbeat then knows why it did.
+        time.sleep(2 * BEAT_SECONDS)
+        log.error("%s", first_line(error))
+        try:
+            store.set(ERROR.format(seat.rank), first_line(error))
+        finally:
+            _exit(1)
+
+
+def _wait_for_leader(seat: Seat) -> None:
+    log.info("waiting for rank 0 at %s:%d", seat.host, seat.port)
+    while True:
+        try:
+            socket.create_connection((seat.host, seat.port), timeout=5).close()
+            return
+        except OSError:
+            time.sleep(1)
+
+
+def _connect(seat: Seat, seconds: int = _SILENCE_SECONDS) -> Store:
+    return TCPStore(seat.host, seat.port, timeout=timedelta(seconds=seconds))
+
+
+def _beat(store: Store, rank: int) -> NoReturn:
+    """Tell rank 0 how many collectives this rank has started."""
+    try:
+        while not store.check([CLOSING]):
+            signal.alarm(_SILENCE_SECONDS)  # it ends the process even while this thread is blocked
+            store.set(BEAT.format(rank), f"{collectives.total()} {time.monotonic()}")
+            time.sleep(BEAT_SECONDS)
+        store.add(LEFT, 1)
+    except dist.DistError:
+        log.error("rank 0 is gone")
+        _exit(1)
+    _exit(0)
+
+
+def _exit(status: int) -> NoReturn:
+    os._exit(status)  # an orderly exit would wait for the collective that is under way
+
+
+if __name__ == "__main__":
+    parameters, folder, values = json.loads(sys.argv[1])
+    logging.basicConfig(format=f"triton-lm rank {values[0]}: %(message)s")
+    log.setLevel(logging.INFO)
+    for number in (signal.SIGINT, signal.SIGTERM):  # Triton drains first, and rank 0 then ends us
+        signal.signal(number, signal.SIG_IGN)
+    follow(Settings.from_parameters(parameters), folder, Seat(*values))

@@ -1,0 +1,147 @@
+"""What every rank does alike: join torch.distributed, pass steps on, and say that it lives."""
+
+import hashlib
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import safetensors.numpy
+import torch
+import torch.distributed as dist
+import transformers
+from torch._C._distributed_c10d import Store
+
+from ...api.errors import SetupError
+from ...api.settings import Settings
+from ...model.machine import cpu_limit, start_cuda
+from ...model.placement import gpus_for
+from ...model.shards.layers import note
+from ..local import LocalExecutor
+from ..startup.build import open_executor
+from ..step import ForwardInput
+from .launch import Seat
+
+BEAT_SECONDS = 0.5
+# Keys in rank 0's store. Those with braces take a follower's rank.
+CLAIMS = "claims/{}"  # how many processes say that they are this rank
+JOINED = "joined/{}"  # its fingerprint
+BEAT = "beat/{}"  # how many collectives it has started, and a number that always changes
+ERROR = "error/{}"
+CLOSING = "closing"  # set by rank 0 at an unload
+LEFT = "left"  # how many followers have heard that
+
+_LOAD_TIMEOUT = timedelta(hours=1)  # the first collective waits for the slowest rank's download
+_IDLE_TIMEOUT = timedelta(days=3650)  # followers wait inside a broadcast for the next request
+_HEADER = 8  # bytes that give a message's length
+
+
+def fingerprint(settings: Settings) -> str:
+    """Ranks must take the same decisions at load, or they would wait in different collectives."""
+    package = Path(__file__).parents[2]
+    sources = sorted(
+        f for n in ("executor", "model", "kernels") for f in (package / n).rglob("*.py")
+    )
+    code = hashlib.sha256(b"".join(map(Path.read_bytes, sources)))
+    code.update(repr(settings.to_parameters()).encode())
+    device = "CUDA" if gpus_for(settings) else "the CPU"
+    versions = f"torch {torch.__version__} and transformers {transformers.__version__}"
+    return f"the stamp {code.hexdigest()[:8]} with {versions} on {device}"
+
+
+@contextmanager
+def open_shard(
+    settings: Settings, model_dir: str, seat: Seat
+) -> Iterator[tuple[LocalExecutor, Any]]:
+    """The executor of this rank's part, on its own GPU or with its share of the CPU."""
+    on_gpu, threads = bool(gpus_for(settings)), torch.get_num_threads()
+    if not on_gpu:
+        torch.set_num_threads(max(1, min(threads, cpu_limit() // seat.num_local)))
+    device = str(seat.local_rank) if on_gpu else "cpu"
+    own = replace(settings, tensor_parallel=1, local_ranks=0, rank_address="", device_map=device)
+    memory_share = 1 if on_gpu else 1 / seat.num_local
+    try:
+        with open_executor(own, model_dir, memory_share, is_shard=True) as opened:
+            yield opened
+    finally:
+        torch.set_num_threads(threads)
+
+
+def require_devices(settings: Settings, seat: Seat) -> None:
+    if 0 < (count := len(gpus_for(settings))) < seat.num_local:
+        raise SetupError(
+            f"{seat.num_local} ranks need a GPU each, and this machine has {count}; "
+            "lower --tensor-parallel or --local-ranks"
+        )
+
+
+@contextmanager
+def joined(store: Store, seat: Seat, settings: Settings) -> Iterator["Channel"]:
+    """Inside, torch.distributed's default group is that of the ranks."""
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # or they choose a public one
+        if not settings.rank_address or variable not in os.environ:
+            os.environ[variable] = _interface_towards(seat.host, seat.port)
+    backend = "nccl" if gpus_for(settings) else "gloo"
+    if backend == "nccl":
+        start_cuda(seat.local_rank)
+    dist.init_process_group(
+        backend, None, _LOAD_TIMEOUT, settings.tensor_parallel, seat.rank, store
+    )
+    try:
+        yield Channel()
+    finally:
+        if backend == "gloo":  # NCCL would wait for ranks that are gone; it ends with the process
+            dist.destroy_process_group()
+
+
+def _interface_towards(host: str, port: int) -> str:
+    family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)  # sends nothing, and only chooses a route
+        own = probe.getsockname()[0]
+    interfaces = psutil.net_if_addrs().items()
+    return next(name for name, each in interfaces if any(it.address == own for it in each))
+
+
+class Channel:
+    """Carries each step from rank 0 to the followers, as a tensor of safetensors bytes.
+
+    All ranks must know a broadcast's size beforehand. So it is guessed from the step before, and
+    only a step that is much larger than that one needs a second broadcast for its rest.
+    """
+
+    def __init__(self) -> None:
+        # On the CPU even for GPUs, since NCCL would keep an idle GPU spinning.
+        self._group = dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT)
+        self._size = _size_after(0)
+
+    def send(self, inputs: ForwardInput) -> None:
+        data = safetensors.numpy.save(vars(inputs))
+        message = np.zeros(max(self._size, _HEADER + len(data)), np.uint8)
+        message.data[: _HEADER + len(data)] = len(data).to_bytes(_HEADER, "little") + data
+        for part in filter(len, np.split(message, [self._size])):
+            self._broadcast(part)
+        self._size = _size_after(len(data))
+
+    def receive(self) -> ForwardInput:
+        data = self._broadcast(np.empty(self._size, np.uint8))
+        length = int.from_bytes(data[:_HEADER], "little")
+        if (missing := _HEADER + length - len(data)) > 0:
+            data += self._broadcast(np.empty(missing, np.uint8))
+        self._size = _size_after(length)
+        return ForwardInput(**safetensors.numpy.load(data[_HEADER : _HEADER + length]))
+
+    def _broadcast(self, array: np.ndarray[tuple[int], np.dtype[np.uint8]]) -> bytes:
+        note("broadcast", tensor := torch.from_numpy(array))
+        dist.broadcast(tensor, 0, self._group)
+        return array.tobytes()
+
+
+def _size_after(length: int) -> int:
+    return max(4096, 2 * length)

@@ -1,0 +1,39 @@
+"""Starts followers as processes of their own. No torch."""
+
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+from typing import NamedTuple
+
+from ...api.settings import Settings
+
+_RUNTIME = Path(__file__).parents[3]  # the folder that holds this copy of triton_lm
+
+
+class Seat(NamedTuple):
+    """One rank's place in the group."""
+
+    rank: int
+    local_rank: int  # among the ranks on its machine, which is also the number of its GPU
+    num_local: int  # how many ranks that machine runs
+    host: str  # where rank 0 listens
+    port: int
+
+
+def start_follower(
+    settings: Settings, model_dir: str, seat: Seat, runtime: Path = _RUNTIME
+) -> subprocess.Popen[bytes]:
+    # Inside Triton, sys.executable need not be a Python, but the packages are those of sys.path.
+    embedded = Path(sysconfig.get_config_var("BINDIR"), f"python{sysconfig.get_python_version()}")
+    python = sys.executable if Path(sys.executable).name.startswith("python") else embedded
+    path = os.pathsep.join([str(runtime), *filter(None, sys.path)])
+    task = json.dumps([settings.to_parameters(), model_dir, seat])
+    return subprocess.Popen(
+        [python, "-B", "-m", "triton_lm.executor.parallel.follower", task],
+        env={**os.environ, "PYTHONPATH": path},
+        cwd="/",  # -m also looks for the package there
+        stdin=subprocess.DEVNULL,
+    )
