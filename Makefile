@@ -11,7 +11,7 @@ BIN := .venv/bin
 override MODEL := $(value MODEL)
 export MODEL
 
-.PHONY: serve install test lint bench soak census ranks-check gpu-check
+.PHONY: serve install test lint bench soak census ranks-check image-check dashboard-check gpu-check
 
 serve: install
 	@exec $(BIN)/triton-lm serve "$$MODEL" --openai-port $(OPENAI_PORT) $(ARGS)
@@ -46,6 +46,12 @@ census: install
 
 ranks-check: install
 	$(BIN)/python -m tests.namespaces
+
+image-check: install
+	$(BIN)/python -m tests.image
+
+dashboard-check: install
+	$(BIN)/python -m tests.dashboard
 
 # Installs nothing, so that it runs offline: in .venv if there is one, else in the active Python.
 gpu-check:

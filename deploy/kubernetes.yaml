@@ -1,9 +1,10 @@
-# Stateless replicas, one GPU each. See docs/operations.md.
+# Stateless replicas, one GPU each. See docs/containers.md.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: triton-lm
 spec:
+  progressDeadlineSeconds: 2400 # longer than the startup probe allows
   selector:
     matchLabels: {app: triton-lm}
   template:
@@ -32,10 +33,12 @@ spec:
           startupProbe: # 30 minutes to download and load
             httpGet: {path: /v2/health/ready, port: http}
             periodSeconds: 10
+            timeoutSeconds: 10
             failureThreshold: 180
           readinessProbe:
             httpGet: {path: /v2/health/ready, port: http}
             periodSeconds: 5
+            timeoutSeconds: 5
           livenessProbe: # also catches a failed engine behind a live Triton
             exec:
               command: [triton-lm, health]

@@ -1,5 +1,7 @@
 """Two ranks over gloo, with rank 0 in the test's own process."""
 
+import shutil
+
 import psutil
 import pytest
 import torch
@@ -10,9 +12,10 @@ from tests.support.reference import Reference
 from tests.support.tiny import save_tiny
 from triton_lm.api.errors import SetupError
 from triton_lm.api.request import Request
+from triton_lm.api.settings import Settings
 from triton_lm.cli.main import main
 from triton_lm.engine.drafts.policy import DraftPolicy
-from triton_lm.engine.startup import complete
+from triton_lm.engine.startup import complete, open_engine
 from triton_lm.model.fusions.mlps import GatedMlp
 from triton_lm.model.fusions.projections import Columns
 from triton_lm.model.shards.layers import collectives
@@ -85,6 +88,15 @@ def test_a_narrow_precision_is_as_close_as_on_one_rank(name, precision, tmp_path
     assert sizes[1] < sizes[0]
 
 
+def test_a_bundle_loads_from_a_relative_path(tiny, tmp_path, monkeypatch):
+    """Triton passes its repository on as it was typed."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(tiny, "model/weights")
+    settings = Settings("./weights", precision="fp32", tensor_parallel=2, kv_cache_memory="8MiB")
+    with open_engine(settings, "model") as engine:
+        require_transformers(engine, tiny)
+
+
 def test_a_rank_that_never_joins_fails_the_load_by_its_number(tiny, start_engine):
     (port,), before = free_ports(1), psutil.Process().children()
     with pytest.raises(SetupError, match="rank 1 did not join within 1 seconds"):
@@ -97,7 +109,8 @@ def test_a_rank_that_never_joins_fails_the_load_by_its_number(tiny, start_engine
 @pytest.mark.parametrize(
     ("model", "flags", "message"),
     [
-        ("gpt2", "2", "transformers has no plan to split gpt2"),
+        ("gpt2", "2", "transformers has no plan that splits the attention and MLPs of gpt2"),
+        ("cohere", "2", "plan for cohere does not fit this checkpoint's config"),
         ("t5", "2", "cannot split t5's encoder or recurrent layers"),
         ("mamba2", "2", "cannot split mamba2's encoder or recurrent layers"),
         ("llama", "4", "the model's 2 key value heads do not divide among 4 ranks"),
@@ -112,7 +125,8 @@ def test_a_rank_that_never_joins_fails_the_load_by_its_number(tiny, start_engine
     ],
 )
 def test_build_refuses_what_cannot_be_split(model, flags, message, tmp_path, capsys):
-    checkpoint = save_tiny(tmp_path / "m", model, **ARCHITECTURES[model])
+    options = {"use_qk_norm": True} if model == "cohere" else ARCHITECTURES[model]
+    checkpoint = save_tiny(tmp_path / "m", model, **options)
     words = ["build", checkpoint, "--output", str(tmp_path / "out"), "--tensor-parallel"]
     assert main([*words, *flags.split()]) == 1
     assert message in capsys.readouterr().err.splitlines()[-1]

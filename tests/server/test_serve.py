@@ -194,6 +194,20 @@ def test_a_taken_port_is_named(tiny, capsys):
     )
 
 
+def test_an_empty_repository_says_what_to_mount(tmp_path, capsys):
+    flags = port_flags(Address("127.0.0.1", *free_ports(3)))
+    assert main(["serve", "--model-repository", str(tmp_path), *flags]) == 1
+    assert "holds no model; give a checkpoint" in capsys.readouterr().err
+
+
+def test_health_finds_the_port_that_serve_was_given(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_LM_URL_FILE", str(tmp_path / "url"))
+    flags = port_flags(Address("127.0.0.1", *free_ports(3)))
+    with started(tmp_path, COMMAND, "serve", tiny, "--no-streaming", *flags) as process:
+        wait_for_greeting(tmp_path, process)
+        assert main(["health"]) == 0
+
+
 def test_a_tritonserver_on_path_comes_first(tmp_path, monkeypatch):
     shutil.copy("/bin/true", tmp_path / "tritonserver")
     monkeypatch.setenv("PATH", str(tmp_path))

@@ -8,6 +8,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
+from tests.dashboard import queries
 from tests.support.tiny import ROOT
 from triton_lm.api.errors import OUTCOMES
 from triton_lm.api.settings import PRECISIONS, Settings
@@ -15,6 +16,7 @@ from triton_lm.cli.main import _parser
 from triton_lm.cli.serve import _SAMPLE
 from triton_lm.contracts import native
 from triton_lm.model.precision import TRAITS
+from triton_lm.serving.stats import COUNTERS, GAUGES, HISTOGRAMS
 
 
 def section(page, heading):
@@ -74,11 +76,30 @@ def test_the_kubernetes_objects_fit_their_schemas(name, kinds):
         kubernetes_validate.validate(each, "1.35", strict=True)
 
 
+def test_the_dashboard_shows_every_metric_and_no_other():
+    used = {name for _, query in queries() for name in re.findall(r"triton_lm_(\w+)", query)}
+    counters = (f"{name}_total" for name in (*COUNTERS, "requests"))
+    assert used == {*GAUGES, *counters, *(f"{name}_seconds_bucket" for name in HISTOGRAMS)}
+
+
+def test_every_link_between_pages_leads_to_a_heading():
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.M)
+                slugs = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+                assert anchor in slugs, (page.name, file, anchor)
+
+
 def test_the_images_commands_parse():
     dockerfile = (ROOT / "Dockerfile").read_text("utf-8")
     health, entry, default = map(
         yaml.safe_load, re.findall(r"(?:ENTRYPOINT|CMD) (\[.*\])", dockerfile)
     )
+    wrapper, *entry = entry
+    assert wrapper == "/opt/nvidia/nvidia_entrypoint.sh"
     assert _parser().parse_args(health[1:]).command == "health"
     assert str(_parser().parse_args(entry[1:] + default).model_repository) == "/models"
     args = _parser().parse_args([*entry[1:], "a/b", "--precision", "int8"])

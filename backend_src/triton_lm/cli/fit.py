@@ -16,7 +16,7 @@ from ..model.chat_template import read_chat_template
 from ..model.configs import TOKENIZER_CONFIG, read_configs
 from ..model.files import ascii_alias, fetch, fetch_small_files
 from ..model.loras.reader import read_lora
-from ..model.shards.plan import splits_of
+from ..model.shards.plan import require_working_shard, splits_of
 
 
 def check_fit(settings: Settings) -> None:
@@ -36,8 +36,9 @@ def check_fit(settings: Settings) -> None:
             return stack.enter_context(ascii_alias(folder))
 
         config = read(AutoConfig, settings.checkpoint, settings.revision)
-        if settings.tensor_parallel > 1:
-            splits_of(_skeleton(config, trust), settings.tensor_parallel)
+        if (ranks := settings.tensor_parallel) > 1:
+            skeleton = _skeleton(config, trust)
+            require_working_shard(skeleton, splits_of(skeleton, ranks), ranks)
         tokenizer = read(AutoTokenizer, settings.checkpoint, settings.revision)
         for name, source, revision in settings.lora:
             read_lora(name, alias(folder := fetch(source, revision)), config, trust)

@@ -1,9 +1,11 @@
 """Asks a running server over HTTP what it serves, and whether its engines work."""
 
 import json
+import os
 import urllib.error
 import urllib.request
 from http.client import HTTPException
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -12,6 +14,23 @@ from ..api.stamp import holds_engine
 from ..contracts import relay
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_URL_FILE = "TRITON_LM_URL_FILE"  # a container's health check cannot see the flags of `serve`
+
+
+def announce(url: str) -> None:
+    if file := os.environ.get(_URL_FILE):
+        try:
+            Path(file).write_text(url, "utf-8")
+        except OSError as error:
+            raise SetupError(
+                f"cannot write {file!r} ({error.strerror}); check {_URL_FILE}"
+            ) from None
+
+
+def announced_url() -> str:
+    """The address that `serve` has announced, or ""."""
+    file = Path(os.environ.get(_URL_FILE, ""))
+    return file.read_text("utf-8") if file.is_file() else ""
 
 
 def call(url: str, body: Any = None, timeout: float = 10) -> Any:

@@ -168,7 +168,7 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument(
         "--url",
         type=_url,
-        default=Address().url,
+        default=health.announced_url() or Address().url,
         help="Triton's HTTP address (default: %(default)s)",
     )
     return parser

@@ -13,7 +13,7 @@ from ..api.settings import Settings
 from ..api.stamp import Stamp
 from .config import require_readable_by_triton, stamped_parameters
 from .flags import is_off, triton_value
-from .health import call, engines
+from .health import announce, call, engines
 from .pins import download_weights
 from .process import Address, Server, run_server
 from .repository import clear_leftovers, scratch_inside
@@ -33,6 +33,7 @@ def serve(
         raise SetupError(f"{str(repository)!r} is not a folder; stamp one with triton-lm build")
     clear_leftovers(repository)
     _check_repository(repository, extra)
+    announce(address.url)
     with ExitStack() as stack:
         if openai_port:  # outlives the server, so that requests in flight drain through it
             from ..gateway.server import in_background
@@ -52,6 +53,13 @@ def _check_repository(repository: Path, extra: list[str]) -> None:
         or triton_value(extra, "--model-config-name")
         or is_off(extra, "--exit-on-error")
     )
+    awaits_models = triton_value(extra, "--model-control-mode") in ("poll", "explicit")
+    has_more = triton_value(extra, "--model-repository")
+    if not (awaits_models or has_more or any(map(Path.is_dir, repository.iterdir()))):
+        raise SetupError(
+            f"{str(repository)!r} holds no model; give a checkpoint, or stamp one there. In a "
+            f'container, mount a stamped repository with -v "$PWD/model_repository:{repository}:ro"'
+        )
     scratch = scratch_inside(repository)
     for folder in sorted(repository.iterdir()):
         try:

@@ -157,6 +157,11 @@ def _hub_errors(source: str) -> Iterator[None]:
         yield
     except SetupError:
         raise
+    except PermissionError as error:
+        problem = (
+            f"could not be saved, as this user cannot write {error.filename!r}; change its owner, "
+            "or set HF_HOME to another folder"
+        )
     except errors.GatedRepoError:
         problem = "is gated; accept its terms on huggingface.co and set HF_TOKEN"
     except errors.RevisionNotFoundError:

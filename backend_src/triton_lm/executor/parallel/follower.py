@@ -26,6 +26,8 @@ from .group import (
     ERROR,
     JOINED,
     LEFT,
+    LOADED,
+    STARTING,
     fingerprint,
     joined,
     open_shard,
@@ -36,25 +38,51 @@ from .launch import Seat
 log = logging.getLogger("triton_lm")
 
 _SILENCE_SECONDS = 30  # for which rank 0 may fail to answer
+_LOADING_SILENCE_SECONDS = 90  # a load can keep the heartbeat's thread from running for a while
 
 
-def follow(settings: Settings, model_dir: str, seat: Seat) -> NoReturn:
-    if settings.rank_address:
-        _wait_for_leader(seat)
+def main() -> NoReturn:
+    parameters, model_dir, values, parent = json.loads(sys.argv[1])
+    settings, seat = Settings.from_parameters(parameters), Seat(*values)
+    logging.basicConfig(format=f"triton-lm rank {seat.rank}: %(message)s")
+    log.setLevel(logging.INFO)
+    for number in (signal.SIGINT, signal.SIGTERM):  # Triton drains first, and rank 0 then ends us
+        signal.signal(number, signal.SIG_IGN)
+    _wait_for_leader(seat, parent)
+    _follow(settings, model_dir, seat)
+
+
+def _wait_for_leader(seat: Seat, parent: int) -> None:
+    """For as long as the process that started this one lives: rank 0 itself, or `join`."""
+    log.info("looking for rank 0 at %s:%d", seat.host, seat.port)
+    while os.getppid() == parent:
+        try:
+            socket.create_connection((seat.host, seat.port), timeout=5).close()
+            return
+        except OSError:
+            time.sleep(1)
+    _exit(1)
+
+
+def _follow(settings: Settings, model_dir: str, seat: Seat) -> NoReturn:
     signal.alarm(_SILENCE_SECONDS)
     store, beats = _connect(seat), _connect(seat)  # a connection serves one thread at a time
     if store.add(CLAIMS.format(seat.rank), 1) > 1:
         log.error("another process has this rank already")
         _exit(1)
-    threading.Thread(target=_beat, args=(beats, seat.rank), daemon=True).start()
+    loaded = threading.Event()
+    threading.Thread(target=_beat, args=(beats, seat.rank, loaded), daemon=True).start()
     try:
         require_devices(settings, seat)
         store.set(JOINED.format(seat.rank), fingerprint(settings))
+        store.wait([STARTING], timedelta(seconds=settings.join_timeout + _SILENCE_SECONDS))
         with (
-            joined(_connect(seat, settings.join_timeout), seat, settings) as channel,
+            joined(_connect(seat), seat, settings) as channel,
             open_shard(settings, model_dir, seat) as (executor, _),
             torch.inference_mode(),
         ):
+            store.set(LOADED.format(seat.rank), "")
+            loaded.set()
             while True:
                 executor.runner.forward(channel.receive())
     except Exception as error:
@@ -67,25 +95,16 @@ def follow(settings: Settings, model_dir: str, seat: Seat) -> NoReturn:
             _exit(1)
 
 
-def _wait_for_leader(seat: Seat) -> None:
-    log.info("waiting for rank 0 at %s:%d", seat.host, seat.port)
-    while True:
-        try:
-            socket.create_connection((seat.host, seat.port), timeout=5).close()
-            return
-        except OSError:
-            time.sleep(1)
+def _connect(seat: Seat) -> Store:
+    return TCPStore(seat.host, seat.port, timeout=timedelta(seconds=_SILENCE_SECONDS))
 
 
-def _connect(seat: Seat, seconds: int = _SILENCE_SECONDS) -> Store:
-    return TCPStore(seat.host, seat.port, timeout=timedelta(seconds=seconds))
-
-
-def _beat(store: Store, rank: int) -> NoReturn:
+def _beat(store: Store, rank: int, loaded: threading.Event) -> NoReturn:
     """Tell rank 0 how many collectives this rank has started."""
     try:
         while not store.check([CLOSING]):
-            signal.alarm(_SILENCE_SECONDS)  # it ends the process even while this thread is blocked
+            # The alarm ends the process even while this thread is blocked.
+            signal.alarm(_SILENCE_SECONDS if loaded.is_set() else _LOADING_SILENCE_SECONDS)
             store.set(BEAT.format(rank), f"{collectives.total()} {time.monotonic()}")
             time.sleep(BEAT_SECONDS)
         store.add(LEFT, 1)
@@ -97,12 +116,3 @@ def _beat(store: Store, rank: int) -> NoReturn:
 
 def _exit(status: int) -> NoReturn:
     os._exit(status)  # an orderly exit would wait for the collective that is under way
-
-
-if __name__ == "__main__":
-    parameters, folder, values = json.loads(sys.argv[1])
-    logging.basicConfig(format=f"triton-lm rank {values[0]}: %(message)s")
-    log.setLevel(logging.INFO)
-    for number in (signal.SIGINT, signal.SIGTERM):  # Triton drains first, and rank 0 then ends us
-        signal.signal(number, signal.SIG_IGN)
-    follow(Settings.from_parameters(parameters), folder, Seat(*values))

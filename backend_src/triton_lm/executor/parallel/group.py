@@ -32,11 +32,14 @@ BEAT_SECONDS = 0.5
 # Keys in rank 0's store. Those with braces take a follower's rank.
 CLAIMS = "claims/{}"  # how many processes say that they are this rank
 JOINED = "joined/{}"  # its fingerprint
+STARTING = "starting"  # set by rank 0 once all have joined
+LOADED = "loaded/{}"  # rank 0 sets its own too
 BEAT = "beat/{}"  # how many collectives it has started, and a number that always changes
 ERROR = "error/{}"
 CLOSING = "closing"  # set by rank 0 at an unload
 LEFT = "left"  # how many followers have heard that
 
+_CONNECT_TIMEOUT = timedelta(seconds=20)  # all ranks connect at the same moment
 _LOAD_TIMEOUT = timedelta(hours=1)  # the first collective waits for the slowest rank's download
 _IDLE_TIMEOUT = timedelta(days=3650)  # followers wait inside a broadcast for the next request
 _HEADER = 8  # bytes that give a message's length
@@ -91,13 +94,23 @@ def joined(store: Store, seat: Seat, settings: Settings) -> Iterator["Channel"]:
     if backend == "nccl":
         start_cuda(seat.local_rank)
     dist.init_process_group(
-        backend, None, _LOAD_TIMEOUT, settings.tensor_parallel, seat.rank, store
+        backend, None, _CONNECT_TIMEOUT, settings.tensor_parallel, seat.rank, store
     )
     try:
-        yield Channel()
+        channel, world = Channel(), dist.group.WORLD
+        assert world is not None
+        world.set_timeout(_LOAD_TIMEOUT)
+        store.set_timeout(_LOAD_TIMEOUT)  # NCCL connects through it at the first collective
+        yield channel
     finally:
         if backend == "gloo":  # NCCL would wait for ranks that are gone; it ends with the process
             dist.destroy_process_group()
+
+
+def abort_collectives() -> None:
+    """gloo gives up when a rank's connection closes, but NCCL has to be told."""
+    if (world := dist.group.WORLD) is not None and dist.get_backend() == "nccl":
+        world.abort()
 
 
 def _interface_towards(host: str, port: int) -> str:
@@ -118,7 +131,8 @@ class Channel:
 
     def __init__(self) -> None:
         # On the CPU even for GPUs, since NCCL would keep an idle GPU spinning.
-        self._group = dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT)
+        self._group: Any = dist.new_group(backend="gloo", timeout=_CONNECT_TIMEOUT)
+        self._group.set_timeout(_IDLE_TIMEOUT)
         self._size = _size_after(0)
 
     def send(self, inputs: ForwardInput) -> None:

@@ -11,6 +11,8 @@ from typing import NamedTuple
 from ...api.settings import Settings
 
 _RUNTIME = Path(__file__).parents[3]  # the folder that holds this copy of triton_lm
+# The first entry of sys.path is the working directory, which could hold another copy.
+_PROGRAM = "import sys; del sys.path[0]; import triton_lm.executor.parallel.follower as f; f.main()"
 
 
 class Seat(NamedTuple):
@@ -30,10 +32,9 @@ def start_follower(
     embedded = Path(sysconfig.get_config_var("BINDIR"), f"python{sysconfig.get_python_version()}")
     python = sys.executable if Path(sys.executable).name.startswith("python") else embedded
     path = os.pathsep.join([str(runtime), *filter(None, sys.path)])
-    task = json.dumps([settings.to_parameters(), model_dir, seat])
+    task = json.dumps([settings.to_parameters(), model_dir, seat, os.getpid()])
     return subprocess.Popen(
-        [python, "-B", "-m", "triton_lm.executor.parallel.follower", task],
+        [python, "-B", "-c", _PROGRAM, task],
         env={**os.environ, "PYTHONPATH": path},
-        cwd="/",  # -m also looks for the package there
         stdin=subprocess.DEVNULL,
     )

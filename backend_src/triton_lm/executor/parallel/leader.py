@@ -55,11 +55,12 @@ def open_parallel_executor(settings: Settings, model_dir: str) -> Iterator[tuple
     require_devices(settings, seat := supervisor.seat)
     with ExitStack() as resources:
         try:
-            channel = resources.enter_context(joined(supervisor.start(model_dir), seat, settings))
+            store = supervisor.start(model_dir)
+            channel = resources.enter_context(joined(store, seat, settings))
             local, tokenizer = resources.enter_context(open_shard(settings, model_dir, seat))
+            supervisor.wait_for_loads(store)
         except Exception as error:
             supervisor.fail(error)
             raise SetupError(supervisor.failure) from error
-        supervisor.is_loading = False
         resources.callback(supervisor.close)
         yield ParallelExecutor(local, channel, supervisor), tokenizer

@@ -12,7 +12,18 @@ from torch._C._distributed_c10d import Store, TCPStore
 from ...api.errors import SetupError, first_line
 from ...api.settings import Settings, parse_address
 from ...model.shards.layers import collectives
-from .group import BEAT, BEAT_SECONDS, CLOSING, ERROR, JOINED, LEFT, fingerprint
+from .group import (
+    BEAT,
+    BEAT_SECONDS,
+    CLOSING,
+    ERROR,
+    JOINED,
+    LEFT,
+    LOADED,
+    STARTING,
+    abort_collectives,
+    fingerprint,
+)
 from .launch import Seat, start_follower
 
 log = logging.getLogger("triton_lm")
@@ -29,7 +40,7 @@ class Supervisor:
         host, listener = _listen(settings.rank_address)
         num_local = settings.local_ranks or settings.tensor_parallel
         self.seat = Seat(0, 0, num_local, host, listener.getsockname()[1])
-        # Only this object holds the store's server, so dropping it wakes all that wait on it.
+        # Only this object holds the store's server. Dropping it ends the followers' heartbeats.
         self._store: Store | None = TCPStore(
             host,
             self.seat.port,
@@ -39,12 +50,9 @@ class Supervisor:
             master_listen_fd=listener.detach(),
         )
         self._children: dict[int, subprocess.Popen[bytes]] = {}
-        self._changes: dict[int, tuple[object, float]] = {}  # by rank: its last sign, and when
-        self._closing, self._watcher = (
-            threading.Event(),
-            threading.Thread(target=self._watch, daemon=True),
-        )
-        self.failure, self.is_loading = "", True
+        self._changes: dict[object, tuple[object, float]] = {}  # each value, and since when
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
+        self._closing, self._is_loading, self.failure = threading.Event(), True, ""
         self.step: int | None = None  # the number of the step that runs
 
     def start(self, model_dir: str) -> Store:
@@ -70,7 +78,15 @@ class Supervisor:
                 raise SetupError(
                     f"rank {rank} runs {theirs}, and rank 0 runs {ours}; make them equal"
                 )
+        store.set(STARTING, "")
         return store
+
+    def wait_for_loads(self, store: Store) -> None:
+        """Call it once rank 0 has loaded its part."""
+        store.set(LOADED.format(0), "")
+        while not store.check([LOADED.format(rank) for rank in self._followers]):
+            time.sleep(0.05)
+        self._is_loading = False
 
     def fail(self, error: Exception) -> None:
         """End every rank after an error in rank 0. A follower's fault may be what caused it."""
@@ -101,10 +117,12 @@ class Supervisor:
             child.kill()
             child.wait()
         self._store = None
+        if self.failure:
+            abort_collectives()
 
     def _find_failure(self, store: Store) -> str:
         progress = {0: collectives.total()}
-        limit = _LOADING_HANG_SECONDS if self.is_loading else _HANG_SECONDS
+        limit = _LOADING_HANG_SECONDS if self._is_loading else _HANG_SECONDS
         for rank, child in self._children.items():  # first, as a death makes the others fail too
             if (status := child.poll()) is not None and not store.check([ERROR.format(rank)]):
                 return f"rank {rank} has ended with the status {status}"
@@ -115,16 +133,27 @@ class Supervisor:
                 progress[rank] = int((beat := store.get(BEAT.format(rank))).split()[0])
                 if self._unchanged_for(rank, beat) > limit:
                     return f"rank {rank} has not answered for {limit} seconds"
+        if self._is_loading:
+            late = [
+                rank for rank in (0, *self._followers) if not store.check([LOADED.format(rank)])
+            ]
+            # The load ends with collectives, so ranks that are in step finish it together.
+            if self._unchanged_for("late", late) > limit and 0 < len(late) <= len(self._followers):
+                return (
+                    f"rank {late[0]} is still loading {limit} seconds after another has finished; "
+                    "look in the log for a fast path that only some ranks have lost"
+                )
         step = self.step
-        if self._unchanged_for(0, (step, progress[0])) > limit + 2 and step is not None:
-            last = min(progress, key=progress.__getitem__)
-            return f"rank {last} has held up a step for {limit} seconds"
+        if self._unchanged_for("step", (step, progress[0])) > limit + 2 and step is not None:
+            behind = [rank for rank, count in progress.items() if count < max(progress.values())]
+            who = f"rank {behind[0]}" if behind else "a rank"
+            return f"{who} has held up a step for {limit} seconds"
         return ""
 
-    def _unchanged_for(self, rank: int, sign: object) -> float:
-        if rank not in self._changes or self._changes[rank][0] != sign:
-            self._changes[rank] = sign, time.monotonic()
-        return time.monotonic() - self._changes[rank][1]
+    def _unchanged_for(self, watched: object, value: object) -> float:
+        if watched not in self._changes or self._changes[watched][0] != value:
+            self._changes[watched] = value, time.monotonic()
+        return time.monotonic() - self._changes[watched][1]
 
 
 def _listen(address: str) -> tuple[str, socket.socket]:

@@ -81,7 +81,8 @@ def fit_budget(runner: Runner, settings: Settings, budget: int) -> int:
                 decode = Chunk([0], 1, 1, array("q", [0]))
                 runner.forward(ForwardInput.of([decode] * min(budget, settings.max_sequences)))
             break
-        if settings.max_batch_tokens or budget <= _SMALLEST_BUDGET:
+        # A rank cannot try again alone, since the others wait inside the step that it has left.
+        if settings.max_batch_tokens or loaded.is_shard or budget <= _SMALLEST_BUDGET:
             raise SetupError(
                 f"a step of {budget} tokens does not fit in the GPU's memory beside the weights; "
                 "lower --max-batch-tokens, --max-sequences or --max-memory"

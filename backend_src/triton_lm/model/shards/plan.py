@@ -3,6 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from ...api.errors import SetupError
@@ -62,8 +63,8 @@ def splits_of(model: Any, num_ranks: int) -> dict[str, Split]:
             _require_divisible(module.mp_num, "groups of heads", num_ranks)
     if not any(split.dim for split in splits.values()):
         raise SetupError(
-            f"transformers has no plan to split {name}; drop --tensor-parallel, and let "
-            "--device-map spread its layers"
+            f"transformers has no plan that splits the attention and MLPs of {name}; "
+            "drop --tensor-parallel, and let --device-map spread its layers"
         )
     text = model.config.get_text_config(decoder=True)
     for key in ("num_attention_heads", "num_key_value_heads"):
@@ -71,6 +72,36 @@ def splits_of(model: Any, num_ranks: int) -> dict[str, Split]:
             getattr(text, key, None) or num_ranks, key[4:].replace("_", " "), num_ranks
         )
     return splits
+
+
+def require_working_shard(skeleton: Any, splits: dict[str, Split], num_ranks: int) -> None:
+    """Cut a model on the `meta` device to one rank's heads, and see whether its shapes still fit.
+
+    A plan can leave out a weight that some configs have for each head, as in Command R+.
+    """
+
+    def runs() -> bool:
+        try:
+            skeleton(
+                input_ids=torch.zeros((1, 2), dtype=torch.int64, device="meta"), use_cache=False
+            )
+        except Exception:
+            return False
+        return True
+
+    if not runs():  # it reads values, so only a load can tell
+        return
+    for path, split in splits.items():
+        if type(layer := skeleton.get_submodule(path)) is nn.Linear and not split.has_whole_edge:
+            shape = [*layer.weight.shape]
+            shape[split.dim] //= num_ranks
+            part = nn.Linear(shape[1], shape[0], device="meta", dtype=layer.weight.dtype)
+            skeleton.set_submodule(path, part)
+    if not runs():
+        raise SetupError(
+            f"transformers' plan for {skeleton.config.model_type} does not fit this checkpoint's "
+            "config; drop --tensor-parallel"
+        )
 
 
 def _require_divisible(count: int, what: str, num_ranks: int) -> None:
