@@ -1,7 +1,5 @@
 """Two ranks over gloo, with rank 0 in the test's own process."""
 
-import shutil
-
 import psutil
 import pytest
 import torch
@@ -65,9 +63,13 @@ def test_a_rank_holds_half_and_keeps_every_fast_path(tmp_path, start_engine, mon
         )
 
 
-def test_a_plan_that_gathers_its_outputs(tmp_path, start_engine):
-    checkpoint = save_tiny(tmp_path, "phi3")
-    require_transformers(start_engine(checkpoint, tensor_parallel=2), checkpoint)
+def test_a_plan_that_gathers_its_outputs_from_a_relative_path(tmp_path, monkeypatch):
+    """Triton passes its repository on as it was typed."""
+    monkeypatch.chdir(tmp_path)
+    checkpoint = save_tiny(tmp_path / "model/weights", "phi3")
+    settings = Settings("./weights", precision="fp32", tensor_parallel=2, kv_cache_memory="8MiB")
+    with open_engine(settings, "model") as engine:
+        require_transformers(engine, checkpoint)
 
 
 @pytest.mark.parametrize(
@@ -86,15 +88,6 @@ def test_a_narrow_precision_is_as_close_as_on_one_rank(name, precision, tmp_path
         sizes.append(engine.executor.runner.loaded.model.get_memory_footprint())
     assert errors[1] < 2 * errors[0]
     assert sizes[1] < sizes[0]
-
-
-def test_a_bundle_loads_from_a_relative_path(tiny, tmp_path, monkeypatch):
-    """Triton passes its repository on as it was typed."""
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(tiny, "model/weights")
-    settings = Settings("./weights", precision="fp32", tensor_parallel=2, kv_cache_memory="8MiB")
-    with open_engine(settings, "model") as engine:
-        require_transformers(engine, tiny)
 
 
 def test_a_rank_that_never_joins_fails_the_load_by_its_number(tiny, start_engine):

@@ -64,7 +64,8 @@ def assert_gone(processes):
     eventually(lambda: not any(map(alive, processes)), 5)
 
 
-def test_an_installed_wheel_serves_greets_and_leaves_nothing_behind(tiny, tmp_path):
+def test_an_installed_wheel_serves_greets_and_leaves_nothing_behind(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_LM_URL_FILE", str(tmp_path / "url"))
     pip = [sys.executable, "-m", "pip", "-q"]
     subprocess.run(
         [*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, ROOT], check=True
@@ -86,6 +87,7 @@ def test_an_installed_wheel_serves_greets_and_leaves_nothing_behind(tiny, tmp_pa
         tmp_path, *command, PYTHONPATH=str(tmp_path / "site"), TMPDIR=str(tmp_path / "temp")
     ) as process:
         family = wait_for_greeting(tmp_path, process)
+        assert main(["health"]) == 0  # it finds the port in that file
         out = (tmp_path / "out").read_bytes().decode()
         (curl,) = [shlex.split(line) for line in out.split("\n") if line.startswith("  curl ")]
         assert f"def fib(n):{post(curl[1], strict_json(curl[3]))[1]['text_output']}" in out
@@ -198,14 +200,6 @@ def test_an_empty_repository_says_what_to_mount(tmp_path, capsys):
     flags = port_flags(Address("127.0.0.1", *free_ports(3)))
     assert main(["serve", "--model-repository", str(tmp_path), *flags]) == 1
     assert "holds no model; give a checkpoint" in capsys.readouterr().err
-
-
-def test_health_finds_the_port_that_serve_was_given(tiny, tmp_path, monkeypatch):
-    monkeypatch.setenv("TRITON_LM_URL_FILE", str(tmp_path / "url"))
-    flags = port_flags(Address("127.0.0.1", *free_ports(3)))
-    with started(tmp_path, COMMAND, "serve", tiny, "--no-streaming", *flags) as process:
-        wait_for_greeting(tmp_path, process)
-        assert main(["health"]) == 0
 
 
 def test_a_tritonserver_on_path_comes_first(tmp_path, monkeypatch):

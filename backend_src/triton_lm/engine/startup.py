@@ -43,9 +43,9 @@ _NOT_APPLIED = {
 @contextmanager
 def open_engine(settings: Settings, model_dir: str = "") -> Iterator[Engine]:
     """Call it on the thread that will step."""
-    # The draft model loads first, since the served model's cache takes the memory that is left.
     open_served = open_parallel_executor if settings.tensor_parallel > 1 else open_executor
     no_draft = nullcontext((None, None))
+    # The draft model loads first, since the served model's cache takes the memory that is left.
     with (
         open_draft_executor(settings, model_dir) if settings.draft_model else no_draft as drafting,
         open_served(settings, model_dir) as (executor, tokenizer),

@@ -80,11 +80,12 @@ def require_working_shard(skeleton: Any, splits: dict[str, Split], num_ranks: in
     A plan can leave out a weight that some configs have for each head, as in Command R+.
     """
 
+    ids = torch.zeros((1, 2), dtype=torch.int64, device="meta")
+    mask = torch.zeros((1, 1, 2, 2), device="meta")  # making one would read values
+
     def runs() -> bool:
         try:
-            skeleton(
-                input_ids=torch.zeros((1, 2), dtype=torch.int64, device="meta"), use_cache=False
-            )
+            skeleton(input_ids=ids, attention_mask=mask, use_cache=False)
         except Exception:
             return False
         return True
