@@ -6,6 +6,7 @@ process, and memory is measured over the last.
 
 import argparse
 import json
+import os
 import random
 import time
 from collections import Counter
@@ -124,6 +125,7 @@ def main():
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--reloads", type=int, default=3)
     args, (port,) = parser.parse_args(), free_ports(1)
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # or the three engines spin on each other
     with TemporaryDirectory() as scratch:
         for each in (stamp := stamps(Path(scratch))).values():
             each()
