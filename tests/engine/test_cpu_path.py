@@ -33,8 +33,8 @@ def dtypes_as_read(monkeypatch):
     """Of the float matrices, when the loader hands over the model."""
     load, seen = CheckpointLoader.load, set()
 
-    def watched(self):
-        loaded = load(self)
+    def watched(*arguments):
+        loaded = load(*arguments)
         seen.update(w.dtype for w in loaded.model.parameters() if w.ndim == 2)
         return loaded
 

@@ -60,7 +60,7 @@ def test_a_wrong_fast_path_is_dropped_and_the_others_stay(
 ):
     real, load, loads = getattr(target, name), CheckpointLoader.load, []
     monkeypatch.setattr(target, name, lambda *args: tree_map(lambda x: x * 2, real(*args)))
-    monkeypatch.setattr(CheckpointLoader, "load", lambda self: loads.append(1) or load(self))
+    monkeypatch.setattr(CheckpointLoader, "load", lambda *args: loads.append(1) or load(*args))
     engine = start_engine(tiny, device_map="cpu")
     monkeypatch.undo()
     runner = engine.executor.runner

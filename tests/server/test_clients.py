@@ -285,5 +285,5 @@ def test_vllm(server):
     ] in ("a.b", "(c)")
     beams = server.generate("vllm_model", **ask(use_beam_search=True, best_of=3, max_tokens=5))
     assert beams["text_output"] == model.decode(model.greedy(PROMPT, 5, num_beams=3))
-    assert "lora_name: is not supported" in server.refusal("vllm_model", **ask(lora_name="x"))
+    assert "lora_name: 'x' is no LoRA" in server.refusal("vllm_model", **ask(lora_name="x"))
     assert "nearest known name is top_p" in server.refusal("vllm_model", **ask(topp=1))

@@ -56,6 +56,9 @@ def test_a_mixed_batch_gives_transformers_tokens(name, tmp_path):
         replies = list(pool.map(lambda ask: server.generate(name, **ask), asks))
         assert server.metric("fallbacks", name) == 0
         (follower,) = server.stubs(name)[0].children()
+        if name == "gptj":  # the other three end with an orderly shutdown
+            server.stubs(name)[0].kill()
+            eventually(lambda: is_gone(follower), 10)
     for ask, reply in zip(asks, replies, strict=True):
         expected = reference.greedy(ask["input_ids"], ask["max_tokens"], eos_token_id=None)
         assert reply["output_ids"] == expected
@@ -89,9 +92,8 @@ def test_no_fault_and_no_reload_leaves_a_request_waiting_or_a_rank_running(tiny,
             assert f"rank 1 {message}" in reply["error"]
             assert main(["health", "--url", server.address.url]) == 1
             eventually(lambda follower=follower: is_gone(follower), 5)
-            follower = restamp_and_load()
-        server.stubs("tiny")[0].kill()
-        eventually(lambda: is_gone(follower), 10)
+            if fault == "suspend":  # a reload mends it
+                follower = restamp_and_load()
 
 
 def test_join_runs_a_rank_until_the_model_is_unloaded(tiny, tmp_path, capsys):

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,7 +14,8 @@ from triton_lm.kernels.blocks import BLOCK_SIZE
 
 
 def prompt(tokens, salt=b"", **more):
-    return Sequence(list(tokens), len(tokens) - 1, plan=None, completion=None, salt=salt, **more)
+    plan = SimpleNamespace(lora=0)  # all that the scheduler reads of it
+    return Sequence(list(tokens), len(tokens) - 1, plan, completion=None, salt=salt, **more)
 
 
 class Simulation:
