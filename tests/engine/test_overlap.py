@@ -16,7 +16,7 @@ from triton_lm.api.request import Request
 from triton_lm.api.settings import Settings
 from triton_lm.engine.startup import complete
 from triton_lm.executor.startup.build import open_executor
-from triton_lm.executor.step import StepInput, StepOutput, flatten
+from triton_lm.executor.step import StepInput, StepOutput, flatten, from_bytes, to_bytes
 
 PROMPT = tuple(range(100, 114))
 
@@ -162,14 +162,14 @@ def test_penalties_send_only_the_newest_token(tiny, start_engine):
 def serve_steps(pipe, settings):
     with open_executor(settings) as (executor, _):
         while data := pipe.recv_bytes():
-            output = flatten(executor.submit(StepInput.from_bytes(data)).result())
+            output = flatten(executor.submit(from_bytes(StepInput, data)).result())
             lists = {name: array.tolist() for name, array in output.items()}
             pipe.send_bytes(json.dumps(lists).encode())
 
 
 def test_another_process_can_run_the_steps_from_their_bytes(tiny, start_engine, monkeypatch):
     def submit(step):
-        pipe.send_bytes(step.to_bytes())
+        pipe.send_bytes(to_bytes(step))
         assert pipe.poll(300)
         arrays = {name: np.array(values) for name, values in json.loads(pipe.recv_bytes()).items()}
         (future := Future()).set_result(StepOutput(**arrays))

@@ -223,9 +223,9 @@ def test_an_unset_max_tokens_and_other_names_for_inputs_are_kept(both):
 
 
 def test_no_command_flag_or_default_is_lost(both):
-    def flags(cli):
+    def flags(root):
         (commands,) = [
-            each for each in cli._parser()._actions if isinstance(each, argparse._SubParsersAction)
+            each for each in root._actions if isinstance(each, argparse._SubParsersAction)
         ]
         return {
             (command, name, action.nargs, action.default)
@@ -234,7 +234,8 @@ def test_no_command_flag_or_default_is_lost(both):
             for name in action.option_strings or [action.dest]
         }
 
-    old, new = map(flags, both("tools.cli", "cli.main"))
+    old, new = both("tools.cli", "cli.arguments")
+    old, new = flags(old._parser()), flags(new.make_parser())
     assert len(old) > 50
     assert old - new == set()
     old, new = both("settings", "api.settings")

@@ -18,6 +18,7 @@ from triton_lm.api.stamp import Stamp
 from triton_lm.cli import build as stamping
 from triton_lm.cli import repository as staging
 from triton_lm.cli.main import main
+from triton_lm.cli.models import Model
 from triton_lm.cli.process import Address, run_server
 from triton_lm.cli.stubs import StubWatch
 
@@ -140,7 +141,7 @@ def test_a_triton_in_poll_mode_sees_only_whole_stamps(tmp_path):
     repository = tmp_path / "repository"
 
     def restamp(engine):
-        stamping.stamp([stamping.Model("m", Stamp("native", engine), False)], repository)
+        stamping.stamp([Model("m", Stamp("native", engine), False)], repository)
 
     def in_force():
         return client.grpc.get_model_config("m").config.parameters["engine"].string_value

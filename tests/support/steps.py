@@ -7,7 +7,7 @@ from concurrent.futures import Future
 import torch
 
 from triton_lm.executor.runners.layout import lay_out, pad_decode
-from triton_lm.executor.step import Chunk, ForwardInput, StepInput
+from triton_lm.executor.step import Chunk, ForwardInput, StepInput, from_bytes, to_bytes
 from triton_lm.kernels.paged import PackedBatch
 
 
@@ -32,7 +32,7 @@ class Delayed:
     def submit(self, step):
         self.overlapped += bool(self.queue)
         self.steps.append(step)
-        self.queue.append((step.to_bytes(), future := _Lazy(self)))
+        self.queue.append((to_bytes(step), future := _Lazy(self)))
         return future
 
     def free_states(self):
@@ -43,7 +43,7 @@ class Delayed:
     def run_oldest(self):
         data, future = self.queue.popleft()
         try:
-            future.set_result(self.executor.submit(StepInput.from_bytes(data)).result())
+            future.set_result(self.executor.submit(from_bytes(StepInput, data)).result())
         except BaseException as error:
             future.set_exception(error)
 

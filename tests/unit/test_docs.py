@@ -12,7 +12,7 @@ from tests.dashboard import queries
 from tests.support.tiny import ROOT
 from triton_lm.api.errors import OUTCOMES
 from triton_lm.api.settings import PRECISIONS, Settings
-from triton_lm.cli.main import _parser
+from triton_lm.cli.arguments import make_parser
 from triton_lm.cli.serve import _SAMPLE
 from triton_lm.contracts import native
 from triton_lm.model.precision import TRAITS
@@ -100,7 +100,7 @@ def test_the_images_commands_parse():
     )
     wrapper, *entry = entry
     assert wrapper == "/opt/nvidia/nvidia_entrypoint.sh"
-    assert _parser().parse_args(health[1:]).command == "health"
-    assert str(_parser().parse_args(entry[1:] + default).model_repository) == "/models"
-    args = _parser().parse_args([*entry[1:], "a/b", "--precision", "int8"])
+    assert make_parser().parse_args(health[1:]).command == "health"
+    assert str(make_parser().parse_args(entry[1:] + default).model_repository) == "/models"
+    args = make_parser().parse_args([*entry[1:], "a/b", "--precision", "int8"])
     assert (args.checkpoints, args.precision, args.host) == (["a/b"], "int8", "0.0.0.0")

@@ -6,8 +6,9 @@ import pytest
 
 from triton_lm.api.errors import SetupError
 from triton_lm.cli import main as cli
-from triton_lm.cli.flags import check_triton_flags
+from triton_lm.cli.arguments import make_parser
 from triton_lm.cli.process import Address
+from triton_lm.cli.triton_flags import check_triton_flags
 
 REQUIRED = {"build": ["m"], "verify": ["m"], "join": ["m"]}
 REPLACEABLE = {("serve", "--host"), ("serve", "--openai-port")}
@@ -15,7 +16,7 @@ REPEATABLE = {("build", "--lora"), ("serve", "--lora")}  # these refuse a second
 
 
 def flags_with_values():
-    (commands,) = [a for a in cli._parser()._actions if isinstance(a, argparse._SubParsersAction)]
+    (commands,) = [a for a in make_parser()._actions if isinstance(a, argparse._SubParsersAction)]
     for command, parser in commands.choices.items():
         for action in parser._actions:
             if action.option_strings and action.nargs != 0:
@@ -28,11 +29,11 @@ def test_every_flag_refuses_a_second_value():
     for command, flag in flags:
         first, second = ("http://1", "http://2") if flag in ("--url", "--cors-origins") else "12"
         words = [command, *REQUIRED.get(command, ()), flag, first]
-        cli._parser().parse_args([*words, flag, first])
+        make_parser().parse_args([*words, flag, first])
         with pytest.raises(
             SetupError, match=f"{flag} was given twice, as '{first}' and '{second}'"
         ):
-            cli._parser().parse_args([*words, f"{flag}={second}"])
+            make_parser().parse_args([*words, f"{flag}={second}"])
 
 
 @pytest.mark.parametrize(
@@ -54,7 +55,7 @@ def test_a_contradiction_gets_one_line(capsys, words, message):
 
 def test_users_replace_what_the_makefile_and_the_image_put_first(capsys):
     words = "serve --host 0.0.0.0 --openai-port 8080 m --host ::1 --openai-port 9090"
-    args = cli._parser().parse_args(words.split())
+    args = make_parser().parse_args(words.split())
     assert (args.host, args.openai_port) == ("::1", 9090)
     assert capsys.readouterr().err.splitlines() == [
         "triton-lm: --host ::1 replaces the earlier 0.0.0.0",

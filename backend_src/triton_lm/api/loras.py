@@ -1,13 +1,12 @@
 """How flags and config.pbtxt name the LoRAs that requests can choose from."""
 
-import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from .errors import SetupError, brief
+from .names import NAME, NAME_RULE
 
 PREFIX = "lora."  # each LoRA is one parameter, such as lora.sql
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 
 
 class Lora(NamedTuple):
@@ -18,11 +17,8 @@ class Lora(NamedTuple):
     @classmethod
     def parse(cls, name: str, value: str) -> "Lora":
         """`value` is a folder or a hub id, and a hub id may end in @REVISION."""
-        if not _NAME.fullmatch(name):
-            raise SetupError(
-                f"{brief(name)} cannot name a LoRA; use up to 128 letters, digits, dots, dashes "
-                "and underscores, starting with a letter or digit"
-            )
+        if not NAME.fullmatch(name):
+            raise SetupError(f"{brief(name)} cannot name a LoRA; use {NAME_RULE}")
         if not value:
             raise SetupError(f"the LoRA {name!r} has no folder or hub id; give NAME=PATH_OR_HUB_ID")
         if value.startswith(("/", ".", "~")):

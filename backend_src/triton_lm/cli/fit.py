@@ -1,22 +1,21 @@
 """Checks that LoRAs, a draft model and ranks fit a checkpoint, without that one's weights."""
 
-import sys
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import AutoConfig, AutoTokenizer
 
 from ..api.errors import SetupError, first_line
 from ..api.settings import Settings
 from ..engine.drafts.model import require_same_vocabulary
-from ..model.architectures import auto_class, has_only_attention, plain_linears, remove_towers
+from ..model.architectures import build_skeleton, has_only_attention, plain_linears, remove_towers
 from ..model.chat_template import read_chat_template
 from ..model.configs import TOKENIZER_CONFIG, read_configs
 from ..model.files import ascii_alias, fetch, fetch_small_files
 from ..model.loras.reader import read_lora
 from ..model.shards.plan import require_working_shard, splits_of
+from .notes import note
 
 
 def check_fit(settings: Settings) -> None:
@@ -43,10 +42,9 @@ def check_fit(settings: Settings) -> None:
         for name, source, revision in settings.lora:
             read_lora(name, alias(folder := fetch(source, revision)), config, trust)
             if _template(folder) not in (None, tokenizer.chat_template):
-                print(
-                    f"triton-lm: the LoRA {name!r} has a chat template of its own, which is not "
-                    "used; --chat-template sets one for the model and all its LoRAs",
-                    file=sys.stderr,
+                note(
+                    f"the LoRA {name!r} has a chat template of its own, which is not "
+                    "used; --chat-template sets one for the model and all its LoRAs"
                 )
         if settings.draft_model:
             draft_tokenizer = read(AutoTokenizer, settings.draft_model, settings.draft_revision)
@@ -60,8 +58,8 @@ def check_fit(settings: Settings) -> None:
 
 
 def _skeleton(config: Any, trust_remote_code: bool) -> Any:
-    with plain_linears(config), torch.device("meta"):
-        model = auto_class(config).from_config(config, trust_remote_code=trust_remote_code)
+    with plain_linears(config):
+        model = build_skeleton(config, trust_remote_code)
     remove_towers(model)
     return model
 

@@ -21,9 +21,9 @@ import psutil
 
 from ..api.errors import SetupError
 from .binaries import tritonserver
-from .flags import LOOPBACK_OF, SERVICES, is_off, triton_value
 from .health import is_ready
 from .reaper import Reaper, reaping
+from .triton_flags import LOOPBACK_OF, SERVICES, is_off, triton_value
 
 _DRAIN_SECONDS = 30  # Triton's own default for requests in flight
 _STACK_BYTES = 256 << 20

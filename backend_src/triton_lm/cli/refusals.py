@@ -2,12 +2,12 @@
 
 import importlib.util
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
 from ..api.errors import SetupError, brief
 from ..model.files import files_of, is_folder
+from .notes import note
 
 _GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel", "Decoder")
 _NOT_TEXT = ("num_mel_bins", "input_feat_per_channel")  # speech models generate too
@@ -64,7 +64,7 @@ def require_same_base(lora: str, trained_on: str, checkpoint: str) -> None:
     problem = f"the LoRA {lora!r} was trained on {trained_on!r}, not on {checkpoint!r}"
     is_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", trained_on) and not Path(trained_on).is_dir()
     if is_folder(checkpoint) or not is_hub_id:
-        print(f"triton-lm: {problem}; check that these are the same weights", file=sys.stderr)
+        note(f"{problem}; check that these are the same weights")
         return  # a folder can have any name
     raise SetupError(
         f"{problem}; give that base, or if these are the same weights, give a copy of the LoRA "

@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import sys
 import threading
 import time
 from contextlib import ExitStack, suppress
@@ -12,12 +11,13 @@ from ..api.errors import SetupError
 from ..api.settings import Settings
 from ..api.stamp import Stamp
 from .config import require_readable_by_triton, stamped_parameters
-from .flags import is_off, triton_value
 from .health import announce, call, engines
+from .notes import note
 from .pins import download_weights
 from .process import Address, Server, run_server
 from .repository import clear_leftovers, scratch_inside
 from .stubs import StubWatch
+from .triton_flags import is_off, triton_value
 
 _SAMPLE = {"text_input": "def fib(n):", "max_tokens": 32, "temperature": 0}
 
@@ -73,7 +73,7 @@ def _check_repository(repository: Path, extra: list[str]) -> None:
         except SetupError as error:
             if not tolerant:
                 raise
-            print(f"triton-lm: {error}", file=sys.stderr)
+            note(str(error))
 
 
 def _download(repository: Path) -> None:
@@ -92,7 +92,7 @@ def _greet(address: Address, openai_port: int | None) -> None:
         try:
             print(f"{_SAMPLE['text_input']}{call(url, _SAMPLE, timeout=600)['text_output']}\n")
         except SetupError as error:  # such as a context too short for the sample
-            print(f"triton-lm: no sample completion: {error}", file=sys.stderr)
+            note(f"no sample completion: {error}")
         print(f"Try it:\n  curl {url} -d {shlex.quote(json.dumps(_SAMPLE))}")
     if openai_port:
         print(f"OpenAI clients: http://{address.target(openai_port)}/v1")

@@ -1,7 +1,7 @@
 """Beam search, ranked and ended as transformers does with early_stopping=False."""
 
 from ..api.output import Output, Token
-from ..text.planner import Plan
+from ..text.plan import Plan
 from .scheduler import Scheduler
 from .sequence import Sequence
 

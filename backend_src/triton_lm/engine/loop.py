@@ -15,7 +15,8 @@ from ..api.output import Output
 from ..api.settings import Settings
 from ..executor.interface import Executor
 from ..executor.step import Chunk, StepOutput, placeholder
-from ..text.planner import Plan, Planner
+from ..text.plan import Plan
+from ..text.planner import Planner
 from .beams import BeamSearch
 from .drafts.speculation import Speculation
 from .recovery import Recovery, request_error

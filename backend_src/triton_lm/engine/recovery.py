@@ -6,7 +6,7 @@ from itertools import groupby
 
 from ..api.errors import RequestError, as_request_error, describe_crash
 from ..executor.interface import DeviceError
-from ..text.planner import Plan
+from ..text.plan import Plan
 from .scheduler import Batch, Scheduler
 from .sequence import Sequence
 

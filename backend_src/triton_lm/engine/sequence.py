@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from ..text.completion import Completion
 from ..text.guides import Guide
-from ..text.planner import Plan
+from ..text.plan import Plan
 from ..text.vocabulary import Vocabulary
 
 

@@ -184,15 +184,6 @@ class StepInput:
     forward: ForwardInput
     sampling: SamplingInput[NDArray[Any]]
 
-    def to_bytes(self) -> bytes:
-        """In the safetensors format, which holds data only."""
-        return safetensors.numpy.save({name: np.array(x) for name, x in flatten(self).items()})
-
-    @classmethod
-    def from_bytes(cls, data: bytes) -> "StepInput":
-        arrays = safetensors.numpy.load(data).items()
-        return unflatten(cls, {name: x if x.ndim else x.item() for name, x in arrays})
-
 
 @dataclass(frozen=True)
 class StepOutput:
@@ -233,3 +224,13 @@ def unflatten(kind: type[Record], values: Mapping[str, Any], prefix: str = "") -
         elif path in parts:
             found[field.name] = unflatten(_PARTS[field.name], values, f"{path}.")
     return kind(**found)
+
+
+def to_bytes(record: StepInput | ForwardInput) -> bytes:
+    """For another process, in the safetensors format, which holds data only."""
+    return safetensors.numpy.save({name: np.array(x) for name, x in flatten(record).items()})
+
+
+def from_bytes(kind: type[Record], data: bytes) -> Record:
+    arrays = safetensors.numpy.load(data).items()
+    return unflatten(kind, {name: x if x.ndim else x.item() for name, x in arrays})

@@ -1,11 +1,10 @@
-"""Merges a PEFT adapter into its base model, with the tokens and the template that it brings."""
+"""Merges a PEFT adapter into its base model, with the rows of the tokens that it adds."""
 
 import logging
 import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,34 +14,6 @@ from ..api.errors import SetupError
 from ..kernels.reference.matrix import frozen
 
 log = logging.getLogger("triton_lm")
-
-# A tokenizer's settings belong together, so an adapter that has its own inherits none of them.
-_TOKENIZER_SETTINGS = (
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "additional_chat_templates",
-)
-_VOCABULARY = ("tokenizer.json", "vocab.json", "vocab.txt", "merges.txt", "*.model", "*.tiktoken")
-
-
-def tokenizer_files(base: Path, adapter: Path) -> dict[str, Path]:
-    """The files of the adapter's tokenizer by name, or none if it uses the base's as it is.
-
-    An adapter may bring a whole tokenizer, or only a template or a list of added tokens.
-    """
-
-    def matching(folder: Path, patterns: tuple[str, ...]) -> dict[str, Path]:
-        return {file.name: file for pattern in patterns for file in folder.glob(pattern)}
-
-    settings, vocabulary = matching(adapter, _TOKENIZER_SETTINGS), matching(adapter, _VOCABULARY)
-    if not settings and not vocabulary:
-        return {}
-    files = matching(base, ("config.json", "*.py")) | matching(adapter, ("*.py",))
-    if "tokenizer_config.json" not in settings:
-        files |= matching(base, _TOKENIZER_SETTINGS)
-    return files | (vocabulary or matching(base, _VOCABULARY)) | settings
 
 
 def merge_adapter(model: Any, folder: str) -> Any:

@@ -1,15 +1,14 @@
 """Chooses transformers' class for a checkpoint, and builds only the parts that text needs."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from functools import wraps
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
 import transformers
 from torch import nn
 from transformers.monkey_patching import apply_patches
 
-from .edits import Edits, submodules
+from .edits import after_init, submodules
 
 
 def auto_class(config: Any) -> Any:
@@ -23,6 +22,12 @@ def auto_class(config: Any) -> Any:
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM  # whose error names the config
+
+
+def build_skeleton(config: Any, trust_remote_code: bool) -> Any:
+    """The architecture on the `meta` device, where its weights have shapes and no values."""
+    with torch.device("meta"):
+        return auto_class(config).from_config(config, trust_remote_code=trust_remote_code)
 
 
 def has_only_attention(model: Any) -> bool:
@@ -43,22 +48,16 @@ def remove_towers(model: Any) -> list[str]:
     return removed
 
 
-@contextmanager
-def built_without_towers(model_class: Any) -> Iterator[None]:
+def built_without_towers(model_class: Any) -> AbstractContextManager[None]:
     """Inside, from_pretrained makes this class without its towers, and so never reads them."""
-    stock = model_class.__init__
 
-    @wraps(stock)
-    def init(model: Any, *args: Any, **kwargs: Any) -> None:
-        stock(model, *args, **kwargs)
+    def remove(model: Any) -> None:
         unused = {rf"(^|\.){name}\." for name in remove_towers(model)}
         model._keys_to_ignore_on_load_unexpected = unused.union(
             model._keys_to_ignore_on_load_unexpected or ()
         )
 
-    with Edits() as edits:
-        edits.set(model_class, "__init__", init)
-        yield
+    return after_init(model_class, remove)
 
 
 def plain_linears(config: Any) -> Any:

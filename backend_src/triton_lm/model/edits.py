@@ -1,7 +1,8 @@
 """Changes to a model that can be taken back if its logits turn out wrong."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
 from typing import Any
 
 from torch import nn
@@ -16,6 +17,21 @@ class Edits(ExitStack):
 
     def keep(self) -> None:
         self.pop_all()
+
+
+@contextmanager
+def after_init(model_class: Any, change: Callable[[Any], None]) -> Iterator[None]:
+    """Inside, each new model of this class is changed before from_pretrained reads its weights."""
+    stock = model_class.__init__
+
+    @wraps(stock)
+    def init(model: Any, *args: Any, **kwargs: Any) -> None:
+        stock(model, *args, **kwargs)
+        change(model)
+
+    with Edits() as edits:
+        edits.set(model_class, "__init__", init)
+        yield
 
 
 def submodules(parent: nn.Module) -> Iterator[tuple[nn.Module, str, Any]]:

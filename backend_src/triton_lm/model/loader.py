@@ -1,31 +1,36 @@
-"""Loads a checkpoint as transformers defines it, and refuses one that it would have to guess at."""
+"""Loads a checkpoint as transformers defines it, on its devices and in its precision."""
 
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import transformers
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig
 
-from ..api.errors import SetupError, first_line
+from ..api.errors import SetupError
 from ..api.loras import Lora
 from ..api.settings import Settings
 from ..kernels.cpu import library
-from .adapter import merge_adapter, tokenizer_files
-from .architectures import auto_class, built_without_towers, plain_linears, remove_towers
+from .adapter import merge_adapter
+from .architectures import (
+    auto_class,
+    build_skeleton,
+    built_without_towers,
+    plain_linears,
+    remove_towers,
+)
 from .chat_template import read_chat_template
 from .configs import GENERATION_CONFIG, PROCESSOR_TEMPLATE, read_configs
 from .context import choose_context
 from .experts.quantized import ExpertQuantizer
 from .files import ascii_alias, fetch, native_path
 from .frugal_read import matrices_kept_in, stored_half_dtype, unmapped_files
-from .int8 import adopt_bitsandbytes, quantize_by_rows, quantize_remaining
+from .int8 import adopt_bitsandbytes, quantize_remaining
+from .load_errors import explained, require_scales_used, require_whole
 from .loaded import LoadedModel
 from .loras.attach import attach_loras
 from .loras.reader import Factors, read_lora
@@ -33,8 +38,7 @@ from .machine import start_cuda
 from .placement import devices_of, gpus_for, place, weight_bytes
 from .precision import Precision, choose_precision
 from .prequantized.reader import can_read, loaded_bytes, read_quantized
-from .shards.plan import splits_of
-from .shards.reading import join_shards, reading_shards
+from .tokenizer import load_adapter_tokenizer, load_tokenizer
 
 log = logging.getLogger("triton_lm")
 
@@ -57,25 +61,19 @@ class CheckpointLoader:
         self._processor_template = configs.get(PROCESSOR_TEMPLATE, {}).get("chat_template")
         if self._adapter:
             read_configs(Path(self._adapter))
-        with _explained("config.json"):
+        with explained("config.json"):
             self._config = AutoConfig.from_pretrained(self._folder, **self._trust)
         text = self._config.get_text_config(decoder=True)
         if nested := getattr(text, "quantization_config", None):  # a wrapper may keep it there
             vars(self._config).setdefault("quantization_config", nested)
 
     def tokenizer(self) -> Any:
-        with _explained("tokenizer"):
-            tokenizer: Any = AutoTokenizer.from_pretrained(self._folder, **self._trust)
-        # Without its files, transformers makes a tokenizer of special tokens alone.
-        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-            raise SetupError("the checkpoint has no tokenizer files; save the tokenizer beside it")
-        tokenizer.chat_template = tokenizer.chat_template or self._processor_template
-        if self._adapter and (files := tokenizer_files(Path(self._folder), Path(self._adapter))):
-            folder = self._resources.enter_context(TemporaryDirectory(prefix="triton-lm-"))
-            for name, file in files.items():
-                Path(folder, name).symlink_to(file)
-            with _explained("adapter's tokenizer"):
-                base, tokenizer = tokenizer, AutoTokenizer.from_pretrained(folder, **self._trust)
+        trust = self._settings.trust_remote_code
+        tokenizer = base = load_tokenizer(self._folder, trust)
+        base.chat_template = base.chat_template or self._processor_template
+        if self._adapter:
+            own = load_adapter_tokenizer(self._folder, self._adapter, trust, self._resources)
+            tokenizer = base if own is None else own
             tokenizer.chat_template = tokenizer.chat_template or base.chat_template
             self._adapter_tokens = len(tokenizer) if len(tokenizer) > len(base) else 0
         if self._settings.chat_template:
@@ -83,16 +81,13 @@ class CheckpointLoader:
             tokenizer.chat_template = read_chat_template(native_path(path))
         return tokenizer
 
-    def load(self, is_shard: bool = False) -> LoadedModel:
+    def load(self) -> LoadedModel:
         settings = self._settings
         gpus = gpus_for(settings)
         if gpus:
             start_cuda(gpus[0])
         bf16 = all(torch.cuda.get_device_capability(gpu)[0] >= 8 for gpu in gpus)
         precision = choose_precision(settings.precision, self._config, bool(gpus), bf16)
-        rounds_weights = precision.name == "int8-weights"
-        # PEFT cannot merge into our int8 layers, and no quantizer reads shards. So those wait.
-        rounds_later = (rounds_weights and self._adapter) or (is_shard and precision.quantizes)
         uses_cpu_kernels = not gpus and not settings.eager and library.load() is not None
         half = self._half_dtype(precision) if uses_cpu_kernels else None
         with (
@@ -100,7 +95,7 @@ class CheckpointLoader:
             unmapped_files() if uses_cpu_kernels else nullcontext(),
             matrices_kept_in(half) if half and half != precision.dtype else nullcontext(),
         ):
-            model = self._read(precision.unquantized() if rounds_later else precision, is_shard)
+            model = self._read(self._precision_to_read(precision))
         _keep_nf4_in_fp32(model)
         if precision.prequantized:
             _cast_unquantized(model, precision.dtype)
@@ -120,21 +115,32 @@ class CheckpointLoader:
         context = choose_context(model, settings.max_model_len)
         loaded = LoadedModel(model, precision, precision.dtype, context, device, places)
         loaded.half_dtype = None if loaded.is_split else half
-        loaded.is_shard = is_shard
-        if precision.quantizes:
-            self._experts.finish(model, precision.dtype)
-        if rounds_weights:
-            quantize_remaining(model, precision.dtype)
-        elif precision.name == "int8" and is_shard:
-            quantize_by_rows(model, precision.dtype)
-        elif precision.name == "int8" and not settings.eager:
-            try:
-                adopt_bitsandbytes(model, precision.dtype)
-            except ValueError as error:
-                loaded.fall_back(f"serving on LLM.int8, where rows affect each other: {error}")
+        self._finish_quantizing(loaded)
         if settings.lora:
             attach_loras(loaded, map(self._read_lora, settings.lora))
         return loaded
+
+    def _precision_to_read(self, precision: Precision) -> Precision:
+        """PEFT cannot merge into our int8 layers, so an adapted model is rounded afterwards."""
+        rounds_later = precision.name == "int8-weights" and self._adapter
+        return precision.unquantized() if rounds_later else precision
+
+    def _finish_quantizing(self, loaded: LoadedModel) -> None:
+        precision = loaded.precision
+        if precision.quantizes:
+            self._experts.finish(loaded.model, precision.dtype)
+        if precision.name == "int8-weights":
+            quantize_remaining(loaded.model, precision.dtype)
+        elif precision.name == "int8":
+            self._finish_int8(loaded)
+
+    def _finish_int8(self, loaded: LoadedModel) -> None:
+        if self._settings.eager:
+            return
+        try:
+            adopt_bitsandbytes(loaded.model, loaded.precision.dtype)
+        except ValueError as error:
+            loaded.fall_back(f"serving on LLM.int8, where rows affect each other: {error}")
 
     def _read_lora(self, lora: Lora) -> dict[str, Factors]:
         folder = self._open(lora.source, lora.revision)
@@ -147,42 +153,43 @@ class CheckpointLoader:
         # PEFT merges into the weights as they are, and an offloaded model is never upcast.
         if self._adapter or self._settings.offload_folder or precision.prequantized:
             return None
-        with _explained("weights"):
+        with explained("weights"):
             return stored_half_dtype(Path(self._folder))
 
-    def _read(self, precision: Precision, is_shard: bool) -> Any:
-        """The model, with each weight on its device."""
-        config, folder, auto = self._config, Path(self._folder), auto_class(self._config)
-        with _explained("model"), torch.device("meta"):
-            skeleton = auto.from_config(config, **self._trust)
-        # PEFT needs the model as transformers builds it: with its towers, its stacks of experts,
-        # and the layers of a quantized format's own library.
-        may_change = not self._adapter
-        skips_towers = may_change and remove_towers(skeleton)
-        quantizes_experts = may_change and precision.quantizes
-        if reads_codes := may_change and can_read(config, folder):
+    def _read(self, precision: Precision) -> Any:
+        """The model, with each weight on its device.
+
+        PEFT needs the model as transformers builds it. So with an adapter, it keeps its towers,
+        its stacks of experts, and the layers of a quantized format's own library.
+        """
+        with explained("model"):
+            skeleton = build_skeleton(self._config, self._settings.trust_remote_code)
+        skips_towers = not self._adapter and remove_towers(skeleton)
+        with built_without_towers(type(skeleton)) if skips_towers else nullcontext():
+            return self._read_weights(skeleton, precision)
+
+    def _read_weights(self, skeleton: Any, precision: Precision) -> Any:
+        config, folder = self._config, Path(self._folder)
+        quantizes_experts = not self._adapter and precision.quantizes
+        if reads_codes := not self._adapter and can_read(config, folder):
             size = loaded_bytes(folder, precision.dtype)
         else:
             size = weight_bytes(skeleton, precision, quantizes_experts)
-        splits = splits_of(skeleton, ranks := dist.get_world_size()) if is_shard else {}
-        arguments = self._load_arguments(precision, size // ranks if is_shard else size)
+        arguments = self._load_arguments(precision, size)
         if not isinstance(devices := arguments["device_map"], dict) or len(devices) > 1:
             quantizes_experts = False  # until accelerate has placed them
         with (
-            _explained("weights"),
-            built_without_towers(type(skeleton)) if skips_towers else nullcontext(),
+            explained("weights"),
             self._experts.while_reading() if quantizes_experts else nullcontext(),
-            reading_shards(type(skeleton), splits) if is_shard else nullcontext(),
         ):
             if reads_codes:
                 stored = config.quantization_config
                 model, report = read_quantized(skeleton, stored, folder, **arguments)
             else:
-                model, report = auto.from_pretrained(self._folder, **self._trust, **arguments)
-        _require_whole(report)
-        _require_scales_used(model, report)
-        if is_shard:
-            join_shards(model, splits)
+                read = auto_class(config).from_pretrained
+                model, report = read(self._folder, **self._trust, **arguments)
+        require_whole(report)
+        require_scales_used(model, report)
         return model
 
     def _load_arguments(self, precision: Precision, size: int) -> dict[str, Any]:
@@ -191,7 +198,7 @@ class CheckpointLoader:
         arguments = {
             "weights_only": True,
             "output_loading_info": True,
-            "ignore_mismatched_sizes": True,  # so that `_require_whole` can name them
+            "ignore_mismatched_sizes": True,  # so that `require_whole` can name them
             **precision.load_arguments(),
             **place(self._settings, precision, size, text.vocab_size),
         }
@@ -200,7 +207,7 @@ class CheckpointLoader:
         if getattr(text, "attn_logit_softcapping", None):
             arguments["attn_implementation"] = "eager"  # the default one leaves the cap out
         if self._generation is not None:  # transformers would drop a file with a BOM
-            with _explained(GENERATION_CONFIG):
+            with explained(GENERATION_CONFIG):
                 generation = transformers.GenerationConfig.from_dict(self._generation)
             arguments["generation_config"] = generation
         return arguments
@@ -210,14 +217,14 @@ class CheckpointLoader:
 
     def _offload_folder(self) -> str:
         """A folder of this load's own, since a reload overlaps with the model that it replaces."""
-        with _explained("offload folder"):
+        with explained("offload folder"):
             parent = native_path(self._settings.offload_folder)
             parent.mkdir(parents=True, exist_ok=True)
             alias = self._resources.enter_context(ascii_alias(parent))
             return self._resources.enter_context(TemporaryDirectory(dir=alias))
 
     def _merge_adapter(self, model: Any) -> Any:
-        with _explained("adapter"):
+        with explained("adapter"):
             model = merge_adapter(model, self._adapter)
             if self._adapter_tokens > (rows := model.get_input_embeddings().num_embeddings):
                 raise SetupError(
@@ -239,40 +246,3 @@ def _cast_unquantized(model: torch.nn.Module, dtype: torch.dtype) -> None:
     for weight in model.parameters():
         if type(weight) is torch.nn.Parameter and weight.dtype in (torch.float16, torch.bfloat16):
             weight.data = weight.data.to(dtype)
-
-
-def _require_whole(report: dict[str, Any]) -> None:
-    """transformers fills what it cannot load with random numbers, and the model then babbles."""
-    for problem, names in (
-        ("lacks", sorted(report["missing_keys"])),
-        ("has the wrong shape for", sorted(each[0] for each in report["mismatched_keys"])),
-    ):
-        if names:
-            raise SetupError(
-                f"the checkpoint {problem} {len(names)} of the model's weights, such as "
-                f"{', '.join(names[:3])}; check that config.json and the weights belong together"
-            )
-
-
-def _require_scales_used(model: torch.nn.Module, report: dict[str, Any]) -> None:
-    """Without a quantization_config, transformers takes codes for weights and drops the scales."""
-    modules = dict(model.named_modules())
-    for key in sorted(report["unexpected_keys"]):
-        path, _, name = key.rpartition(".")
-        if name in ("weight_scale", "weight_scale_inv") and path in modules:
-            raise SetupError(
-                f"the checkpoint is quantized, as {key} shows, but config.json has no "
-                "quantization_config that explains it; give the checkpoint that it was made from"
-            )
-
-
-@contextmanager
-def _explained(part: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if "trust_remote_code" in str(error):
-            problem = "it needs code of its own; read that code, then use --trust-remote-code"
-        else:
-            problem = first_line(error)
-        raise SetupError(f"cannot load the checkpoint's {part}: {problem}") from error

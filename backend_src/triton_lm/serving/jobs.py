@@ -8,7 +8,7 @@ from ..api.errors import RequestError
 from ..api.output import Output, Update
 from ..api.request import Request
 from ..api.settings import Settings
-from ..text.planner import Plan
+from ..text.plan import Plan
 from .source import Emit
 
 

@@ -15,7 +15,7 @@ from ..api.request import Request
 from ..api.settings import Settings
 from ..engine.loop import Engine, Event
 from ..engine.startup import open_engine
-from ..text.planner import Plan
+from ..text.plan import Plan
 from .jobs import Job, Jobs
 from .lanes import Lanes
 from .source import Cancel, Emit, cancelled, unloading

@@ -3,7 +3,7 @@
 import copy
 
 from ..api.output import Output, Token
-from .planner import Plan
+from .plan import Plan
 from .replies.parser import ReplyParser
 from .stops import WITHOUT_STAND_INS, LineStops, StopMatcher
 from .vocabulary import Vocabulary, split_utf8
@@ -60,21 +60,14 @@ class Completion:
             and self.count < plan.max_tokens
             and stops.skip(text)
         ):
-            if self._reply:
-                self._reply.push(text, self._output)
-            else:
-                self._output.text += text
+            self._write(text)
             self._record(token)
             return
         active = self.count >= plan.request.min_tokens
         ended = token.id in plan.eos_ids
         match = stops.match
         text = plan.stand_ins.get(token.id, "") if ended else self._decode(token.id)
-        text = self._printable(stops.push(text, active))
-        if self._reply:
-            self._reply.push(text, self._output)
-        else:
-            self._output.text += text
+        self._write(self._printable(stops.push(text, active)))
         self._undecided += (token,)
         if match is None or stops.match != match:
             self._cut = self._cut_at_stop(token)
@@ -112,6 +105,12 @@ class Completion:
         twin._output = self._output.blank()
         twin._output.extend(self._output)
         return twin
+
+    def _write(self, text: str) -> None:
+        if self._reply:
+            self._reply.push(text, self._output)
+        else:
+            self._output.text += text
 
     def _record(self, token: Token) -> None:
         self._output.tokens.append(token)

@@ -1,6 +1,6 @@
 """Decides which sequences get drafts and how long these may be, and asks the proposers."""
 
-from ...text.planner import Plan
+from ...text.plan import Plan
 from ..scheduler import Scheduler
 from ..sequence import Sequence
 from .policy import StepTimer

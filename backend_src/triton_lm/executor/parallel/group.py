@@ -1,4 +1,4 @@
-"""What every rank does alike: join torch.distributed, pass steps on, and say that it lives."""
+"""What every rank does alike: join torch.distributed, and load its part of the model."""
 
 import hashlib
 import os
@@ -10,9 +10,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import psutil
-import safetensors.numpy
 import torch
 import torch.distributed as dist
 import transformers
@@ -22,10 +20,10 @@ from ...api.errors import SetupError
 from ...api.settings import Settings
 from ...model.machine import cpu_limit, start_cuda
 from ...model.placement import gpus_for
-from ...model.shards.layers import note
+from ...model.shards.loader import ShardLoader
 from ..local import LocalExecutor
 from ..startup.build import open_executor
-from ..step import ForwardInput
+from .channel import Channel
 from .launch import Seat
 
 BEAT_SECONDS = 0.5
@@ -41,8 +39,6 @@ LEFT = "left"  # how many followers have heard that
 
 _CONNECT_TIMEOUT = timedelta(seconds=20)  # all ranks connect at the same moment
 _LOAD_TIMEOUT = timedelta(hours=1)  # the first collective waits for the slowest rank's download
-_IDLE_TIMEOUT = timedelta(days=3650)  # followers wait inside a broadcast for the next request
-_HEADER = 8  # bytes that give a message's length
 
 
 def fingerprint(settings: Settings) -> str:
@@ -70,7 +66,7 @@ def open_shard(
     own = replace(settings, tensor_parallel=1, local_ranks=0, rank_address="", device_map=device)
     memory_share = 1 if on_gpu else 1 / seat.num_local
     try:
-        with open_executor(own, model_dir, memory_share, is_shard=True) as opened:
+        with open_executor(own, model_dir, memory_share, ShardLoader) as opened:
             yield opened
     finally:
         torch.set_num_threads(threads)
@@ -85,7 +81,7 @@ def require_devices(settings: Settings, seat: Seat) -> None:
 
 
 @contextmanager
-def joined(store: Store, seat: Seat, settings: Settings) -> Iterator["Channel"]:
+def joined(store: Store, seat: Seat, settings: Settings) -> Iterator[Channel]:
     """Inside, torch.distributed's default group is that of the ranks."""
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # or they choose a public one
         if not settings.rank_address or variable not in os.environ:
@@ -97,7 +93,7 @@ def joined(store: Store, seat: Seat, settings: Settings) -> Iterator["Channel"]:
         backend, None, _CONNECT_TIMEOUT, settings.tensor_parallel, seat.rank, store
     )
     try:
-        channel, world = Channel(), dist.group.WORLD
+        channel, world = Channel(_CONNECT_TIMEOUT), dist.group.WORLD
         assert world is not None
         world.set_timeout(_LOAD_TIMEOUT)
         store.set_timeout(_LOAD_TIMEOUT)  # NCCL connects through it at the first collective
@@ -120,42 +116,3 @@ def _interface_towards(host: str, port: int) -> str:
         own = probe.getsockname()[0]
     interfaces = psutil.net_if_addrs().items()
     return next(name for name, each in interfaces if any(it.address == own for it in each))
-
-
-class Channel:
-    """Carries each step from rank 0 to the followers, as a tensor of safetensors bytes.
-
-    All ranks must know a broadcast's size beforehand. So it is guessed from the step before, and
-    only a step that is much larger than that one needs a second broadcast for its rest.
-    """
-
-    def __init__(self) -> None:
-        # On the CPU even for GPUs, since NCCL would keep an idle GPU spinning.
-        self._group: Any = dist.new_group(backend="gloo", timeout=_CONNECT_TIMEOUT)
-        self._group.set_timeout(_IDLE_TIMEOUT)
-        self._size = _size_after(0)
-
-    def send(self, inputs: ForwardInput) -> None:
-        data = safetensors.numpy.save(vars(inputs))
-        message = np.zeros(max(self._size, _HEADER + len(data)), np.uint8)
-        message.data[: _HEADER + len(data)] = len(data).to_bytes(_HEADER, "little") + data
-        for part in filter(len, np.split(message, [self._size])):
-            self._broadcast(part)
-        self._size = _size_after(len(data))
-
-    def receive(self) -> ForwardInput:
-        data = self._broadcast(np.empty(self._size, np.uint8))
-        length = int.from_bytes(data[:_HEADER], "little")
-        if (missing := _HEADER + length - len(data)) > 0:
-            data += self._broadcast(np.empty(missing, np.uint8))
-        self._size = _size_after(length)
-        return ForwardInput(**safetensors.numpy.load(data[_HEADER : _HEADER + length]))
-
-    def _broadcast(self, array: np.ndarray[tuple[int], np.dtype[np.uint8]]) -> bytes:
-        note("broadcast", tensor := torch.from_numpy(array))
-        dist.broadcast(tensor, 0, self._group)
-        return array.tobytes()
-
-
-def _size_after(length: int) -> int:
-    return max(4096, 2 * length)

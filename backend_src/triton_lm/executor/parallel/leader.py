@@ -14,7 +14,8 @@ from ...api.settings import Settings
 from ..interface import DeviceError, Executor
 from ..local import LocalExecutor
 from ..step import StepInput, StepOutput, ints
-from .group import Channel, joined, open_shard, require_devices
+from .channel import Channel
+from .group import joined, open_shard, require_devices
 from .supervisor import Supervisor
 
 

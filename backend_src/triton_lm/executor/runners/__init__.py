@@ -1,1 +1,1 @@
-"""The two ways to run a model's forward: packed, and the fallback for every other model."""
+"""The ways to run a model's forward: packed, in three forms, and the fallback for all others."""

@@ -35,19 +35,21 @@ _DRAFT_MEMORY_SHARE = 0.1
 
 @contextmanager
 def open_executor(
-    settings: Settings, model_dir: str = "", memory_share: float = 1, is_shard: bool = False
+    settings: Settings,
+    model_dir: str = "",
+    memory_share: float = 1,
+    loader_class: type[CheckpointLoader] = CheckpointLoader,
 ) -> Iterator[tuple[LocalExecutor, Any]]:
     """Yields it with the tokenizer. Submit on this thread: each has an OpenMP team of its own.
 
     A cache whose size is not set is sized as if only `memory_share` of the free memory were there.
-    With `is_shard`, this is one rank of torch.distributed's default group, and all load together.
     """
     torch.set_num_threads(min(torch.get_num_threads(), cpu_limit()))
     with ExitStack() as resources:
         with frugal_allocation(), torch.no_grad():
-            loader = CheckpointLoader(settings, model_dir, resources)
+            loader = loader_class(settings, model_dir, resources)
             tokenizer = loader.tokenizer()
-            executor = _build(loader.load(is_shard), settings, memory_share)
+            executor = _build(loader.load(), settings, memory_share)
             resources.callback(executor.close)
         give_back_memory()
         _describe(executor)

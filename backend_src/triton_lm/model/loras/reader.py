@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ...api.errors import SetupError, brief, first_line
-from ..architectures import auto_class
+from ..architectures import build_skeleton
 from ..configs import ADAPTER_CONFIG, read_configs
 
 _MERGE = "merge it into a model of its own with --adapter"
@@ -56,8 +56,7 @@ def _require_plain(values: dict[str, Any]) -> None:
 
 def _hollow_model(config: Any, trust_remote_code: bool) -> Any:
     """The architecture, with weights that take no memory. On `meta`, PEFT would drop the LoRA's."""
-    with torch.device("meta"):
-        model = auto_class(config).from_config(config, trust_remote_code=trust_remote_code)
+    model = build_skeleton(config, trust_remote_code)
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
             setattr(module, name, nn.Parameter(torch.zeros(()).expand(weight.shape)))

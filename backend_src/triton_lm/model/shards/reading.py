@@ -1,8 +1,6 @@
 """Reads only this rank's part of each weight, and makes a model of those parts."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import wraps
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch.distributed as dist
@@ -11,22 +9,19 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from ...kernels.reference.matrix import frozen
-from ..edits import Edits
+from ..edits import after_init
 from ..experts.split import stack_names
 from .layers import Gathered, Summed, SummedExperts
 from .plan import Split
 
 
-@contextmanager
-def reading_shards(model_class: Any, splits: dict[str, Split]) -> Iterator[None]:
+def reading_shards(model_class: Any, splits: dict[str, Split]) -> AbstractContextManager[None]:
     """Inside, the split weights are DTensors, of which from_pretrained reads the local slices."""
-    stock, world = model_class.__init__, dist.group.WORLD
+    world = dist.group.WORLD
     assert world is not None
     mesh = DeviceMesh.from_group(world, "cuda" if dist.get_backend() == "nccl" else "cpu")
 
-    @wraps(stock)
-    def init(model: Any, *args: Any, **kwargs: Any) -> None:
-        stock(model, *args, **kwargs)
+    def distribute(model: Any) -> None:
         for path, split in splits.items():
             weights = model.get_submodule(path)._parameters
             for name, whole in weights.items():
@@ -34,9 +29,7 @@ def reading_shards(model_class: Any, splits: dict[str, Split]) -> Iterator[None]
                     part = distribute_tensor(whole, mesh, [Shard(split.dim)], src_data_rank=None)
                     weights[name] = frozen(part)
 
-    with Edits() as edits:
-        edits.set(model_class, "__init__", init)
-        yield
+    return after_init(model_class, distribute)
 
 
 def join_shards(model: nn.Module, splits: dict[str, Split]) -> None:

@@ -1,0 +1,53 @@
+"""Carries steps from rank 0 to its followers."""
+
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from ...model.shards.layers import note
+from ..step import ForwardInput, from_bytes, to_bytes
+
+_IDLE_TIMEOUT = timedelta(days=3650)  # followers wait inside a broadcast for the next request
+_HEADER = 8  # bytes that give a message's length
+
+
+class Channel:
+    """Each step is one broadcast, of a tensor of safetensors bytes.
+
+    All ranks must know a broadcast's size beforehand. So it is guessed from the step before, and
+    only a step that is much larger than that one needs a second broadcast for its rest.
+    """
+
+    def __init__(self, connect_timeout: timedelta) -> None:
+        # On the CPU even for GPUs, since NCCL would keep an idle GPU spinning.
+        self._group: Any = dist.new_group(backend="gloo", timeout=connect_timeout)
+        self._group.set_timeout(_IDLE_TIMEOUT)
+        self._size = _size_after(0)
+
+    def send(self, inputs: ForwardInput) -> None:
+        data = to_bytes(inputs)
+        message = np.zeros(max(self._size, _HEADER + len(data)), np.uint8)
+        message.data[: _HEADER + len(data)] = len(data).to_bytes(_HEADER, "little") + data
+        for part in filter(len, np.split(message, [self._size])):
+            self._broadcast(part)
+        self._size = _size_after(len(data))
+
+    def receive(self) -> ForwardInput:
+        data = self._broadcast(np.empty(self._size, np.uint8))
+        length = int.from_bytes(data[:_HEADER], "little")
+        if (missing := _HEADER + length - len(data)) > 0:
+            data += self._broadcast(np.empty(missing, np.uint8))
+        self._size = _size_after(length)
+        return from_bytes(ForwardInput, data[_HEADER : _HEADER + length])
+
+    def _broadcast(self, array: np.ndarray[tuple[int], np.dtype[np.uint8]]) -> bytes:
+        note("broadcast", tensor := torch.from_numpy(array))
+        dist.broadcast(tensor, 0, self._group)
+        return array.tobytes()
+
+
+def _size_after(length: int) -> int:
+    return max(4096, 2 * length)

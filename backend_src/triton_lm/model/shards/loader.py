@@ -1,0 +1,38 @@
+"""Loads one rank's part of a checkpoint."""
+
+from typing import Any
+
+import torch.distributed as dist
+
+from ..int8 import quantize_by_rows
+from ..loaded import LoadedModel
+from ..loader import CheckpointLoader
+from ..precision import Precision
+from .plan import splits_of
+from .reading import join_shards, reading_shards
+
+
+class ShardLoader(CheckpointLoader):
+    """For a rank of torch.distributed's default group. All the ranks load together."""
+
+    def load(self) -> LoadedModel:
+        loaded = super().load()
+        loaded.is_shard = True
+        return loaded
+
+    def _precision_to_read(self, precision: Precision) -> Precision:
+        """No quantizer reads shards, so they are read as floats and rounded afterwards."""
+        return precision.unquantized() if precision.quantizes else precision
+
+    def _read_weights(self, skeleton: Any, precision: Precision) -> Any:
+        splits = splits_of(skeleton, dist.get_world_size())
+        with reading_shards(type(skeleton), splits):
+            model = super()._read_weights(skeleton, precision)
+        join_shards(model, splits)
+        return model
+
+    def _load_arguments(self, precision: Precision, size: int) -> dict[str, Any]:
+        return super()._load_arguments(precision, size // dist.get_world_size())
+
+    def _finish_int8(self, loaded: LoadedModel) -> None:
+        quantize_by_rows(loaded.model, loaded.precision.dtype)
