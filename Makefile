@@ -18,14 +18,17 @@ serve: install
 
 install: .venv/installed
 
+# pip would compile on one core. A few of torch's files are for a newer Python, and do not compile.
 .venv/installed: pyproject.toml constraints.txt
 	@test -n "$(PYTHON)" || { echo "make needs Python 3.11 or 3.12; name one with PYTHON=" >&2; exit 1; }
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --constraint constraints.txt --editable ".[server,openai,test]"
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable ".[server,openai,test]"
+	$(BIN)/python -m compileall -qq -j0 .venv/lib || true
 	touch $@
 
+# In the order of the files the quick unit tests come last, so both processes end together.
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -14,6 +14,10 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)
 
 
+def readme_requests():
+    return [block for block in blocks("README.md", "sh") if block.startswith("curl")]
+
+
 def run(server, interpreter, code):
     code = code.replace("localhost:8000", server.address.url).replace(
         "localhost:8001", server.target
@@ -24,7 +28,7 @@ def run(server, interpreter, code):
 
 
 def test_the_readmes_reply_is_real(server):
-    (request,) = [block for block in blocks("README.md", "sh") if block.startswith("curl")]
+    request, _ = readme_requests()
     reply, shown = (
         strict_json(run(server, "sh", request)),
         strict_json(blocks("README.md", "json")[0]),
@@ -32,6 +36,11 @@ def test_the_readmes_reply_is_real(server):
     assert len(shown) > 4
     for name, value in shown.items():
         assert reply[name] == pytest.approx(value, abs=0.01)
+
+
+def test_the_readmes_ensemble_answers(server):
+    _, request = readme_requests()
+    assert "sky" in strict_json(run(server, "sh", request))["answer"]
 
 
 def test_the_request_references_examples(server):
