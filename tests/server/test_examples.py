@@ -40,7 +40,7 @@ def test_the_readmes_reply_is_real(server):
 
 def test_the_readmes_ensemble_answers(server):
     _, request = readme_requests()
-    assert "sky" in strict_json(run(server, "sh", request))["answer"]
+    assert "SKY" in strict_json(run(server, "sh", request))["answer"]
 
 
 def test_the_request_references_examples(server):
