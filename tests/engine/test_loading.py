@@ -18,7 +18,7 @@ from triton_lm.api.request import Request
 from triton_lm.cli.main import main
 from triton_lm.engine.startup import complete
 from triton_lm.kernels.cpu import library
-from triton_lm.model.files import fetch
+from triton_lm.model.hub import fetch
 
 PROMPT = tuple(range(30, 50))
 

@@ -18,7 +18,7 @@ from triton_lm.kernels.cpu import attention as cpu
 from triton_lm.kernels.cpu import library
 from triton_lm.kernels.reference import attention as reference
 from triton_lm.kernels.reference.matrix import Int8Matrix
-from triton_lm.model import int8, self_check
+from triton_lm.model import int8_read, self_check
 from triton_lm.model.edits import Edits
 from triton_lm.model.fusions import FUSIONS
 from triton_lm.model.fusions.mlps import GatedMlp
@@ -133,7 +133,7 @@ def test_int8_multiplies_bitsandbytes_own_codes_and_scales(
 def test_int8_weights_are_quantized_as_they_are_read(name, tmp_path):
     checkpoint = save_tiny(tmp_path, name)
     model, report = AutoModelForCausalLM.from_pretrained(
-        checkpoint, quantization_config=int8.Int8WeightsConfig(), output_loading_info=True
+        checkpoint, quantization_config=int8_read.Int8WeightsConfig(), output_loading_info=True
     )
     assert not any(report.values())
     floats = Reference(checkpoint).model

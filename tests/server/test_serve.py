@@ -186,6 +186,33 @@ def test_a_failed_load_ends_serve_with_the_cause(tiny, tmp_path):
     )
 
 
+MISWIRED_ENSEMBLE = """
+platform: "ensemble"
+max_batch_size: 128
+input { name: "text" data_type: TYPE_STRING dims: [-1] }
+output { name: "answer" data_type: TYPE_STRING dims: [-1] }
+ensemble_scheduling {
+  step {
+    model_name: "shout"
+    model_version: -1
+    input_map { key: "misspelt" value: "text" }
+    output_map { key: "answer" value: "answer" }
+  }
+}
+"""
+
+
+def test_an_invalid_ensemble_ends_serve_with_the_cause(tmp_path, capsys):
+    shutil.copytree(ROOT / "examples/ensembles/shout", tmp_path / "shout")
+    (tmp_path / "miswired/1").mkdir(parents=True)
+    (tmp_path / "miswired/config.pbtxt").write_text(MISWIRED_ENSEMBLE)
+    flags = port_flags(Address("127.0.0.1", *free_ports(3)))
+    assert main(["serve", "--model-repository", str(tmp_path), *flags]) == 1
+    cause = capsys.readouterr().err.splitlines()[-1]
+    assert "in ensemble miswired" in cause
+    assert "misspelt" in cause
+
+
 def test_a_taken_port_is_named(tiny, capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

@@ -139,6 +139,16 @@ def test_the_hubs_refusals_come_with_a_remedy(tmp_path, monkeypatch, capsys, kin
     assert "HF_TOKEN" in line
 
 
+def test_a_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch, capsys):
+    def refuse(*args, **kwargs):  # the tests may run as root, whom no folder refuses
+        raise PermissionError(13, "Permission denied", "/cache/hub")
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
+    line = refusal(capsys, "someone/something")
+    assert "cannot write '/cache/hub'; change its owner, or set HF_HOME" in line
+
+
 TEMPLATE = "{% for each in messages %}é\n{{ each.content }}{% endfor %}"
 
 

@@ -184,7 +184,7 @@ def bundle_from(server, folder):
 
 
 def test_an_unpinned_model_loads_from_a_mirror_whose_index_is_stale(checkpoint, tmp_path):
-    script = "from triton_lm.model.files import fetch; print(fetch('some/model').name)"
+    script = "from triton_lm.model.hub import fetch; print(fetch('some/model').name)"
     with hub(checkpoint) as server:
         server.indexed_commit = "d" * 40
         result = run_against(server, tmp_path, script)

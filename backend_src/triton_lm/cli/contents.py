@@ -6,7 +6,8 @@ from pathlib import Path
 
 from ..api.loras import Lora
 from ..api.settings import Settings
-from ..model.files import fetch, files_of
+from ..model.files import files_of
+from ..model.hub import fetch
 from .config import stamped_parameters, write_config
 from .models import Model
 

@@ -12,7 +12,8 @@ from ..engine.drafts.model import require_same_vocabulary
 from ..model.architectures import build_skeleton, has_only_attention, plain_linears, remove_towers
 from ..model.chat_template import read_chat_template
 from ..model.configs import TOKENIZER_CONFIG, read_configs
-from ..model.files import ascii_alias, fetch, fetch_small_files
+from ..model.files import ascii_alias
+from ..model.hub import fetch, fetch_small_files
 from ..model.loras.reader import read_lora
 from ..model.shards.plan import require_working_shard, splits_of
 from .notes import note

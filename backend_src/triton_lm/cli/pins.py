@@ -12,7 +12,8 @@ from ..api.loras import Lora
 from ..api.settings import Settings
 from ..model.chat_template import read_chat_template
 from ..model.configs import ADAPTER_CONFIG, CONFIG_FILES, MODEL_CONFIG, read_configs
-from ..model.files import fetch, files_of, from_hub, is_folder
+from ..model.files import files_of, is_folder
+from ..model.hub import fetch, from_hub
 from .refusals import refuse_gguf, require_same_base, require_servable
 
 

@@ -18,7 +18,7 @@ from ..api.stamp import Stamp
 from ..engine.startup import complete, open_engine
 from ..executor.interface import ExecutorInfo
 from ..model.architectures import auto_class
-from ..model.files import fetch
+from ..model.hub import fetch
 from ..model.machine import give_back_memory
 from ..model.precision import traits_of
 from .config import read_parameters

@@ -27,8 +27,9 @@ from .chat_template import read_chat_template
 from .configs import GENERATION_CONFIG, PROCESSOR_TEMPLATE, read_configs
 from .context import choose_context
 from .experts.quantized import ExpertQuantizer
-from .files import ascii_alias, fetch, native_path
+from .files import ascii_alias, native_path
 from .frugal_read import matrices_kept_in, stored_half_dtype, unmapped_files
+from .hub import fetch
 from .int8 import adopt_bitsandbytes, quantize_remaining
 from .load_errors import explained, require_scales_used, require_whole
 from .loaded import LoadedModel

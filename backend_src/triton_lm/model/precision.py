@@ -9,7 +9,7 @@ from transformers import BitsAndBytesConfig
 
 from ..api.errors import SetupError
 from ..kernels.reference.matrix import Products
-from .int8 import Int8WeightsConfig
+from .int8_read import Int8WeightsConfig
 
 
 class Traits(NamedTuple):
