@@ -166,6 +166,9 @@ def test_a_bundled_adapter_keeps_its_tokenizer_and_templates(checkpoint, tmp_pat
     edit(adapter / "adapter_config.json", r="8")
     error = build_error(capsys, checkpoint, "--adapter", str(adapter))
     assert "adapter_config.json', r must be an integer" in error
+    (adapter / "adapter_config.json").write_text('{"peft_type": "LORA", "lora_dropout": null}')
+    error = build_error(capsys, checkpoint, "--adapter", str(adapter))
+    assert "lora_dropout must be a number, got None" in error
 
 
 def run_against(server, folder, script, *arguments):

@@ -111,6 +111,7 @@ _KEYS_BY_FILE = {
     PROCESSOR_TEMPLATE: {"chat_template": _STRING},
 }
 _NESTED = ("text_config", "rope_scaling", "rope_parameters")
+_NEVER_NULL = ("r", "lora_alpha", "lora_dropout")  # PEFT computes with these as they are
 CONFIG_FILES = tuple(_KEYS_BY_FILE)
 
 
@@ -145,7 +146,7 @@ def read_configs(folder: Path) -> dict[str, dict[str, Any]]:
 
 def _check(file: Path, values: Mapping[str, Any], keys: dict[str, _Type], path: str = "") -> None:
     for key, value in values.items():
-        if value is None or key not in keys:
+        if key not in keys or (value is None and key not in _NEVER_NULL):
             continue
         if not keys[key].accepts(value):
             raise SetupError(
