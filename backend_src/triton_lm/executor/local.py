@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import torch
 
+from ..kernels.cpu.threads import adjust_threads
 from .interface import DeviceError, ExecutorInfo
 from .runners.runner import Runner
 from .sampling.sampler import Sampler
@@ -29,6 +30,8 @@ class LocalExecutor:
 
     @torch.inference_mode()
     def submit(self, step: StepInput) -> Future[StepOutput]:
+        if self._no_tokens.is_cpu:
+            adjust_threads()
         previous, self._sampled = self._sampled, self._no_tokens
         sampled = previous if step.forward.token_ids.min() < 0 else None
         with _plain_errors():

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from ...api.errors import SetupError
 from ...api.settings import Settings, format_size
 from ...kernels.blocks import BLOCK_SIZE
+from ...kernels.cpu.threads import AdjustingThreads
 from ...model.loaded import LoadedModel
 from ...model.loader import CheckpointLoader
 from ...model.machine import cpu_limit, frugal_allocation, give_back_memory
@@ -45,8 +46,9 @@ def open_executor(
     A cache whose size is not set is sized as if only `memory_share` of the free memory were there.
     """
     torch.set_num_threads(min(torch.get_num_threads(), cpu_limit()))
+    sharing_cores = nullcontext() if gpus_for(settings) else AdjustingThreads()
     with ExitStack() as resources:
-        with frugal_allocation(), torch.no_grad():
+        with frugal_allocation(), torch.no_grad(), sharing_cores:
             loader = loader_class(settings, model_dir, resources)
             tokenizer = loader.tokenizer()
             executor = _build(loader.load(), settings, memory_share)
