@@ -1,6 +1,5 @@
 """The table through which a model reaches its kernels."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -14,14 +13,13 @@ from .cpu import elementwise as cpu_elementwise
 from .cpu import library
 from .cpu import lora as cpu_lora
 from .cpu import matrix as cpu_matrix
+from .cuda.toolchain import has_kernels
 from .paged import AttentionLayer
 from .reference import attention, elementwise, matrix, sampling
 from .reference.attention import Attend
 from .reference.lora import LowRank, add_lora
 from .reference.matrix import Matrix, Products
 from .reference.sampling import DrawInput, PenaltyInput
-
-log = logging.getLogger("triton_lm")
 
 
 @dataclass
@@ -45,7 +43,7 @@ class Kernels:
 def fastest(device: torch.device, dtype: torch.dtype, products: Products) -> dict[str, Any]:
     """The entries that beat the reference on this device, for activations of `dtype`."""
     if device.type == "cuda":
-        return cuda_kernels()
+        return cuda_kernels() if has_kernels(device) else {}
     if library.load() is None:
         return {"matmul": cpu_matrix.pack_for_onednn}
     matmul = partial(cpu_matrix.pack, products=products)
@@ -61,11 +59,9 @@ def fastest(device: torch.device, dtype: torch.dtype, products: Products) -> dic
 
 
 def cuda_kernels() -> dict[str, Any]:
-    try:  # only torch's CUDA builds bring the triton package
-        from .cuda import attention, elementwise, lora, matrix, sampling
-    except ImportError as error:
-        log.warning("serving without the CUDA kernels: %s", error)
-        return {}
+    # Only torch's CUDA builds bring the triton package. `require_toolchain` has checked for it.
+    from .cuda import attention, elementwise, lora, matrix, sampling
+
     return {
         "attention": attention.kernel_for,
         "matmul": matrix.pack,
