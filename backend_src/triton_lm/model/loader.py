@@ -15,6 +15,7 @@ from ..api.errors import SetupError
 from ..api.loras import Lora
 from ..api.settings import Settings
 from ..kernels.cpu import library
+from ..kernels.cuda.toolchain import require_toolchain
 from .adapter import merge_adapter
 from .architectures import (
     auto_class,
@@ -87,6 +88,8 @@ class CheckpointLoader:
         gpus = gpus_for(settings)
         if gpus:
             start_cuda(gpus[0])
+        if not settings.eager:
+            require_toolchain(gpus)
         bf16 = all(torch.cuda.get_device_capability(gpu)[0] >= 8 for gpu in gpus)
         precision = choose_precision(settings.precision, self._config, bool(gpus), bf16)
         uses_cpu_kernels = not gpus and not settings.eager and library.load() is not None
