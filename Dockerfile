@@ -4,7 +4,16 @@ ARG BASE=nvcr.io/nvidia/tritonserver:${TRITON_TAG}
 # hadolint ignore=DL3006
 FROM ${BASE}
 
-# gcc and the headers compile the attention kernel and the CPU kernels at the first start.
+# NVIDIA's images point Python and pip at their own packages and versions, which would hide ours.
+# An image cannot unset a variable, but both take an empty one as unset.
+ENV PYTHONPATH="" PYTHONHOME="" PIP_CONSTRAINT="" PIP_NO_BUILD_ISOLATION="" PIP_CONFIG_FILE=/dev/null
+# Some also list their own torch or CUDA here, which would win over our torch's libraries.
+# Keep the folders of the driver, and of the HPC-X libraries that Triton's PyTorch backend needs.
+ENV LD_LIBRARY_PATH=/opt/hpcx/ucc/lib:/opt/hpcx/ucx/lib:/usr/local/cuda/compat/lib:/usr/local/nvidia/lib:/usr/local/nvidia/lib64
+# Some give the Triton language their ptxas. It uses its own if this names no file, and fails if this is empty.
+ENV TRITON_PTXAS_PATH=/nonexistent
+
+# gcc and the headers compile the CUDA kernels' launcher and the CPU kernels at the first start.
 # Their versions follow the base image's distribution.
 # hadolint ignore=DL3008
 RUN apt-get update \
@@ -28,6 +37,9 @@ RUN --mount=type=secret,id=pip-cert \
 COPY README.md LICENSE ./
 COPY backend_src backend_src
 RUN --mount=type=secret,id=pip-cert venv/bin/pip install --no-cache-dir --no-deps .
+# A base that still hides one of our libraries, or lacks this Python's headers, fails here and not at the first start.
+RUN python3 -c "import triton_lm.gateway.app, triton_lm.model.loader" \
+    && test -e "$(python3 -c "import sysconfig; print(sysconfig.get_path('include'))")/Python.h"
 
 # NVIDIA's entry point sets up driver compatibility, and then runs its arguments. So does `env`.
 RUN useradd --uid 10001 --home-dir /cache lm \

@@ -34,6 +34,7 @@ def check_by_name(engine):
     with serving(engine, arguments, volumes=volumes, environment=environment) as running:
         process, triton, gateway = running
         assert engine.execute(["id", "-u"]).stdout.strip() == b"10001"
+        assert can_build_launcher(engine)
         assert triton.generate("m", text_input=PROMPT, stop_words=["."])["text_output"] == " Paris"
         _, reply = post(f"{gateway}/completions", {"prompt": PROMPT, "stop": ".", "temperature": 0})
         assert reply["choices"][0]["text"] == " Paris"
@@ -57,6 +58,17 @@ def check_mounted(engine):
             assert reply["output_ids"] == reference(SMOL).greedy(PROMPT, 8)
             assert engine.execute(["sh", "-c", "ls /cache/triton-lm/*.so"]).returncode == 0
     return "serves a read-only bundle offline, as a user with no account"
+
+
+def can_build_launcher(engine):
+    """The CPU image has no triton package, so this compiles what its launcher includes."""
+    source = "#include <dlfcn.h>\n#include <stdio.h>\n#include <Python.h>"
+    script = (
+        "import subprocess, sysconfig; headers = sysconfig.get_path('include'); "
+        "command = ['gcc', '-xc', '-', '-shared', '-fPIC', '-I', headers, '-o', '/cache/a.so']; "
+        f"subprocess.run(command, input={source!r}, text=True, check=True)"
+    )
+    return engine.execute(["python3", "-c", script]).returncode == 0
 
 
 def check_empty(engine):

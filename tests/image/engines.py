@@ -14,6 +14,8 @@ import psutil
 from tests.support.tiny import ROOT
 
 IMAGE = "triton-lm:cpu"
+BASE = "localhost/triton-lm-stand-in"
+BASE_SOURCE = ROOT / "tests/image/base"
 RELEASE = "bookworm"  # Debian 12, whose Python is 3.11
 NEEDS = "a running Docker engine, or else root and the programs buildah and debootstrap"
 _INDEX_SETTINGS = ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_FIND_LINKS")
@@ -51,7 +53,9 @@ class Docker:
     def build(self):
         if wheel_folders():
             raise SystemExit("Docker cannot see the folders in PIP_FIND_LINKS; give URLs instead")
-        base = f"--build-arg=BASE=debian:{RELEASE}-slim"
+        debian = f"--build-arg=BASE=debian:{RELEASE}-slim"
+        subprocess.run(["docker", "build", debian, "--tag", BASE, BASE_SOURCE], check=True)
+        base = f"--build-arg=BASE={BASE}"
         subprocess.run(["docker", "build", base, *pip_flags(), "--tag", IMAGE, ROOT], check=True)
         (description,) = json.loads(output("docker", "image", "inspect", IMAGE))
         self.config, self.size = description["Config"], description["Size"]
@@ -86,18 +90,21 @@ class Buildah:
         self._buildah = ["buildah", *storage]
 
     def build(self):
-        """The base stands in for Debian's slim image, so that no registry is needed."""
+        """A minimal Debian stands in for its slim image, so that no registry is needed."""
         tree = self._folder / "base"
         subprocess.run(["debootstrap", "--variant=minbase", RELEASE, tree], check=True)
         shutil.rmtree(tree / "var/cache/apt/archives")
         base = output(*self._buildah, "from", "scratch")
         output(*self._buildah, "add", "--quiet", base, tree, "/")
         output(*self._buildah, "config", "--env=PATH=/usr/sbin:/usr/bin", base)
-        output(*self._buildah, "commit", "--quiet", "--rm", "--format=docker", base, "stand-in")
-        flags = ["--isolation=chroot", "--pull-never", "--format=docker", *pip_flags()]
+        output(*self._buildah, "commit", "--quiet", "--rm", "--format=docker", base, "debian")
+        bud = [*self._buildah, "bud", "--isolation=chroot", "--pull-never", "--format=docker"]
+        debian = "--build-arg=BASE=localhost/debian"
+        subprocess.run([*bud, debian, "--tag", BASE, BASE_SOURCE], check=True)
+        flags = pip_flags()
         flags += [f"--volume={each}:{each}:ro" for each in wheel_folders()]
-        flags += ["--build-arg=BASE=localhost/stand-in", "--tag", IMAGE]
-        subprocess.run([*self._buildah, "bud", *flags, ROOT], check=True)
+        flags += [f"--build-arg=BASE={BASE}", "--tag", IMAGE]
+        subprocess.run([*bud, *flags, ROOT], check=True)
         description = json.loads(output(*self._buildah, "inspect", "--type=image", IMAGE))
         self.config = description["Docker"]["config"]
         self.size = sum(layer["size"] for layer in json.loads(description["Manifest"])["layers"])
