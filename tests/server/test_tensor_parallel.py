@@ -20,6 +20,20 @@ from triton_lm.cli.verify import PROMPTS
 FLAGS = ("--tensor-parallel=2", "--no-streaming", "--kv-cache-memory=8MiB", "--precision=fp32")
 EXPLICIT = "--model-control-mode=explicit"
 ASK = {"input_ids": [7, 8, 9], "max_tokens": 8, "ignore_eos": True}
+# For a stamp's model.py. NCCL's abort returns only once the graphs that use it are destroyed.
+ABORTING_AS_NCCL = """
+import gc, time, types
+from .triton_lm.executor.parallel import group
+from .triton_lm.executor.runners.graphs import Graphs
+
+def abort(world):
+    while any(issubclass(type(thing), Graphs) for thing in gc.get_objects()):
+        time.sleep(0.2)
+    print("the abort has returned", flush=True)
+
+group.dist.ProcessGroup.abort = abort
+group.dist = types.SimpleNamespace(**vars(group.dist) | {"get_backend": lambda: "nccl"})
+"""
 
 
 def save_trained(folder, name):
@@ -79,6 +93,8 @@ def test_no_fault_and_no_reload_leaves_a_request_waiting_or_a_rank_running(tiny,
 
     def restamp_and_load():
         build(repository, tiny, *FLAGS)
+        with (repository / "tiny/1/model.py").open("a") as file:
+            file.write(ABORTING_AS_NCCL)
         return load()
 
     with serving(repository, EXPLICIT) as server:
@@ -94,6 +110,9 @@ def test_no_fault_and_no_reload_leaves_a_request_waiting_or_a_rank_running(tiny,
             eventually(lambda follower=follower: is_gone(follower), 5)
             if fault == "suspend":  # a reload mends it
                 follower = restamp_and_load()
+        eventually(lambda: server.log.read_text().count("the abort has returned") == 2)
+        server.grpc.unload_model("tiny")
+        eventually(lambda: not server.stubs("tiny"))
 
 
 def test_join_runs_a_rank_until_the_model_is_unloaded(tiny, tmp_path, capsys):

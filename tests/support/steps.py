@@ -25,9 +25,11 @@ class Delayed:
     """Keeps only a step's bytes, and runs it only once the engine waits for its result."""
 
     def __init__(self, executor):
-        self.executor, self.info, self.runner = executor, executor.info, executor.runner
-        self.failure = executor.failure
+        self.executor = executor
         self.queue, self.steps, self.overlapped = deque(), [], 0
+
+    def __getattr__(self, name):
+        return getattr(self.executor, name)
 
     def submit(self, step):
         self.overlapped += bool(self.queue)

@@ -9,13 +9,16 @@ import torch
 from triton_lm.api.errors import SetupError
 from triton_lm.api.settings import Settings, parse_device_map, parse_max_memory
 from triton_lm.api.stamp import Stamp
+from triton_lm.executor.cache_spec import PagedSpec, RecurrentSpec
 from triton_lm.executor.startup import capacity
 from triton_lm.model import machine, placement
 from triton_lm.model.loaded import LoadedModel
+from triton_lm.model.memory.plan import Card
 from triton_lm.model.precision import Precision, choose_precision
 
 GIB = 1 << 30
-GPU0, GPU1, CPU = torch.device("cuda:0"), torch.device("cuda:1"), torch.device("cpu")
+CPU, FP16 = torch.device("cpu"), Precision("fp16", torch.float16)
+EMPTY_CARD = Card(20 * GIB, 20 * GIB)
 
 
 def test_parameters_are_read_as_people_type_them():
@@ -88,10 +91,9 @@ def test_the_map_leaves_room_for_the_cache_on_each_gpu():
 )
 def test_auto_splits_only_what_does_not_fit_one_gpu(monkeypatch, strategy, gib, expected):
     monkeypatch.setattr(placement, "gpus_for", lambda settings: [0, 1])
-    monkeypatch.setattr(placement, "free_memory", lambda device: 20 * GIB)
     settings = Settings(device_map=strategy, kv_cache_memory="4GiB")
-    placed = placement.place(settings, Precision("fp16", torch.float16), gib * GIB, 32000)
-    assert placed["device_map"] == expected
+    placed = placement.place(settings, FP16, gib * GIB, 32000, lambda device: EMPTY_CARD)
+    assert placed.arguments["device_map"] == expected
 
 
 @pytest.mark.parametrize(
@@ -101,10 +103,9 @@ def test_auto_splits_only_what_does_not_fit_one_gpu(monkeypatch, strategy, gib, 
 def test_only_gpus_that_may_get_weights_are_touched(monkeypatch, strategy, gib, expected):
     asked = []
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
-    monkeypatch.setattr(placement, "free_memory", lambda gpu: asked.append(gpu.index) or 20 * GIB)
     settings = Settings(device_map=strategy, kv_cache_memory="4GiB")
-    placement.place(settings, Precision("fp16", torch.float16), gib * GIB, 32000)
-    assert asked == expected
+    placement.place(settings, FP16, gib * GIB, 32000, lambda gpu: asked.append(gpu) or EMPTY_CARD)
+    assert [device for device in asked if device != "cpu"] == expected
 
 
 @pytest.mark.parametrize(("cuda", "driver"), [("12.8", 525), ("13.0", 580)])
@@ -138,12 +139,29 @@ def test_a_trial_step_that_runs_out_of_memory_lowers_the_budget_or_names_the_fla
 
 
 def test_the_tightest_device_sizes_the_cache():
-    block_bytes, free = {GPU0: 1 << 20, GPU1: 4 << 20}, {GPU0: 10 * GIB, GPU1: 10 * GIB}
-    assert capacity.count_blocks(Settings(), block_bytes, free, 8192) == 0.9 * 10 * 1024 / 4
-    assert capacity.count_blocks(Settings(kv_cache_memory="50MiB"), block_bytes, free, 8192) == 10
-    assert capacity.count_blocks(Settings(), {CPU: 1 << 20}, {CPU: 100 * GIB}, 8192) == 4096
+    specs = PagedSpec("cuda:0", 1 << 20), PagedSpec("cuda:1", 4 << 20)
+
+    def blocks(**settings):
+        sizer = capacity.CacheSizer(specs, Settings(**settings), 8192)
+        return sizer.fit({"cuda:0": 10 * GIB, "cuda:1": 10 * GIB}).num_blocks
+
+    assert blocks() == 10 * 1024 / 4
+    assert blocks(max_sequences=2) == 2 * 8192 / 16
+    assert blocks(kv_cache_memory="50MiB") == 10
     with pytest.raises(SetupError, match=r"6\.00 GiB too large for cuda:1"):
-        capacity.count_blocks(Settings(kv_cache_memory="20GiB"), block_bytes, free, 8192)
+        blocks(kv_cache_memory="20GiB")
+
+
+@pytest.mark.parametrize(("block", "state"), [(1000, 0), (0, 70_000), (1000, 50), (10, 10**6)])
+def test_each_wanted_size_holds_what_it_promises(block, state):
+    specs = PagedSpec("cuda:0", block), RecurrentSpec("cuda:0", 0, state)
+    sizer = capacity.CacheSizer(specs, Settings(max_sequences=8), 8192)
+    for room, tokens in zip(sizer.wants("cuda:0"), (2048, 8192, 8 * 8192), strict=True):
+        cache = sizer.fit({"cuda:0": room})
+        assert cache.size <= room
+        assert cache.longest_sequence >= tokens
+        assert bool(cache.num_states) == bool(state)
+    assert cache.num_states == cache.num_snapshots == (8 if state else 0)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ that token turns out to end the sequence, what was computed after it is dropped.
 """
 
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -55,8 +55,14 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._sequences or self._submitted)
 
+    @property
+    def plans(self) -> Iterable[Plan]:
+        """Those that have not ended."""
+        return self._sequences.keys()
+
     def add(self, plan: Plan, group: Hashable = None) -> None:
         """Plans with the same `group`, such as the rows of a call, are scheduled as one request."""
+        self.planner.refit(plan)
         sequences = first_sequences(plan, self.planner.vocabulary, self._prefix_cache, group)
         self._sequences[plan] = sequences
         if plan.request.beam_width > 1:
@@ -88,6 +94,14 @@ class Engine:
             if oldest is batch and overlaps:  # return the previous batch's output first
                 self._must_wait = True
                 break
+            events += self._collect_oldest()
+        return events
+
+    def drain(self) -> list[Event]:
+        """Wait for the steps that still run, and return their output."""
+        self._must_wait = False
+        events = []
+        while self._submitted:
             events += self._collect_oldest()
         return events
 

@@ -40,18 +40,32 @@ class Scheduler:
     def __init__(
         self, cache: CacheConfig, budget: int, max_sequences: int, prefix_cache: bool
     ) -> None:
-        max_sequences = min(max_sequences, cache.num_states or max_sequences)
-        self.blocks, self.budget = BlockManager(cache, prefix_cache), budget
+        self.budget = budget
         self.running: list[Sequence] = []  # oldest first
         self.waiting: deque[Sequence] = deque()
         self.preemptions = 0  # for lack of blocks
-        self._splits_prompts, self._max_sequences = cache.splittable, max_sequences
+        self._sequence_limit, self._prefix_cache = max_sequences, prefix_cache
+        self._splits_prompts = cache.splittable
         self._keeps_prefills = prefix_cache and not cache.num_states  # through a preemption
-        self._room = max_sequences  # how many more sequences may run
-        self._free_states = list(reversed(range(max_sequences)))
         self._crowded_out = False  # the last step went to one long prompt that could not be split
-        self._next = Batch()  # being filled, with `_tokens_left` and `_scored_left` to spend
         self._tokens_left = self._scored_left = 0
+        self._use(cache)
+
+    def start_over(self, cache: CacheConfig) -> None:
+        """Go on with another cache, which is empty. No step may be running."""
+        self.undo([])
+        reused_tokens = self.blocks.reused_tokens
+        self._use(cache)
+        self.blocks.reused_tokens = reused_tokens
+        for sequence in self.waiting:
+            sequence.width = min(sequence.width, self._max_sequences)
+
+    def _use(self, cache: CacheConfig) -> None:
+        self.blocks = BlockManager(cache, self._prefix_cache)
+        self._max_sequences = min(self._sequence_limit, cache.num_states or self._sequence_limit)
+        self._room = self._max_sequences  # how many more sequences may run
+        self._free_states = list(reversed(range(self._max_sequences)))
+        self._next = Batch()  # being filled, with `_tokens_left` and `_scored_left` to spend
 
     def add(self, sequence: Sequence) -> None:
         sequence.width = min(sequence.width, self._max_sequences)

@@ -10,7 +10,7 @@ from ..api.request import Request
 from ..api.settings import Settings
 from ..executor.interface import Executor, ExecutorInfo
 from ..executor.parallel.leader import open_parallel_executor
-from ..executor.startup.build import open_draft_executor, open_executor
+from ..executor.startup.build import Tenancy, open_draft_executor, open_executor
 from ..text.planner import Planner
 from .drafts.lookup import PromptLookup
 from .drafts.model import DraftModel, require_same_vocabulary
@@ -41,14 +41,20 @@ _NOT_APPLIED = {
 
 
 @contextmanager
-def open_engine(settings: Settings, model_dir: str = "") -> Iterator[Engine]:
-    """Call it on the thread that will step."""
+def open_engine(settings: Settings, model_dir: str = "", served_as: str = "") -> Iterator[Engine]:
+    """Call it on the thread that will step.
+
+    A caller that gives the name under which the model is served must poll a CacheResizer.
+    """
+    tenancy = Tenancy(served_as, resizable=True) if served_as else Tenancy()
     open_served = open_parallel_executor if settings.tensor_parallel > 1 else open_executor
     no_draft = nullcontext((None, None))
     # The draft model loads first, since the served model's cache takes the memory that is left.
     with (
-        open_draft_executor(settings, model_dir) if settings.draft_model else no_draft as drafting,
-        open_served(settings, model_dir) as (executor, tokenizer),
+        open_draft_executor(settings, model_dir, tenancy.name)
+        if settings.draft_model
+        else no_draft as drafting,
+        open_served(settings, model_dir, tenancy) as (executor, tokenizer),
     ):
         draft, draft_tokenizer = drafting
         if draft:
@@ -60,12 +66,13 @@ def open_engine(settings: Settings, model_dir: str = "") -> Iterator[Engine]:
             tokenizer,
             config,
             info.vocab_size,
-            info.context,
+            info.model_context,
             info.cache.has_encoder,
             settings.special_tokens_in_messages,
             settings.tool_format,
             [lora.name for lora in settings.lora],
         )
+        planner.context = info.context
         engine = Engine(executor, planner, _speculation(settings, info, draft), settings)
         _warm_up(engine)
         if draft:  # or its first steps would look too slow to be worth taking

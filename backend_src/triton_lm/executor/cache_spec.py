@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from ..kernels.blocks import BLOCK_SIZE
+
 
 @dataclass(frozen=True)
 class CacheSpec:
@@ -50,8 +52,22 @@ class CacheConfig:
     @property
     def size(self) -> int:
         """In bytes."""
+        return sum(map(self.size_on, {spec.device for spec in self.specs}))
+
+    def size_on(self, device: str) -> int:
         states = self.num_states + self.num_snapshots
-        return sum(self.num_blocks * s.block_bytes + states * s.state_bytes for s in self.specs)
+        specs = (spec for spec in self.specs if spec.device == device)
+        return sum(self.num_blocks * spec.block_bytes + states * spec.state_bytes for spec in specs)
+
+    @property
+    def longest_sequence(self) -> int:
+        """In tokens."""
+        return self.num_blocks * BLOCK_SIZE // self.contexts_per_sequence
+
+    @property
+    def is_preallocated(self) -> bool:
+        """Whether its memory is taken at once, and not as sequences grow."""
+        return not any(isinstance(spec, OpaqueSpec) for spec in self.specs)
 
     @property
     def shareable(self) -> bool:

@@ -1,11 +1,15 @@
 """All that the engine knows about the thing that runs its steps."""
 
+import logging
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from .cache_spec import CacheConfig
 from .step import StepInput, StepOutput
+
+log = logging.getLogger("triton_lm")
 
 
 class DeviceError(Exception):
@@ -14,17 +18,27 @@ class DeviceError(Exception):
 
 @dataclass(frozen=True)
 class ExecutorInfo:
-    """What was found and decided at load."""
+    """What was found and decided at load. Only the cache changes later."""
 
     precision: str
     vocab_size: int
-    context: int  # the most tokens in a sequence
+    model_context: int  # the most tokens in a sequence, if the cache holds that many
     generation_config: dict[str, Any]
     cache: CacheConfig
     token_budget: int  # the most tokens in a step
     cheap_tokens: int  # a step with up to this many takes hardly longer than a step with one
     asynchronous: bool  # whether `submit` returns while the step is still running
     fallbacks: list[str]  # one sentence for each fast path that failed its check
+
+    @property
+    def context(self) -> int:
+        """The most tokens in a sequence."""
+        return min(self.model_context, self.cache.longest_sequence)
+
+    def warn_of_short_context(self) -> None:
+        if self.context < self.model_context:
+            sizes = self.context, self.model_context
+            log.warning("the KV cache limits the context to %d of %d tokens", *sizes)
 
 
 class Executor(Protocol):
@@ -39,6 +53,15 @@ class Executor(Protocol):
 
     def free_states(self) -> None:
         """No sequence runs any more, so free all their states, after any step that is running."""
+
+    def next_cache(self, may_grow: bool) -> AbstractContextManager[CacheConfig]:
+        """Yields `info.cache`, or another size if other models on the GPU have come or gone."""
+
+    def resize_cache(self, cache: CacheConfig) -> None:
+        """Call it inside `next_cache`, while no step runs. All that was cached is lost."""
+
+    def close(self) -> None:
+        """Give up the cache's memory. No step can run afterwards."""
 
     def failure(self) -> str:
         """Why no step can run any more, or "". Any thread may ask, even while a step hangs."""

@@ -4,11 +4,14 @@ import re
 import traceback
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 
 import torch
 
 from ..kernels.cpu.threads import adjust_threads
+from .cache_memory import CacheMemory
+from .cache_spec import CacheConfig
 from .interface import DeviceError, ExecutorInfo
 from .runners.runner import Runner
 from .sampling.sampler import Sampler
@@ -21,7 +24,10 @@ _DEVICE_ERROR = re.compile(r"\b(CUDA|CUBLAS|cuBLAS|CUDNN|cuDNN|NCCL|HIP)")
 class LocalExecutor:
     """On a CPU, `submit` computes the step. On a GPU it only queues the work, where it can."""
 
-    def __init__(self, runner: Runner, sampler: Sampler, info: ExecutorInfo) -> None:
+    def __init__(
+        self, runner: Runner, sampler: Sampler, memory: CacheMemory, info: ExecutorInfo
+    ) -> None:
+        self._memory = memory
         self.runner, self._sampler, self.info = runner, sampler, info
         self._no_tokens = torch.empty(0, dtype=torch.int64, device=runner.loaded.device)
         self._sampled = self._no_tokens  # by the previous step, for the next one's placeholders
@@ -49,11 +55,18 @@ class LocalExecutor:
     def free_states(self) -> None:
         self.runner.free_states()
 
+    def next_cache(self, may_grow: bool) -> AbstractContextManager[CacheConfig]:
+        return self._memory.next_size(may_grow)
+
+    def resize_cache(self, cache: CacheConfig) -> None:
+        self.info = replace(self.info, cache=self._memory.resize(cache))
+
     def failure(self) -> str:
         return ""
 
     def close(self) -> None:
         self._waiter.shutdown(wait=False)
+        self._memory.release()
 
 
 def _output(download: Download) -> StepOutput:

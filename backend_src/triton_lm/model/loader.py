@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,7 +14,7 @@ from transformers import AutoConfig
 
 from ..api.errors import SetupError
 from ..api.loras import Lora
-from ..api.settings import Settings
+from ..api.settings import Device, Settings
 from ..kernels.cpu import library
 from ..kernels.cuda.toolchain import require_toolchain
 from .adapter import merge_adapter
@@ -37,7 +38,8 @@ from .loaded import LoadedModel
 from .loras.attach import attach_loras
 from .loras.reader import Factors, read_lora
 from .machine import start_cuda
-from .placement import devices_of, gpus_for, place, weight_bytes
+from .memory.lease import Lease
+from .placement import claims, devices_of, gpus_for, offloading_cost, place, weight_bytes
 from .precision import Precision, choose_precision
 from .prequantized.reader import can_read, loaded_bytes, read_quantized
 from .tokenizer import load_adapter_tokenizer, load_tokenizer
@@ -83,13 +85,18 @@ class CheckpointLoader:
             tokenizer.chat_template = read_chat_template(native_path(path))
         return tokenizer
 
-    def load(self) -> LoadedModel:
-        settings = self._settings
-        gpus = gpus_for(settings)
+    def start_devices(self) -> Sequence[Device]:
+        """Returns those that the settings allow."""
+        gpus = gpus_for(self._settings)
         if gpus:
             start_cuda(gpus[0])
-        if not settings.eager:
+        if not self._settings.eager:
             require_toolchain(gpus)
+        return gpus or ["cpu"]
+
+    def load(self, lease: Lease) -> LoadedModel:
+        settings, self._lease = self._settings, lease
+        gpus = gpus_for(settings)
         bf16 = all(torch.cuda.get_device_capability(gpu)[0] >= 8 for gpu in gpus)
         precision = choose_precision(settings.precision, self._config, bool(gpus), bf16)
         uses_cpu_kernels = not gpus and not settings.eager and library.load() is not None
@@ -109,7 +116,7 @@ class CheckpointLoader:
                 "the weights only just fit; raise --max-memory or add --offload-folder"
             )
         if "disk" in places or (gpus and "cpu" in places):
-            log.warning("some weights are offloaded, which makes every step much slower")
+            log.warning("%s", offloading_cost(model, places))
         if self._adapter:
             model = self._merge_adapter(model)
             remove_towers(model)
@@ -204,7 +211,7 @@ class CheckpointLoader:
             "output_loading_info": True,
             "ignore_mismatched_sizes": True,  # so that `require_whole` can name them
             **precision.load_arguments(),
-            **place(self._settings, precision, size, text.vocab_size),
+            **self._place(precision, size, text.vocab_size),
         }
         if self._settings.offload_folder:
             arguments["offload_folder"] = self._offload_folder()
@@ -215,6 +222,12 @@ class CheckpointLoader:
                 generation = transformers.GenerationConfig.from_dict(self._generation)
             arguments["generation_config"] = generation
         return arguments
+
+    def _place(self, precision: Precision, size: int, vocab_size: int) -> dict[str, Any]:
+        """Choose the weights' devices, and have other models make room there."""
+        placement = place(self._settings, precision, size, vocab_size, self._lease.card)
+        self._lease.make_room(claims(placement, self._settings, vocab_size, self._lease.blank))
+        return placement.arguments
 
     def _open(self, source: str, revision: str) -> str:
         return self._resources.enter_context(ascii_alias(fetch(source, revision, self._model_dir)))

@@ -70,11 +70,6 @@ def start_cuda(gpu: int) -> None:
         ) from None
 
 
-def free_memory(device: torch.device) -> int:
-    """Asking a GPU makes a CUDA context on it, which holds a few hundred MiB for good."""
-    return int(torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else host_memory()
-
-
 def give_back_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()

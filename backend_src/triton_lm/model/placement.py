@@ -1,7 +1,9 @@
 """Where the weights go, leaving room for the cache."""
 
-from collections.abc import Mapping
-from typing import Any
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -19,7 +21,7 @@ from ..api.settings import (
 )
 from .experts.split import stack_names
 from .linear import is_stock_linear
-from .machine import free_memory, host_memory
+from .memory.plan import Card, Holder, NoRoomError, Wants
 from .precision import TRAITS, Precision
 
 _WORKING_MEMORY = 1 << 30  # kept from the weights on each GPU, for activations and graphs
@@ -27,6 +29,7 @@ _SAMPLER_COPIES = 8  # of the fp32 logits that sampling may hold, if it has to s
 _COUNT_BYTES = 5  # for each sequence and vocabulary entry, in the tables for penalties
 _CACHE_SHARE = 0.1  # of each GPU, kept from the weights when no cache size is given
 _LAYER_SLACK = 1.25  # layers are placed whole, so they do not fill a GPU to the brim
+_BUS_RATE, _DISK_RATE = 25e9, 5e9  # bytes a second, of PCIe 4 and of a fast SSD
 
 
 def gpus_for(settings: Settings) -> list[int]:
@@ -71,6 +74,14 @@ def sampler_bytes(settings: Settings, vocab_size: int) -> int:
     return most_logit_rows(settings) * vocab_size * 4 * _SAMPLER_COPIES
 
 
+def _working_bytes(settings: Settings, vocab_size: int, is_first: bool) -> int:
+    """What a GPU needs beside the weights and the cache. The first also runs the sampler."""
+    if not is_first:
+        return _WORKING_MEMORY
+    counts = settings.max_sequences * vocab_size * _COUNT_BYTES
+    return _WORKING_MEMORY + sampler_bytes(settings, vocab_size) + counts
+
+
 def weight_budgets(
     settings: Settings, free: Mapping[Device, int], vocab_size: int
 ) -> dict[Device, int]:
@@ -80,51 +91,102 @@ def weight_budgets(
     limits = parse_max_memory(settings.max_memory) if settings.max_memory else {}
     budgets = {}
     for device, size in free.items():
-        kept = 0 if device == "cpu" else _WORKING_MEMORY
-        if device in gpus[:1]:
-            kept += sampler_bytes(settings, vocab_size)
-            kept += settings.max_sequences * vocab_size * _COUNT_BYTES
+        kept = 0 if device == "cpu" else _working_bytes(settings, vocab_size, device == gpus[0])
         if device != "cpu" or not gpus:
             kept += cache // max(1, len(gpus)) or int(size * _CACHE_SHARE)
         budgets[device] = min(max(0, size - kept), limits.get(device, size))
     return budgets
 
 
-def place(settings: Settings, precision: Precision, size: int, vocab_size: int) -> dict[str, Any]:
-    """The placement arguments of from_pretrained, for weights of `size` bytes."""
+class Placement(NamedTuple):
+    arguments: dict[str, Any]  # for from_pretrained
+    weights: dict[Device, int]  # the most bytes that each device will get
+
+
+def place(
+    settings: Settings,
+    precision: Precision,
+    size: int,
+    vocab_size: int,
+    card_of: Callable[[Device], Card],
+) -> Placement:
+    """For weights of `size` bytes. What other models' caches can give up counts as free."""
     device_map = parse_device_map(settings.device_map)
+    gpus = gpus_for(settings)
+    cards: dict[Device, Card] = {}
+
+    def budgets() -> dict[Device, int]:
+        free = {device: card.obtainable for device, card in cards.items()}
+        return weight_budgets(settings, free, vocab_size)
+
+    def at_most_all() -> dict[Device, int]:
+        return {device: min(size, budget) for device, budget in budgets().items()}
+
     if isinstance(device_map, dict) and is_split(device_map.values()):
         if "disk" in device_map.values() and not settings.offload_folder:
             raise SetupError("the device map puts weights on disk; add --offload-folder")
-        return {"device_map": device_map}
-    gpus, splits = gpus_for(settings), isinstance(device_map, str)
-    offloads = splits and precision.traits.offloads
+        cards |= {gpu: card_of(gpu) for gpu in gpus}
+        return Placement({"device_map": device_map}, at_most_all())
+    splits = isinstance(device_map, str)
     first: Device = gpus[0] if gpus else "cpu"
-    free = {first: _free_memory(first)}
-    alone = weight_budgets(settings, free, vocab_size)[first]
+    cards[first] = card_of(first)
     # To accelerate, auto means balanced. But GPUs take turns, and a split model has no graphs.
-    if size <= alone and (device_map in ("auto", "sequential") or not splits or len(gpus) <= 1):
-        return {"device_map": {"": first}}
+    prefers_one = device_map in ("auto", "sequential") or not splits or len(gpus) <= 1
+    if prefers_one and size <= budgets()[first]:
+        return Placement({"device_map": {"": first}}, {first: size})
     for gpu in gpus[1:]:  # asked only now, so that a GPU which is left out gets no context
-        room = sum(weight_budgets(settings, free, vocab_size).values())
-        if device_map != "sequential" or room < size * _LAYER_SLACK:
-            free[gpu] = _free_memory(gpu)
+        if device_map != "sequential" or sum(budgets().values()) < size * _LAYER_SLACK:
+            cards[gpu] = card_of(gpu)
+    need = f"the weights need {format_size(size)} in {precision.name}"
+    empty = {device: card.obtainable_alone for device, card in cards.items()}
+    room = sum(budgets().values())
+    room_alone = sum(weight_budgets(settings, empty, vocab_size).values())
+    # Offloading for others' sake would outlast them, as when the old model of a reload leaves.
+    if room < size and (size <= room_alone or room < room_alone / 2):
+        raise NoRoomError(
+            f"{need}, and others have left only {format_size(room)} for them; unload one of those "
+            "first, try a smaller --precision, or choose to offload with --max-memory"
+        )
+    offloads = splits and precision.traits.offloads
     if offloads:
-        free["cpu"] = host_memory()
-    budgets = weight_budgets(settings, free, vocab_size)
-    room = sum(budgets.values()) if splits else alone
+        cards["cpu"] = card_of("cpu")
+        room = sum(budgets().values())
     if size > room and not (offloads and settings.offload_folder):
         disk = "--offload-folder" if offloads else "--offload-folder with an unquantized precision"
-        raise SetupError(
-            f"the weights need {format_size(size)} in {precision.name} and {format_size(room)} is "
-            f"available, {format_size(size - room)} too little; try a smaller --precision, a "
-            f"larger --max-memory, a smaller --kv-cache-memory, or {disk}"
+        raise NoRoomError(
+            f"{need} and {format_size(room)} is available, {format_size(size - room)} too little; "
+            "try a smaller --precision, a larger --max-memory, a smaller --kv-cache-memory, "
+            f"or {disk}"
         )
-    return {"device_map": device_map, "max_memory": budgets}
+    return Placement({"device_map": device_map, "max_memory": budgets()}, at_most_all())
 
 
-def _free_memory(device: Device) -> int:
-    return free_memory(torch.device(device if device == "cpu" else f"cuda:{device}"))
+def claims(
+    placement: Placement, settings: Settings, vocab_size: int, blank: Holder
+) -> dict[Device, Holder]:
+    """What a model asks of its cards before it has loaded, and knows the shape of its cache."""
+    gpus = [device for device in placement.weights if device != "cpu"]
+    wants = Wants(0, 0, sys.maxsize)
+    if settings.kv_cache_memory:
+        wants = Wants.exactly(parse_size(settings.kv_cache_memory) // max(1, len(gpus)))
+    needs = dict(placement.weights)
+    for gpu in gpus:
+        needs[gpu] += _working_bytes(settings, vocab_size, gpu == gpus[0])
+    return {device: replace(blank, working=need, wants=wants) for device, need in needs.items()}
+
+
+def offloading_cost(model: nn.Module, places: list[Device]) -> str:
+    """For the log. A step reads all the weights, so it has to fetch those that are offloaded."""
+    whole = sum(weight.nbytes for weight in model.parameters())
+    offloaded = sum(weight.nbytes for weight in model.parameters() if weight.is_meta)
+    if not offloaded:
+        return "no weights fit on a GPU, so the whole model runs on the CPU"
+    source, rate = ("an SSD", _DISK_RATE) if "disk" in places else ("PCIe 4", _BUS_RATE)
+    return (
+        f"{format_size(offloaded)} of the {format_size(whole)} of weights are offloaded, and every "
+        f"step fetches them again: at the speed of {source}, a request gets at most "
+        f"{rate / offloaded:,.1f} tokens/s; a smaller --precision or more memory avoids that"
+    )
 
 
 def devices_of(model: nn.Module) -> list[Device]:

@@ -136,4 +136,4 @@ def _start_engine(settings: Settings, args: dict[str, str], stats: Stats) -> Sou
     if settings.device_map == "auto" and args["model_instance_kind"] in ("GPU", "CPU"):
         gpu = args["model_instance_kind"] == "GPU"
         settings = replace(settings, device_map=args["model_instance_device_id"] if gpu else "cpu")
-    return Worker(settings, args["model_repository"], stats)
+    return Worker(settings, args["model_name"], args["model_repository"], stats)

@@ -14,7 +14,9 @@ from ..api.output import Update
 from ..api.request import Request
 from ..api.settings import Settings
 from ..engine.loop import Engine, Event
+from ..engine.resizing import POLL_SECONDS, CacheResizer
 from ..engine.startup import open_engine
+from ..executor.interface import DeviceError
 from ..text.plan import Plan
 from .jobs import Job, Jobs
 from .lanes import Lanes
@@ -32,7 +34,7 @@ _STACK_BYTES = 256 << 20
 class Worker:
     """A Source. Only its thread touches the engine's state; others post to the inbox."""
 
-    def __init__(self, settings: Settings, model_dir: str, stats: Stats) -> None:
+    def __init__(self, settings: Settings, name: str, model_dir: str, stats: Stats) -> None:
         self._settings, self._stats = settings, stats
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._jobs = Jobs(settings, on_end=lambda job: self._inbox.put(partial(self._drop, job)))
@@ -43,7 +45,9 @@ class Worker:
         self._closed = threading.Event()
         threading.stack_size(_STACK_BYTES)
         loaded: Future[None] = Future()
-        self._thread = threading.Thread(target=self._run, args=(model_dir, loaded), daemon=True)
+        self._thread = threading.Thread(
+            target=self._run, args=(name, model_dir, loaded), daemon=True
+        )
         self._thread.start()
         loaded.result()
         threading.Thread(target=self._watch, daemon=True).start()
@@ -108,10 +112,11 @@ class Worker:
                 self._jobs.end_all(stuck)
             was_stuck = bool(stuck)
 
-    def _run(self, model_dir: str, loaded: Future[None]) -> None:
+    def _run(self, name: str, model_dir: str, loaded: Future[None]) -> None:
         try:
-            with open_engine(self._settings, model_dir) as engine:
+            with open_engine(self._settings, model_dir, name) as engine:
                 self._engine: Engine = engine
+                self._resizer = CacheResizer(engine)
                 self._stats.read(engine)
                 loaded.set_result(None)
                 while self._turn():
@@ -127,16 +132,19 @@ class Worker:
         try:
             while True:
                 try:
-                    action = self._inbox.get(block=wait)
+                    action = self._inbox.get(wait, POLL_SECONDS)
                 except Empty:
                     break
                 if action is None:
                     return False
                 action()
                 wait = False
+            if self._engine.executor.failure() and not self._failure:
+                raise DeviceError(self._engine.executor.failure())
             if not self._failure:
                 self._stats.read(self._engine)
                 self._busy_since = time.monotonic()
+                self._deliver(self._resizer.poll())
                 self._deliver(self._engine.step())
                 self._stats.read(self._engine)
         except BaseException as error:  # after a device error, no later step can be trusted
@@ -147,6 +155,7 @@ class Worker:
                 self._failure = self._stuck() or self._failure
             self._stats.clear_gauges()
             self._jobs.end_all(self._failure)
+            self._engine.executor.close()  # the reload that mends it needs the memory
         self._busy_since = None
         return True
 

@@ -57,6 +57,11 @@ class Plan:
         reported = self.score_prompt or request.num_top_log_probs or request.describe_tokens
         return not (shaped or self.guide or self.has_biases or reported)
 
+    @property
+    def length(self) -> int:
+        """The context that it may come to need."""
+        return max(len(self.encoder_prompt), len(self.prompt) + self.max_tokens)
+
     def blank(self) -> Output:
         """A sequence's output before it has begun."""
         return Output(len(self.encoder_prompt or self.prompt), self.end_id)

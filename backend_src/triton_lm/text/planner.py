@@ -118,6 +118,12 @@ class Planner:
             guide=self._guide(request, prompt, stage),
         )
 
+    def refit(self, plan: Plan) -> None:
+        """Hold a plan to the context, which may have shrunk with the cache since it was made."""
+        if plan.length > self.context:
+            num_prompt = len(plan.encoder_prompt or plan.prompt)
+            plan.max_tokens = self._max_tokens(plan.request, num_prompt)
+
     def tokenize(self, request: Request) -> Output:
         """The answer to `tokenize_only`: a prompt's ids, or the text of a prompt of ids."""
         self._lora(request.lora_name)

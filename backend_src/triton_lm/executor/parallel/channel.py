@@ -1,7 +1,8 @@
 """Carries steps from rank 0 to its followers."""
 
+import struct
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +12,13 @@ from ...model.shards.layers import note
 from ..step import ForwardInput, from_bytes, to_bytes
 
 _IDLE_TIMEOUT = timedelta(days=3650)  # followers wait inside a broadcast for the next request
-_HEADER = 8  # bytes that give a message's length
+_HEADER = struct.Struct("<II")  # the length of a step, or else the blocks of a Resize
+
+
+class Resize(NamedTuple):
+    """An order to give the cache another size."""
+
+    num_blocks: int
 
 
 class Channel:
@@ -27,21 +34,24 @@ class Channel:
         self._group.set_timeout(_IDLE_TIMEOUT)
         self._size = _size_after(0)
 
-    def send(self, inputs: ForwardInput) -> None:
-        data = to_bytes(inputs)
-        message = np.zeros(max(self._size, _HEADER + len(data)), np.uint8)
-        message.data[: _HEADER + len(data)] = len(data).to_bytes(_HEADER, "little") + data
+    def send(self, order: ForwardInput | Resize) -> None:
+        data = b"" if isinstance(order, Resize) else to_bytes(order)
+        header = _HEADER.pack(len(data), order.num_blocks if isinstance(order, Resize) else 0)
+        message = np.zeros(max(self._size, len(header + data)), np.uint8)
+        message.data[: len(header + data)] = header + data
         for part in filter(len, np.split(message, [self._size])):
             self._broadcast(part)
         self._size = _size_after(len(data))
 
-    def receive(self) -> ForwardInput:
+    def receive(self) -> ForwardInput | Resize:
         data = self._broadcast(np.empty(self._size, np.uint8))
-        length = int.from_bytes(data[:_HEADER], "little")
-        if (missing := _HEADER + length - len(data)) > 0:
+        length, num_blocks = _HEADER.unpack_from(data)
+        if (missing := _HEADER.size + length - len(data)) > 0:
             data += self._broadcast(np.empty(missing, np.uint8))
         self._size = _size_after(length)
-        return from_bytes(ForwardInput, data[_HEADER : _HEADER + length])
+        if num_blocks:
+            return Resize(num_blocks)
+        return from_bytes(ForwardInput, data[_HEADER.size : _HEADER.size + length])
 
     def _broadcast(self, array: np.ndarray[tuple[int], np.dtype[np.uint8]]) -> bytes:
         note("broadcast", tensor := torch.from_numpy(array))

@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 import time
+from dataclasses import replace
 from datetime import timedelta
 from typing import NoReturn
 
@@ -18,6 +19,7 @@ from torch._C._distributed_c10d import Store, TCPStore
 from ...api.errors import first_line
 from ...api.settings import Settings
 from ...model.shards.layers import collectives
+from .channel import Resize
 from .group import (
     BEAT,
     BEAT_SECONDS,
@@ -84,7 +86,11 @@ def _follow(settings: Settings, model_dir: str, seat: Seat) -> NoReturn:
             store.set(LOADED.format(seat.rank), "")
             loaded.set()
             while True:
-                executor.runner.forward(channel.receive())
+                order = channel.receive()
+                if isinstance(order, Resize):
+                    executor.resize_cache(replace(executor.info.cache, num_blocks=order.num_blocks))
+                else:
+                    executor.runner.forward(order)
     except Exception as error:
         # A collective also fails when rank 0 leaves, and the heartbeat then knows why it did.
         time.sleep(2 * BEAT_SECONDS)

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import socket
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,7 +23,7 @@ from ...model.machine import cpu_limit, start_cuda
 from ...model.placement import gpus_for
 from ...model.shards.loader import ShardLoader
 from ..local import LocalExecutor
-from ..startup.build import open_executor
+from ..startup.build import ALONE, Tenancy, open_executor
 from .channel import Channel
 from .launch import Seat
 
@@ -56,7 +57,7 @@ def fingerprint(settings: Settings) -> str:
 
 @contextmanager
 def open_shard(
-    settings: Settings, model_dir: str, seat: Seat
+    settings: Settings, model_dir: str, seat: Seat, tenancy: Tenancy = ALONE
 ) -> Iterator[tuple[LocalExecutor, Any]]:
     """The executor of this rank's part, on its own GPU or with its share of the CPU."""
     on_gpu, threads = bool(gpus_for(settings)), torch.get_num_threads()
@@ -64,9 +65,15 @@ def open_shard(
         torch.set_num_threads(max(1, min(threads, cpu_limit() // seat.num_local)))
     device = str(seat.local_rank) if on_gpu else "cpu"
     own = replace(settings, tensor_parallel=1, local_ranks=0, rank_address="", device_map=device)
-    memory_share = 1 if on_gpu else 1 / seat.num_local
+    tenancy = tenancy._replace(
+        # Rank 0 cannot see the memory of other machines.
+        resizable=tenancy.resizable and seat.num_local == settings.tensor_parallel,
+        share=1 if on_gpu else 1 / seat.num_local,
+        mirrors=tuple(range(1, seat.num_local)) if on_gpu and not seat.rank else (),
+        follows=bool(seat.rank),
+    )
     try:
-        with open_executor(own, model_dir, memory_share, ShardLoader) as opened:
+        with open_executor(own, model_dir, tenancy, ShardLoader) as opened:
             yield opened
     finally:
         torch.set_num_threads(threads)
@@ -104,9 +111,13 @@ def joined(store: Store, seat: Seat, settings: Settings) -> Iterator[Channel]:
 
 
 def abort_collectives() -> None:
-    """gloo gives up when a rank's connection closes, but NCCL has to be told."""
+    """gloo gives up when a rank's connection closes, but NCCL has to be told.
+
+    Its abort ends the running collectives at once, but returns only when every graph that holds one
+    has been destroyed. That is up to the engine's thread, so nobody may wait for the abort.
+    """
     if (world := dist.group.WORLD) is not None and dist.get_backend() == "nccl":
-        world.abort()
+        threading.Thread(target=world.abort, daemon=True).start()
 
 
 def _interface_towards(host: str, port: int) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -11,10 +11,12 @@ import numpy as np
 
 from ...api.errors import SetupError
 from ...api.settings import Settings
+from ..cache_spec import CacheConfig
 from ..interface import DeviceError, Executor
 from ..local import LocalExecutor
+from ..startup.build import Tenancy
 from ..step import StepInput, StepOutput, ints
-from .channel import Channel
+from .channel import Channel, Resize
 from .group import joined, open_shard, require_devices
 from .supervisor import Supervisor
 
@@ -27,30 +29,49 @@ class ParallelExecutor:
         self._numbers, self._sampled = count(), ints(())
 
     def submit(self, step: StepInput) -> Future[StepOutput]:
-        """A step that fails may leave the ranks in different collectives, so it ends them all."""
         ids = step.forward.token_ids.copy()
         placeholders = np.flatnonzero(ids < 0)  # only rank 0 knows what was sampled
         ids[placeholders] = self._sampled[-1 - ids[placeholders]]
-        self._supervisor.step = next(self._numbers)
-        try:
+        with self._supervised():
             self._channel.send(replace(step.forward, token_ids=ids))
             future = self._local.submit(step)
             self._sampled = future.result().token_ids
-        except Exception as error:
-            self._supervisor.fail(error)
-            raise DeviceError(self._supervisor.failure) from error
-        self._supervisor.step = None
         return future
 
     def free_states(self) -> None:
         self._local.free_states()
 
+    def next_cache(self, may_grow: bool) -> AbstractContextManager[CacheConfig]:
+        return self._local.next_cache(may_grow)
+
+    def resize_cache(self, cache: CacheConfig) -> None:
+        with self._supervised():
+            self._channel.send(Resize(cache.num_blocks))
+            self._local.resize_cache(cache)
+        self.info = replace(self.info, cache=self._local.info.cache)
+
+    def close(self) -> None:
+        self._local.close()
+
     def failure(self) -> str:
         return self._supervisor.failure
 
+    @contextmanager
+    def _supervised(self) -> Iterator[None]:
+        """Work that fails may leave the ranks in different collectives, so it ends them all."""
+        self._supervisor.step = next(self._numbers)
+        try:
+            yield
+        except Exception as error:
+            self._supervisor.fail(error)
+            raise DeviceError(self._supervisor.failure) from error
+        self._supervisor.step = None
+
 
 @contextmanager
-def open_parallel_executor(settings: Settings, model_dir: str) -> Iterator[tuple[Executor, Any]]:
+def open_parallel_executor(
+    settings: Settings, model_dir: str, tenancy: Tenancy
+) -> Iterator[tuple[Executor, Any]]:
     """As `open_executor`. Leaving it ends every rank."""
     supervisor = Supervisor(settings)
     require_devices(settings, seat := supervisor.seat)
@@ -58,7 +79,9 @@ def open_parallel_executor(settings: Settings, model_dir: str) -> Iterator[tuple
         try:
             store = supervisor.start(model_dir)
             channel = resources.enter_context(joined(store, seat, settings))
-            local, tokenizer = resources.enter_context(open_shard(settings, model_dir, seat))
+            local, tokenizer = resources.enter_context(
+                open_shard(settings, model_dir, seat, tenancy)
+            )
             supervisor.wait_for_loads(store)
         except Exception as error:
             supervisor.fail(error)

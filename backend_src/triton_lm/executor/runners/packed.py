@@ -73,6 +73,7 @@ class PackedRunner:
         return set(map(self.loaded.kernels.attention, self.cache.layers))
 
     def allocate(self, cache: CacheConfig) -> None:
+        self.graphs.clear()  # they hold the addresses of the old cache
         self.cache.resize(cache.num_blocks)
 
     def forward(self, inputs: ForwardInput, sampled: Tensor | None = None) -> Tensor:

@@ -20,7 +20,7 @@ class Runner(Protocol):
     def cache_specs(self) -> tuple[CacheSpec, ...]: ...
 
     def allocate(self, cache: CacheConfig) -> None:
-        """Make room for a cache of this size. Until then there is room only for the self-check."""
+        """Replace the cache by an empty one of this size. The first has room for the self-check."""
 
     def forward(self, inputs: ForwardInput, sampled: Tensor | None = None) -> Tensor:
         """The logits [rows, vocab], valid until the next call. `sampled` fills placeholders."""

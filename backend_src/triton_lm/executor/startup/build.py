@@ -2,9 +2,8 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
-from typing import Any
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,15 +14,17 @@ from ...kernels.cpu.threads import AdjustingThreads
 from ...model.loaded import LoadedModel
 from ...model.loader import CheckpointLoader
 from ...model.machine import cpu_limit, frugal_allocation, give_back_memory
-from ...model.placement import gpus_for
+from ...model.memory.lease import Lease
+from ...model.placement import gpus_for, sampler_bytes
 from ...model.shards.layers import smallest
+from ..cache_memory import CacheMemory
 from ..interface import Executor, ExecutorInfo
 from ..local import LocalExecutor
 from ..runners.packed import PackedRunner
 from ..sampling.sampler import Sampler
-from .capacity import fit_budget, size_cache
+from .capacity import fit_budget
 from .fast_paths import add_fast_paths
-from .record import record_graphs
+from .record import GraphCheck, record_graphs
 from .selection import choose_runner
 
 log = logging.getLogger("triton_lm")
@@ -34,24 +35,40 @@ _CHEAP_TOKENS = {"cpu": 9, "cuda": 64}
 _DRAFT_MEMORY_SHARE = 0.1
 
 
+class Tenancy(NamedTuple):
+    """How a model shares its devices with others."""
+
+    name: str = "a model outside Triton"  # for other models' logs and errors
+    resizable: bool = False  # whether its engine polls for a new size of its cache
+    share: float = 1  # a cache whose size is not set is sized as if only this much were free
+    mirrors: tuple[int, ...] = ()  # for rank 0: the GPUs of its machine's other ranks
+    follows: bool = False  # for the other ranks, which leave the dealings to rank 0
+
+
+ALONE = Tenancy()
+
+
 @contextmanager
 def open_executor(
     settings: Settings,
     model_dir: str = "",
-    memory_share: float = 1,
+    tenancy: Tenancy = ALONE,
     loader_class: type[CheckpointLoader] = CheckpointLoader,
 ) -> Iterator[tuple[LocalExecutor, Any]]:
-    """Yields it with the tokenizer. Submit on this thread: each has an OpenMP team of its own.
-
-    A cache whose size is not set is sized as if only `memory_share` of the free memory were there.
-    """
+    """Yields it with the tokenizer. Submit on this thread: each has an OpenMP team of its own."""
     torch.set_num_threads(min(torch.get_num_threads(), cpu_limit()))
     sharing_cores = nullcontext() if gpus_for(settings) else AdjustingThreads()
     with ExitStack() as resources:
         with frugal_allocation(), torch.no_grad(), sharing_cores:
             loader = loader_class(settings, model_dir, resources)
             tokenizer = loader.tokenizer()
-            executor = _build(loader.load(), settings, memory_share)
+            devices = loader.start_devices()
+            dealt_for = [] if tenancy.follows else devices
+            lease = resources.enter_context(
+                closing(Lease(tenancy.name, dealt_for, tenancy.mirrors))
+            )
+            with lease.loading():
+                executor = _build(loader.load(lease), settings, lease, tenancy)
             resources.callback(executor.close)
         give_back_memory()
         _describe(executor)
@@ -59,7 +76,9 @@ def open_executor(
 
 
 @contextmanager
-def open_draft_executor(settings: Settings, model_dir: str) -> Iterator[tuple[Executor, Any]]:
+def open_draft_executor(
+    settings: Settings, model_dir: str, name: str
+) -> Iterator[tuple[Executor, Any]]:
     """The same for the settings' draft model, which lies on the served model's first device."""
     own = Settings(
         checkpoint=settings.draft_model,
@@ -71,15 +90,18 @@ def open_draft_executor(settings: Settings, model_dir: str) -> Iterator[tuple[Ex
         eager=settings.eager,
     )
     log.info("loading the draft model first")
+    tenancy = Tenancy(f"the draft model of {name}", share=_DRAFT_MEMORY_SHARE)
     with ExitStack() as resources:
         try:
-            opened = resources.enter_context(open_executor(own, model_dir, _DRAFT_MEMORY_SHARE))
+            opened = resources.enter_context(open_executor(own, model_dir, tenancy))
         except SetupError as error:
             raise SetupError(f"in the draft model: {error}") from error
         yield opened
 
 
-def _build(loaded: LoadedModel, settings: Settings, memory_share: float) -> LocalExecutor:
+def _build(
+    loaded: LoadedModel, settings: Settings, lease: Lease, tenancy: Tenancy
+) -> LocalExecutor:
     runner, check = choose_runner(loaded)
     if not settings.eager:
         add_fast_paths(runner, check)
@@ -87,25 +109,30 @@ def _build(loaded: LoadedModel, settings: Settings, memory_share: float) -> Loca
     sampler = Sampler(check.vocab_size, settings.max_sequences, loaded.device, loaded.kernels)
     budget = settings.max_batch_tokens or _TOKEN_BUDGETS[loaded.device.type]
     on_gpu = loaded.device.type == "cuda"
+    step_bytes = 0
     if on_gpu and isinstance(runner, PackedRunner):
-        # torch keeps what the step needed at its peak, so that no longer counts as free.
         budget = fit_budget(runner, settings, budget)
-    cache = size_cache(runner, settings, check.vocab_size, memory_share)
+        # torch has kept what that trial step needed at its peak.
+        step_bytes = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        give_back_memory()
     if loaded.is_shard:  # rank 0 schedules for all
         budget = smallest(budget, loaded.device)
-        cache = replace(cache, num_blocks=smallest(cache.num_blocks, loaded.device))
-    runner.allocate(cache)
-    if isinstance(runner, PackedRunner) and not settings.eager:
-        record_graphs(runner, check, budget, settings.max_sequences)
+    graph_check = GraphCheck(check.vocab_size, check.tolerance)
+
+    def record() -> None:
+        if isinstance(runner, PackedRunner) and not settings.eager:
+            record_graphs(runner, graph_check, budget, settings.max_sequences)
+
+    working = step_bytes + sampler_bytes(settings, check.vocab_size) if on_gpu else 0
+    memory = CacheMemory(runner, settings, lease, working, record)
+    # The graphs need as much as a step does, in a pool of their own.
+    cache = memory.allocate(step_bytes, tenancy.share, tenancy.resizable)
     if 0 < cache.num_states < settings.max_sequences:
         log.info("the cache has room for the states of %d running sequences", cache.num_states)
-    context = min(loaded.context, cache.num_blocks * BLOCK_SIZE // cache.contexts_per_sequence)
-    if context < loaded.context:
-        log.warning("the KV cache limits the context to %d of %d tokens", context, loaded.context)
     info = ExecutorInfo(
         precision=loaded.precision.name,
         vocab_size=check.vocab_size,
-        context=context,
+        model_context=loaded.context,
         generation_config=loaded.model.generation_config.to_dict(),
         cache=cache,
         token_budget=budget,
@@ -114,7 +141,8 @@ def _build(loaded: LoadedModel, settings: Settings, memory_share: float) -> Loca
         asynchronous=on_gpu and isinstance(runner, PackedRunner) and not loaded.is_split,
         fallbacks=loaded.fallbacks,
     )
-    return LocalExecutor(runner, sampler, info)
+    info.warn_of_short_context()
+    return LocalExecutor(runner, sampler, memory, info)
 
 
 def _describe(executor: LocalExecutor) -> None:

@@ -7,67 +7,106 @@ from contextlib import suppress
 
 import torch
 
-from ...api.errors import SetupError
 from ...api.settings import Settings, format_size, parse_size
 from ...kernels.blocks import BLOCK_SIZE, blocks_for
-from ...model.machine import free_memory, give_back_memory
-from ...model.placement import most_logit_rows, sampler_bytes
-from ..cache_spec import CacheConfig
+from ...model.machine import give_back_memory
+from ...model.memory.plan import NoRoomError, Wants
+from ...model.placement import most_logit_rows
+from ..cache_spec import CacheConfig, CacheSpec
 from ..runners.hybrid import HybridRunner
 from ..runners.runner import Runner
 from ..step import Chunk, ForwardInput
 
-_Sizes = Mapping[torch.device, int]  # in bytes
+Sizes = Mapping[str, int]  # in bytes, by a spec's device
 _SMALLEST_BUDGET = 64
-_CPU_CACHE = 4 << 30  # the OS backs it lazily, so several models may each count on the same memory
+_SHORTEST_CONTEXT = 2048  # no cache shrinks further to make room for another model
 
 
-def size_cache(runner: Runner, settings: Settings, vocab_size: int, share: float) -> CacheConfig:
-    loaded, specs = runner.loaded, runner.cache_specs
-    block_bytes, state_bytes = Counter[torch.device](), Counter[torch.device]()
-    for spec in specs:
-        block_bytes[torch.device(spec.device)] += spec.block_bytes
-        state_bytes[torch.device(spec.device)] += spec.state_bytes
-    free = {device: free_memory(device) for device in block_bytes}
-    if loaded.device.type == "cuda" and loaded.device in free:
-        free[loaded.device] -= sampler_bytes(settings, vocab_size)
-        # torch still holds the trial step's peak. The graphs need as much again, in their own pool.
-        free[loaded.device] -= torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-    free = {device: int(size * share) for device, size in free.items()}
-    if not state_bytes.total():
-        longest = loaded.context * CacheConfig(specs, 0).contexts_per_sequence
-        return CacheConfig(specs, count_blocks(settings, block_bytes, free, longest))
-    slots = min(
-        settings.max_sequences * (2 if settings.prefix_cache else 1),
-        _count_states(settings, +state_bytes, free, share=0.5 if block_bytes.total() else 1),
-    )
-    running = min(settings.max_sequences, slots - (slots // 4 if settings.prefix_cache else 0))
-    states = {device: slots * size for device, size in state_bytes.items()}
-    blocks = count_blocks(settings, block_bytes, free, loaded.context, states)
-    return CacheConfig(specs, blocks, running, slots - running)
+class CacheSizer:
+    """The cache that fits a given room. A block spans all layers, and so all devices."""
 
+    def __init__(self, specs: tuple[CacheSpec, ...], settings: Settings, context: int) -> None:
+        self._specs = specs
+        self._settings = settings
+        self._context = context
+        self._block_bytes = Counter[str]()
+        self._state_bytes = Counter[str]()
+        for spec in specs:
+            self._block_bytes[spec.device] += spec.block_bytes
+            self._state_bytes[spec.device] += spec.state_bytes
+        self.devices = list(self._block_bytes)
+        # With prefix reuse, each running sequence's state has a snapshot beside it.
+        self._most_slots = settings.max_sequences * (2 if settings.prefix_cache else 1)
+        # A model with both kinds of layer gives up to half of its cache to the states.
+        is_hybrid = self._block_bytes.total() and self._state_bytes.total()
+        self._parts = 2 if is_hybrid else 1
 
-def _count_states(
-    settings: Settings, state_bytes: Counter[torch.device], free: _Sizes, share: float
-) -> int:
-    """How many sequences' states fit in this share of the cache's memory."""
-    if settings.kv_cache_memory:
-        count = share * parse_size(settings.kv_cache_memory) / state_bytes.total()
-    else:
-        count = min(share * _room(d, free, 2 * size) / size for d, size in state_bytes.items())
-    if count < 1:
-        raise SetupError(
-            f"no room for the cache, which needs {format_size(int(state_bytes.total() / share))} "
-            "for one sequence; raise --kv-cache-memory, or lower --max-memory"
+    def wants(self, device: str) -> Wants:
+        if self._settings.kv_cache_memory:
+            return Wants.exactly(self._chosen().size_on(device))
+
+        def room_for(blocks: int, slots: int) -> int:
+            larger = max(blocks * self._block_bytes[device], slots * self._state_bytes[device])
+            return self._parts * larger
+
+        return Wants(
+            least=room_for(self._blocks_for(min(self._context, _SHORTEST_CONTEXT)), 1),
+            context=room_for(self._blocks_for(self._context), 1),
+            most=room_for(self._most_blocks(), self._most_slots),
         )
-    return int(count)
 
+    def fit(self, rooms: Sizes) -> CacheConfig:
+        if self._settings.kv_cache_memory:
+            cache = self._chosen()
+            for device, room in rooms.items():
+                if (excess := cache.size_on(device) - room) > 0:
+                    raise NoRoomError(
+                        f"the KV cache is {format_size(excess)} too large for {device}; "
+                        "lower --kv-cache-memory"
+                    )
+            return cache
+        slots = self._most_slots
+        for device, size in (+self._state_bytes).items():
+            slots = min(slots, rooms[device] // self._parts // size)
+        blocks = self._most_blocks()
+        for device, size in (+self._block_bytes).items():
+            blocks = min(blocks, (rooms[device] - slots * self._state_bytes[device]) // size)
+        return self._config(blocks, slots)
 
-def _room(device: torch.device, free: _Sizes, one_sequence: int) -> float:
-    """The cache's memory on a device, where the user has not set it."""
-    if device.type == "cpu":
-        return min(free[device] / 2, max(_CPU_CACHE, one_sequence))
-    return free[device] * 0.9
+    def _chosen(self) -> CacheConfig:
+        """The cache of the size that the user has set."""
+        room = parse_size(self._settings.kv_cache_memory)
+        state_bytes = self._state_bytes.total()
+        slots = min(self._most_slots, room // self._parts // max(1, state_bytes))
+        if not self._block_bytes.total():  # with no attention, blocks only name prefixes
+            return self._config(self._most_blocks(), slots)
+        return self._config((room - slots * state_bytes) // self._block_bytes.total(), slots)
+
+    def _config(self, blocks: int, slots: int) -> CacheConfig:
+        """`slots` is the number of states and snapshots, if the model has any."""
+        state_bytes = self._state_bytes.total()
+        if state_bytes and slots < 1:
+            raise NoRoomError(
+                f"no room for the cache, which needs {format_size(state_bytes * self._parts)} "
+                "for one sequence; raise --kv-cache-memory, or lower --max-memory"
+            )
+        if blocks < 1:
+            raise NoRoomError(
+                f"no room for the KV cache, which needs {format_size(self._block_bytes.total())} "
+                f"for {BLOCK_SIZE} tokens; "
+                "raise --kv-cache-memory, or lower --max-memory or --max-batch-tokens"
+            )
+        if not state_bytes:
+            return CacheConfig(self._specs, blocks)
+        least_snapshots = slots // 4 if self._settings.prefix_cache else 0
+        running = min(self._settings.max_sequences, slots - least_snapshots)
+        return CacheConfig(self._specs, blocks, running, slots - running)
+
+    def _blocks_for(self, context: int) -> int:
+        return blocks_for(context * CacheConfig(self._specs, 0).contexts_per_sequence)
+
+    def _most_blocks(self) -> int:
+        return self._settings.max_sequences * self._blocks_for(self._context)
 
 
 def fit_budget(runner: Runner, settings: Settings, budget: int) -> int:
@@ -83,7 +122,7 @@ def fit_budget(runner: Runner, settings: Settings, budget: int) -> int:
             break
         # A rank cannot try again alone, since the others wait inside the step that it has left.
         if settings.max_batch_tokens or loaded.is_shard or budget <= _SMALLEST_BUDGET:
-            raise SetupError(
+            raise NoRoomError(
                 f"a step of {budget} tokens does not fit in the GPU's memory beside the weights; "
                 "lower --max-batch-tokens, --max-sequences or --max-memory"
             )
@@ -92,39 +131,6 @@ def fit_budget(runner: Runner, settings: Settings, budget: int) -> int:
     if budget < wanted:
         loaded.fall_back(f"steps take {budget} tokens at most, as {wanted} ran out of memory")
     return budget
-
-
-def count_blocks(
-    settings: Settings,
-    block_bytes: _Sizes,
-    free: _Sizes,
-    context: int,
-    states: _Sizes | None = None,
-) -> int:
-    """How many blocks fit beside the `states`. A block spans all layers and so all devices."""
-    states = states or {}
-    whole, blocks = sum(block_bytes.values()), settings.max_sequences * blocks_for(context)
-    if settings.kv_cache_memory:
-        if whole:  # a model with no attention uses its blocks only to name prefixes
-            blocks = (parse_size(settings.kv_cache_memory) - sum(states.values())) // whole
-        for device, size in block_bytes.items():
-            if (excess := blocks * size + states.get(device, 0) - free[device]) > 0:
-                raise SetupError(
-                    f"the KV cache is {format_size(excess)} too large for {device}; "
-                    "lower --kv-cache-memory"
-                )
-    else:
-        for device, size in block_bytes.items():
-            if size:
-                taken = states.get(device, 0)
-                room = _room(device, free, size * blocks_for(context) + taken) - taken
-                blocks = min(blocks, int(room // size))
-    if blocks < 1:
-        raise SetupError(
-            f"no room for the KV cache, which needs {format_size(whole)} for {BLOCK_SIZE} tokens; "
-            "raise --kv-cache-memory, or lower --max-memory or --max-batch-tokens"
-        )
-    return blocks
 
 
 def largest_step(budget: int, rows: int, context: int) -> ForwardInput:

@@ -4,6 +4,7 @@ import logging
 import time
 from array import array
 from contextlib import nullcontext
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from ...kernels.reference.attention import attend as reference_attention
 from ...kernels.reference.grouped import GroupedMatrix
 from ...model.experts.split import has_split_experts
 from ...model.experts.stacked import recordable_experts
-from ...model.self_check import SelfCheck, relative_error
+from ...model.self_check import relative_error
 from ..runners.graphs import DecodeGraphs, Graphs, MixedGraphs
 from ..runners.layout import lay_out
 from ..runners.packed import PackedRunner
@@ -36,7 +37,14 @@ MIXED_BUCKETS = {
 }
 
 
-def record_graphs(runner: PackedRunner, check: SelfCheck, budget: int, max_sequences: int) -> None:
+class GraphCheck(NamedTuple):
+    """What is kept of the self-check, for as long as graphs may have to be recorded again."""
+
+    vocab_size: int
+    tolerance: float
+
+
+def record_graphs(runner: PackedRunner, check: GraphCheck, budget: int, max_sequences: int) -> None:
     loaded = runner.loaded
     if obstacle := _obstacle(runner):
         log.info("graphs are off: %s", obstacle)
@@ -67,7 +75,7 @@ def _obstacle(runner: PackedRunner) -> str:
     return ""
 
 
-def _add_checked(runner: PackedRunner, check: SelfCheck, name: str, graphs: Graphs) -> None:
+def _add_checked(runner: PackedRunner, check: GraphCheck, name: str, graphs: Graphs) -> None:
     loaded, wanted = runner.loaded, graphs.buckets
     on_gpu, start = loaded.device.type == "cuda", time.monotonic()
     held = _held_memory() if on_gpu else 0
@@ -91,7 +99,7 @@ def _held_memory() -> int:
     return torch.cuda.memory_reserved()
 
 
-def _check_graphs(runner: PackedRunner, graphs: Graphs, check: SelfCheck) -> None:
+def _check_graphs(runner: PackedRunner, graphs: Graphs, check: GraphCheck) -> None:
     """Each graph computes the start of one sequence, and so does a step without a graph."""
     loaded, layers = runner.loaded, runner.cache.layers
     longest = min(graphs.buckets[-1], loaded.context, runner.cache.num_blocks * BLOCK_SIZE)

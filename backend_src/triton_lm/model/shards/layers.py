@@ -1,6 +1,8 @@
 """The modules that join the ranks' partial results, through torch.distributed's default group."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -35,6 +37,18 @@ def smallest(value: int, device: torch.device) -> int:
     """The least of the values that the ranks give."""
     dist.all_reduce(values := torch.tensor([value], device=device), dist.ReduceOp.MIN)
     return int(values)
+
+
+@contextmanager
+def rank_0_first() -> Iterator[None]:
+    """The other ranks enter once rank 0 has left. It makes room on their GPUs."""
+    # A collective serves as the barrier, since torch's own would have to guess this rank's GPU.
+    device = torch.device("cuda" if dist.get_backend() == "nccl" else "cpu")
+    if dist.get_rank():
+        smallest(0, device)
+    yield
+    if not dist.get_rank():
+        smallest(0, device)
 
 
 class Joined(nn.Module):

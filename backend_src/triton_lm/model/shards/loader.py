@@ -7,7 +7,9 @@ import torch.distributed as dist
 from ..int8 import quantize_by_rows
 from ..loaded import LoadedModel
 from ..loader import CheckpointLoader
+from ..memory.lease import Lease
 from ..precision import Precision
+from .layers import rank_0_first
 from .plan import splits_of
 from .reading import join_shards, reading_shards
 
@@ -15,8 +17,8 @@ from .reading import join_shards, reading_shards
 class ShardLoader(CheckpointLoader):
     """For a rank of torch.distributed's default group. All the ranks load together."""
 
-    def load(self) -> LoadedModel:
-        loaded = super().load()
+    def load(self, lease: Lease) -> LoadedModel:
+        loaded = super().load(lease)
         loaded.is_shard = True
         return loaded
 
@@ -31,8 +33,9 @@ class ShardLoader(CheckpointLoader):
         join_shards(model, splits)
         return model
 
-    def _load_arguments(self, precision: Precision, size: int) -> dict[str, Any]:
-        return super()._load_arguments(precision, size // dist.get_world_size())
+    def _place(self, precision: Precision, size: int, vocab_size: int) -> dict[str, Any]:
+        with rank_0_first():
+            return super()._place(precision, size // dist.get_world_size(), vocab_size)
 
     def _finish_int8(self, loaded: LoadedModel) -> None:
         quantize_by_rows(loaded.model, loaded.precision.dtype)

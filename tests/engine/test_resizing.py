@@ -1,0 +1,172 @@
+"""A cache that shrinks and grows while the engine serves changes no answer."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support.card import pretend
+from tests.support.reference import Reference
+from tests.support.steps import Delayed
+from tests.support.tiny import save_tiny
+from triton_lm.api.errors import RequestError
+from triton_lm.api.request import Request
+from triton_lm.api.settings import Settings
+from triton_lm.engine import resizing
+from triton_lm.engine.startup import complete, open_engine
+from triton_lm.executor.startup import capacity
+from triton_lm.kernels.paged import AttentionLayer
+from triton_lm.model.memory.ledger import Ledger
+from triton_lm.model.memory.plan import Holder
+
+CARD = 64 << 20
+PROMPTS = [tuple(range(10 * i + 5, 10 * i + 25)) for i in range(4)]
+
+
+class Sharing:
+    """An engine on a pretend card, and a neighbour that the test plays."""
+
+    def __init__(self, engine):
+        self.engine, self._resizer, self.outputs = engine, resizing.CacheResizer(engine), {}
+        self.neighbour = Ledger("pretend", "neighbour")
+        ((self._key, self.holder),) = self.neighbour.read().items()
+
+    @property
+    def size(self):
+        return self.engine.executor.info.cache.size
+
+    def ask(self, size):
+        """The neighbour takes the rest of the card."""
+        self.neighbour.write(Holder("neighbour", 0, working=CARD, asks={self._key: size}))
+
+    def add(self, prompt, **fields):
+        plan = self.engine.planner.plan(Request(input_ids=prompt, ignore_eos=True, **fields))
+        self.engine.add(plan)
+        self.outputs[plan] = plan.blank()
+        return plan
+
+    def run(self, steps):
+        for _ in range(steps):
+            for plan, _, output in self._resizer.poll() + self.engine.step():
+                self.outputs[plan].extend(output)
+
+    def ids(self, plan):
+        return [token.id for token in self.outputs[plan].tokens]
+
+
+@pytest.fixture
+def share(monkeypatch, tmp_path):
+    pretend("triton_lm", tmp_path, CARD, monkeypatch.setattr)
+    monkeypatch.setattr(resizing, "POLL_SECONDS", 0)
+    monkeypatch.setattr(capacity, "_SHORTEST_CONTEXT", 48)
+    with ExitStack() as stack:
+
+        def start(checkpoint, **settings):
+            settings = Settings(checkpoint=checkpoint, max_sequences=8, **settings)
+            engine = stack.enter_context(open_engine(settings, served_as="first"))
+            if settings.overlap == "on":
+                engine.executor = Delayed(engine.executor)
+            return Sharing(engine)
+
+        yield start
+
+
+@pytest.mark.parametrize(
+    ("model_type", "overlap"),
+    [("llama", "on"), ("llama", "off"), ("lfm2", "on"), ("t5", "off"), ("bloom", "off")],
+)
+def test_running_requests_equal_transformers(model_type, overlap, share, tmp_path):
+    overrides = {
+        "lfm2": {"layer_types": ["conv", "full_attention"]},
+        "t5": {"decoder_start_token_id": 0},
+    }
+    checkpoint = save_tiny(tmp_path / "model", model_type, **overrides.get(model_type, {}))
+    shared = share(checkpoint, overlap=overlap, max_model_len=128)
+    whole, runner = shared.size, shared.engine.executor.runner
+    graphs = list(getattr(runner, "graphs", ()))
+    asked = [({}, {}), ({}, {}), ({"beam_width": 3, "num_return_sequences": 1}, {"num_beams": 3})]
+    asked.append(({"repetition_penalty": 1.4},) * 2)
+    plans = [
+        shared.add(prompt, max_tokens=24, **ours)
+        for prompt, (ours, _) in zip(PROMPTS, asked, strict=True)
+    ]
+    shared.run(5)
+    shared.ask(shared.holder.wants.least)
+    shared.run(5)
+    assert shared.size <= shared.holder.wants.least < whole
+    assert shared.engine.busy
+    shared.neighbour.close()
+    shared.run(60)
+    assert (shared.size, shared.engine.planner.context) == (whole, 128)
+    assert list(getattr(runner, "graphs", ())) == graphs
+    reference = Reference(checkpoint)
+    for plan, prompt, (_, theirs) in zip(plans, PROMPTS, asked, strict=True):
+        assert shared.ids(plan) == reference.greedy(prompt, 24, eos_token_id=None, **theirs)
+
+
+def test_a_request_that_is_too_long_for_the_new_size_finishes_first(tiny, share):
+    shared = share(tiny, speculative_tokens=0)
+    whole, engine = shared.size, shared.engine
+    long = shared.add(PROMPTS[0], max_tokens=80)
+    late = engine.planner.plan(Request(input_ids=PROMPTS[1], fill_context=True))
+    shared.ask(shared.holder.wants.least)
+    shared.run(70)
+    assert shared.size == whole
+    with pytest.raises(RequestError, match="exceed the context of 48 tokens"):
+        shared.add(PROMPTS[0], max_tokens=80)
+    shared.run(15)
+    assert shared.size == shared.holder.wants.least
+    assert shared.ids(long) == Reference(tiny).greedy(PROMPTS[0], 80, eos_token_id=None)
+    engine.add(late)
+    assert late.max_tokens == 48 - len(PROMPTS[1])
+
+
+def test_a_busy_engine_does_not_pause_for_memory_that_it_has_no_use_for(tiny, share):
+    shared = share(tiny, speculative_tokens=0)
+    whole = shared.size
+    shared.ask(whole // 2)
+    shared.run(1)
+    shared.add(PROMPTS[0], max_tokens=20)
+    shared.neighbour.close()
+    shared.run(19)
+    assert shared.size == whole // 2
+    shared.run(3)
+    assert shared.size == whole
+
+
+def test_growing_into_memory_that_another_program_took_harms_nothing(tiny, share, monkeypatch):
+    shared = share(tiny)
+    half = shared.engine.executor.info.cache.num_blocks // 2
+    shared.ask(shared.size // 2)
+    shared.run(1)
+
+    def allocate(layer, num_blocks, real=AttentionLayer.allocate):
+        if num_blocks > half + 1:
+            raise torch.OutOfMemoryError
+        real(layer, num_blocks)
+
+    monkeypatch.setattr(AttentionLayer, "allocate", allocate)
+    shared.neighbour.close()
+    shared.run(1)
+    assert shared.engine.scheduler.blocks.size == half
+    ((output,),) = complete(shared.engine, [Request(input_ids=PROMPTS[0], max_tokens=8)])
+    assert [token.id for token in output.tokens] == Reference(tiny).greedy(PROMPTS[0], 8)
+
+
+def test_a_size_that_the_user_chose_is_kept(tiny, share):
+    shared = share(tiny, kv_cache_memory="1MiB")
+    assert shared.holder.wants == (1 << 20,) * 3
+    shared.ask(1 << 19)
+    shared.run(1)
+    assert shared.size == 1 << 20
+
+
+def test_a_closed_executor_holds_no_cache_and_no_graphs(tiny, share):
+    shared = share(tiny)
+    executor = shared.engine.executor
+    assert executor.runner.graphs
+    executor.close()
+    assert not executor.runner.graphs
+    (holder,) = shared.neighbour.read().values()
+    assert holder == replace(shared.holder, cache=0, allocated=0, wants=(0, 0, 0))
