@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from tests.support.attention import Case
-from tests.support.cuda import DEVICE, HALVES, recorded_launches
+from tests.support.cuda import DEVICE, HALVES, T4, as_on, recorded_launches
 from tests.support.steps import chunk, packed
 from triton_lm.kernels.cuda import attention as cuda
 from triton_lm.kernels.paged import AttentionLayer
@@ -20,6 +20,13 @@ TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 def test_ragged_batches_equal_the_reference(seed, dtype):
     case = Case(seed, [64, 80, 96, 128, 256][seed % 5], dtype, DEVICE)
     assert_close(case.run(cuda.attend), case.run(reference.attend), atol=TOLERANCES[dtype], rtol=0)
+
+
+@pytest.mark.parametrize("shapes", [[(0, 37), (50, 1), (20, 3)], [(70, 1), (0, 1)]])
+def test_the_tiles_of_a_card_without_tensor_cores(shapes):
+    case = Case(1, 80, torch.float16, DEVICE, shapes=shapes)
+    with as_on(T4._replace(multiprocessors=4)):
+        assert_close(case.run(cuda.attend), case.expected(), atol=4e-3, rtol=0)
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from tests.support.tiny import ROOT
+from triton_lm.kernels.cuda.launch import Gpu
 
 pytestmark = pytest.mark.kernel
 SOURCE = "".join(f.read_text("utf-8") for f in ROOT.glob("backend_src/*/kernels/cuda/*.py"))
@@ -17,8 +18,7 @@ SHARED_KB = {"75": 64, "80": 163, "86": 99, "90": 227, "100": 227}
 
 @pytest.fixture(scope="module")
 def compiled():
-    """ptxas's optimizer takes much of the time, and has no say in the shared memory."""
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "DISABLE_PTXAS_OPT": "1"}
+    environment = {**os.environ, "TRITON_INTERPRET": "0"}
     command = [sys.executable, "-m", "tests.support.compile_kernels", *SHARED_KB]
     result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
@@ -27,7 +27,26 @@ def compiled():
 
 @pytest.mark.parametrize(("arch", "limit"), SHARED_KB.items())
 def test_it_compiles_within_each_cards_shared_memory(compiled, arch, limit):
-    shared = compiled[arch]
+    variants = compiled[arch]
     kernels = re.findall(r"def (\w+)\([^)]*, *\s*PDL: tl.constexpr", SOURCE)
-    assert {name for name, _ in shared} == set(kernels)
-    assert max(size for _, size in shared) <= limit * 1024, shared
+    assert {variant["name"] for variant in variants} == set(kernels)
+    assert max(variant["shared"] for variant in variants) <= limit * 1024, variants
+
+
+def products(variants):
+    """The variants that call `tl.dot` on 16-bit numbers."""
+    return [
+        variant
+        for variant in variants
+        if variant["name"] in ("int8_matmul", "paged_attention") and "16" in variant["dtype"]
+    ]
+
+
+@pytest.mark.parametrize("arch", SHARED_KB)
+def test_we_know_on_which_cards_our_products_get_tensor_cores(compiled, arch):
+    found = {variant["tensor_cores"] for variant in products(compiled[arch])}
+    assert found == {Gpu(int(arch), 1).dot_uses_tensor_cores}
+
+
+def test_products_without_tensor_cores_stay_in_registers(compiled):
+    assert {variant["spilled"] for variant in products(compiled["75"])} == {0}

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.cuda import DEVICE, HALVES, recorded_launches
+from tests.support.cuda import DEVICE, H100, HALVES, T4, as_on, recorded_launches
 from triton_lm.kernels.cuda import int8 as cuda
 from triton_lm.kernels.cuda.matrix import MatvecFloatMatrix, pack
 from triton_lm.kernels.reference.matrix import FloatMatrix, Int8Matrix
@@ -53,6 +53,42 @@ def test_one_token_times_floats_that_are_stored_transposed(dtype, outputs, input
     assert type(matrix) is MatvecFloatMatrix
     tolerance = max(1e-5, torch.finfo(dtype).eps) * expected.abs().max()
     assert (matrix.forward(x, bias) - expected).abs().max() <= tolerance
+
+
+@pytest.mark.parametrize(
+    ("gpu", "tokens", "kernel"),
+    [
+        (T4, 1, "matvec_kernel"),
+        (T4, 16, "int8_matmul"),
+        (T4, 17, "dequantize"),
+        (H100, 512, "int8_matmul"),
+        (H100, 513, "dequantize"),
+    ],
+)
+def test_products_go_to_cublas_sooner_without_tensor_cores(gpu, tokens, kernel):
+    """The matrix is Llama 8B's output layer, which is too large to dequantize at once."""
+    codes = torch.empty(128256, 1, 4096, dtype=torch.int8, device="meta")
+    with recorded_launches(gpu) as launches:
+        fused = cuda.FusedInt8Matrix(Int8Matrix(codes, codes[..., :1].float(), 4096))
+        y = fused.forward(codes.new_empty((tokens, 4096), dtype=torch.float16), None)
+    assert y.shape == (tokens, 128256)
+    (variant,) = {launch.variant for launch in launches}
+    assert variant[0] == kernel
+    if kernel == "dequantize":
+        assert max(launch.args[2].nbytes for launch in launches) <= 512 << 20
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("tokens", [16, 17])
+def test_a_t4s_products_equal_the_reference(tokens, grouped, monkeypatch):
+    monkeypatch.setattr(cuda, "_MOST_DEQUANTIZED", 16 * 640)  # three parts, the last one short
+    matrix = random_matrix(37, 600, grouped, torch.float16)
+    x = torch.randn(1, tokens, 600).to(DEVICE, torch.float16)
+    bias = torch.randn(37).to(DEVICE, torch.float16)
+    expected = x.double() @ matrix.dense(torch.float32).double().T + bias
+    with as_on(T4):
+        y = cuda.FusedInt8Matrix(matrix).forward(x, bias)
+    assert (y - expected).abs().max() <= 2 * torch.finfo(y.dtype).eps * expected.abs().max()
 
 
 def test_a_long_sum_is_split_and_repeats_exactly():

@@ -1,7 +1,10 @@
-"""Compiles the CUDA kernels for these architectures, and prints each variant's shared memory."""
+"""Compiles the CUDA kernels for these architectures, and prints what each variant uses."""
 
 import json
+import re
+import subprocess
 import sys
+from tempfile import NamedTemporaryFile
 
 import torch
 import triton
@@ -23,7 +26,7 @@ def empty(dtype, *shape):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def launch_the_largest_variants(half):
+def launch_the_largest_variants(gpu, half):
     """Smaller heads and token counts have tiles that are no larger."""
     steps = (
         (half, 128, 1, 1),
@@ -37,7 +40,8 @@ def launch_the_largest_variants(half):
         layer.sinks = empty(torch.float32, 8)
         layer.allocate(1)
         attention.attend(q, k, k, layer, packed([chunk(0, each, 1, [0])] * sequences, "meta"))
-    for dtype, groups, counts in ((torch.float16, 1, (2, 64, 129, 513)), (half, 64, (1, 65))):
+    grouped = (1, min(65, int8.most_tokens(gpu)))
+    for dtype, groups, counts in ((torch.float16, 1, (2, 64, 129, 513)), (half, 64, grouped)):
         codes = empty(torch.int8, 16384 if groups == 1 else 4096, groups, 4096 // groups)
         fused = int8.FusedInt8Matrix(Int8Matrix(codes, codes[..., :1].to(dtype), 4096))
         for count in counts:
@@ -55,21 +59,39 @@ def launch_the_largest_variants(half):
     sampling.draw(scores, DrawInput(rows, rows, *[amounts] * 4))
 
 
-def shared_memory(launch, target):
+def describe(launch, target):
     """The steps of a real launch, up to the point where it needs a GPU."""
     kernel, backend = launch.kernel, make_backend(target)
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
     options, *source = kernel._pack_args(backend, launch.fixed, *bind(*launch.args, **launch.fixed))
     compiled = triton.compile(ASTSource(kernel, *source), target=target, options=vars(options))
-    assert compiled.asm["cubin"]
-    return compiled.metadata.shared
+    return {
+        "name": kernel.fn.__name__,
+        "dtype": str(launch.args[0].dtype),
+        "shared": compiled.metadata.shared,
+        "tensor_cores": "mma." in compiled.asm["ptx"],
+        "spilled": spilled_bytes(compiled.asm["cubin"]) if target.arch < 80 else None,
+    }
+
+
+def spilled_bytes(cubin):
+    """How much of a thread's values did not fit in its registers."""
+    with NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.check_output(command, text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
 def compile_for(arch):
-    with recorded_launches(Gpu(arch, 100)) as launches:
-        launch_the_largest_variants(torch.bfloat16 if arch >= 80 else torch.float16)
+    gpu = Gpu(arch, 100)
+    with recorded_launches(gpu) as launches:
+        launch_the_largest_variants(gpu, torch.bfloat16 if arch >= 80 else torch.float16)
     target = GPUTarget("cuda", arch, 32)
-    return [(each.kernel.fn.__name__, shared_memory(each, target)) for each in launches]
+    # ptxas's optimizer takes much of the time. It has a say only in the spills.
+    triton.knobs.nvidia.disable_ptxas_opt = arch >= 80
+    return [describe(launch, target) for launch in launches]
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ HALVES = [torch.float16]
 if DEVICE == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
     HALVES.append(torch.bfloat16)  # the interpreter gets bf16 wrong
 H100 = launch.Gpu(90, 132)
+T4 = launch.Gpu(75, 40)
 
 
 class Launch(NamedTuple):
@@ -37,6 +38,15 @@ class Launch(NamedTuple):
 
 
 @contextmanager
+def as_on(gpu):
+    """Inside, kernels and their tiles are chosen as on this GPU."""
+    with ExitStack() as stack:
+        for module in (attention, int8, launch):
+            stack.enter_context(patch.object(module, "gpu_of", lambda device: gpu))
+        yield
+
+
+@contextmanager
 def recorded_launches(gpu=H100):
     """Inside, kernels are launched as on this GPU, but only noted down."""
     launches = []
@@ -44,8 +54,5 @@ def recorded_launches(gpu=H100):
     def note(kernel, grid):
         return lambda *args, **fixed: launches.append(Launch(kernel, args, fixed))
 
-    with ExitStack() as stack:
-        stack.enter_context(patch.object(KernelInterface, "__getitem__", note))
-        for module in (attention, int8, launch):
-            stack.enter_context(patch.object(module, "gpu_of", lambda device: gpu))
+    with as_on(gpu), patch.object(KernelInterface, "__getitem__", note):
         yield launches

@@ -171,6 +171,9 @@ class Tiles(NamedTuple):
 
 def tiles_for(gpu: Gpu, head_bytes: int, decoding: bool, split: bool) -> Tiles:
     """Tuned on an H100. Tiles shrink as a head grows, to stay within the GPU's shared memory."""
+    if not gpu.dot_uses_tensor_cores:
+        # A thread then holds its operands in registers. Larger tiles spill them to memory.
+        return Tiles(16, 16, 4, 1) if decoding else Tiles(32, 16, 8, 1)
     tile_bytes = 16384 if gpu.has_large_shared_memory else 8192
     columns = max(16, min(64, tile_bytes // head_bytes))
     if not decoding:

@@ -15,7 +15,11 @@ from .matvec import matvec
 
 # Beyond this many tokens the arithmetic dominates, and cuBLAS wins even after dequantizing.
 _MOST_TOKENS = 512
-_MOST_DEQUANTIZED = 1 << 28  # weights; a larger matrix would need too much scratch memory
+# Without tensor cores that comes far sooner. The way through cuBLAS moves 5 bytes a weight, and the
+# kernel makes one multiply-add a weight for each token. By a T4's and a V100's data sheets, with
+# the kernel at a third of their fp32 rate, the two take equal time at 15 to 21 tokens.
+_MOST_TOKENS_WITHOUT_TENSOR_CORES = 16
+_MOST_DEQUANTIZED = 1 << 28  # weights at once, which bounds the scratch memory
 VARIANT_TOKENS = (1, 2, 17, 33, 65, 129, _MOST_TOKENS + 1)  # between them, these use every variant
 
 
@@ -111,8 +115,8 @@ class Tiles(NamedTuple):
 def tiles_for(gpu: Gpu, num_tokens: int, num_outputs: int, grouped: bool) -> Tiles:
     """Tuned on an H100. Other GPUs get the nearest tiles that fit their shared memory."""
     tokens = max(16, min(128, triton.next_power_of_2(num_tokens)))
-    if gpu.capability < 80:  # it cannot load the next tiles while it multiplies
-        return Tiles(tokens, 64, 64, 4, 1, 2)
+    if not gpu.dot_uses_tensor_cores:  # a larger tile would spill registers to memory
+        return Tiles(16, 32, 64, 4, 1, 3)
     if tokens == 16:
         return Tiles(16, 32, 256, 2, 4, 4)
     if tokens < 128:
@@ -121,6 +125,11 @@ def tiles_for(gpu: Gpu, num_tokens: int, num_outputs: int, grouped: bool) -> Til
     if num_tokens > 128 and fills_gpu and gpu.has_large_shared_memory and not grouped:
         return Tiles(256, 128, 64, 8, 4, 1)
     return Tiles(128, 64, 128, 4, 3, 1)
+
+
+def most_tokens(gpu: Gpu) -> int:
+    """The most that the kernel multiplies. More go to cuBLAS."""
+    return _MOST_TOKENS if gpu.dot_uses_tensor_cores else _MOST_TOKENS_WITHOUT_TENSOR_CORES
 
 
 def count_splits(gpu: Gpu, tiles: Tiles, matrix: Matrix) -> int:
@@ -146,10 +155,11 @@ class FusedInt8Matrix(Int8Matrix):
         num_tokens = x.numel() // self.inputs
         if num_tokens == 1:
             return matvec(x, self.codes, bias, self.scales, self._group)
-        if num_tokens > _MOST_TOKENS and self.codes.numel() <= _MOST_DEQUANTIZED:
-            return linear(x, self._dequantize(x.dtype), bias)
+        gpu = gpu_of(x.device)
+        if num_tokens > most_tokens(gpu):
+            return self._multiply_on_cublas(x, bias)
         tiles, grid = self._tiling(num_tokens)
-        splits = count_splits(gpu_of(x.device), tiles, self) if num_tokens <= _MOST_TOKENS else 1
+        splits = count_splits(gpu, tiles, self)
         y = x.new_empty((*x.shape[:-1], self.outputs))
         partial_sums = x.new_empty(splits * y.numel() if splits > 1 else 1, dtype=torch.float32)
         launch(
@@ -172,11 +182,23 @@ class FusedInt8Matrix(Int8Matrix):
         grid = triton.cdiv(num_tokens, tiles.tokens), triton.cdiv(self.outputs, tiles.outputs)
         return tiles, grid
 
-    def _dequantize(self, dtype: torch.dtype) -> Tensor:
-        values, tile = self.codes.new_empty((self.outputs, self._row_size), dtype=dtype), 2048
+    def _multiply_on_cublas(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        # A multiple of 16 rows keeps each part aligned, so all parts use one variant.
+        height = max(16, _MOST_DEQUANTIZED // self._row_size // 16 * 16)
+        parts = []
+        for start in range(0, self.outputs, height):
+            rows = slice(start, start + height)
+            part_bias = None if bias is None else bias[rows]
+            parts.append(linear(x, self._dequantize(rows, x.dtype), part_bias))
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+
+    def _dequantize(self, rows: slice, dtype: torch.dtype) -> Tensor:
+        codes = self.codes[rows]
+        values = codes.new_empty((len(codes), self._row_size), dtype=dtype)
+        tile = 2048
         launch(
-            *(dequantize, (self.outputs, triton.cdiv(self._row_size, tile))),
-            *(self.codes, self.scales, values, self._row_size),
+            *(dequantize, (len(codes), triton.cdiv(self._row_size, tile))),
+            *(codes, self.scales[rows], values, self._row_size),
             GROUP=self._group,
             TILE=tile,
         )

@@ -20,11 +20,16 @@ class Gpu(NamedTuple):
         """Data-centre GPUs give a program 163 KB or more. Others give 99, and sm_75 gives 64."""
         return self.capability == 80 or 90 <= self.capability < 110
 
+    @property
+    def dot_uses_tensor_cores(self) -> bool:
+        """Before sm_80, `tl.dot` compiles to fp32 multiply-adds. cuBLAS has no such limit."""
+        return self.capability >= 80
+
 
 @cache
 def gpu_of(device: torch.device) -> Gpu:
     if device.type != "cuda":  # Triton's interpreter, which runs programs one after another
-        return Gpu(75, 4)
+        return Gpu(86, 4)
     properties = torch.cuda.get_device_properties(device)
     return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count)
 
