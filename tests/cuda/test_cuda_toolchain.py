@@ -134,13 +134,13 @@ def test_the_load_stops_before_it_reads_weights(cache, tiny, tmp_path, start_eng
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr("triton_lm.model.loader.start_cuda", lambda gpu: None)
 
-    def read(*arguments):
-        raise SetupError("it reached the weights")
+    def lease(*arguments):
+        raise SetupError("it asked for memory for the weights")
 
-    monkeypatch.setattr("triton_lm.model.loader.CheckpointLoader._read", read)
+    monkeypatch.setattr("triton_lm.executor.startup.build.Lease", lease)
     with pytest.raises(SetupError, match=r"no Python\.h"):
         start_engine(tiny)
-    with pytest.raises(SetupError, match="it reached the weights"):
+    with pytest.raises(SetupError, match="it asked for memory"):
         start_engine(tiny, eager=True)
 
 
