@@ -34,13 +34,16 @@ typedef struct {
   union { i64 i; double f; void *p; } a[12];
 } Call;
 
-/* Makes the calls in order. Returns 1 if memory ran out. */
-int play(const Call *c, i64 count) {
+/* Makes the calls in order, and stops early once `seconds` have passed, but not before the first.
+ * Returns how many it made, or -1 if memory ran out. */
+i64 play(const Call *calls, i64 count, double seconds) {
 #define P(n) c->a[n].p
 #define I(n) c->a[n].i
 #define HEADS(n) (Heads){P(n), I(n + 1), I(n + 2)}
+  const double deadline = omp_get_wtime() + seconds;
+  const Call *c = calls;
   int failed = 0;
-  for (; count-- && !failed; c++) switch (c->kernel) {
+  for (; c < calls + count && !failed && (c == calls || omp_get_wtime() < deadline); c++) switch (c->kernel) {
     case LINEAR: failed = linear(P(0), P(1), P(2), P(3), I(4)); break;
     case ADD: add(P(0), P(1), P(2), I(3)); break;
     case SILU_GATE: silu_gate(P(0), P(1), I(2), I(3)); break;
@@ -50,5 +53,5 @@ int play(const Call *c, i64 count) {
     case ATTEND: failed = attend(P(0), P(1), HEADS(2), HEADS(5), HEADS(8), P(11)); break;
     case ADD_LORA: failed = add_lora(P(0), P(1), P(2), P(3), I(4), I(5)); break;
   }
-  return failed;
+  return failed ? -1 : c - calls;
 }

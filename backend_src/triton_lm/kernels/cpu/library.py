@@ -20,6 +20,7 @@ from torch import Tensor
 
 from ...api.errors import first_line
 from .instruction_sets import InstructionSet, usable
+from .threads import adjust_threads_if_due
 
 log = logging.getLogger("triton_lm")
 
@@ -27,6 +28,7 @@ _SOURCE = Path(__file__).with_name("kernels.c")
 # torch has loaded libgomp by now, so the kernels share its threads and its thread count.
 _FLAGS = shlex.split("-O2 -ftree-vectorize -fno-math-errno -fopenmp -shared -fPIC -lm")
 _CALL_BYTES = 13 * 8
+_PLAY_SECONDS = 0.05  # a longer run of calls may be stalled, so it pauses to adjust the threads
 RUN = 64  # as in linear.h
 WIDEST_VECTOR = 16  # in floats; most kernels leave other widths to the reference
 
@@ -65,7 +67,8 @@ def load() -> Any:
         except OSError as error:  # an old compiler may lack only the newest instructions
             problem = first_line(error)
             continue
-        functions.play.argtypes = [ctypes.c_char_p, ctypes.c_int64]
+        functions.play.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_double]
+        functions.play.restype = ctypes.c_int64
         log.info("the CPU kernels use %s", instruction_set.name)
         return Library(functions, instruction_set)
     log.warning("serving without the CPU kernels, which is slower: %s", problem)
@@ -91,8 +94,12 @@ def encode_call(kernel: Kernel, *arguments: float) -> bytes:
 
 def play(calls: bytes) -> None:
     """Make packed calls in order, without the GIL."""
-    if load().functions.play(calls, len(calls) // _CALL_BYTES):
-        raise MemoryError("a CPU kernel could not get its scratch memory")
+    while calls:
+        adjust_threads_if_due()
+        made = load().functions.play(calls, len(calls) // _CALL_BYTES, _PLAY_SECONDS)
+        if made < 0:
+            raise MemoryError("a CPU kernel could not get its scratch memory")
+        calls = calls[made * _CALL_BYTES :]
 
 
 def call(kernel: Kernel, *arguments: float, keep: object = None) -> None:

@@ -11,11 +11,11 @@ from .usage import Window
 
 WINDOW_SECONDS = 0.1  # Linux counts idle time in hundredths of a second
 
-_TOLERATED = 1 / 3  # of a core. A neighbour that takes less costs less than giving up a thread
-_NOTICEABLE_WAIT = 0.02  # seconds in a window
+_TOLERATED = 0.4  # of a core. A neighbour that takes less costs less than giving up a thread
+_NOTICEABLE_WAIT = 0.25  # of a window. A thread that shares its core waits for half of it
 _SHORTEST_CALM, _LONGEST_CALM = 0.2, 3.2  # seconds
-_CLAIM_COST = 0.02  # the most of our time that goes to claims that fail
-_LONGEST_STALL = 2.0  # seconds. A longer window was mostly a pause between requests
+# A claim that fails stalls a window. These many windows lie between claims.
+_CLAIM_HALF_EVERY, _CLAIM_ALL_EVERY = 30, 300
 
 
 class Share:
@@ -27,38 +27,46 @@ class Share:
         self._calm = 0.0  # how long there has been room for more threads
         self._calm_needed = _SHORTEST_CALM
         self._since_growth = math.inf
-        self._windows_to_claim = 0
+        self._steady_windows = 0
+        self._stall_windows = 1.0  # how long the last stall took to end, in shortest windows
 
     def update(self, window: Window) -> None:
         fitting = max(1, min(self.limit, math.floor(window.free_cores + _TOLERATED)))
-        self._since_growth += window.seconds
         self._calm = self._calm + window.seconds if fitting > self.threads else 0
-        self._windows_to_claim -= 1
-        # A neighbour that never makes us wait has a lower priority, and takes only what we leave.
-        if fitting < self.threads and window.waited > _NOTICEABLE_WAIT:
+        self._since_growth += window.seconds
+        self._steady_windows += 1
+        # A neighbour that made us wait little has a low priority, or ran while we had no work.
+        if fitting < self.threads and window.waited > _NOTICEABLE_WAIT * window.seconds:
             self._shrink(fitting, window)
         elif self._calm >= self._calm_needed:
-            self.threads = fitting
-            self._calm = 0
+            self._set(fitting)
             self._since_growth = 0
-        elif self._windows_to_claim <= 0 and self.threads < self.limit:
-            self._claim()
+        else:
+            self._claim_if_due()
 
     def _shrink(self, threads: int, window: Window) -> None:
-        self.threads = threads
+        self._set(threads)
+        self._stall_windows = window.seconds / WINDOW_SECONDS
         # Each return of a neighbour stalls a window, so wait longer for one that is often back.
         if self._since_growth < _LONGEST_CALM:
             self._calm_needed = min(2 * self._calm_needed, _LONGEST_CALM)
         else:
             self._calm_needed = _SHORTEST_CALM
-        stall = min(window.seconds, _LONGEST_STALL)
-        self._windows_to_claim = round(stall / _CLAIM_COST / WINDOW_SECONDS)
 
-    def _claim(self) -> None:
+    def _claim_if_due(self) -> None:
         """Try more threads although no core is idle. If they must wait, the next window undoes it.
 
         Otherwise a second model, or a job of low priority, would keep every core that we once left.
         """
         half = self.limit // 2
-        self.threads = half if self.threads < half else self.limit
-        self._windows_to_claim = round(1 / _CLAIM_COST)
+        if self.threads < half:
+            threads, every = half, _CLAIM_HALF_EVERY
+        else:
+            threads, every = self.limit, _CLAIM_ALL_EVERY
+        if self._steady_windows >= every * self._stall_windows:
+            self._set(threads)
+
+    def _set(self, threads: int) -> None:
+        self.threads = threads
+        self._calm = 0
+        self._steady_windows = 0
