@@ -1,5 +1,6 @@
 """A cache that shrinks and grows while the engine serves changes no answer."""
 
+import shutil
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -17,6 +18,7 @@ from triton_lm.engine import resizing
 from triton_lm.engine.startup import complete, open_engine
 from triton_lm.executor.startup import capacity
 from triton_lm.kernels.paged import AttentionLayer
+from triton_lm.model.memory import driver
 from triton_lm.model.memory.ledger import Ledger
 from triton_lm.model.memory.plan import Holder
 
@@ -149,9 +151,29 @@ def test_growing_into_memory_that_another_program_took_harms_nothing(tiny, share
     monkeypatch.setattr(AttentionLayer, "allocate", allocate)
     shared.neighbour.close()
     shared.run(1)
-    assert shared.engine.scheduler.blocks.size == half
+    blocks = shared.engine.scheduler.blocks
+    assert blocks.size == half
+    shared.run(3)
+    assert shared.engine.scheduler.blocks is blocks  # it does not try again
     ((output,),) = complete(shared.engine, [Request(input_ids=PROMPTS[0], max_tokens=8)])
     assert [token.id for token in output.tokens] == Reference(tiny).greedy(PROMPTS[0], 8)
+
+
+def test_what_torch_keeps_after_steps_is_not_counted_twice(tiny, share, monkeypatch):
+    shared = share(tiny)
+    monkeypatch.setattr(driver, "held_by_torch", lambda device: 1000)
+    shared.run(1)
+    (holder,) = shared.neighbour.read().values()
+    assert holder.allocated == holder.cache + 1000
+
+
+def test_a_model_serves_on_when_the_ledger_is_removed(tiny, share, tmp_path):
+    shared = share(tiny)
+    shutil.rmtree(*tmp_path.glob("triton-lm-gpus-*"))
+    shared.run(1)
+    plan = shared.add(PROMPTS[0], max_tokens=4)
+    shared.run(5)
+    assert shared.ids(plan) == Reference(tiny).greedy(PROMPTS[0], 4, eos_token_id=None)
 
 
 def test_a_size_that_the_user_chose_is_kept(tiny, share):

@@ -27,7 +27,7 @@ LLAMA = Wants(GIB // 4, 16 * GIB, 4096 * GIB)
 
 
 def card_with(total, *models, other_programs=0):
-    """After each of these (weights, wants) has loaded in turn. A process takes 1 GiB besides."""
+    """After each of these (weights, wants) has loaded in turn. Each takes 2 GiB to work in."""
     card = Card(total, total - other_programs)
     for number, (weights, wants) in enumerate(models):
         key = str(number)
@@ -57,7 +57,7 @@ def placed(card, gib, precision="fp16", **settings):
 
 @pytest.mark.parametrize(
     ("total", "weights", "precision"),
-    [(80, 15, "fp16"), (80, 8.5, "int8"), (80, 32, "fp16"), (40, 15, "fp16"), (24, 7, "int8")],
+    [(80, 15, "fp16"), (80, 8.5, "int8"), (80, 32, "fp16"), (40, 15, "fp16"), (24, 8.5, "int8")],
 )
 def test_a_second_copy_goes_on_the_gpu_if_its_weights_fit(total, weights, precision):
     """That is a reload, a second instance or a second model."""
@@ -85,7 +85,7 @@ def test_a_model_that_would_fit_an_empty_card_is_refused_and_not_offloaded(card,
 
 
 def test_only_a_model_that_is_too_large_is_offloaded():
-    assert placed(card_with(24 * GIB), 17) == {"device_map": {"": 0}}
+    assert placed(card_with(24 * GIB), 21) == {"device_map": {"": 0}}
     alone = placed(card_with(24 * GIB), 30)["max_memory"]
     beside = placed(card_with(24 * GIB, (GIB, LLAMA)), 30)["max_memory"]
     assert 17 * GIB < alone[0] < 24 * GIB
@@ -94,6 +94,13 @@ def test_only_a_model_that_is_too_large_is_offloaded():
         placed(card_with(24 * GIB, (alone[0], LLAMA)), 30)
     with pytest.raises(NoRoomError, match="too little; try a smaller --precision"):
         placed(card_with(24 * GIB), 30, "int8")
+
+
+def test_a_model_goes_whole_to_another_gpu_before_it_is_split(monkeypatch):
+    cards = {0: card_with(40 * GIB, (27 * GIB, LLAMA)), 1: card_with(40 * GIB)}
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    arguments = Settings(), Precision("fp16", torch.float16), 27 * GIB, VOCAB
+    assert placement.place(*arguments, cards.get) == ({"device_map": {"": 1}}, {1: 27 * GIB})
 
 
 def test_the_user_may_choose_to_offload_beside_another_program():

@@ -4,6 +4,7 @@ A resized cache starts empty, and the graphs, which hold its addresses, are reco
 """
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -13,6 +14,7 @@ import torch
 
 from ..api.settings import Device, Settings, format_size
 from ..model.machine import give_back_memory
+from ..model.memory import driver
 from ..model.memory.lease import Lease
 from ..model.memory.plan import Holder, NoRoomError, Wants
 from ..model.shards.layers import rank_0_first, smallest
@@ -23,7 +25,7 @@ from .startup.capacity import CacheSizer
 log = logging.getLogger("triton_lm")
 
 _CPU_CACHE = 4 << 30  # the OS backs it lazily, so several models may each count on the same memory
-_WORTH_GROWING = 1.25  # a smaller gain does not pay for the pause
+_WORTH_GROWING = 1.1  # a smaller gain does not pay for the pause
 
 
 class CacheMemory:
@@ -45,6 +47,9 @@ class CacheMemory:
         self._is_chosen = bool(settings.kv_cache_memory)
         self._resizable = False
         self._cache = CacheConfig(self._specs, 0)
+        self._failed_size = math.inf  # of a cache that ran out of memory
+        self._held_when_idle: dict[str, int] = {}  # by torch, before any step
+        self._published: dict[str, Holder] = {}
         weights = Counter[str]()
         for tensor in (*loaded.model.parameters(), *loaded.model.buffers()):
             weights[str(tensor.device)] += tensor.numel() * tensor.itemsize
@@ -74,6 +79,7 @@ class CacheMemory:
     @contextmanager
     def next_size(self, may_grow: bool) -> Iterator[CacheConfig]:
         """The cache that is right for now. Inside, no other model takes the memory for it."""
+        self._publish()
         if not self._resizable:
             yield self._cache
         elif smaller := self._asked_for():
@@ -94,6 +100,7 @@ class CacheMemory:
             if self._runner.loaded.is_shard or cache.size < before.size:
                 raise
         if self._cache is not cache:
+            self._failed_size = cache.size
             self._free()
             self._fill(before)
         sizes = format_size(before.size), format_size(self._cache.size)
@@ -155,7 +162,11 @@ class CacheMemory:
             larger = self._sizer.fit(rooms)
             restores_context = cache.longest_sequence < context <= larger.longest_sequence
             is_worth_it = restores_context or larger.size > _WORTH_GROWING * cache.size
-            if is_worth_it and larger.num_blocks >= cache.num_blocks:
+            if (
+                is_worth_it
+                and larger.num_blocks >= cache.num_blocks
+                and larger.size < self._failed_size
+            ):
                 return larger
         return cache
 
@@ -163,28 +174,36 @@ class CacheMemory:
         nothing = CacheConfig(self._specs, 0)
         self._runner.allocate(nothing)
         self._runner.free_states()
-        give_back_memory()
-        self._cache = nothing
+        self._settle(nothing)
 
     def _fill(self, cache: CacheConfig) -> None:
         self._runner.allocate(cache)
         self._record_graphs()
-        give_back_memory()
-        self._cache = cache
+        self._settle(cache)
         self._publish()
 
+    def _settle(self, cache: CacheConfig) -> None:
+        give_back_memory()
+        self._cache = cache
+        self._held_when_idle = {d: driver.held_by_torch(_place(d)) for d in self._holders}
+
     def _publish(self) -> None:
-        self._lease.publish({_place(device): held for device, held in self._holdings().items()})
+        holdings = self._holdings()
+        if holdings != self._published:
+            self._lease.publish({_place(device): held for device, held in holdings.items()})
+            self._published = holdings
 
     def _holdings(self) -> dict[str, Holder]:
         holdings = {}
         for device, holder in self._holders.items():
             size = self._cache.size_on(device)
             wants = holder.wants._replace(least=min(size, holder.wants.least))
+            # torch keeps what steps have used, and that is where a late cache lies too.
+            kept = driver.held_by_torch(_place(device)) - self._held_when_idle[device]
             holdings[device] = replace(
                 holder,
                 cache=size,
-                allocated=size if self._cache.is_preallocated else 0,
+                allocated=kept + (size if self._cache.is_preallocated else 0),
                 wants=wants if self._resizable else Wants.exactly(size),
             )
         return holdings

@@ -227,6 +227,9 @@ class CheckpointLoader:
         """Choose the weights' devices, and have other models make room there."""
         placement = place(self._settings, precision, size, vocab_size, self._lease.card)
         self._lease.make_room(claims(placement, self._settings, vocab_size, self._lease.blank))
+        first = next(iter(placement.weights), "cpu")
+        if isinstance(first, int):
+            start_cuda(first)  # the first GPU may have had no room
         return placement.arguments
 
     def _open(self, source: str, revision: str) -> str:

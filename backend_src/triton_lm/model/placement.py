@@ -1,7 +1,7 @@
 """Where the weights go, leaving room for the cache."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ _WORKING_MEMORY = 1 << 30  # kept from the weights on each GPU, for activations 
 _SAMPLER_COPIES = 8  # of the fp32 logits that sampling may hold, if it has to sort
 _COUNT_BYTES = 5  # for each sequence and vocabulary entry, in the tables for penalties
 _CACHE_SHARE = 0.1  # of each GPU, kept from the weights when no cache size is given
+_LEAST_CACHE = 1 << 28  # kept instead, where the weights would otherwise not fit
 _LAYER_SLACK = 1.25  # layers are placed whole, so they do not fill a GPU to the brim
 _BUS_RATE, _DISK_RATE = 25e9, 5e9  # bytes a second, of PCIe 4 and of a fast SSD
 
@@ -83,7 +84,7 @@ def _working_bytes(settings: Settings, vocab_size: int, is_first: bool) -> int:
 
 
 def weight_budgets(
-    settings: Settings, free: Mapping[Device, int], vocab_size: int
+    settings: Settings, free: Mapping[Device, int], vocab_size: int, tight: bool = False
 ) -> dict[Device, int]:
     """What the weights may take on each device, leaving room for the cache."""
     gpus = [device for device in free if device != "cpu"]
@@ -93,7 +94,8 @@ def weight_budgets(
     for device, size in free.items():
         kept = 0 if device == "cpu" else _working_bytes(settings, vocab_size, device == gpus[0])
         if device != "cpu" or not gpus:
-            kept += cache // max(1, len(gpus)) or int(size * _CACHE_SHARE)
+            default = _LEAST_CACHE if tight and gpus else int(size * _CACHE_SHARE)
+            kept += cache // max(1, len(gpus)) or default
         budgets[device] = min(max(0, size - kept), limits.get(device, size))
     return budgets
 
@@ -115,42 +117,51 @@ def place(
     gpus = gpus_for(settings)
     cards: dict[Device, Card] = {}
 
-    def budgets() -> dict[Device, int]:
-        free = {device: card.obtainable for device, card in cards.items()}
-        return weight_budgets(settings, free, vocab_size)
+    def budgets(devices: Iterable[Device], tight: bool = False) -> dict[Device, int]:
+        free = {device: cards[device].obtainable for device in devices}
+        return weight_budgets(settings, free, vocab_size, tight)
 
-    def at_most_all() -> dict[Device, int]:
-        return {device: min(size, budget) for device, budget in budgets().items()}
+    def spread(limits: dict[Device, int], **arguments: Any) -> Placement:
+        weights = {device: min(size, limit) for device, limit in limits.items()}
+        return Placement({"device_map": device_map, **arguments}, weights)
 
     if isinstance(device_map, dict) and is_split(device_map.values()):
         if "disk" in device_map.values() and not settings.offload_folder:
             raise SetupError("the device map puts weights on disk; add --offload-folder")
         cards |= {gpu: card_of(gpu) for gpu in gpus}
-        return Placement({"device_map": device_map}, at_most_all())
-    splits = isinstance(device_map, str)
-    first: Device = gpus[0] if gpus else "cpu"
-    cards[first] = card_of(first)
-    # To accelerate, auto means balanced. But GPUs take turns, and a split model has no graphs.
-    prefers_one = device_map in ("auto", "sequential") or not splits or len(gpus) <= 1
-    if prefers_one and size <= budgets()[first]:
-        return Placement({"device_map": {"": first}}, {first: size})
-    for gpu in gpus[1:]:  # asked only now, so that a GPU which is left out gets no context
-        if device_map != "sequential" or sum(budgets().values()) < size * _LAYER_SLACK:
-            cards[gpu] = card_of(gpu)
+        return spread(budgets(cards))
+
+    # A GPU is asked only when it is needed, so that one which is left out gets no context.
+    devices: Sequence[Device] = gpus or ["cpu"]
+    for device in devices:
+        if device_map == "sequential" and sum(budgets(cards).values()) >= size * _LAYER_SLACK:
+            break
+        cards[device] = card_of(device)
+        # To accelerate, auto means balanced. But GPUs take turns, and a split model has no graphs.
+        is_alone = len(devices) == 1
+        may_take_all = device_map == "auto" or (device_map == "sequential" and len(cards) == 1)
+        if (is_alone or may_take_all) and size <= budgets([device], tight=is_alone)[device]:
+            return Placement({"device_map": {"": device}}, {device: size})
+    offloads = isinstance(device_map, str) and precision.traits.offloads
+    for tight in (False, True):
+        if size <= sum(budgets(cards, tight).values()):
+            if offloads:  # layers are placed whole, so the last one may not fit
+                cards["cpu"] = card_of("cpu")
+            return spread(budgets(cards, tight), max_memory=budgets(cards, tight))
+
     need = f"the weights need {format_size(size)} in {precision.name}"
+    room = sum(budgets(cards, tight=True).values())
     empty = {device: card.obtainable_alone for device, card in cards.items()}
-    room = sum(budgets().values())
-    room_alone = sum(weight_budgets(settings, empty, vocab_size).values())
+    room_alone = sum(weight_budgets(settings, empty, vocab_size, tight=True).values())
     # Offloading for others' sake would outlast them, as when the old model of a reload leaves.
-    if room < size and (size <= room_alone or room < room_alone / 2):
+    if size <= room_alone or room < room_alone / 2:
         raise NoRoomError(
             f"{need}, and others have left only {format_size(room)} for them; unload one of those "
             "first, try a smaller --precision, or choose to offload with --max-memory"
         )
-    offloads = splits and precision.traits.offloads
     if offloads:
         cards["cpu"] = card_of("cpu")
-        room = sum(budgets().values())
+        room = sum(budgets(cards).values())
     if size > room and not (offloads and settings.offload_folder):
         disk = "--offload-folder" if offloads else "--offload-folder with an unquantized precision"
         raise NoRoomError(
@@ -158,7 +169,7 @@ def place(
             "try a smaller --precision, a larger --max-memory, a smaller --kv-cache-memory, "
             f"or {disk}"
         )
-    return Placement({"device_map": device_map, "max_memory": budgets()}, at_most_all())
+    return spread(budgets(cards), max_memory=budgets(cards))
 
 
 def claims(

@@ -26,6 +26,7 @@ from .stats import Stats
 log = logging.getLogger("triton_lm")
 
 _WATCH_SECONDS = 0.05
+_RESIZE_SECONDS = 60  # that a resize of the cache may take, beyond the limit for a step
 # llguidance recurses once for each rule in a chain, and a few thousand overflow the usual 8 MiB,
 # which would end the process. Stack that is never touched costs nothing.
 _STACK_BYTES = 256 << 20
@@ -143,13 +144,15 @@ class Worker:
                 raise DeviceError(self._engine.executor.failure())
             if not self._failure:
                 self._stats.read(self._engine)
-                self._busy_since = time.monotonic()
+                self._busy_since = time.monotonic() + _RESIZE_SECONDS
                 self._deliver(self._resizer.poll())
+                self._busy_since = time.monotonic()
                 self._deliver(self._engine.step())
                 self._stats.read(self._engine)
         except BaseException as error:  # after a device error, no later step can be trusted
             log.error("the engine has failed: %s", describe_crash(error))
-            problem = f"the engine has failed ({type(error).__name__}); restart or reload the model"
+            # After a CUDA error, only the end of this process frees the memory for a new one.
+            problem = f"the engine has failed ({type(error).__name__}); unload and load the model"
             self._failure = RequestError("", problem, "INTERNAL")
             if self._engine.executor.failure():  # which says more
                 self._failure = self._stuck() or self._failure

@@ -65,6 +65,8 @@ class ParallelExecutor:
         except Exception as error:
             self._supervisor.fail(error)
             raise DeviceError(self._supervisor.failure) from error
+        if self._supervisor.failure:  # an aborted NCCL collective raises nothing, and gives garbage
+            raise DeviceError(self._supervisor.failure)
         self._supervisor.step = None
 
 

@@ -26,6 +26,7 @@ from ..transfer import upload
 
 log = logging.getLogger("triton_lm")
 
+_OFF = "graphs are off"
 # On a CPU, the arithmetic of larger steps dwarfs the Python.
 DECODE_BUCKETS = {
     "cpu": (1, 2, 4, 6, 9, 12, 16, 20, 24, 32),
@@ -46,6 +47,8 @@ class GraphCheck(NamedTuple):
 
 def record_graphs(runner: PackedRunner, check: GraphCheck, budget: int, max_sequences: int) -> None:
     loaded = runner.loaded
+    # After a resize, those that were lost before get another try.
+    loaded.fallbacks[:] = [lost for lost in loaded.fallbacks if _OFF not in lost]
     if obstacle := _obstacle(runner):
         log.info("graphs are off: %s", obstacle)
         return
@@ -87,7 +90,7 @@ def _add_checked(runner: PackedRunner, check: GraphCheck, name: str, graphs: Gra
                 _check_graphs(runner, graphs, check)
                 runner.graphs[name] = graphs
     except Exception as error:
-        loaded.fall_back(f"{name} graphs are off: {first_line(error)}")
+        loaded.fall_back(f"{name} {_OFF}: {first_line(error)}")
     if on_gpu and name in runner.graphs:
         cost = time.monotonic() - start, format_size(max(0, _held_memory() - held))
         log.info("%d %s graphs took %.1f s and %s", len(graphs.buckets), name, *cost)

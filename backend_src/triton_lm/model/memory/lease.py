@@ -5,7 +5,7 @@ import os
 import secrets
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 
 import torch
@@ -43,7 +43,6 @@ class Lease:
             if ids[device]
         }
         self._measured: set[Device] = set()
-        self._held_when_idle: dict[Device, int] = {}
         self._most_room: dict[Device, int] = {}
 
     def is_shared(self, device: Device) -> bool:
@@ -70,7 +69,10 @@ class Lease:
     def turn_if_free(self) -> Iterator[bool]:
         """Yields whether this model may take more memory now."""
         with ExitStack() as turns:
-            yield all(turns.enter_context(one.turn(wait=False)) for one in self._ledgers.values())
+            ledgers, has_turn = self._ledgers.values(), False
+            with suppress(OSError):  # someone has removed the files
+                has_turn = all(turns.enter_context(ledger.turn(wait=False)) for ledger in ledgers)
+            yield has_turn
 
     def card(self, device: Device) -> Card:
         """With mirrors, the one of them that has the least to give."""
@@ -107,15 +109,17 @@ class Lease:
         return min((sizes[self._key] for sizes in asks if self._key in sizes), default=None)
 
     def publish(self, holdings: Mapping[Device, Holder]) -> None:
-        """Tell the others what this model holds. torch must have given back its spare memory."""
+        """Tell the others what this model holds."""
         holdings = self._on_ledgers(holdings)
         for device, ledger in self._ledgers.items():
             if device in holdings:
-                ledger.write(holdings[device])
+                try:
+                    ledger.write(holdings[device])
+                except OSError as error:  # no reason for a model that runs to stop
+                    log.warning("other models cannot see what this one holds: %s", error)
             else:
                 ledger.close()
         self._ledgers = {d: ledger for d, ledger in self._ledgers.items() if d in holdings}
-        self._held_when_idle = {device: driver.held_by_torch(device) for device in holdings}
 
     def close(self) -> None:
         for ledger in self._ledgers.values():
@@ -137,10 +141,7 @@ class Lease:
         holders = self._ledgers[device].read() if self.is_shared(device) else {}
         if device in self._mirrors:
             return Card(*driver.total_and_free_from_outside(device), holders)
-        total, free = driver.total_and_free(device)
-        if device in self._held_when_idle:  # what torch has kept since counts as `working` already
-            free += driver.held_by_torch(device) - self._held_when_idle[device]
-        return Card(total, free, holders)
+        return Card(*driver.total_and_free(device), holders)
 
     def _wait_for_shrinking(self, device: Device) -> None:
         deadline = time.monotonic() + _SHRINK_SECONDS

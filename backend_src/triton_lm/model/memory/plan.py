@@ -36,9 +36,9 @@ class Holder:
     name: str
     pid: int
     weights: int = 0
-    working: int = 0  # what its steps need. It looks free between them
+    working: int = 0  # what its steps need
     cache: int = 0
-    allocated: int = 0  # the part of `cache` that does not look free; some runners allocate late
+    allocated: int = 0  # how much of those two it has taken so far. The rest looks free
     wants: Wants = field(default=Wants(0, 0, 0))
     # While it loads: the sizes to which it asks other holders' caches to shrink, by their keys.
     asks: dict[str, int] = field(default_factory=dict)

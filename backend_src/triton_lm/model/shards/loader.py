@@ -4,6 +4,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from ...api.settings import parse_device_map
 from ..int8 import quantize_by_rows
 from ..loaded import LoadedModel
 from ..loader import CheckpointLoader
@@ -34,7 +35,10 @@ class ShardLoader(CheckpointLoader):
         return model
 
     def _place(self, precision: Precision, size: int, vocab_size: int) -> dict[str, Any]:
+        """Rank 0 finds out for all whether their parts fit, and makes room for them."""
         with rank_0_first():
+            if dist.get_rank():
+                return {"device_map": parse_device_map(self._settings.device_map)}
             return super()._place(precision, size // dist.get_world_size(), vocab_size)
 
     def _finish_int8(self, loaded: LoadedModel) -> None:
