@@ -119,6 +119,15 @@ def test_an_old_driver_is_named_with_the_one_needed(monkeypatch, cuda, driver):
         machine.start_cuda(0)
 
 
+def test_a_card_that_is_older_than_torchs_build_is_named(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "set_device", lambda gpu: None)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_100", "compute_120"])
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda gpu: [(7, 5), (7, 0)][gpu])
+    machine.start_cuda(0)
+    with pytest.raises(SetupError, match="GPU 1 is sm_70, and this torch is built for sm_75 and"):
+        machine.start_cuda(1)
+
+
 def test_a_trial_step_that_runs_out_of_memory_lowers_the_budget_or_names_the_flag():
     def runner(room):
         def forward(inputs):

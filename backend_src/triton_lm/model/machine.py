@@ -4,6 +4,7 @@ import ctypes
 import gc
 import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -68,6 +69,13 @@ def start_cuda(gpu: int) -> None:
             f"CUDA does not start on GPU {gpu} ({first_line(error)}); {remedy}, "
             "or use --device-map cpu"
         ) from None
+    major, minor = torch.cuda.get_device_capability(gpu)
+    built_for = re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    if (oldest := min(map(int, built_for), default=0)) > 10 * major + minor:
+        raise SetupError(
+            f"GPU {gpu} is sm_{major}{minor}, and this torch is built for sm_{oldest} and newer; "
+            "install a torch built for an older CUDA, or use --device-map cpu"
+        )
 
 
 def give_back_memory() -> None:
