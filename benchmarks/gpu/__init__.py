@@ -1,1 +1,1 @@
-"""What `make gpu-check` runs: the tests on a GPU, then the bare engine beside its peers."""
+"""What `make gpu-check` runs. `main.py` has its parts in their order."""

@@ -1,4 +1,4 @@
-from .report import main
+from .main import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

@@ -1,16 +1,18 @@
 """Checkpoints with random weights, in the shapes of real models."""
 
-from contextlib import ExitStack
+import string
+from itertools import chain, islice, product
 from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer, models
-from torch import Tensor, nn
-from torch.nn.functional import linear
+from filelock import FileLock
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+from .reference import DEVICE, log_probs, of_tokens, rounded_as
+
 CONTEXT = 8192
 # The text on which correctness is measured: a prompt, and then one token that a bias can force.
 PROMPT = torch.randint(3, 500, (96,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -49,53 +51,58 @@ SHAPES = {
     "codegen-2b": _codegen(2560, 32, 32),
     "llama-1b": _llama(2048, 8192, 16),
 }
-TINY = {"llama-tiny": _llama(64, 128, 2, 512), "codegen-tiny": _codegen(64, 4, 2, 512)}
+# With the usual small weights, so narrow a model finds all tokens alike, and no error would show.
+_LARGE_WEIGHTS = {"initializer_range": 0.1}
+TINY = {
+    "llama-tiny": _llama(64, 128, 2, 512) | _LARGE_WEIGHTS,
+    "codegen-tiny": _codegen(64, 4, 2, 512) | _LARGE_WEIGHTS,
+}
+_CONFIGS = SHAPES | TINY | {"codegen-350m": _codegen(1024, 16, 20)}
 DTYPES = {"bf16": torch.bfloat16, **dict.fromkeys(("fp16", "int8", "int8-weights"), torch.float16)}
+_CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
 
 
-def _rounded(weight: Tensor, group: int, scale_dtype: torch.dtype) -> Tensor:
-    """The weight after a round trip through int8, with one scale for each `group` inputs."""
-    groups = weight.float().view(len(weight), -1, group)
-    scales = (groups.abs().amax(2, keepdim=True) / 127).to(scale_dtype)
-    return ((groups / scales).round().clamp(-127, 127) * scales).view_as(weight).to(weight)
+def _tokenizer(vocab_size: int) -> PreTrainedTokenizerFast:
+    """Byte-level, as Llama 3's. It reads ASCII by the character, and the rest are made-up words.
 
-
-def _log_probs(model: Any, precision: str) -> Tensor:
-    """Of the text, from the stock model in fp16, with its weights rounded as in the precision.
-
-    A deep random model amplifies the rounding to int8, which would hide a kernel's own error.
+    So whatever a random model writes is whole characters, and nearly always a word.
     """
-
-    def round_weight(layer: nn.Linear, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-        if precision == "int8-weights":
-            return linear(*inputs, _rounded(layer.weight, 64, torch.float16), layer.bias)
-        if precision == "int8" and layer is not model.lm_head:
-            return linear(
-                *inputs, _rounded(layer.weight, layer.in_features, torch.float32), layer.bias
-            )
-        return output
-
-    text = torch.tensor(PROMPT + FORCED, device=DEVICE)
-    with ExitStack() as hooks:
-        for layer in model.modules():
-            if isinstance(layer, nn.Linear):
-                hooks.enter_context(layer.register_forward_hook(round_weight))
-        log_probs = model(text[None]).logits[0, :-1].float().log_softmax(-1)
-    return log_probs.gather(1, text[1:, None])[:, 0].cpu()
+    special = ["<pad>", "<s>", "</s>"]
+    space = "Ġ"  # as a byte-level vocabulary writes it
+    characters = space + string.ascii_letters + string.digits + string.punctuation
+    words = (space + "".join(letters) for letters in product(string.ascii_lowercase, repeat=4))
+    tokens = islice(chain(special, characters, words), vocab_size)
+    tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        pad_token="<pad>",
+        bos_token="<s>",
+        eos_token="</s>",
+        chat_template=_CHAT_TEMPLATE,
+    )
 
 
-@torch.no_grad()
+def _text_log_probs(model: Any, precision: str) -> Tensor:
+    scored = PROMPT[1:] + FORCED
+    with rounded_as(model, precision):
+        return of_tokens(log_probs(model, PROMPT[:1], scored), scored)
+
+
 def save_random(shape: str, folder: Path) -> dict[str, Tensor]:
     """Saves a checkpoint unless it is there. Returns the text's log-probs for each precision."""
     expected = folder / "expected.pt"  # written last
-    if not expected.exists():
-        torch.manual_seed(0)
-        with torch.device(DEVICE):
-            config = AutoConfig.for_model(**(SHAPES | TINY)[shape])
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()
-        model.save_pretrained(folder)
-        words = ["?", "a", *map(str, range(2, config.vocab_size))]
-        vocabulary = models.WordLevel({word: i for i, word in enumerate(words)}, "?")
-        PreTrainedTokenizerFast(tokenizer_object=Tokenizer(vocabulary)).save_pretrained(folder)
-        torch.save({precision: _log_probs(model, precision) for precision in DTYPES}, expected)
+    with FileLock(f"{folder}.lock"):
+        if not expected.exists():
+            torch.manual_seed(0)
+            with torch.device(DEVICE):
+                config = AutoConfig.for_model(**_CONFIGS[shape])
+                model = AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()
+            model.save_pretrained(folder)
+            _tokenizer(config.vocab_size).save_pretrained(folder)
+            torch.save({name: _text_log_probs(model, name) for name in DTYPES}, expected)
     return torch.load(expected)

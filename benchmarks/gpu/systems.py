@@ -1,5 +1,6 @@
 """Our engine and its peers, each as a function that serves jobs and reports how long they took."""
 
+import random
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -15,13 +16,19 @@ from triton_lm.api.request import Request
 from triton_lm.engine.loop import Engine
 from triton_lm.model.precision import Precision
 
-from .checkpoints import CONTEXT, DEVICE, DTYPES
+from .checkpoints import CONTEXT, DTYPES
+from .reference import DEVICE
 
 
 class Job(NamedTuple):
     prompt: list[int]
     num_tokens: int  # to generate
     due: float = 0  # seconds after the start
+
+
+def jobs(count: int, length: int, num_tokens: int) -> list[Job]:
+    rng = random.Random(0)
+    return [Job(rng.choices(range(3, 500), k=length), num_tokens) for _ in range(count)]
 
 
 class System(NamedTuple):

@@ -1,34 +1,161 @@
-"""The report of `make gpu-check`, with tiny shapes so that it runs anywhere."""
+"""`make gpu-check`, with tiny shapes so that it runs anywhere."""
 
+import inspect
+import logging
+import math
 import os
 import re
+import subprocess
+import sys
 import time
 
 import pytest
+import torch
+from transformers import AutoTokenizer
 
-from benchmarks.gpu import checkpoints, systems
-from benchmarks.gpu import report as gpu
-from benchmarks.isolation import Subprocess
+from benchmarks.gpu import checks, job, paths, suite, table
+from benchmarks.gpu import main as gpu
+from benchmarks.gpu.machine import ROOT, Workspace
+from benchmarks.gpu.reference import stock_model
+from benchmarks.gpu.report import Row
+from benchmarks.gpu.server import stamp, starting
+from benchmarks.isolation import Subprocess, TimedOut
+from triton_lm.kernels import table as kernels
 
 
-def test_a_failed_test_costs_no_figure(capsys, monkeypatch):
-    monkeypatch.setattr(gpu, "TESTS", ["--noconftest", "--no-such-option"])
-    monkeypatch.setitem(systems.PEERS, "transformers batching", (None, ("fp16",)))
-    assert gpu.main(["--tiny", "--seconds", "3000"]) == 1
-    report = capsys.readouterr().out
-    assert "--no-such-option" in report
-    rows = [re.split(" {2,}", line) for line in report.splitlines() if "-tiny" in line]
-    ours = [row for row in rows if row[2] == gpu.OURS]
-    assert {(row[0], row[1]) for row in ours} == {
-        (shape, precision) for shape in checkpoints.TINY for precision in checkpoints.DTYPES
-    }
-    for row in ours:  # every column but the problem
-        assert re.fullmatch(
-            r"(([\d.]+|nan)%? ){10}packed, \d kernels, graphs to \d+", " ".join(row[3:])
-        ), row
-    measured = [row[2] for row in rows if not row[3].startswith("failed")]
-    assert measured.count("transformers generate") == 6
-    assert "transformers batching" in measured
+def parse(report):
+    """Each row's outcome and the rest of its line, by its name."""
+    lines = re.findall(r"^(ok|FAILED|not run) {2,}(.+?)(?: {2,}(.*))?$", report, re.MULTILINE)
+    return {name: (outcome, rest) for outcome, name, rest in lines}
+
+
+def test_the_rehearsal_passes_through_the_real_server(tmp_path):
+    """It leaves out only what repeats other rows."""
+    file = tmp_path / "report.txt"
+    only = "main job|fp16 speed|path: |llama-tiny (fp16|int8 triton-lm)|codegen-tiny bf16 triton-lm"
+    flags = ["--tiny", "--no-tests", "--seconds=3000", f"--only={only}", f"--report={file}"]
+    result = subprocess.run(
+        [sys.executable, "-m", "benchmarks.gpu", *flags], cwd=ROOT, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout == file.read_text()
+    rows = parse(result.stdout)
+    passed = {name: rest for name, (outcome, rest) in rows.items() if outcome == "ok"}
+
+    for precision in ("fp16", "int8"):
+        for check in (*checks.CHECKS, "fast paths", "reload under load", "reloaded fast paths"):
+            assert f"llama-tiny {precision} through Triton: {check}" in passed
+    for count in (1, 64, 256):
+        systems = ("bare engine", "through Triton", "through the gateway")
+        figures = [passed[f"llama-tiny fp16 {name}: {count} at once"].split() for name in systems]
+        for rate, share, *_ in figures:
+            expected = 100 * float(rate) / float(figures[0][0])
+            assert float(share.removesuffix("%")) == pytest.approx(expected, rel=0.1, abs=0.1)
+    assert {f"path: {path}" for path in paths.PATHS} < set(rows)
+    assert "path: count: 2 on one card, through Triton" in passed
+    if not torch.cuda.is_available():
+        not_run = [rest for name, (_, rest) in rows.items() if name not in passed]
+        assert len(not_run) == 5
+        assert all(re.match("it needs (a GPU|two GPUs)", reason) for reason in not_run)
+    for name in ("llama-tiny fp16", "llama-tiny int8", "codegen-tiny bf16"):
+        cells = " ".join(passed[f"{name} triton-lm"].split())
+        assert re.fullmatch(r"([\d.]+%? ){10}packed, \d kernels, graphs to \d+.*", cells)
+    for peer in ("batching", "generate"):
+        assert f"llama-tiny fp16 transformers {peer}" in passed
+
+
+def test_a_server_with_other_weights_and_no_graphs_fails_its_checks(tmp_path):
+    workspace = Workspace(tmp_path, tmp_path / "log", tiny=True)
+    checkpoint, repository = workspace.checkpoint("llama-tiny"), tmp_path / "repository"
+    offloaded = '{"model": "cpu", "lm_head": "disk"}'
+    stamp(repository, checkpoint, "fp16", "--device-map", offloaded, f"--offload-folder={tmp_path}")
+    job.add_ensemble(repository, "fp16")
+    other = stock_model(checkpoint)
+    other.lm_head.weight.data = other.lm_head.weight.data.roll(1, 0)
+    with starting(repository, workspace.log) as server:
+        server.wait_until_ready()
+        subject = checks.Subject(server, "fp16", other, AutoTokenizer.from_pretrained(checkpoint))
+        for name, check in checks.CHECKS.items():
+            with pytest.raises(checks.Mismatch, match=r"transformers'|nucleus|the error is"):
+                pytest.fail(f"{name} passed: {check(subject)}")
+        with pytest.raises(checks.Mismatch, match=r"graphs are off.*the weights are on cpu\+disk"):
+            job.fast_paths(subject, 1)
+
+
+class InProcess(Subprocess):
+    """So that a test's patches reach the parts."""
+
+    def stream(self, seconds, function, *arguments):
+        result = function(*arguments)
+        yield from result if inspect.isgenerator(result) else [result]
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Gives the exit status and the rows."""
+    monkeypatch.setattr(gpu, "Subprocess", InProcess)
+    monkeypatch.setattr(Workspace, "start_logging", lambda self: None)
+    logger = logging.getLogger("triton_lm")
+    level = logger.level
+    logger.setLevel(logging.INFO)
+
+    def run(only, *flags, tests=False):
+        file = tmp_path / "report.txt"
+        flags = ["--tiny", f"--only={only}", f"--report={file}", *flags]
+        return gpu.main(flags if tests else [*flags, "--no-tests"]), parse(file.read_text())
+
+    yield run
+    logger.setLevel(level)
+
+
+def test_a_nan_fails_the_run(run, monkeypatch):
+    monkeypatch.setattr(table, "decoding_rate", lambda *_: math.nan)
+    monkeypatch.setattr(paths, "of_tokens", lambda rows, tokens: rows[:, 0] * math.nan)
+    status, rows = run("llama-tiny fp16 triton-lm|path: fp16")
+    assert status == 1
+    assert re.fullmatch("FAILED .*one is nan.*", " ".join(rows["llama-tiny fp16 triton-lm"]))
+    assert re.fullmatch("FAILED .*error is nan", " ".join(rows["path: fp16"]))
+
+
+def test_a_lost_fast_path_fails_the_run(run, monkeypatch):
+    fastest = kernels.fastest
+    wrong = {"silu_gate": lambda x: x.chunk(2, -1)[0]}
+    monkeypatch.setattr(kernels, "fastest", lambda *arguments: fastest(*arguments) | wrong)
+    status, rows = run("llama-tiny fp16 triton-lm|path: (CodeGen|fp16)")
+    assert (status, rows["path: CodeGen"][0]) == (1, "ok")  # it has no gate
+    for name in ("llama-tiny fp16 triton-lm", "path: fp16"):
+        assert re.fullmatch("FAILED .*serving without the silu_gate kernel.*", " ".join(rows[name]))
+
+
+def test_a_wrong_answer_fails_the_run(run, monkeypatch):
+    peft_reference = paths.peft_reference
+    monkeypatch.setattr(paths, "peft_reference", lambda base, lora: peft_reference(base))
+    status, rows = run("path: (LoRAs|fp16)")
+    assert (status, rows["path: fp16"][0]) == (1, "ok")
+    assert re.fullmatch("FAILED .*the error is over 0.05", " ".join(rows["path: LoRAs"]))
+
+
+def test_a_failed_test_fails_the_run_and_costs_no_figure(run, monkeypatch):
+    monkeypatch.setattr(suite, "TESTS", ["--noconftest", "--no-such-option"])
+    status, rows = run("llama-tiny fp16 transformers generate", tests=True)
+    assert (status, rows["tests"][0]) == (1, "FAILED")
+    assert rows["llama-tiny fp16 transformers generate"][0] == "ok"
+
+
+def test_a_main_job_that_is_cut_keeps_its_rows_and_fails(run, monkeypatch, tmp_path):
+    def cut(workspace):
+        yield Row("first")
+        assert "first" in parse((tmp_path / "report.txt").read_text())
+        raise TimedOut("over 60 s")
+
+    monkeypatch.setattr(job, "main_job", cut)
+    expected = {"first": ("ok", ""), "llama-tiny main job": ("FAILED", "over 60 s")}
+    assert run("main job", "--seconds=60") == (1, expected)
+
+
+def test_a_run_that_checks_nothing_fails(run):
+    assert run("mian job") == (1, {"--only": ("FAILED", "'mian job' picks no part")})
+    assert run("path: fp16", "--seconds=1") == (1, {"path: fp16": ("not run", "out of time")})
 
 
 def test_the_measuring_process_survives_a_crash_and_a_hang():

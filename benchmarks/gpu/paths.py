@@ -1,0 +1,231 @@
+"""A short row for each path beside the main job, with its error against transformers."""
+
+import json
+import random
+import re
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from tests.support.loras import peft_reference, save_lora
+from tests.support.reference import Reference
+from tests.support.tiny import save_tiny
+from triton_lm.api.request import Request
+from triton_lm.api.settings import Settings
+from triton_lm.engine.drafts.policy import DraftPolicy
+from triton_lm.engine.startup import complete
+from triton_lm.model.machine import give_back_memory
+from triton_lm.model.precision import TRAITS
+
+from .fast_paths import in_use, watched_engine
+from .machine import ROOT, Machine, Workspace
+from .packers import FORMATS, store_as
+from .reference import (
+    DEVICE,
+    ERROR_LIMIT,
+    log_probs,
+    mean_error,
+    of_tokens,
+    rounded_as,
+    stock_model,
+)
+from .report import Row
+
+COLUMNS = {"error": "6.4f", "limit": "5.2f", "found": "0"}
+_PROMPT_LENGTHS = (5, 40, 70)
+_TOKENS = 24
+# Several rows share the card, and small steps need few graphs.
+_SMALL = {"kv_cache_memory": "256MiB", "max_sequences": 16, "max_batch_tokens": 64}
+_SPLIT = "offloaded|the weights are on"
+
+
+@dataclass
+class Case:
+    checkpoint: Path
+    references: dict[str, Any]  # the stock model for each LoRA's name; "" is the base
+    settings: dict[str, Any] = field(default_factory=dict)
+    limit: float = ERROR_LIMIT
+    # A regular expression for what this path is known to go without. Any other loss fails it.
+    known_losses: str = ""
+
+
+def _tiny(workspace: Workspace, model_type: str = "llama", **config: Any) -> Case:
+    folder = Path(mkdtemp(dir=workspace.scratch))
+    save_tiny(folder, model_type, **config)
+    return Case(folder, {"": Reference(folder).model}, {"precision": "fp16"})
+
+
+def _in_precision(precision: str, workspace: Workspace) -> Case:
+    folder = workspace.checkpoint(workspace.small_shape)
+    return Case(folder, {"": stock_model(folder)}, {"precision": precision})
+
+
+def _codegen(workspace: Workspace) -> Case:
+    folder = workspace.checkpoint("codegen-tiny" if workspace.tiny else "codegen-350m")
+    return Case(folder, {"": stock_model(folder)}, {"precision": "fp16"})
+
+
+def _loras(workspace: Workspace) -> Case:
+    case = _tiny(workspace)
+    base = case.checkpoint
+    loras = (
+        save_lora(base, base.with_name(f"{base.name}-all")),
+        save_lora(
+            base, base.with_name(f"{base.name}-qv"), r=16, target_modules=["q_proj", "v_proj"]
+        ),
+    )
+    case.settings["lora"] = loras
+    case.references |= {lora.name: peft_reference(base, lora).model for lora in loras}
+    return case
+
+
+def _draft_model(workspace: Workspace) -> Case:
+    case = _tiny(workspace)
+    case.settings["draft_model"] = str(case.checkpoint)
+    return case
+
+
+def _hybrid(workspace: Workspace) -> Case:
+    case = _tiny(workspace, "qwen3_5_text", layer_types=["linear_attention", "full_attention"])
+    case.known_losses = "recurrent layers"
+    return case
+
+
+def _quantized_experts(workspace: Workspace) -> Case:
+    case = _tiny(workspace, "mixtral")
+    case.settings["precision"] = "int8"
+    case.limit = TRAITS["int8"].bounds[0]  # the reference's experts are not rounded
+    case.known_losses = "experts are chosen on the host"
+    return case
+
+
+def _stored(form: str, workspace: Workspace) -> Case:
+    case = _tiny(workspace)
+    store_as(form, case.references[""], case.checkpoint)
+    case.settings["precision"] = "auto"
+    case.known_losses = "converting the weights takes far longer"  # on a CPU
+    return case
+
+
+def _split(second_place: str, workspace: Workspace) -> Case:
+    case = _tiny(workspace)
+    parts = ("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head")
+    places = dict.fromkeys(parts, DEVICE) | {"model.layers.1": second_place}
+    case.settings["device_map"] = json.dumps(places)
+    case.settings["offload_folder"] = mkdtemp(dir=workspace.scratch)
+    case.known_losses = _SPLIT
+    return case
+
+
+def _fallback_runner(workspace: Workspace) -> Case:
+    case = _tiny(workspace, "bloom")
+    case.known_losses = "using the fallback runner"
+    return case
+
+
+def _tensor_parallel(workspace: Workspace) -> Case:
+    case = _tiny(workspace)
+    case.settings["tensor_parallel"] = 2
+    return case
+
+
+_OFFLOADING = "offloading to the CPU"
+_SEVERAL_GPUS = "a device map over several GPUs"
+_NCCL = "tensor parallelism with NCCL"
+_OTHER_CARD = "a GPU other than the H100"
+_PINNED = "the pinned torch and triton"
+PATHS: dict[str, Callable[[Workspace], Case]] = {
+    **{name: partial(_in_precision, name) for name in ("fp16", "int8-weights", "nf4")},
+    "CodeGen": _codegen,
+    "LoRAs": _loras,
+    "a draft model": _draft_model,
+    "a hybrid": _hybrid,
+    "an encoder-decoder": partial(
+        _tiny, model_type="bart", generation={"forced_eos_token_id": None}
+    ),
+    "quantized experts": _quantized_experts,
+    **{form: partial(_stored, form) for form in FORMATS},
+    "the fallback runner": _fallback_runner,
+    "offloading to disk": partial(_split, "disk"),
+    _OFFLOADING: partial(_split, "cpu"),
+    _SEVERAL_GPUS: partial(_split, "cuda:1"),
+    _NCCL: _tensor_parallel,
+    _OTHER_CARD: _tiny,
+    _PINNED: _tiny,
+}
+
+
+def lacking(path: str, machine: Machine) -> str:
+    """What the path needs and this machine does not have, if anything."""
+    if path in (_SEVERAL_GPUS, _NCCL) and machine.gpus < 2:
+        return f"it needs two GPUs, and this machine has {machine.gpus}"
+    if path in (_OFFLOADING, _OTHER_CARD, _PINNED) and not machine.gpus:
+        return "it needs a GPU"
+    if path == _OTHER_CARD and "H100" in machine.card:
+        return "this is an H100"
+    if path == _PINNED:
+        pins = (ROOT / "constraints.txt").read_text("utf-8").split()
+        installed = [f"{name}=={version(name).partition('+')[0]}" for name in ("torch", "triton")]
+        if not set(installed) <= set(pins):
+            return f"this Python has {' and '.join(installed)}"
+    return ""
+
+
+def check_path(workspace: Workspace, path: str, name: str) -> Row:
+    workspace.start_logging()
+    give_back_memory()
+    case = PATHS[path](workspace)
+    settings = Settings(checkpoint=str(case.checkpoint), **_SMALL, **case.settings)
+    rng = random.Random(0)
+    requests = [
+        Request(
+            input_ids=tuple(rng.choices(range(6, 500), k=length)),
+            lora_name=lora,
+            max_tokens=_TOKENS,
+            ignore_eos=True,
+            return_log_probs=True,
+        )
+        for lora in case.references
+        for length in _PROMPT_LENGTHS
+    ]
+    with watched_engine(settings) as (engine, lost), ExitStack() as patches:
+        if settings.draft_model:
+            _always_draft(engine, patches)
+        outputs = complete(engine, requests)
+        found = in_use(engine)
+        drafts_accepted = engine.speculation.accepted
+
+    errors = []
+    for request, (output,) in zip(requests, outputs, strict=True):
+        answer = [token.id for token in output.tokens]
+        model = case.references[request.lora_name]
+        # Where the limit allows for the rounding, the reference goes without it.
+        with rounded_as(model, settings.precision if case.limit == ERROR_LIMIT else "fp16"):
+            expected = of_tokens(log_probs(model, request.input_ids, answer), answer)
+        errors.append(mean_error([token.log_prob for token in output.tokens], expected))
+    error = float(torch.tensor(errors).max())  # unlike Python's, this maximum keeps a NaN
+
+    problems = [loss for loss in lost if not re.search(case.known_losses or "^$", loss)]
+    if case.known_losses == _SPLIT and not lost:
+        problems.append("the weights were not split")
+    if settings.draft_model and not drafts_accepted:
+        problems.append("no draft was accepted")
+    if error > case.limit:
+        problems.append(f"the error is over {case.limit}")
+    return Row(name, {"error": error, "limit": case.limit, "found": found}, problems)
+
+
+def _always_draft(engine: Any, patches: ExitStack) -> None:
+    """The policy reads the clock, and would find a draft model of the same size not worth it."""
+    del engine.speculation.proposers[:-1]  # prompt lookup
+    is_worth = patch.object(DraftPolicy, "is_worth", lambda self, _: self._timer.seconds > 0)
+    patches.enter_context(is_worth)
+    patches.enter_context(patch.object(DraftPolicy, "may_prefill", lambda *_: True))
