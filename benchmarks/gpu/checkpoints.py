@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -96,13 +95,12 @@ def _text_log_probs(model: Any, precision: str) -> Tensor:
 def save_random(shape: str, folder: Path) -> dict[str, Tensor]:
     """Saves a checkpoint unless it is there. Returns the text's log-probs for each precision."""
     expected = folder / "expected.pt"  # written last
-    with FileLock(f"{folder}.lock"):
-        if not expected.exists():
-            torch.manual_seed(0)
-            with torch.device(DEVICE):
-                config = AutoConfig.for_model(**_CONFIGS[shape])
-                model = AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()
-            model.save_pretrained(folder)
-            _tokenizer(config.vocab_size).save_pretrained(folder)
-            torch.save({name: _text_log_probs(model, name) for name in DTYPES}, expected)
+    if not expected.exists():
+        torch.manual_seed(0)
+        with torch.device(DEVICE):
+            config = AutoConfig.for_model(**_CONFIGS[shape])
+            model = AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()
+        model.save_pretrained(folder)
+        _tokenizer(config.vocab_size).save_pretrained(folder)
+        torch.save({name: _text_log_probs(model, name) for name in DTYPES}, expected)
     return torch.load(expected)

@@ -18,7 +18,7 @@ from triton_lm.kernels.table import Kernels
 
 from .reference import DEVICE
 
-_LOSS = re.compile("serving without|graphs are off|weights are offloaded")
+_LOSS = re.compile("serving without|graphs are off")
 _PLACEMENT = re.compile(r"placement (\S+),")
 
 

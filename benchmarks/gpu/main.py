@@ -5,18 +5,15 @@ It needs no network. A part that fails, crashes or hangs costs its own rows, and
 
 import argparse
 import importlib.util
-import queue
 import re
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from triton_lm.cli.signals import stopping_on_signals
-from triton_lm.model.machine import cpu_limit
 
 from ..isolation import Subprocess, TimedOut
 from . import job, paths, speed, suite, table
@@ -65,7 +62,7 @@ class Run:
         name = f"{self._workspace.small_shape} main job"
         if self._picks(name):
             self._report.begin(name, job.COLUMNS)
-            self._part(self._child, name, job.main_job, limit=_LONG_LIMIT, must_end=True)
+            self._part(name, job.main_job, limit=_LONG_LIMIT, must_end=True)
 
     def _speed(self, machine: Machine, precision: str) -> None:
         is_large = machine.memory >= _MEMORY_FOR_8B and not self._workspace.tiny
@@ -73,7 +70,7 @@ class Run:
         name = f"{shape} {precision} speed"
         if self._picks(name):
             self._report.begin(name, speed.COLUMNS)
-            self._part(self._child, name, speed.compare, shape, precision, limit=_LONG_LIMIT)
+            self._part(name, speed.compare, shape, precision, limit=_LONG_LIMIT)
 
     def _paths(self, machine: Machine) -> None:
         names = {path: f"path: {path}" for path in paths.PATHS}
@@ -81,29 +78,14 @@ class Run:
         instances = "path: count: 2 on one card, through Triton"
         if wanted or self._picks(instances):
             self._report.begin("other paths", paths.COLUMNS)
-        # Their time goes to compiling kernels, so on a GPU several run at once.
-        helpers = [Subprocess() for _ in range(min(5, cpu_limit() // 2) if machine.gpus else 0)]
-        idle = queue.SimpleQueue[Subprocess]()
-        for child in (self._child, *helpers):
-            idle.put(child)
-
-        def check(path: str) -> None:
+        for path in wanted:
             lacking = paths.lacking(path, machine)
             if lacking:
                 self._report.add(Row(names[path], missing=lacking))
-                return
-            child = idle.get()
-            self._part(child, names[path], paths.check_path, path, names[path])
-            idle.put(child)
-
-        with ThreadPoolExecutor(1 + len(helpers)) as pool:
-            try:
-                list(pool.map(check, wanted))
-            finally:
-                for helper in helpers:
-                    helper.stop()
-        if self._picks(instances):  # alone, since its caches may take the whole card
-            self._part(self._child, instances, job.two_instances, instances)
+            else:
+                self._part(names[path], paths.check_path, path, names[path])
+        if self._picks(instances):
+            self._part(instances, job.two_instances, instances)
 
     def _tests(self) -> None:
         self._report.begin("tests", suite.COLUMNS)
@@ -132,13 +114,12 @@ class Run:
         for shape, precision, system in wanted:
             name = f"{shape} {precision} {system}"
             is_peer = system in PEERS
-            self._part(self._child, name, table.measure, shape, precision, system, is_peer=is_peer)
+            self._part(name, table.measure, shape, precision, system, is_peer=is_peer)
             if system == "vLLM":  # it keeps the GPU's memory
                 self._child.stop()
 
     def _part(
         self,
-        child: Subprocess,
         name: str,
         function: Callable[..., Any],
         *arguments: Any,
@@ -151,7 +132,7 @@ class Run:
         try:
             if seconds < _SHORTEST_PART:
                 raise TimedOut(_OUT_OF_TIME)
-            for row in child.stream(seconds, function, self._workspace, *arguments):
+            for row in self._child.stream(seconds, function, self._workspace, *arguments):
                 self._report.add(row)
         except RuntimeError as error:
             if isinstance(error, TimedOut) and is_cut_short and not must_end:

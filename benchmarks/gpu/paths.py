@@ -42,7 +42,7 @@ from .report import Row
 COLUMNS = {"error": "6.4f", "limit": "5.2f", "found": "0"}
 _PROMPT_LENGTHS = (5, 40, 70)
 _TOKENS = 24
-# Several rows share the card, and small steps need few graphs.
+# Small steps need few graphs, which shortens the load.
 _SMALL = {"kv_cache_memory": "256MiB", "max_sequences": 16, "max_batch_tokens": 64}
 _SPLIT = "offloaded|the weights are on"
 

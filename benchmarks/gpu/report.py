@@ -2,7 +2,6 @@
 
 import math
 import sys
-import threading
 import time
 from collections import Counter
 from collections.abc import Mapping
@@ -31,7 +30,6 @@ class Report:
         self._start = time.monotonic()
         self._columns: Columns = {}
         self._counts = Counter[str]()
-        self._lock = threading.Lock()
 
     def write(self, text: str) -> None:
         for stream in (self._file, sys.stdout):
@@ -50,9 +48,8 @@ class Report:
             if not isinstance(value, str) and not math.isfinite(value)
         ]
         outcome = FAILED if problems else NOT_RUN if row.missing else PASSED
-        with self._lock:
-            self._counts[outcome] += 1
-            self._write_line(outcome, row.name, row.cells, "; ".join(problems) or row.missing)
+        self._counts[outcome] += 1
+        self._write_line(outcome, row.name, row.cells, "; ".join(problems) or row.missing)
 
     def finish(self) -> int:
         """Writes the totals, and returns the exit status. A run that passed nothing has failed."""
