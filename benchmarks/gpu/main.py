@@ -94,7 +94,8 @@ class Run:
             self._report.add(Row("tests", missing=_OUT_OF_TIME))
             return
         self._child.stop()  # it still holds some of the card's memory
-        self._report.add(suite.run_tests(seconds, may_be_cut=is_cut_short))
+        for row in suite.run_tests(seconds, may_be_cut=is_cut_short):
+            self._report.add(row)
 
     def _table(self, machine: Machine) -> None:
         systems = {table.OURS: tuple(DTYPES), **{name: has for name, (_, has) in PEERS.items()}}

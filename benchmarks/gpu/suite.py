@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+from collections.abc import Iterator
 
 from triton_lm.model.machine import cpu_limit
 
@@ -20,11 +21,20 @@ TESTS = [
     "--ignore=tests/cuda/test_cuda_compilation.py",  # these two need no GPU
     "--ignore=tests/cuda/test_meta_device.py",
 ]
+_NEEDS_SCIPY = "tests/cuda/test_cuda_sampling.py"
 COLUMNS = {"found": "0"}
 
 
-def run_tests(seconds: float, may_be_cut: bool) -> Row:
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=line", "--color=no", *TESTS]
+def run_tests(seconds: float, may_be_cut: bool) -> Iterator[Row]:
+    arguments = list(TESTS)
+    if not importlib.util.find_spec("scipy"):
+        arguments.append(f"--ignore={_NEEDS_SCIPY}")
+        yield Row(_NEEDS_SCIPY, missing="it needs the package scipy")
+    yield _pytest(arguments, seconds, may_be_cut)
+
+
+def _pytest(arguments: list[str], seconds: float, may_be_cut: bool) -> Row:
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=line", "--color=no", *arguments]
     if importlib.util.find_spec("xdist"):  # most of their time goes to compiling kernels
         command.append(f"--numprocesses={min(12, cpu_limit())}")
     with subprocess.Popen(
