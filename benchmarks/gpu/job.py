@@ -21,7 +21,7 @@ COLUMNS = {"found": "0"}
 _CLIENTS = 4  # of each model, during its reload
 _TOKENS = 32
 # On a CPU, clients that never paused would take the cores from the load.
-_PAUSE = {"cuda": 0, "cpu": 2}[DEVICE]
+_PAUSE = {"cuda": 0, "cpu": 1}[DEVICE]
 
 
 def main_job(workspace: Workspace) -> Iterator[Row]:

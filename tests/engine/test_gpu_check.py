@@ -5,8 +5,6 @@ import logging
 import math
 import os
 import re
-import subprocess
-import sys
 import time
 
 import pytest
@@ -15,7 +13,7 @@ from transformers import AutoTokenizer
 
 from benchmarks.gpu import checks, job, paths, suite, table
 from benchmarks.gpu import main as gpu
-from benchmarks.gpu.machine import ROOT, Workspace
+from benchmarks.gpu.machine import Workspace
 from benchmarks.gpu.reference import stock_model
 from benchmarks.gpu.report import Row
 from benchmarks.gpu.server import stamp, starting
@@ -29,17 +27,17 @@ def parse(report):
     return {name: (outcome, rest) for outcome, name, rest in lines}
 
 
-def test_the_rehearsal_passes_through_the_real_server(tmp_path):
+def test_the_rehearsal_passes_through_the_real_server(tmp_path, capsys, monkeypatch):
     """It leaves out only what repeats other rows."""
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # as make does
     file = tmp_path / "report.txt"
     only = "main job|fp16 speed|path: |llama-tiny (fp16|int8 triton-lm)|codegen-tiny bf16 triton-lm"
     flags = ["--tiny", "--no-tests", "--seconds=3000", f"--only={only}", f"--report={file}"]
-    result = subprocess.run(
-        [sys.executable, "-m", "benchmarks.gpu", *flags], cwd=ROOT, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout == file.read_text()
-    rows = parse(result.stdout)
+    status = gpu.main(flags)
+    report = capsys.readouterr().out
+    assert status == 0, report
+    assert report == file.read_text()
+    rows = parse(report)
     passed = {name: rest for name, (outcome, rest) in rows.items() if outcome == "ok"}
 
     for precision in ("fp16", "int8"):
