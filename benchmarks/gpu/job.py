@@ -26,7 +26,7 @@ _PAUSE = {"cuda": 0, "cpu": 1}[DEVICE]
 
 def main_job(workspace: Workspace) -> Iterator[Row]:
     """Both precisions share one server and one card."""
-    workspace.start_logging()
+    workspace.prepare_process()
     checkpoint = workspace.checkpoint(workspace.small_shape)
     repository = workspace.scratch / "main-job"
     for precision in PRECISIONS:
@@ -60,7 +60,7 @@ def main_job(workspace: Workspace) -> Iterator[Row]:
 
 def two_instances(workspace: Workspace, name: str) -> Row:
     """`count: 2` on one card, with default settings."""
-    workspace.start_logging()
+    workspace.prepare_process()
     checkpoint = workspace.checkpoint(workspace.small_shape)
     repository = workspace.scratch / "two-instances"
     stamp(repository, checkpoint, "fp16")

@@ -1,5 +1,6 @@
 """The machine that is checked, and the folders of one run."""
 
+import gc
 import logging
 from functools import cache
 from pathlib import Path
@@ -42,13 +43,20 @@ class Workspace(NamedTuple):
         give_back_memory()
         return folder
 
-    def start_logging(self) -> None:
-        """Sends this process's log to the file, with the reason for each lost fast path."""
-        transformers.logging.disable_progress_bar()
-        logger = logging.getLogger("triton_lm")
-        logger.setLevel(logging.DEBUG)
-        if not logger.handlers:
-            logger.addHandler(logging.FileHandler(self.log, encoding="utf-8"))
+    def prepare_process(self) -> None:
+        """Each part calls it, since any part may be the first in its process."""
+        _prepare_process(self.log)
+
+
+@cache
+def _prepare_process(log: Path) -> None:
+    transformers.logging.disable_progress_bar()
+    logger = logging.getLogger("triton_lm")
+    logger.setLevel(logging.DEBUG)  # shows why a fast path was lost
+    logger.addHandler(logging.FileHandler(log, encoding="utf-8"))
+    # As a served model does. Or the collector's walks through the imported modules would
+    # slow only the bare engine, and flatter Triton.
+    gc.freeze()
 
 
 @cache

@@ -180,7 +180,7 @@ def lacking(path: str, machine: Machine) -> str:
 
 
 def check_path(workspace: Workspace, path: str, name: str) -> Row:
-    workspace.start_logging()
+    workspace.prepare_process()
     give_back_memory()
     case = PATHS[path](workspace)
     settings = Settings(checkpoint=str(case.checkpoint), **_SMALL, **case.settings)

@@ -49,7 +49,7 @@ class _Stream(NamedTuple):
 
 
 def compare(workspace: Workspace, shape: str, precision: str) -> Iterator[Row]:
-    workspace.start_logging()
+    workspace.prepare_process()
     sizes = _TINY_SIZES if workspace.tiny else _Sizes()
     checkpoint = workspace.checkpoint(shape)
     repository = workspace.scratch / f"speed-{precision}"

@@ -113,7 +113,7 @@ def _compilations() -> Iterator[list[str]]:
 
 
 def measure(workspace: Workspace, shape: str, precision: str, system: str) -> Row:
-    workspace.start_logging()
+    workspace.prepare_process()
     name = f"{shape} {precision} {system}"
     folder = workspace.scratch / shape
     sizes = TINY_SIZES if workspace.tiny else Sizes()

@@ -92,7 +92,7 @@ class InProcess(Subprocess):
 def run(tmp_path, monkeypatch):
     """Gives the exit status and the rows."""
     monkeypatch.setattr(gpu, "Subprocess", InProcess)
-    monkeypatch.setattr(Workspace, "start_logging", lambda self: None)
+    monkeypatch.setattr(Workspace, "prepare_process", lambda self: None)
     logger = logging.getLogger("triton_lm")
     level = logger.level
     logger.setLevel(logging.INFO)
