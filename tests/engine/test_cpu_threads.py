@@ -77,6 +77,16 @@ def test_a_load_gives_up_threads_and_leaves_the_limit_for_the_next(
     assert torch.get_num_threads() == LIMIT
 
 
+def test_without_our_kernels_the_count_changes_before_each_layer(tiny, start_engine, machine):
+    engine = start_engine(tiny, device_map="cpu", eager=True)
+    counts = []
+    for layer in engine.executor.runner.loaded.model.model.layers:
+        layer.mlp.register_forward_hook(lambda *_: counts.append(torch.get_num_threads()))
+    machine.free_cores = itertools.chain([8, 2], itertools.repeat(1))  # the step, then its layers
+    complete(engine, [Request(input_ids=(30, 31), max_tokens=1)])
+    assert counts == [2, 1]
+
+
 def test_a_count_that_other_code_sets_is_the_upper_limit(machine):
     machine.free_cores = itertools.repeat(1)
     with threads.AdjustingThreads():

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import torch
 
-from ..kernels.cpu.threads import adjust_threads
+from ..kernels.cpu.threads import adjust_threads, adjust_threads_between_layers
 from .cache_memory import CacheMemory
 from .cache_spec import CacheConfig
 from .interface import DeviceError, ExecutorInfo
@@ -33,6 +33,8 @@ class LocalExecutor:
         self._sampled = self._no_tokens  # by the previous step, for the next one's placeholders
         # It waits for the GPU. A thread that has not chosen one would take memory on GPU 0.
         self._waiter = ThreadPoolExecutor(1, "", torch.cuda.set_device, (runner.loaded.device,))
+        if self._no_tokens.is_cpu:
+            adjust_threads_between_layers(runner.loaded.model)
 
     @torch.inference_mode()
     def submit(self, step: StepInput) -> Future[StepOutput]:

@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 import torch
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from .share import WINDOW_SECONDS, Share
@@ -65,6 +66,14 @@ def adjust_threads_if_due() -> None:
     if time.monotonic() >= _team.next_reading and _team.is_as_we_left_it():
         _team.update()
         _team.resize(_team.share.threads)
+
+
+def adjust_threads_between_layers(model: nn.Module) -> None:
+    """Our kernels adjust them inside a step. This does so for a model that runs on torch's own."""
+    for layers in model.modules():
+        if isinstance(layers, nn.ModuleList):
+            for layer in layers:
+                layer.register_forward_pre_hook(lambda module, inputs: adjust_threads_if_due())
 
 
 class AdjustingThreads(TorchFunctionMode):
