@@ -23,6 +23,7 @@ from triton_lm.api.errors import SetupError
 from triton_lm.kernels.cpu.matrix import PanelMatrix
 from triton_lm.kernels.reference.grouped import GroupedMatrix
 from triton_lm.model.linear import Linear
+from triton_lm.model.prequantized.layouts import unpack
 
 
 def compressed(form, **weights):
@@ -148,6 +149,19 @@ def test_experts_and_renamed_layers_find_their_rows(
     assert engine.executor.info.fallbacks == []
     assert {type(each) for each in quantized_matrices(engine)} == {GroupedMatrix}
     assert errors(engine, reference).max() < 1e-4
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_gptq_zero_points_of_0_borrow_from_their_neighbours(bits):
+    """GPTQModel writes version 1 by subtracting a one in each field from the whole word."""
+    zeros = torch.randint(2**bits, (4, 64), generator=torch.Generator().manual_seed(0))
+    zeros[0], zeros[1, ::3], zeros[2, 1::2], zeros[2, ::2] = 0, 0, 1, 0
+    places = 2 ** torch.arange(0, 32, bits)
+    words = ((zeros - 1).unflatten(1, (-1, len(places))) * places).sum(-1).int()
+    qweight = torch.zeros(4 * bits, 64, dtype=torch.int32)
+    parts = {"qweight": qweight, "qzeros": words, "scales": torch.ones(4, 64)}
+    layer = unpack(parts, GPTQ | {"bits": bits})
+    assert torch.equal(layer.codes[:, ::GROUP] - layer.zeros, -zeros.T.float())
 
 
 def test_a_quantized_router_and_embedding_become_floats(tmp_path, start_engine, save_quantized):

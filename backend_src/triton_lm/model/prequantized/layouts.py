@@ -102,9 +102,13 @@ def _gptq(parts: Parts, config: Config) -> Codes:
     """As AWQ, but qweight is packed along the inputs, and g_idx names each input's group."""
     scales = parts["scales"].T
     bits = 32 * parts["qzeros"].shape[1] // len(scales)  # a config can change it for some layers
-    codes, zeros = _fields(parts["qweight"].T, bits), _fields(parts["qzeros"], bits).T
-    if _gptq_format(config) == "gptq":  # the first version stores each zero minus one
-        zeros = (zeros + 1) & (2**bits - 1)
+    codes = _fields(parts["qweight"].T, bits)
+    packed_zeros = parts["qzeros"]
+    if _gptq_format(config) == "gptq":
+        # The first version stores each zero minus one. GPTQModel subtracts from whole words, where
+        # a zero of 0 borrows from the next field, so the ones must be added in the same way.
+        packed_zeros = packed_zeros + sum(1 << shift for shift in range(0, 32, bits))
+    zeros = _fields(packed_zeros, bits).T
     groups = parts.get("g_idx")
     if groups is None:
         groups = _runs(codes.shape[1], scales.shape[1], config.get("group_size"))
