@@ -97,12 +97,13 @@ def test_a_merge_holds_in_narrow_precisions(tied, tmp_path, start_engine, precis
     assert largest_error(engine, adapted) < 0.1 * largest_error(engine, base)
 
 
+@pytest.mark.parametrize("use_dora", [False, True])
 @pytest.mark.parametrize("precision", ["int8", "nf4"])
 def test_a_change_below_one_quantization_step_is_kept(
-    tiny, tmp_path, start_engine, precision, monkeypatch
+    tiny, tmp_path, start_engine, precision, use_dora, monkeypatch
 ):
     use_torchs_products(monkeypatch)  # int16 rounding would be a tenth of so small a change
-    adapt(tiny, tmp_path, size=0.001)
+    adapt(tiny, tmp_path, size=0.001, use_dora=use_dora)
     config = BitsAndBytesConfig(
         load_in_8bit=precision == "int8", load_in_4bit=precision == "nf4", bnb_4bit_quant_type="nf4"
     )
@@ -118,11 +119,12 @@ def test_a_change_below_one_quantization_step_is_kept(
     assert largest_error(engine, PeftModel.from_pretrained(base, tmp_path)) < 0.05 * without
 
 
-def test_a_variant_that_must_be_merged_into_int8_warns(tiny, tmp_path, start_engine, caplog):
-    adapted = adapt(tiny, tmp_path, use_dora=True)
-    engine = start_engine(tiny, adapter=str(tmp_path), precision="int8")
-    assert "rounds small changes away" in caplog.text
-    base = AutoModelForCausalLM.from_pretrained(tiny)
+def test_a_dora_on_layers_with_biases_holds_in_int8(tmp_path, start_engine):
+    checkpoint = save_tiny(tmp_path / "base", attention_bias=True, mlp_bias=True)
+    adapted = adapt(checkpoint, tmp_path / "dora", use_dora=True)
+    engine = start_engine(checkpoint, adapter=str(tmp_path / "dora"), precision="int8")
+    assert engine.executor.info.fallbacks == []
+    base = AutoModelForCausalLM.from_pretrained(checkpoint)
     assert largest_error(engine, adapted) < 0.1 * largest_error(engine, base)
 
 

@@ -1,6 +1,5 @@
 """Merges a PEFT adapter into its base model, with the rows of the tokens that it adds."""
 
-import logging
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -12,8 +11,6 @@ from torch import Tensor
 
 from ..api.errors import SetupError
 from ..kernels.reference.matrix import frozen
-
-log = logging.getLogger("triton_lm")
 
 
 def merge_adapter(model: Any, folder: str) -> Any:
@@ -44,27 +41,43 @@ def _quantized_layers_set_aside(model: Any) -> Iterator[None]:
     """
     from bitsandbytes.nn.modules import Linear4bit, Linear8bitLt
     from peft.tuners.lora import LoraLayer
-    from peft.tuners.tuners_utils import BaseTunerLayer
 
     quantized = {
         name: layer
         for name, layer in model.named_modules()
-        if isinstance(layer, BaseTunerLayer)
+        if isinstance(layer, LoraLayer)
         and isinstance(layer.get_base_layer(), Linear4bit | Linear8bitLt)
     }
-    # Variants such as DoRA read the base layer's weights in every step, so they are merged.
-    aside = {
-        n: it for n, it in quantized.items() if isinstance(it, LoraLayer) and not it.lora_variant
-    }
-    if len(aside) < len(quantized):
-        log.warning(
-            "this adapter is merged into quantized weights, which rounds small changes away"
-        )
-    for name, layer in aside.items():
+    for name, layer in quantized.items():
+        if layer.lora_variant:
+            _make_plain(layer)
         model.set_submodule(name, layer.get_base_layer())
     yield
-    for name, layer in aside.items():
+    for name, layer in quantized.items():
         model.set_submodule(name, layer)
+
+
+@torch.no_grad()
+def _make_plain(layer: Any) -> None:
+    """A trained DoRA is a LoRA with a fixed scale for each output.
+
+    PEFT works that scale out in every step, from weights that our layers no longer have.
+    """
+    from peft.utils.integrations import dequantize_module_weight
+
+    if not layer.use_dora["default"]:
+        variant = type(layer.lora_variant["default"]).__name__
+        raise SetupError(
+            f"merging its {variant} into bitsandbytes' weights would round its changes away; "
+            "use --precision int8-weights or an unquantized one"
+        )
+    base = layer.get_base_layer()
+    update = layer.lora_B.default.weight.float() @ layer.lora_A.default.weight.float()
+    weight = dequantize_module_weight(base).to(update) + layer.scaling["default"] * update
+    scale = layer.lora_magnitude_vector.default.weight.to(weight) / weight.norm(dim=1)
+    shift = (1 - scale) * (0 if base.bias is None else base.bias)  # the bias is not scaled
+    layer.lora_variant.clear()
+    layer.register_forward_hook(lambda _, inputs, y: torch.addcmul(shift, y, scale).to(y.dtype))
 
 
 def _tables(model: Any) -> list[Any]:
