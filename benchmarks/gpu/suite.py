@@ -21,16 +21,11 @@ TESTS = [
     "--ignore=tests/cuda/test_cuda_compilation.py",  # these two need no GPU
     "--ignore=tests/cuda/test_meta_device.py",
 ]
-_NEEDS_SCIPY = "tests/cuda/test_cuda_sampling.py"
 COLUMNS = {"found": "0"}
 
 
 def run_tests(seconds: float, may_be_cut: bool) -> Iterator[Row]:
-    arguments = list(TESTS)
-    if not importlib.util.find_spec("scipy"):
-        arguments.append(f"--ignore={_NEEDS_SCIPY}")
-        yield Row(_NEEDS_SCIPY, missing="it needs the package scipy")
-    yield _pytest(arguments, seconds, may_be_cut)
+    yield _pytest(TESTS, seconds, may_be_cut)
 
 
 def _pytest(arguments: list[str], seconds: float, may_be_cut: bool) -> Row:

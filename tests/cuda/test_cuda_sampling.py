@@ -5,7 +5,6 @@ from itertools import product
 
 import pytest
 import torch
-from scipy.stats import chisquare
 from torch.testing import assert_close
 
 from tests.support.cuda import DEVICE
@@ -65,7 +64,9 @@ def test_frequencies_pass_a_chi_square_test():
     counts = torch.bincount(tokens, minlength=60).cpu()
     assert counts[kept.isinf()].sum() == 0
     expected = kept[kept.isfinite()].double().softmax(-1) * count
-    assert chisquare(counts[kept.isfinite()], expected).pvalue > 0.01
+    chi_square = ((counts[kept.isfinite()] - expected).square() / expected).sum()
+    freedom = chi_square.new_tensor(len(expected) - 1)
+    assert torch.special.gammaincc(freedom / 2, chi_square / 2) > 0.01  # the p-value
 
 
 def test_penalties_equal_the_reference():
