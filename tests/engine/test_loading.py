@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import shutil
 from pathlib import Path
 
@@ -88,6 +89,9 @@ def test_verify_passes_a_sound_model(checkpoint, precision, tmp_path, capsys):
     assert all(
         line in report for line in ("token agreement", "logprob error", "perplexity", "verified")
     )
+    agreement = re.search(r"token agreement +(\S+)", report)[1]
+    assert f"against the original in fp32, {agreement} of the tokens agree" in report
+    assert "model's own" not in report
 
 
 def test_verify_fails_when_the_precision_ruins_the_output(tmp_path, capsys):

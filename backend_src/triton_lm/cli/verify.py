@@ -17,6 +17,7 @@ from ..api.settings import Settings
 from ..api.stamp import Stamp
 from ..engine.startup import complete, open_engine
 from ..executor.interface import ExecutorInfo
+from ..model.adapter_names import named_for
 from ..model.architectures import auto_class
 from ..model.hub import fetch
 from ..model.machine import give_back_memory
@@ -44,6 +45,21 @@ class Report:
     reference_perplexity: float
     vocab_size: int
     sample: str
+    is_prequantized: bool  # the reference then has the same quantized weights
+
+    def distance(self) -> str:
+        """How far the output is from the reference's."""
+        change = self.perplexity / self.reference_perplexity - 1
+        figures = (
+            f"{self.agreement:.1%} of the tokens agree, logprobs are off by {self.mean_error:.2g} "
+            f"on average, and the perplexity changes by {change:+.1%}"
+        )
+        if self.is_prequantized:
+            return (
+                f"against transformers on the same quantized weights, {figures}. "
+                "What quantizing them cost is not measured"
+            )
+        return f"against the original in fp32, {figures}"
 
     def problem(self) -> str:
         most_error, most_disagreement = traits_of(self.precision).bounds
@@ -58,7 +74,8 @@ class Report:
 
 
 def verify(model_dir: Path) -> None:
-    for lora, report in measure(model_dir).items():
+    reports = measure(model_dir)
+    for lora, report in reports.items():
         print(
             (f"\nLoRA              {lora}\n" if lora else "")
             + f"precision         {report.precision}\n"
@@ -70,7 +87,8 @@ def verify(model_dir: Path) -> None:
         )
         if problem := report.problem():
             raise SetupError(f"with the LoRA {lora!r}, {problem}" if lora else problem)
-    print("verified: the output is the model's own")
+    worst = max(reports.values(), key=lambda report: report.mean_error)
+    print(f"verified: within the bounds of {worst.precision}; {worst.distance()}")
 
 
 def measure(model_dir: Path) -> dict[str, Report]:
@@ -129,6 +147,7 @@ def _compare(
         perplexity(theirs),
         info.vocab_size,
         outputs[-2].text,
+        bool(getattr(model.config, "quantization_config", None)),
     )
 
 
@@ -161,7 +180,7 @@ def _run_engine(
 
 @contextmanager
 def _reference(settings: Settings, model_dir: Path, vocab_size: int) -> Iterator[Any]:
-    """On the CPU, and with nothing of our loading code but the choice of class."""
+    """On the CPU, and with nothing of our loading code but the class and an adapter's names."""
     folder = fetch(settings.checkpoint, settings.revision, str(model_dir))
     trust = settings.trust_remote_code
     try:
@@ -191,4 +210,5 @@ def _with_adapter(model: Any, folder: Path) -> Any:
     """PEFT's own forward, which merges nothing."""
     from peft import PeftModel
 
-    return PeftModel.from_pretrained(model, folder, torch_device="cpu")
+    with named_for(model, str(folder)) as renamed:
+        return PeftModel.from_pretrained(model, renamed, torch_device="cpu")

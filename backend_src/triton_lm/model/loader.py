@@ -18,6 +18,7 @@ from ..api.settings import Device, Settings
 from ..kernels.cpu import library
 from ..kernels.cuda.toolchain import require_toolchain
 from .adapter import merge_adapter
+from .adapter_names import named_for
 from .architectures import (
     auto_class,
     build_skeleton,
@@ -244,8 +245,8 @@ class CheckpointLoader:
             return self._resources.enter_context(TemporaryDirectory(dir=alias))
 
     def _merge_adapter(self, model: Any) -> Any:
-        with explained("adapter"):
-            model = merge_adapter(model, self._adapter)
+        with explained("adapter"), named_for(model, self._adapter) as adapter:
+            model = merge_adapter(model, adapter)
             if self._adapter_tokens > (rows := model.get_input_embeddings().num_embeddings):
                 raise SetupError(
                     f"its tokenizer has {self._adapter_tokens} tokens and its weights have rows "

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ...api.errors import SetupError, brief, first_line
+from ..adapter_names import named_for
 from ..architectures import build_skeleton
 from ..configs import ADAPTER_CONFIG, read_configs
 
@@ -40,7 +41,9 @@ def read_lora(name: str, folder: str, config: Any, trust_remote_code: bool) -> d
         _require_plain(read_configs(Path(folder))[ADAPTER_CONFIG])
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # what PEFT warns of, we refuse
-            return _factors(folder, _hollow_model(config, trust_remote_code))
+            model = _hollow_model(config, trust_remote_code)
+            with named_for(model, folder) as renamed:
+                return _factors(renamed, model)
     except Exception as error:
         raise SetupError(f"cannot use the LoRA {name!r}: {first_line(error)}") from error
 
