@@ -8,6 +8,7 @@ from .errors import RequestError, brief
 from .rules import MAX_JSON_BYTES, flag, json_object, many, parse_json, text
 
 MAX_MESSAGES = 4096
+MAX_CALLS = 4096  # in one message
 MAX_TOOLS = 128
 MAX_TOOL_BYTES = 512 << 10  # of all tools together, as JSON
 MAX_TEMPLATE_KWARGS_BYTES = 1 << 20
@@ -63,6 +64,8 @@ def _message(name: str, value: Any) -> Json:
         message.pop("tool_calls", None)
     elif not (isinstance(calls, list) and all(isinstance(call, dict) for call in calls)):
         raise RequestError(name, f"tool_calls must be a list of objects, got {brief(calls)}")
+    elif len(calls) > MAX_CALLS:
+        raise RequestError(name, f"one has {len(calls)} tool_calls; the limit is {MAX_CALLS}")
     return message
 
 

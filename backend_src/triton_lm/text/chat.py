@@ -11,7 +11,9 @@ from ..api.chat import Json, as_json
 from ..api.errors import RequestError, brief, first_line
 from ..api.request import Request
 from ..api.rules import MAX_JSON_BYTES, json_object
-from .control_tokens import ControlTokens, Marks, random_digits
+from .control_tokens import ControlTokens, Marks
+from .tags import Placeholders, random_digits
+from .tool_results import paired_order
 
 # A chat with a tool and a call, whose rendering shows how a template writes them.
 SAMPLE_FUNCTION, SAMPLE_KEY, _SAMPLE_TOOL = "sample_function", "sample_key", "sample_tool"
@@ -29,6 +31,10 @@ _CALL = {
 _CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _RESULT = {"role": "tool", "content": "a", "tool_call_id": _CALL["id"], "name": SAMPLE_FUNCTION}
 
+_DROPS_MESSAGE = "message {}, whose role is {}; give it another role or place"
+_DROPS_CALL = "call {} of the tool_calls of message {}; write it into the content"
+_DROPS_FUNCTION_CALL = "the function_call of message {}; send it in tool_calls"
+
 
 @dataclass(frozen=True)
 class _Inputs:
@@ -39,6 +45,17 @@ class _Inputs:
     variables: Json = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+
+
+@dataclass(frozen=True)
+class Rendered:
+    """A chat as text, with what `Chat.encode` needs to tell who wrote which part of it."""
+
+    text: str
+    inputs: _Inputs  # with placeholders for the tags that must stay text
+    with_placeholders: str  # the template's own output
+    placeholders: Placeholders
+    origins: Sequence[tuple[int, str]]  # each message's index and role in the request
 
 
 class Chat:
@@ -75,41 +92,50 @@ class Chat:
         if self.source and not trust_messages:
             self._control_tokens = ControlTokens(tokenizer, self.source + self._samples())
 
-    def render(self, request: Request) -> str:
+    def render(self, request: Request) -> Rendered:
         if request.callable_tools and not self._has_tools:
             raise RequestError("tools", "this checkpoint's chat template has no place for tools")
-        return self._render(self._inputs(request))
-
-    def encode(self, request: Request, rendered: str) -> list[int]:
-        """The ids of what `render` gave. The template writes BOS, so the tokenizer adds nothing."""
         inputs = self._inputs(request)
-        if (dropped := self._first_dropped(inputs)) is not None and request.messages:
-            role = brief(request.messages[dropped]["role"])
-            raise RequestError(
-                "messages",
-                f"the chat template leaves out message {dropped}, whose role is {role}; "
-                "give it another role or place",
-            )
+        sent = request.messages or ()
+        order = paired_order(sent)
+        placeholders = Placeholders(self._control_tokens.tags if self._control_tokens else ())
+        inputs = replace(
+            inputs,
+            messages=[placeholders.hide_in_message(inputs.messages[index]) for index in order],
+            tools=[placeholders.hide(tool) for tool in inputs.tools],
+            variables=placeholders.hide(inputs.variables),
+        )
+        text = self._render(inputs)
+        origins = [(index, sent[index]["role"]) for index in order]
+        return Rendered(placeholders.restore(text), inputs, text, placeholders, origins)
+
+    def encode(self, chat: Rendered) -> list[int]:
+        """The ids of what `render` gave. The template writes BOS, so the tokenizer adds nothing."""
+        self._require_printed(chat)
+        inputs = chat.inputs
+        rendered = chat.with_placeholders
         ids: list[int] = self._tokenizer.encode(rendered, add_special_tokens=False, verbose=False)
         if not (control := self._control_tokens):
             return ids
         marks = Marks(random_digits(), random_digits())
         marked = replace(
             inputs,
-            messages=[control.mark(m, marks, m["role"] == "assistant") for m in inputs.messages],
+            messages=[control.mark(message, marks) for message in inputs.messages],
             tools=[control.mark(tool, marks) for tool in inputs.tools],
             variables=control.mark(inputs.variables, marks),
         )
         parts = control.split(rendered if marked == inputs else self._render(marked), marks)
         if (name := control.surplus(ids, parts)) is None:
-            return ids
+            if not chat.placeholders.occur_in(rendered):
+                return ids
+            return control.encode(control.split(rendered, marks), chat.placeholders)
         if (aligned := control.align(rendered, parts)) is None:
             raise RequestError(
                 "messages",
                 f"they hold the control token {brief(name)}, and the chat template rewrites them "
                 "so that it cannot be told from the template's own; remove it",
             )
-        return control.encode(aligned)
+        return control.encode(aligned, chat.placeholders)
 
     def _inputs(self, request: Request) -> _Inputs:
         variables = request.chat_template_kwargs or {}
@@ -163,20 +189,39 @@ class Chat:
             raise RequestError("messages", problem) from None
         return rendered
 
-    def _first_dropped(self, inputs: _Inputs) -> int | None:
-        """Render the contents between numbered tags, and see which numbers come out.
+    def _require_printed(self, chat: Rendered) -> None:
+        """Render the contents and the calls' names with labels, and see which labels come out.
 
         Looking for the contents would not do: a template may rightly shorten one, as when it
         removes the reasoning from an earlier answer, or print only the tool calls beside it.
         """
-        tag, tagged, numbers = random_digits(), list(inputs.messages), set()
-        for i, each in enumerate(inputs.messages):
-            if each["content"].strip() and "tool_calls" not in each:
-                numbers.add(i)
-                tagged[i] = {**each, "content": f"{tag}{i}{tag}{each['content']}{tag}{i}{tag}"}
-        numbered = self._render(replace(inputs, messages=tagged, continue_final_message=False))
-        seen = map(int, re.findall(rf"{tag}(\d+?){tag}", numbered))
-        return min(numbers.difference(seen), default=None)
+        secret = random_digits()
+        problems: list[str] = []  # what it means if the label of each number is missing
+
+        def new_label(problem: str) -> str:
+            problems.append(problem)
+            return f"{secret}{len(problems) - 1}{secret}"
+
+        labelled = []
+        for (index, role), original in zip(chat.origins, chat.inputs.messages, strict=True):
+            message = dict(original)
+            if "tool_calls" in message:
+                message["tool_calls"] = [
+                    _labelled(call, new_label(_DROPS_CALL.format(number, index)))
+                    for number, call in enumerate(message["tool_calls"])
+                ]
+            elif isinstance(call := message.get("function_call"), dict):
+                label = new_label(_DROPS_FUNCTION_CALL.format(index))
+                message["function_call"] = _labelled(call, label)
+            elif message["content"].strip():
+                label = new_label(_DROPS_MESSAGE.format(index, brief(role)))
+                message["content"] = label + message["content"] + label
+            labelled.append(message)
+        text = self._render(replace(chat.inputs, messages=labelled, continue_final_message=False))
+        printed = set(map(int, re.findall(rf"{secret}(\d+?){secret}", text)))
+        for number, problem in enumerate(problems):
+            if number not in printed:
+                raise RequestError("messages", f"the chat template leaves out {problem}")
 
     def _try(self, inputs: _Inputs) -> str:
         """The rendering of a sample, or "" if the template refuses it."""
@@ -198,6 +243,13 @@ class Chat:
             self._try(_Inputs([{"role": role, "content": ""} for role in roles.split()]))
             for roles in chats
         )
+
+
+def _labelled(call: Json, label: str) -> Json:
+    """The call, with the label after its function's name."""
+    if isinstance(function := call.get("function"), dict):
+        return {**call, "function": {**function, "name": f"{function.get('name')}{label}"}}
+    return {**call, "name": f"{call.get('name')}{label}"}
 
 
 def _with_object(call: Json) -> Json:

@@ -20,17 +20,9 @@ from typing import Any, NamedTuple
 
 from tokenizers import AddedToken, Tokenizer
 
+from .tags import TAG, Placeholders, map_strings
+
 Part = str | int  # text, or the id of a control token that the template wrote
-
-# Tags that divide a turn and do not open one. Clients send them back in reasoning and tool loops,
-# and templates look for them, whether or not they are tokens.
-_ANSWER_TAG = re.compile(r"</?(?:\w+:)?(?:think|tool_call|arg_key|arg_value)>")
-_INNER_TAG = re.compile(f"{_ANSWER_TAG.pattern}|</?tool_response>")
-
-
-def random_digits() -> str:
-    """A string that no message holds, and that survives filters such as `tojson` and `upper`."""
-    return str(10**15 + secrets.randbelow(10**15))
 
 
 class Marks(NamedTuple):
@@ -39,7 +31,7 @@ class Marks(NamedTuple):
 
 
 class ControlTokens:
-    """Every special token, and the added tokens in `template_text` that could open a turn."""
+    """Every special token or tag, and the added tokens in `template_text` that are markup."""
 
     def __init__(self, tokenizer: Any, template_text: str) -> None:
         self._tokenizer = tokenizer
@@ -51,40 +43,38 @@ class ControlTokens:
             if token.special
             or i in special
             or token.content in declared
-            or (token.content in template_text and _could_open_a_turn(token.content))
+            or TAG.fullmatch(token.content)
+            or (token.content in template_text and _is_markup(token.content))
         }
         self._names = {i: name for name, i in self._ids.items()}
+        # A tag that is no token has the same ids whoever wrote it, so a user's is spelled with
+        # one token for each character. Until then, a negative id stands for it.
+        plain_tags = sorted(set(TAG.findall(template_text)) - self._ids.keys())
+        self._spelled_ids = {tag: -number for number, tag in enumerate(plain_tags, 1)}
+        self._spelled_names = {i: tag for tag, i in self._spelled_ids.items()}
+        self.tags = [*filter(TAG.fullmatch, self._ids), *plain_tags]
         any_name = _alternatives(self._ids) or "(?!)"
         ends = {char for name in self._ids for char in (name[0], name[-1])}
         punctuation = re.escape("".join(char for char in ends if re.match(r"[^\w\s]", char)))
         self._name = re.compile(f"({any_name})")
-        to_mark = f"{any_name}|{_INNER_TAG.pattern}"
+        to_mark = f"{any_name}|{TAG.pattern}"
         self._to_mark = re.compile(f"{to_mark}|[{punctuation}]" if punctuation else to_mark)
         backend = getattr(tokenizer, "backend_tokenizer", None)
-        self._aliased = None if backend is None else _AliasedTokenizer(backend, self._names)
+        aliased_ids = [*self._names, *self._spelled_names]
+        self._aliased = None if backend is None else _AliasedTokenizer(backend, aliased_ids)
 
-    def mark(self, given: dict[str, Any], marks: Marks, is_answer: bool = False) -> Any:
+    def mark(self, given: dict[str, Any], marks: Marks) -> Any:
         """A copy of a message, or of another of the template's inputs, with marks in its strings.
 
-        Names stay whole, so that a template can still cut an answer at one.
+        Names stay whole, so that a template can still cut an answer at one. A tag that
+        `Placeholders` has not hidden is meant as a tag.
         """
 
         def mark_match(match: re.Match[str]) -> str:
             found = match[0]
-            if found in self._ids:
-                allowed = is_answer and _ANSWER_TAG.fullmatch(found)
-            else:
-                allowed = _INNER_TAG.fullmatch(found)
-            return found if allowed else marks.open + found + marks.close
+            return found if TAG.fullmatch(found) else marks.open + found + marks.close
 
-        def mark_value(value: Any) -> Any:
-            if isinstance(value, str):
-                return self._to_mark.sub(mark_match, value)
-            if isinstance(value, dict):
-                return {mark_value(key): mark_value(item) for key, item in value.items()}
-            return list(map(mark_value, value)) if isinstance(value, list) else value
-
-        return mark_value(given)
+        return map_strings(given, lambda text: self._to_mark.sub(mark_match, text))
 
     def split(self, rendered: str, marks: Marks) -> list[Part]:
         """The parts of a chat that was rendered from marked messages, without the marks."""
@@ -132,8 +122,9 @@ class ControlTokens:
             position += len(_without_space(piece))
         return None if written.total() else aligned
 
-    def encode(self, parts: list[Part]) -> list[int]:
-        """Ids in which text is never a control token."""
+    def encode(self, parts: list[Part], placeholders: Placeholders) -> list[int]:
+        """Ids in which text is never a control token, and a hidden tag never the template's."""
+        parts = [piece for part in parts for piece in self._revealed(part, placeholders)]
         if self._aliased:
             encoded = self._aliased.encode(parts)
         else:
@@ -144,12 +135,23 @@ class ControlTokens:
                 encoded += [(token, is_text) for token in tokens]
         ids, unknown = [], self._tokenizer.unk_token_id
         for token, is_text in encoded:
-            if is_text and token in self._names and token != unknown:
+            if token in self._spelled_names:
+                ids += self._spell(self._spelled_names[token])
+            elif is_text and token in self._names and token != unknown:
                 # A Unigram vocabulary has the name as an ordinary piece too.
-                ids += [each for char in self._names[token] for each in self._as_text(char)]
+                ids += self._spell(self._names[token])
             else:
                 ids.append(token)
         return ids
+
+    def _revealed(self, part: Part, placeholders: Placeholders) -> list[Part]:
+        if isinstance(part, int):
+            return [part]
+        pieces = placeholders.split(part)
+        return [self._spelled_ids.get(text, text) if is_tag else text for text, is_tag in pieces]
+
+    def _spell(self, name: str) -> list[int]:
+        return [token for char in name for token in self._as_text(char)]
 
     def _as_text(self, text: str) -> list[int]:
         if self._aliased:
@@ -174,7 +176,7 @@ class _AliasedTokenizer:
         added = backend.get_added_tokens_decoder()
         tokens = {i: copy.copy(token) for i, token in added.items()}
         for i, alias in self._aliases.items():
-            strips = {"lstrip": added[i].lstrip, "rstrip": added[i].rstrip}
+            strips = {"lstrip": added[i].lstrip, "rstrip": added[i].rstrip} if i in added else {}
             tokens[i] = AddedToken(alias, normalized=False, **strips)
         self._twin.add_tokens(list(tokens.values()))
         # The twin numbers its added tokens anew. Each maps to its true id and whether it is text.
@@ -198,10 +200,9 @@ def _without_space(text: str) -> str:
     return "".join(text.split())
 
 
-def _could_open_a_turn(name: str) -> bool:
+def _is_markup(name: str) -> bool:
     """Added tokens also include words and runs of spaces, which any template may contain."""
-    is_markup = re.search(r"\w", name) and re.search(r"[^\w\s\u2581]", name)
-    return bool(is_markup) and not _INNER_TAG.fullmatch(name)
+    return bool(re.search(r"\w", name) and re.search(r"[^\w\s\u2581]", name))
 
 
 def _alternatives(names: Collection[str]) -> str:

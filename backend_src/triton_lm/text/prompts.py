@@ -28,14 +28,15 @@ class PromptEncoder:
 
     def encode(self, request: Request, most_tokens: int | None = None) -> Prompt:
         """If the prompt is longer than `most_tokens`, its start is cut off."""
-        text = request.text_input if request.messages is None else self._chat.render(request)
+        chat = None if request.messages is None else self._chat.render(request)
+        text = chat.text if chat else request.text_input
         self._check_size(request, text or "", most_tokens is not None or request.tokenize_only)
         if request.suffix or request.infill:
             return self._fill_in(request, most_tokens)
         if text is None:
             ids = list(request.input_ids or ())
-        elif request.messages is not None:
-            ids = self._chat.encode(request, text)
+        elif chat:
+            ids = self._chat.encode(chat)
         else:
             add_special = request.add_special_tokens
             ids = self._tokenizer.encode(text, add_special_tokens=add_special, verbose=False)
