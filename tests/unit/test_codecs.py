@@ -14,7 +14,7 @@ from tests.support.tiny import VOCAB, byte_level_tokenizer
 from triton_lm.api import rules
 from triton_lm.api.errors import RequestError
 from triton_lm.api.output import Token, Update
-from triton_lm.api.request import Request
+from triton_lm.api.request import WHOLE_CONFIG, Request
 from triton_lm.contracts import CONTRACTS, relay
 from triton_lm.contracts.base import DTYPES, Message
 from triton_lm.gateway.app import ROUTES
@@ -132,6 +132,7 @@ def test_names_from_other_apis_are_accepted_and_foreign_parameters_left_alone():
         "triton_enable_empty_final_response": True,
         "x-request-id": "a",
     }
+    given = ("max_tokens", "num_return_sequences", "stop_words")
     assert decode_native(parameters | foreign, stop=[b"x", b""], top_p=0.7) == [
         Request(
             text_input="a",
@@ -143,6 +144,7 @@ def test_names_from_other_apis_are_accepted_and_foreign_parameters_left_alone():
             temperature=0.5,
             top_p=0.7,
             stop_words=("x",),
+            inherits=tuple(name for name in WHOLE_CONFIG if name not in given),
         )
     ]
 

@@ -24,6 +24,7 @@ MAX_BANNED_BYTES = 256 << 10  # of bad words, or ids of bad sequences, over all 
 MAX_GUIDE_WORK = 1 << 20  # a guide's bytes times the sequences that follow it
 MAX_TOP = 20
 MAX_BEAMS = 32
+MAX_NGRAM = 128
 INT32_MAX = 2**31 - 1
 
 T = TypeVar("T")
@@ -42,8 +43,19 @@ class Sampling(NamedTuple):
     min_p: float = 0.0
 
 
+# What a request can take from the checkpoint's generation config, beyond what every request does:
+# its special tokens, its bad words, and its sampling values for fields that are None. All are
+# fields of a Request, except `token_biases` and `forced_tokens`. See text/defaults.py.
+_WORDING = ("no_repeat_ngram_size", "stop_words", "token_biases")
+_SEARCH = ("beam_width", "num_return_sequences", "length_penalty", "early_stopping", "top_k")
+WHOLE_CONFIG = (*_WORDING, *_SEARCH, "max_tokens", "min_tokens", "forced_tokens")
+
 # The model's own distribution: the defaults of clients that ignore the generation config.
-UNSHAPED: dict[str, Any] = {**Sampling(temperature=1)._asdict(), "repetition_penalty": 1}
+UNSHAPED: dict[str, Any] = {
+    **Sampling(temperature=1)._asdict(),
+    "repetition_penalty": 1,
+    "inherits": (),
+}
 
 
 def _files(name: str, value: Any) -> tuple[tuple[str, ...], ...]:
@@ -65,6 +77,14 @@ def _biases(name: str, value: Any) -> dict[int, float]:
     return {int(key): number(-100, 100)(name, bias) for key, bias in biases.items()}
 
 
+def _early_stopping(name: str, value: Any) -> bool | str:
+    if isinstance(value, bool):
+        return value
+    if value != "never":
+        raise RequestError(name, f'must be true, false or "never", got {brief(value)}')
+    return "never"
+
+
 def _is(rule: Rule[Any], default: T) -> T:
     return field(default=default, metadata={"rule": rule})
 
@@ -82,6 +102,7 @@ class Request:
     truncate_prompt_tokens: int | None = _is(integer(-1, INT32_MAX), None)  # -1 is what fits
     token_healing: bool = _is(flag, False)
     tokenize_only: bool = _is(flag, False)  # answer with the prompt's ids, and generate nothing
+    inherits: tuple[str, ...] = _is(many(choice(*WHOLE_CONFIG), len(WHOLE_CONFIG)), _WORDING)
 
     tools: tuple[Json, ...] = _is(chat.tools, ())
     tool_choice: str | Json = _is(chat.tool_choice, "auto")
@@ -117,6 +138,7 @@ class Request:
     repetition_penalty: float | None = _is(number(0, 100), None)
     presence_penalty: float = _is(number(-2, 2), 0.0)
     frequency_penalty: float = _is(number(-2, 2), 0.0)
+    no_repeat_ngram_size: int = _is(integer(0, MAX_NGRAM), 0)
     logit_bias: dict[int, float] | None = _is(_biases, None)
     bad_words: tuple[str, ...] = _is(many(_word, MAX_BAD_WORDS), ())
     bad_sequences: tuple[Ids, ...] = _is(many(_phrase, MAX_BAD_WORDS), ())
@@ -124,6 +146,7 @@ class Request:
     num_return_sequences: int | None = _is(integer(1, MAX_SEQUENCES), None)
     beam_width: int = _is(integer(1, MAX_BEAMS), 1)
     length_penalty: float = _is(number(-10, 10), 1.0)
+    early_stopping: bool | str = _is(_early_stopping, False)
     guided_decoding_guide_type: str = _is(
         choice("", "json", "json_schema", "regex", "ebnf_grammar"), ""
     )
@@ -152,12 +175,15 @@ class Request:
 
     @classmethod
     def of(cls, values: Mapping[str, Any], also_known: Iterable[str] = ()) -> "Request":
-        """Build from untrusted names. None leaves a field at its default."""
+        """Build from untrusted names. None leaves a field at its default, or to `inherits`."""
         for name in values.keys() - _RULES.keys():
             raise RequestError(
                 name[:64], f"is not a known input; {suggest(name, [*_RULES, *also_known])}"
             )
-        return cls(**{name: value for name, value in values.items() if value is not None})
+        given = {name: value for name, value in values.items() if value is not None}
+        request = cls(**given)
+        request.inherits = tuple(name for name in request.inherits if name not in given)
+        return request
 
     def changed(self) -> dict[str, Any]:
         """The fields that differ from their defaults: what `of` needs to rebuild this request."""
@@ -199,6 +225,17 @@ class Request:
     @property
     def is_guided(self) -> bool:
         return bool(self.guided_decoding_guide_type or self.guided_tools)
+
+    def check_beam_settings(self) -> None:
+        """For after the checkpoint's defaults are in, as only they may tell if there are beams."""
+        if self.beam_width > 1:
+            return
+        if self.length_penalty not in (0, 1):
+            problem = f"must be 0 or 1 without beam search, got {self.length_penalty}"
+            raise RequestError("length_penalty", problem)
+        if self.early_stopping:
+            problem = f"must be false without beam search, got {brief(self.early_stopping)}"
+            raise RequestError("early_stopping", problem)
 
     def _check_prompt(self) -> None:
         given = [name for name in _PROMPTS if getattr(self, name) is not None]
@@ -244,9 +281,6 @@ class Request:
 
     def _check_beams(self) -> None:
         if self.beam_width == 1:
-            if self.length_penalty not in (0, 1):
-                problem = f"must be 0 or 1 without beam search, got {self.length_penalty}"
-                raise RequestError("length_penalty", problem)
             return
         if self.num_outputs > self.beam_width:
             problem = f"must be at most beam_width ({self.beam_width}), got {self.num_outputs}"

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
 from .errors import SetupError, brief, suggest
+from .generation_config import parse_names
 from .loras import PREFIX, Lora, lora_names
 
 PRECISIONS = ("auto", "fp32", "fp16", "bf16", "int8", "nf4", "int8-weights")
@@ -152,6 +153,9 @@ class Settings:
         "auto",
         f"how the model writes tool calls: {', '.join(TOOL_FORMATS)}; auto asks its template",
         _one_of(*TOOL_FORMATS),
+    )
+    drop_generation_settings: str = _setting(
+        "", "settings of the checkpoint's generation config to ignore, as in a,b", parse_names
     )
     prefix_cache: bool = _setting(True, "reuse the cache of prompts seen before")
     speculative_tokens: int = _setting(

@@ -8,10 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from ..api.errors import SetupError
+from ..api.generation_config import usable_config
 from ..api.loras import Lora
 from ..api.settings import Settings
 from ..model.chat_template import read_chat_template
-from ..model.configs import ADAPTER_CONFIG, CONFIG_FILES, MODEL_CONFIG, read_configs
+from ..model.configs import (
+    ADAPTER_CONFIG,
+    CONFIG_FILES,
+    MODEL_CONFIG,
+    generation_settings,
+    read_configs,
+)
 from ..model.files import files_of, is_folder
 from ..model.hub import fetch, from_hub
 from .refusals import refuse_gguf, require_same_base, require_servable
@@ -20,8 +27,9 @@ from .refusals import refuse_gguf, require_same_base, require_servable
 def resolve(settings: Settings) -> Settings:
     """The settings with folders made absolute and hub revisions pinned to commits."""
     given = settings.checkpoint
-    checkpoint, revision, config = _pin(given, settings.revision, MODEL_CONFIG)
-    require_servable(given, config, settings.trust_remote_code)
+    checkpoint, revision, configs = _pin(given, settings.revision, MODEL_CONFIG)
+    require_servable(given, configs[MODEL_CONFIG], settings.trust_remote_code)
+    usable_config(generation_settings(configs), settings.drop_generation_settings)
     settings = replace(settings, checkpoint=checkpoint, revision=revision)
     if settings.offload_folder:
         settings = replace(settings, offload_folder=os.path.abspath(settings.offload_folder))
@@ -32,15 +40,15 @@ def resolve(settings: Settings) -> Settings:
     if settings.lora:
         settings = replace(settings, lora=tuple(_pin_lora(it, checkpoint) for it in settings.lora))
     if given := settings.draft_model:
-        draft, revision, config = _pin(given, settings.draft_revision, MODEL_CONFIG)
-        require_servable(given, config, settings.trust_remote_code)
+        draft, revision, configs = _pin(given, settings.draft_revision, MODEL_CONFIG)
+        require_servable(given, configs[MODEL_CONFIG], settings.trust_remote_code)
         settings = replace(settings, draft_model=draft, draft_revision=revision)
     if not settings.adapter:
         if settings.adapter_revision:
             raise SetupError("--adapter-revision needs --adapter")
         return settings
-    adapter, revision, config = _pin(settings.adapter, settings.adapter_revision, ADAPTER_CONFIG)
-    if config.get("peft_type") != "LORA":
+    adapter, revision, configs = _pin(settings.adapter, settings.adapter_revision, ADAPTER_CONFIG)
+    if configs[ADAPTER_CONFIG].get("peft_type") != "LORA":
         raise SetupError(f"{settings.adapter!r} is not a LoRA; only those can be merged")
     return replace(settings, adapter=adapter, adapter_revision=revision)
 
@@ -53,12 +61,14 @@ def download_weights(settings: Settings) -> None:
 
 
 def _pin_lora(lora: Lora, checkpoint: str) -> Lora:
-    source, revision, config = _pin(lora.source, lora.revision, ADAPTER_CONFIG)
-    require_same_base(lora.name, config.get("base_model_name_or_path") or "", checkpoint)
+    source, revision, configs = _pin(lora.source, lora.revision, ADAPTER_CONFIG)
+    trained_on = configs[ADAPTER_CONFIG].get("base_model_name_or_path") or ""
+    require_same_base(lora.name, trained_on, checkpoint)
     return Lora(lora.name, source, revision)
 
 
 def _pin(source: str, revision: str, config_name: str) -> tuple[str, str, dict[str, Any]]:
+    """The source, its commit, and its configs by file name, of which it must have this one."""
     folder = Path(os.path.expanduser(source))
     refuse_gguf(source, folder)
     if source and folder.is_dir():
@@ -74,7 +84,7 @@ def _pin(source: str, revision: str, config_name: str) -> tuple[str, str, dict[s
     else:
         folder = from_hub(source, partial(_download_configs, source, revision, config_name))
         revision, configs = folder.name, read_configs(folder)
-    return source, revision, configs[config_name]
+    return source, revision, configs
 
 
 def _download_configs(source: str, revision: str, required: str) -> Path:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..api.errors import RequestError, suggest
 from ..api.output import Grid, Output, Token
-from ..api.request import MAX_TOP, Request
+from ..api.request import MAX_TOP, WHOLE_CONFIG, Request
 from ..api.rules import flag, integer
 from .base import Contract, Decoded, Message, TensorSpec, each, padded, read_rows, table, trim_ids
 from .translation import OPENAI_ALIASES, build
@@ -31,7 +31,8 @@ INPUTS = (
     *table("BOOL", "parallel_tool_calls return_reasoning"),
     *table("BOOL", "add_generation_prompt continue_final_message"),
     *table("BOOL", "token_healing skip_special_tokens"),
-    *table("INT32", "truncate_prompt_tokens"),
+    *table("INT32", "truncate_prompt_tokens no_repeat_ngram_size"),
+    *table("BOOL", "early_stopping"),
 )
 OUTPUTS = (
     TensorSpec("text_output", "STRING", (-1,)),  # [sequences]
@@ -103,7 +104,8 @@ def decode(
         "return_prompt_log_probs": "prompt_log_probs" in named,
         "return_reasoning": "reasoning_content" in named and "messages" in rows[0],
     }
-    requests, names = build(rows, ALIASES, {**asked, **(defaults or {})}, derived)
+    defaults = {**asked, "inherits": WHOLE_CONFIG, **(defaults or {})}
+    requests, names = build(rows, ALIASES, defaults, derived)
     return Decoded(requests, lambda grid: encode(grid, requests, fills, named), names)
 
 

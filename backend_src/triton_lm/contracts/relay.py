@@ -25,7 +25,8 @@ _MAX_DEPTH = MAX_JSON_DEPTH + 3  # a field lies in its row, in the list of rows,
 
 # A gateway or forwarding model can be of another release than its engine. So the gateway's own
 # defaults travel beside the rows, where an engine of the first release overlooks them, and later
-# fields of an Output travel only when they are set.
+# fields of an Output travel only when they are set. `inherits` has a list of its own there, since
+# an engine refuses a preference that it does not know.
 _PREFERENCES = ("return_reasoning", "fill_context")
 _SPARSE = ("reasoning", "num_reasoning_tokens", "tool_calls", "truncated", "context")
 
@@ -42,7 +43,9 @@ def pack_call(ticket: str, requests: list[Request]) -> bytes:
     """`ticket` is an unguessable name for the call, which a PULL or CANCEL repeats."""
     rows = [request.changed() for request in requests]
     preferences = [[name for name in _PREFERENCES if row.pop(name, False)] for row in rows]
-    data = _dump({"ticket": ticket, "requests": rows, "preferences": preferences})
+    inherits = [row.pop("inherits", Request.inherits) for row in rows]
+    call = {"ticket": ticket, "requests": rows, "preferences": preferences, "inherits": inherits}
+    data = _dump(call)
     try:
         json_text(PARAMETER, data, _MAX_BYTES)
     except RequestError as error:  # the engine would blame `relay`, which the client never sent
@@ -59,6 +62,9 @@ def unpack_call(data: bytes) -> tuple[str, list[Request]]:
     preferences = many(_preferences, MAX_ROWS)(PARAMETER, call.get("preferences", ()))
     for row, preferred in zip(rows, preferences, strict=False):
         row.update(preferred)
+    inherits = many(_inherits, MAX_ROWS)(PARAMETER, call.get("inherits", ()))
+    for row, inherited in zip(rows, inherits, strict=False):
+        row.update(inherited)
     requests = [Request.of(row) for row in rows]
     if requests:
         check_call(requests)
@@ -67,6 +73,10 @@ def unpack_call(data: bytes) -> tuple[str, list[Request]]:
 
 def _preferences(name: str, value: Any) -> dict[str, bool]:
     return dict.fromkeys(many(choice(*_PREFERENCES), len(_PREFERENCES))(name, value), True)
+
+
+def _inherits(name: str, value: Any) -> dict[str, Any]:
+    return {"inherits": value}  # the Request checks it
 
 
 def pack_reply(reply: Emission) -> bytes:

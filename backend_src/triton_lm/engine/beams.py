@@ -1,4 +1,4 @@
-"""Beam search, ranked and ended as transformers does with early_stopping=False."""
+"""Beam search, ranked and ended as transformers does."""
 
 from ..api.output import Output, Token
 from ..text.plan import Plan
@@ -49,11 +49,26 @@ class BeamSearch:
             if len(children) == width:
                 break
         self._finished = sorted(self._finished, key=lambda each: -each[0])[:width]
-        if not children or (
-            len(self._finished) == width
-            and children[0][1].beam_score / length**request.length_penalty <= self._finished[-1][0]
-        ):
-            return [each.completion.take() for _, each in self._finished[: request.num_outputs]]
+        if not children or self._is_decided(children[0][1].beam_score, length):
+            return self._best()
         self._scheduler.branch(self._beams, children)
         self._beams[:] = [child for _, child in children]
         return None
+
+    def _is_decided(self, best_running_score: float, length: int) -> bool:
+        """Whether no running beam is expected to beat one that has finished."""
+        request = self._plan.request
+        if len(self._finished) < request.beam_width:
+            return False
+        if request.early_stopping is True:
+            return True
+        if request.early_stopping == "never" and request.length_penalty > 0:
+            length = self._plan.max_tokens  # at which the penalty would favour it most
+        return bool(best_running_score / length**request.length_penalty <= self._finished[-1][0])
+
+    def _best(self) -> list[Output]:
+        plan, count = self._plan, self._plan.request.num_outputs
+        outputs = [beam.completion.take() for _, beam in self._finished[:count]]
+        if plan.forced(len(plan.prompt)):  # in so short an answer, there may have been no choice
+            outputs += outputs[-1:] * (count - len(outputs))
+        return outputs

@@ -229,4 +229,5 @@ def _not_finite(precision: str) -> RequestError:
 
 
 def _all_banned() -> RequestError:
-    return RequestError("bad_words", "together with min_tokens and any guide, they leave no token")
+    problem = "together with min_tokens, no_repeat_ngram_size and any guide, they leave no token"
+    return RequestError("bad_words", problem)

@@ -1,10 +1,10 @@
 """Builds a warm engine from settings."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 from ..api.errors import RequestError, SetupError
+from ..api.generation_config import usable_config
 from ..api.output import Output
 from ..api.request import Request
 from ..api.settings import Settings
@@ -18,26 +18,6 @@ from .drafts.policy import DraftPolicy, StepTimer
 from .drafts.proposer import Proposer
 from .drafts.speculation import Speculation
 from .loop import Engine
-
-log = logging.getLogger("triton_lm")
-
-# Generation-config settings that `generate` applies and we do not, with their neutral values.
-_NOT_APPLIED = {
-    "num_beams": 1,
-    "no_repeat_ngram_size": 0,
-    "min_length": 0,
-    "min_new_tokens": 0,
-    "max_new_tokens": None,
-    "length_penalty": 1,
-    "typical_p": 1,
-    "epsilon_cutoff": 0,
-    "eta_cutoff": 0,
-    "encoder_no_repeat_ngram_size": 0,
-    "forced_eos_token_id": None,
-    "begin_suppress_tokens": None,
-    "sequence_bias": None,
-    "stop_strings": None,
-}
 
 
 @contextmanager
@@ -59,12 +39,10 @@ def open_engine(settings: Settings, model_dir: str = "", served_as: str = "") ->
         draft, draft_tokenizer = drafting
         if draft:
             require_same_vocabulary(tokenizer, draft_tokenizer)
-        info, config = executor.info, executor.info.generation_config
-        if ignored := [n for n, off in _NOT_APPLIED.items() if config.get(n) not in (None, off)]:
-            log.warning("the generation config's %s will not be applied", ", ".join(ignored))
+        info = executor.info
         planner = Planner(
             tokenizer,
-            config,
+            usable_config(info.generation_config, settings.drop_generation_settings),
             info.vocab_size,
             info.model_context,
             info.cache.has_encoder,
@@ -99,7 +77,8 @@ def _speculation(settings: Settings, info: ExecutorInfo, draft: Executor | None)
 
 def complete(engine: Engine, requests: list[Request]) -> list[list[Output]]:
     """Run requests to their end on an engine with no others. Raises the first error."""
-    plans = [engine.planner.plan(request) for request in requests]
+    planner = engine.planner
+    plans = [planner.plan(request) for request in planner.defaults.with_search(requests)]
     outputs = {p: [p.blank() for _ in range(p.request.num_outputs)] for p in plans}
     for plan in plans:
         engine.add(plan)

@@ -11,6 +11,7 @@ from ..executor.step import (
     Beams,
     Biases,
     Draws,
+    Forced,
     ForwardInput,
     Masks,
     Penalties,
@@ -19,6 +20,7 @@ from ..executor.step import (
     StepInput,
     ints,
 )
+from ..text.token_rules import TokenRules
 from .beams import num_candidates
 from .scheduler import Batch
 from .sequence import Sequence
@@ -55,6 +57,7 @@ def _sampling(rows: list[_Row], in_prompt: list[_Row]) -> SamplingInput[Array]:
         beams=_beams([row for row in rows if row[1].plan.request.beam_width > 1]),
         biases=_biases([row for row in rows if row[1].plan.has_biases]),
         penalties=_penalties([row for row in rows if row[1].plan.has_penalties]),
+        forced=_forced(rows),
         masks=_masks(rows),
         draws=_draws([row for row in rows if row[1].plan.sampling.temperature]),
     )
@@ -70,12 +73,30 @@ def _scoring(rows: list[_Row]) -> Scoring[Array] | None:
 
 
 def _beams(rows: list[_Row]) -> Beams[Array] | None:
+    if not rows:
+        return None
     widths = [num_candidates(sequence.plan) for _, sequence, _ in rows]
-    return Beams(_numbers(rows), max(widths)) if rows else None
+    renormalized = [row for row in rows if (rules := _rules(row[1])) and rules.renormalize]
+    return Beams(_numbers(rows), max(widths), _numbers(renormalized) if renormalized else None)
+
+
+def _rules(sequence: Sequence) -> TokenRules | None:
+    """No rule holds while token healing has the model write the prompt's end again."""
+    return None if sequence.plan.healed and sequence.guide else sequence.plan.rules
+
+
+def _forced(rows: list[_Row]) -> Forced[Array] | None:
+    cells = [
+        (number, token)
+        for number, sequence, position in rows
+        if _rules(sequence)
+        for token in sequence.plan.forced(position + 1)
+    ]
+    return Forced(*map(ints, zip(*cells, strict=True))) if cells else None
 
 
 def _biases(rows: list[_Row]) -> Biases[Array] | None:
-    """`logit_bias`, and the bans from bad words and from `min_tokens`."""
+    """`logit_bias`, the plan's rules, and the bans from bad words and from `min_tokens`."""
     entries: list[tuple[int, int, float]] = []
     for number, sequence, position in rows:
         plan = sequence.plan
@@ -90,10 +111,21 @@ def _biases(rows: list[_Row]) -> Biases[Array] | None:
             ]
         if position + 1 - len(plan.prompt) < plan.request.min_tokens:
             entries += [(number, token, -inf) for token in plan.eos_ids]
+        if rules := _rules(sequence):
+            biases = rules.biases(position + 1, _recent(sequence, position, rules.lookback))
+            entries += [(number, token, amount) for token, amount in biases]
     if not entries:
         return None
     numbers, token_ids, amounts = zip(*entries, strict=True)
     return Biases(ints(numbers), ints(token_ids), np.array(amounts, np.float32))
+
+
+def _recent(sequence: Sequence, position: int, lookback: int) -> list[int]:
+    """That many of the prompt's last tokens and the output up to `position`, or none for 0."""
+    if not lookback:
+        return []
+    start = max(0, len(sequence.plan.prompt) - lookback)
+    return sequence.tokens[start:] + _drafts_before(sequence, position)
 
 
 def _drafts_before(sequence: Sequence, position: int) -> list[int]:

@@ -119,6 +119,7 @@ class Beams(Generic[Array]):
 
     rows: Array
     num_candidates: int
+    renormalized_rows: Array | None = None  # their final scores become log-probabilities again
 
 
 @dataclass(frozen=True)
@@ -143,6 +144,14 @@ class Penalties(Generic[Array]):
     prompt_tokens: Array  # [n, 2] state index and token id
     output_tokens: Array  # [n, 2] state index and token id
     draft_tokens: Array  # [n, 2] index among the P, and a token id that counts in this step only
+
+
+@dataclass(frozen=True)
+class Forced(Generic[Array]):
+    """Tokens that get the score 0, in rows where all others are banned."""
+
+    rows: Array  # one for each token
+    token_ids: Array
 
 
 @dataclass(frozen=True)
@@ -175,6 +184,7 @@ class SamplingInput(Generic[Array]):
     beams: Beams[Array] | None = None
     biases: Biases[Array] | None = None
     penalties: Penalties[Array] | None = None
+    forced: Forced[Array] | None = None
     masks: Masks[Array] | None = None
     draws: Draws[Array] | None = None
 
@@ -202,7 +212,8 @@ class StepOutput:
 
 Record = TypeVar("Record")
 _PARTS: dict[str, type] = {"forward": ForwardInput, "sampling": SamplingInput} | {
-    kind.__name__.lower(): kind for kind in (Scoring, Beams, Biases, Penalties, Masks, Draws)
+    kind.__name__.lower(): kind
+    for kind in (Scoring, Beams, Biases, Penalties, Forced, Masks, Draws)
 }
 
 

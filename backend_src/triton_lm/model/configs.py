@@ -51,14 +51,28 @@ _STRING = _of("a string", str)
 _OBJECT = _of("an object", dict)
 _FLAG = _Type("true or false", lambda value: value in (True, False))
 _IDS = _list_of("a list of token ids", _INTEGER)
+_BIAS = _Type(
+    "token ids and a bias",
+    lambda value: (
+        type(value) is list
+        and len(value) == 2
+        and _IDS.accepts(value[0])
+        and _NUMBER.accepts(value[1])
+    ),
+)
 
 _GENERATION_KEYS = _keys(
     {
-        _FLAG: "do_sample use_cache",
+        _FLAG: "do_sample use_cache renormalize_logits",
+        _Type(
+            'true, false or "never"', lambda value: value in (True, False, "never")
+        ): "early_stopping",
+        _one_or_list(_STRING): "stop_strings",
+        _list_of("a list such as [[[5, 6], -2.0]]", _BIAS): "sequence_bias",
         _NUMBER: "temperature top_p min_p typical_p repetition_penalty length_penalty "
         "epsilon_cutoff eta_cutoff",
         _WHOLE: "top_k max_length min_length max_new_tokens min_new_tokens num_beams "
-        "num_return_sequences no_repeat_ngram_size",
+        "num_return_sequences no_repeat_ngram_size encoder_no_repeat_ngram_size",
         _INTEGER: "bos_token_id decoder_start_token_id forced_bos_token_id",
         _one_or_list(_INTEGER): "eos_token_id pad_token_id forced_eos_token_id",
         _IDS: "suppress_tokens begin_suppress_tokens",
@@ -140,8 +154,18 @@ def read_configs(folder: Path) -> dict[str, dict[str, Any]]:
             configs[name] = read_json(file, "utf-8-sig" if is_ours else "utf-8")
             _check(file, configs[name], keys)
     if GENERATION_CONFIG not in configs:  # transformers then takes these from the model's config
-        _check(folder / MODEL_CONFIG, configs.get(MODEL_CONFIG, {}), _GENERATION_KEYS)
+        _check(folder / MODEL_CONFIG, generation_settings(configs), _GENERATION_KEYS)
     return configs
+
+
+def generation_settings(configs: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+    """Where transformers finds them. An old checkpoint has them among its model's config."""
+    if GENERATION_CONFIG in configs:
+        return configs[GENERATION_CONFIG]
+    config = configs.get(MODEL_CONFIG, {})
+    parts = (config.get(name) for name in ("decoder", "generator", "text_config"))
+    decoder = next((part for part in parts if part and isinstance(part, dict)), {})
+    return decoder | {name: value for name, value in config.items() if value is not None}
 
 
 def _check(file: Path, values: Mapping[str, Any], keys: dict[str, _Type], path: str = "") -> None:

@@ -8,6 +8,7 @@ from ..api.output import Output
 from ..api.request import Ids, Request, Sampling
 from .guides import Guide
 from .replies.parser import ReplyPlan
+from .token_rules import TokenRules
 
 
 @dataclass(eq=False)
@@ -33,6 +34,7 @@ class Plan:
     stand_ins: Mapping[int, str]  # for the other special tokens that are part of a stop word
     reply: ReplyPlan | None  # None unless the text has reasoning or tool calls to set apart
     banned: dict[int, dict[Ids, list[int]]]  # length -> preceding tokens -> what may not follow
+    rules: TokenRules | None
     guide: Guide | None  # in its starting state
 
     @cached_property
@@ -41,13 +43,14 @@ class Plan:
 
     @cached_property
     def has_biases(self) -> bool:
-        return bool(self.request.logit_bias or self.banned or self.request.min_tokens)
+        return bool(self.request.logit_bias or self.banned or self.request.min_tokens or self.rules)
 
     @cached_property
     def needs_last_token(self) -> bool:
         """Whether, even with no guide, the host must see each token before the next step."""
         has_bad_phrases = any(length > 0 for length in self.banned)
-        return self.request.beam_width > 1 or has_bad_phrases
+        rules_look_back = self.rules is not None and self.rules.lookback > 0
+        return self.request.beam_width > 1 or has_bad_phrases or rules_look_back
 
     @cached_property
     def is_plain_greedy(self) -> bool:
@@ -61,6 +64,12 @@ class Plan:
     def length(self) -> int:
         """The context that it may come to need."""
         return max(len(self.encoder_prompt), len(self.prompt) + self.max_tokens)
+
+    def forced(self, position: int) -> Ids:
+        """The only tokens that may follow this many, or none if there is a choice."""
+        is_last = position + 1 == len(self.prompt) + self.max_tokens
+        may_end = self.request.min_tokens < self.max_tokens
+        return self.rules.forced(position, is_last and may_end) if self.rules else ()
 
     def blank(self) -> Output:
         """A sequence's output before it has begun."""

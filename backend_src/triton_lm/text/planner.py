@@ -1,5 +1,6 @@
 """Resolves a request against one checkpoint: its tokenizer, limits and generation config."""
 
+import copy
 import secrets
 from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import suppress
@@ -7,8 +8,9 @@ from typing import Any
 
 from ..api.errors import EXCEED_CONTEXT, RequestError, brief
 from ..api.output import Output, Token
-from ..api.request import MAX_PROMPT_BYTES, Ids, Request, Sampling
+from ..api.request import MAX_PROMPT_BYTES, Ids, Request
 from .chat import Chat
+from .defaults import CheckpointDefaults
 from .guides import Guide, GuideCompiler
 from .healing import Healer
 from .plan import Plan
@@ -20,7 +22,6 @@ from .vocabulary import Vocabulary
 
 DEFAULT_MAX_TOKENS = 256
 PROMPT_BYTES_PER_TOKEN = 32  # real text has about 4; more than this is refused untokenized
-_LOWEST_TEMPERATURE = 1e-5  # below it, dividing would overflow and the choice is greedy anyway
 
 
 class Planner:
@@ -41,6 +42,7 @@ class Planner:
         self._config = {
             name: value for name, value in generation_config.items() if value is not None
         }
+        self.defaults = CheckpointDefaults(self._config, vocab_size)
         self._encoder_decoder = encoder_decoder
         max_bytes = min(MAX_PROMPT_BYTES, max(64 << 10, PROMPT_BYTES_PER_TOKEN * context))
         chat = Chat(tokenizer, special_tokens_in_messages)
@@ -48,10 +50,6 @@ class Planner:
         self.prompts = PromptEncoder(tokenizer, chat, self._healer, max_bytes)
         self.markup = Markup(tokenizer, chat, self.vocabulary, tool_format)
         self._bos = self._config.get("bos_token_id", tokenizer.bos_token_id)
-        # BART and its kin also fix the token after the start.
-        start = self._config.get("decoder_start_token_id", self._bos)
-        forced = self._config.get("forced_bos_token_id")
-        self.decoder_start = [start] if forced is None else [start, forced]
         eos = self._config.get("eos_token_id", tokenizer.eos_token_id)
         listed = eos if isinstance(eos, list) else [eos]
         # A template ends its turns with the tokenizer's EOS, which many generation configs omit.
@@ -64,6 +62,10 @@ class Planner:
         self._guides = GuideCompiler(tokenizer, vocab_size, self.eos_ids)
 
     def plan(self, request: Request) -> Plan:
+        """For a row from `defaults.with_search`."""
+        request.check_beam_settings()
+        request = copy.copy(request)
+        request.stop_words = self.defaults.stop_words(request)
         lora = self._lora(request.lora_name)
         if request.token_healing and self._encoder_decoder:
             raise RequestError("token_healing", "an encoder-decoder does not continue its prompt")
@@ -91,17 +93,18 @@ class Planner:
         shown = shown if request.skip_special_tokens else self.vocabulary.special_names
         eos_ids = self._eos_ids(request)
         stop_words, stand_ins = self._stop_words(request, shown.keys() - eos_ids)
+        decoder_prompt = self._decoder_start(request) if self._encoder_decoder else ids
         return Plan(
             request=request,
             lora=lora,
-            prompt=self.decoder_start if self._encoder_decoder else ids,
+            prompt=decoder_prompt,
             encoder_prompt=ids if self._encoder_decoder else [],
             healed=prompt.healed,
             truncated=prompt.truncated,
             echo="" if request.exclude_input_in_output else text or "",
             max_tokens=max_tokens,
             score_prompt=score_prompt,
-            sampling=self._sampling(request),
+            sampling=self.defaults.sampling(request),
             seed=secrets.randbits(64) if request.seed is None else request.seed,
             penalties=(
                 max(penalty or 1.0, 1e-6),
@@ -115,6 +118,7 @@ class Planner:
             stand_ins=stand_ins,
             reply=reply,
             banned=self._banned(request),
+            rules=self.defaults.token_rules(request, ids, decoder_prompt, self._end_ids(request)),
             guide=self._guide(request, prompt, stage),
         )
 
@@ -137,6 +141,13 @@ class Planner:
         if request.describe_tokens:
             output.pieces = {token: vocabulary.piece(token) for token in prompt.ids}
         return output
+
+    def _decoder_start(self, request: Request) -> list[int]:
+        start = self._config.get("decoder_start_token_id", self._bos)
+        # BART and its kin need a fixed token after the start. It is output, or else prompt.
+        forced = self._config.get("forced_bos_token_id")
+        is_output = self.defaults.forces_tokens(request)
+        return [start] if forced is None or is_output else [start, forced]
 
     def _lora(self, name: str) -> int:
         if name not in self._loras:
@@ -161,7 +172,8 @@ class Planner:
             return self.context
         wanted = request.max_tokens
         if wanted is None:
-            wanted = max(request.min_tokens, min(DEFAULT_MAX_TOKENS, self.context // 2))
+            default = self.defaults.max_tokens(request, self.context) or DEFAULT_MAX_TOKENS
+            wanted = max(request.min_tokens, min(default, self.context // 2))
         return max(1, self.context - wanted)
 
     def _check_ids(self, name: str, ids: Iterable[int]) -> None:
@@ -171,10 +183,12 @@ class Planner:
 
     def _max_tokens(self, request: Request, num_prompt: int) -> int:
         # An encoder's prompt has a context of its own.
-        room = self.context - (len(self.decoder_start) if self._encoder_decoder else num_prompt)
+        taken = len(self._decoder_start(request)) if self._encoder_decoder else num_prompt
+        room = self.context - taken
         wanted = request.max_tokens
         if wanted is None:
-            default = room if request.fill_context else min(DEFAULT_MAX_TOKENS, room)
+            default = self.defaults.max_tokens(request, taken) or DEFAULT_MAX_TOKENS
+            default = room if request.fill_context else min(default, room)
             wanted = max(1, default, request.min_tokens)
         if wanted > room or num_prompt > self.context:
             name = (
@@ -193,24 +207,16 @@ class Planner:
             raise RequestError("min_tokens", problem)
         return wanted
 
-    def _sampling(self, request: Request) -> Sampling:
-        given = {n: v for n in Sampling._fields if (v := getattr(request, n)) is not None}
-        configured = request.do_sample or self._config.get("do_sample", False)
-        if request.beam_width > 1 or request.do_sample is False or not (given or configured):
-            return Sampling()
-        values = {"temperature": 1.0, **(self._config if configured else {}), **given}
-        if values["temperature"] < _LOWEST_TEMPERATURE or values.get("top_k") == 1:
-            return Sampling()
-        if not 0 < values.get("top_k", 0) < self.vocab_size:
-            values["top_k"] = 0
-        return Sampling(**{name: values[name] for name in Sampling._fields if values.get(name)})
+    def _end_ids(self, request: Request) -> Ids:
+        """The checkpoint's EOS ids for this kind of prompt, or the request's replacement."""
+        if request.end_id is not None:
+            return (request.end_id,)
+        return tuple(self._prompt_eos_ids if request.messages is None else self.eos_ids)
 
     def _eos_ids(self, request: Request) -> frozenset[int]:
         self._check_ids("stop_token_ids", request.stop_token_ids)
         self._check_ids("end_id", [request.end_id or 0])
-        eos = self._prompt_eos_ids if request.messages is None else self.eos_ids
-        if request.end_id is not None:
-            eos = [request.end_id]
+        eos = self._end_ids(request)
         # Special tokens are never printed, so a stop word that names one must match by id.
         named = [self.vocabulary.special_by_text.get(word, -1) for word in request.stop_words]
         single = [ids[0] for ids in request.stop_sequences if len(ids) == 1]
@@ -245,7 +251,8 @@ class Planner:
         phrases += self.prompts.plain_batch([*request.bad_words, *spaced])
         name = "bad_sequences" if request.bad_sequences else "bad_words"
         self._check_ids(name, (token for phrase in phrases for token in phrase))
-        phrases += self._config.get("bad_words_ids", [])
+        lone_eos = [[token] for token in self._prompt_eos_ids]  # which transformers never bans
+        phrases += [ids for ids in self._config.get("bad_words_ids", []) if ids not in lone_eos]
         phrases += [[token] for token in self._config.get("suppress_tokens", [])]
         banned: dict[int, dict[Ids, list[int]]] = {}
         for *before, last in filter(None, phrases):

@@ -36,7 +36,7 @@ class Sampler:
         wide = logits.float()
         log_probs = wide.log_softmax(-1)
         scores = wide[:, : self._vocab_size]  # a model's output layer may be padded beyond it
-        if parts.beams or parts.biases or parts.penalties or parts.masks:
+        if parts.beams or parts.biases or parts.penalties or parts.forced or parts.masks:
             scores = (scores.clone() if wide is logits else scores).contiguous()
             self._adjust(scores, log_probs, parts)
         best, token_ids = scores.max(-1)
@@ -68,6 +68,11 @@ class Sampler:
             scores.view(-1).index_add_(0, cells, biases.amounts)
         if parts.penalties:
             self._kernels.penalize(scores, self._counts.penalty_input(parts.penalties))
+        if forced := parts.forced:
+            scores.index_fill_(0, forced.rows, -torch.inf)
+            scores.view(-1).index_fill_(0, forced.rows * vocab_size + forced.token_ids, 0)
+        if beams and (rows := beams.renormalized_rows) is not None:
+            scores[rows] = scores[rows].log_softmax(-1)
         if masks := parts.masks:
             bans = embedding(masks.bits.int(), self._bans).flatten(1)
             scores.index_add_(0, masks.rows, bans[:, :vocab_size])

@@ -1,0 +1,120 @@
+"""Sorts the fields of transformers' GenerationConfig: applied, harmless or refused.
+
+`build` and the load both come here. `text/defaults.py` applies what passes.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from .errors import SetupError, brief, suggest
+from .request import MAX_BEAMS, MAX_SEQUENCES
+
+Config = Mapping[str, Any]
+
+DEFAULT_TOP_K = 50  # transformers', where a config states none
+
+APPLIED = frozenset(
+    (
+        *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
+        *("max_length", "max_new_tokens", "min_length", "min_new_tokens", "stop_strings"),
+        *("num_beams", "num_return_sequences", "length_penalty", "early_stopping"),
+        *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "renormalize_logits"),
+        *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias"),
+        *("bos_token_id", "eos_token_id", "decoder_start_token_id"),
+        *("forced_bos_token_id", "forced_eos_token_id"),
+    )
+)
+# These choose how `generate` computes or what else it returns, and not its tokens.
+HARMLESS = frozenset(
+    (
+        *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "low_memory"),
+        *("compile_config", "disable_compile", "continuous_batching_config", "prefill_chunk_size"),
+        *("output_attentions", "output_hidden_states", "output_scores", "output_logits"),
+        *("return_dict_in_generate", "pad_token_id", "transformers_version", "_from_model_config"),
+        *("use_mtp", "speculation_type", "prompt_lookup_num_tokens", "max_matching_ngram_size"),
+        *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_early_exit"),
+        *("assistant_confidence_threshold", "assistant_lookbehind", "target_lookbehind"),
+        "diversity_penalty",  # it counts only with num_beam_groups
+        "remove_invalid_values",  # it counts only for logits that are not finite, an error here
+    )
+)
+
+
+def _always(config: Config) -> bool:
+    return True
+
+
+def _samples(config: Config) -> bool:
+    return bool(config.get("do_sample"))
+
+
+def _has_beams(config: Config) -> bool:
+    return bool(config.get("num_beams", 1) > 1)
+
+
+def _may_contrast(config: Config) -> bool:
+    return not (_samples(config) or _has_beams(config)) and config.get("top_k", DEFAULT_TOP_K) > 1
+
+
+# Each with the value that turns it off, and the configs in which `generate` heeds it.
+REFUSED: dict[str, tuple[Any, Callable[[Config], bool]]] = {
+    "typical_p": (1, _samples),
+    "epsilon_cutoff": (0, _samples),
+    "eta_cutoff": (0, _samples),
+    "top_h": (None, _samples),
+    "num_beam_groups": (1, _has_beams),
+    "penalty_alpha": (0, _may_contrast),
+    "encoder_repetition_penalty": (1, _always),
+    "exponential_decay_length_penalty": (None, _always),
+    "guidance_scale": (1, _always),
+    "watermarking_config": (None, _always),
+    "dola_layers": (None, _always),
+    "constraints": (None, _always),
+    "force_words_ids": (None, _always),
+    "max_time": (None, _always),
+    "token_healing": (False, _always),  # transformers heals in another way than we do
+    "is_assistant": (False, _always),
+    "assistant_ensemble_weight": (None, _always),
+}
+_LIMITS = {"num_beams": MAX_BEAMS, "num_return_sequences": MAX_SEQUENCES}
+
+
+def parse_names(value: str) -> list[str]:
+    """The fields that `drop_generation_settings` lists."""
+    names = [name.strip() for name in value.split(",") if name.strip()]
+    known = APPLIED | REFUSED.keys()
+    for name in names:
+        if name not in known:
+            raise ValueError(f"a list of a generation config's settings ({suggest(name, known)})")
+    return names
+
+
+def usable_config(config: Config, dropped: str) -> dict[str, Any]:
+    """The values that are set and not dropped. Raises if we could not apply one of them."""
+    names = parse_names(dropped)
+    kept = {
+        name: value for name, value in config.items() if value is not None and name not in names
+    }
+    if "top_k" in names:
+        kept["top_k"] = 0  # an absent one would be DEFAULT_TOP_K
+    if faults := _faults(kept):
+        raise SetupError(
+            f"the checkpoint's generation config sets {', '.join(faults.values())}, which would "
+            "change the output and cannot be applied; to serve the model anyway, stamp it with "
+            f"--drop-generation-settings {','.join([*names, *faults])}"
+        )
+    return kept
+
+
+def _faults(config: Config) -> dict[str, str]:
+    """The settings that cannot be applied, each with its description."""
+    faults = {}
+    for name, limit in _LIMITS.items():
+        if config.get(name, 1) > limit:
+            faults[name] = f"{name} {config[name]} (the limit is {limit})"
+    if _samples(config) and _has_beams(config):
+        faults["num_beams"] = f"num_beams {config['num_beams']} together with do_sample"
+    for name, (off, is_heeded) in REFUSED.items():
+        if config.get(name, off) != off and is_heeded(config):
+            faults[name] = f"{name} {brief(config[name])}"
+    return faults
