@@ -54,7 +54,7 @@ ENV HOME=/cache USER=lm HF_HOME=/cache/huggingface XDG_CACHE_HOME=/cache TRITON_
 ENV TRITON_LM_URL_FILE=/tmp/triton-lm-url
 VOLUME /cache
 
-# Triton's HTTP, gRPC and metrics, and the OpenAI gateway.
+# Triton's HTTP, gRPC and metrics, and the OpenAI gateway. With a key, the first three stay on loopback.
 EXPOSE 8000 8001 8002 8080
 HEALTHCHECK --start-period=30m --interval=30s --timeout=20s CMD ["triton-lm", "health"]
 ENTRYPOINT ["/opt/nvidia/nvidia_entrypoint.sh", "triton-lm", "serve", "--host", "0.0.0.0", "--openai-port", "8080"]

@@ -19,7 +19,11 @@ spec:
       containers:
         - name: triton-lm
           image: triton-lm:0.1.0 # build the Dockerfile and push it to your registry
-          args: [HuggingFaceTB/SmolLM2-135M-Instruct, --, --exit-timeout-secs=120]
+          args:
+            - HuggingFaceTB/SmolLM2-135M-Instruct
+            - --
+            - --exit-timeout-secs=120
+            - --metrics-address=0.0.0.0 # for Prometheus, even with a key
           envFrom:
             - secretRef: {name: triton-lm, optional: true} # HF_TOKEN, TRITON_LM_API_KEY
           ports:
@@ -31,15 +35,15 @@ spec:
             requests: {cpu: "4", memory: 16Gi}
             limits: {memory: 16Gi, nvidia.com/gpu: "1"}
           startupProbe: # 30 minutes to download and load
-            httpGet: {path: /v2/health/ready, port: http}
+            httpGet: {path: /health, port: openai}
             periodSeconds: 10
             timeoutSeconds: 10
             failureThreshold: 180
-          readinessProbe:
-            httpGet: {path: /v2/health/ready, port: http}
+          readinessProbe: # the gateway asks Triton and every engine
+            httpGet: {path: /health, port: openai}
             periodSeconds: 5
             timeoutSeconds: 5
-          livenessProbe: # also catches a failed engine behind a live Triton
+          livenessProbe: # Triton, its models and the gateway
             exec:
               command: [triton-lm, health]
             periodSeconds: 20
@@ -62,7 +66,7 @@ kind: Service
 metadata:
   name: triton-lm
 spec:
-  type: ClusterIP # Triton's ports have no authentication
+  type: ClusterIP # Triton's ports have no authentication. With a key, only the gateway answers
   selector: {app: triton-lm}
   ports:
     - {name: http, port: 8000}

@@ -5,9 +5,13 @@ services:
     build:
       context: ../..
       args: [BASE=debian:bookworm-slim, PIP_EXTRA_INDEX_URL]
-    command: ["${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}", --precision, "${PRECISION:-int8}"]
+    command:
+      - ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
+      - --precision=${PRECISION:-int8}
+      - --
+      - --metrics-address=0.0.0.0 # for Prometheus, even with a key
     environment: [HF_TOKEN, TRITON_LM_API_KEY]
-    ports: ["127.0.0.1:8000:8000", "127.0.0.1:8080:8080"]
+    ports: ["127.0.0.1:8000:8000", "127.0.0.1:8080:8080"] # with a key, only 8080 answers
     volumes: ["cache:/cache"]
     shm_size: 1g
     stop_grace_period: 45s # requests drain for up to 30 s

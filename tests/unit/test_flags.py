@@ -43,7 +43,6 @@ def test_every_flag_refuses_a_second_value():
         ("build m --prefix-cache --no-prefix-cache", "--prefix-cache contradicts --no-prefix"),
         ("serve m --http-port 1 -- --http-port=2", "--http-port was given twice"),
         ("serve m -- --grpc-port 1 --grpc-p 2", "--grpc-port was given twice"),
-        ("serve m -- --http-address=127.0.0.2", "--http-address contradicts --host 127.0.0.1"),
         ("serve m -- --allow-http false", "serve watches Triton over HTTP"),
     ],
 )
@@ -63,13 +62,11 @@ def test_users_replace_what_the_makefile_and_the_image_put_first(capsys):
     ]
 
 
-@pytest.mark.parametrize(("host", "other"), [("0.0.0.0", "::1"), ("::", "127.0.0.1")])
-def test_triton_may_stay_on_loopback_behind_a_public_gateway(capsys, host, other):
+@pytest.mark.parametrize("host", ["0.0.0.0", "::"])
+def test_triton_may_stay_on_loopback_behind_a_public_gateway(capsys, host):
     target = Address(host).target(8000).removesuffix(":8000")
     extra = [f"--http-address={target.strip('[]')}", f"--grpc-address={target}"]
     check_triton_flags(extra, host)
     assert capsys.readouterr().err.splitlines() == [
         f"triton-lm: {flag} replaces the value that serve gives Triton" for flag in extra
     ]
-    with pytest.raises(SetupError, match="--http-address contradicts --host"):
-        check_triton_flags([f"--http-address={other}"], host)

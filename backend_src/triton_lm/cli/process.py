@@ -10,9 +10,9 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -23,10 +23,11 @@ from ..api.errors import SetupError
 from .binaries import tritonserver
 from .health import is_ready
 from .reaper import Reaper, reaping
-from .triton_flags import LOOPBACK_OF, SERVICES, is_off, triton_value
+from .triton_flags import SERVICES, is_off, triton_value
 
 _DRAIN_SECONDS = 30  # Triton's own default for requests in flight
 _STACK_BYTES = 256 << 20
+_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # for the hosts that mean every address
 # From the most telling line to the least.
 _CAUSES = (
     r"cannot load: (.*?)\"?$",
@@ -46,10 +47,17 @@ class Address:
     http_port: int = 8000
     grpc_port: int = 8001
     metrics_port: int = 8002
+    triton_hosts: Mapping[str, str] = field(default_factory=dict)  # by service, if not on `host`
+
+    def host_of(self, port: int) -> str:
+        """The address that this port listens on."""
+        hosts = {self.port(service): host for service, host in self.triton_hosts.items()}
+        return hosts.get(port, self.host)
 
     def target(self, port: int) -> str:
         """Where a client on this machine finds the port."""
-        host = LOOPBACK_OF.get(self.host, self.host)
+        listens_on = self.host_of(port)
+        host = _LOOPBACK_OF.get(listens_on, listens_on)
         return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
     def port(self, service: str) -> int:
@@ -88,7 +96,8 @@ class Server:
             try:
                 self.check()
             except SetupError:
-                require_free(self.address.host, ports)  # says which port it lost, if it lost one
+                for flag, port in ports.items():  # say which port it lost, if it lost one
+                    require_free(self.address.host_of(port), {flag: port})
                 raise
             time.sleep(0.1)
         self._causes.clear()  # whatever it complained of while starting, it survived
@@ -150,9 +159,9 @@ def run_server(
         command.append(f"--model-repository={path}")
         command.append(f"--backend-config=python,shm-region-prefix-name={reaper.folder.name}-shm")
         for service in SERVICES:
-            host = (
-                f"[{address.host}]" if service == "grpc" and ":" in address.host else address.host
-            )
+            host = address.host_of(address.port(service))
+            if service == "grpc" and ":" in host:
+                host = f"[{host}]"
             command.append(f"--{service}-address={host}")
             command.append(f"--{service}-port={address.port(service)}")
         process = subprocess.Popen(

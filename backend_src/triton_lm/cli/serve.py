@@ -11,6 +11,7 @@ from ..api.errors import SetupError
 from ..api.settings import Settings
 from ..api.stamp import Stamp
 from .config import require_readable_by_triton, stamped_parameters
+from .exposure import place_triton
 from .health import announce, call, engines
 from .notes import note
 from .pins import download_weights
@@ -31,6 +32,7 @@ def serve(
 ) -> None:
     if not repository.is_dir():
         raise SetupError(f"{str(repository)!r} is not a folder; stamp one with triton-lm build")
+    address = place_triton(address, extra, has_gateway=bool(openai_port))
     clear_leftovers(repository)
     _check_repository(repository, extra)
     announce(address.url)

@@ -7,7 +7,6 @@ from ..api.errors import SetupError
 from .notes import note
 
 SERVICES = ("http", "grpc", "metrics")
-LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # for the hosts that mean every address
 
 
 class TritonFlag(NamedTuple):
@@ -54,9 +53,6 @@ def check_triton_flags(extra: list[str], host: str) -> None:
     """Refuse the arguments that cut `serve` off from Triton, and mention the other overrides."""
     if is_off(extra, "--allow-http"):
         raise SetupError("serve watches Triton over HTTP; drop --allow-http")
-    target = LOOPBACK_OF.get(host, host)  # where serve looks for Triton
-    if triton_value(extra, "--http-address") not in ("", host, target, "0.0.0.0"):
-        raise SetupError(f"--http-address contradicts --host {host}; give only --host")
     replaceable = [*(f"--{service}-address" for service in SERVICES), "--backend-directory"]
     for flag in triton_flags(extra):
         names_regions = flag.value.startswith("python,shm-region-prefix-name=")

@@ -1,6 +1,5 @@
 """Runs the gateway's app."""
 
-import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -8,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..api.errors import SetupError
+from .key import api_key
 
 _DRAIN_SECONDS = 30
 
@@ -21,7 +21,7 @@ def _server(triton: str, host: str, port: int, origins: Sequence[str], log_level
         raise SetupError(
             f"the gateway needs {error.name}; install triton-lm's extra [openai]"
         ) from None
-    app = create_app(triton, os.environ.get("TRITON_LM_API_KEY", ""), origins)
+    app = create_app(triton, api_key(), origins)
     config = uvicorn.Config(
         app,
         host,
