@@ -1,19 +1,16 @@
 """Runs tritonserver as a child, and leaves nothing of it behind."""
 
-import ctypes
 import os
 import re
-import resource
 import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -22,10 +19,13 @@ import psutil
 from ..api.errors import SetupError
 from .binaries import tritonserver
 from .health import is_ready
-from .reaper import Reaper, reaping
+from .launcher import launched
+from .reaper import reaping
 from .triton_flags import SERVICES, is_off, triton_value
 
 _DRAIN_SECONDS = 30  # Triton's own default for requests in flight
+# Triton 2.51 copies a form-encoded body, which is what `curl -d` declares, twice onto a
+# thread's stack, and crashes if it does not fit. Stack that is never touched costs nothing.
 _STACK_BYTES = 256 << 20
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # for the hosts that mean every address
 # From the most telling line to the least.
@@ -165,7 +165,7 @@ def run_server(
             command.append(f"--{service}-address={host}")
             command.append(f"--{service}-port={address.port(service)}")
         process = subprocess.Popen(
-            command + extra,
+            launched(command + extra, reaper.pipe, _STACK_BYTES),
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -173,7 +173,7 @@ def run_server(
             encoding="utf-8",
             errors="replace",
             start_new_session=True,  # its own group, which Ctrl-C misses and `stop` kills whole
-            preexec_fn=partial(_prepare_child, ctypes.CDLL(None).prctl, reaper),
+            pass_fds=[reaper.pipe],
         )
         server, drain = Server(process, address, log), 0
         try:
@@ -182,16 +182,6 @@ def run_server(
             drain = _drain_seconds(extra) + 10
         finally:
             server.stop(drain)
-
-
-def _prepare_child(prctl: Callable[[int, int], int], reaper: Reaper) -> None:
-    reaper.adopt_this_group()
-    prctl(1, int(signal.SIGTERM))  # PR_SET_PDEATHSIG, in case the reaper is killed as well
-    # Triton 2.51 copies a form-encoded body, which is what `curl -d` declares, twice onto a
-    # thread's stack, and crashes if it does not fit. Stack that is never touched costs nothing.
-    hard = resource.getrlimit(resource.RLIMIT_STACK)[1]
-    with suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES, hard))
 
 
 def _drain_seconds(extra: list[str]) -> int:

@@ -20,11 +20,7 @@ from tempfile import mkdtemp
 @dataclass(frozen=True)
 class Reaper:
     folder: Path  # temporary; shared-memory regions whose names start with its name go with it
-    pipe: int
-
-    def adopt_this_group(self) -> None:
-        """Have the caller's process group killed too. A child calls this before its exec."""
-        os.write(self.pipe, b"%d\n" % os.getpgrp())
+    pipe: int  # each line written to it is the id of a process group that is to be killed too
 
 
 @contextmanager
