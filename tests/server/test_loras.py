@@ -79,7 +79,18 @@ def test_every_route_chooses_a_lora_and_a_reload_adds_one(tiny, tmp_path):
         cards = [(each.id, each.model_extra.get("parent")) for each in client.models.list()]
         assert cards == [("tiny", None), ("chat", "tiny"), ("sql", "tiny")]
         route = f"http://127.0.0.1:{port}/v1/engines/{{}}/completions".format
-        assert [post(route(n), {"prompt": "a"})[0] for n in ("any", "tiny:sqll")] == [200, 404]
+        assert [post(route(n), {"prompt": "a"})[0] for n in ("sql", "sqll")] == [200, 404]
+        named = ("tiny", "sql", "sqll")  # in the body, against the path
+        statuses = [post(route("tiny"), {"prompt": "a", "model": name})[0] for name in named]
+        assert statuses == [200, 400, 404]
+        for path, body in (
+            ("infill", {"input_prefix": "a", "n_predict": 1}),
+            ("tokenize", {"content": "a"}),
+            ("detokenize", {"tokens": [7]}),
+        ):
+            url = f"http://127.0.0.1:{port}/{path}"
+            statuses = [post(url, body | {"model": name})[0] for name in ("", "sql", "sqll")]
+            assert statuses == [200, 200, 404], path
         assert client.models.retrieve("tiny:sql").id == "sql"
 
 

@@ -28,8 +28,11 @@ async def exchange(http: Http, kind: type[Body]) -> Response:
     triton: Triton = http.app.state.triton
     data = await _read_body(http)
     body, ask = await off_loop(partial(_parse, data, kind), len(data))
-    engine = http.path_params.get("engine")
-    model = await find_model(triton, engine or body.model, bool(engine) or kind.takes_any_model)
+    if engine := http.path_params.get("engine"):
+        model = await find_model(triton, engine, any_name=True)
+        await _require_agreement(triton, model, body.model)
+    else:
+        model = await find_model(triton, body.model, kind.takes_any_model)
     call = await off_loop(partial(_pack, ask, model.lora), len(data))
     answer = _answer(ask, body.reply(ask, model.name), triton.generate(model.engine, call))
     return await _while_connected(http, answer)
@@ -42,21 +45,37 @@ async def served_models(triton: Triton, fresh: bool) -> list[Served]:
 
 
 async def find_model(triton: Triton, name: str, any_name: bool = False) -> Served:
-    """With one engine, no name means its base model, and with `any_name` so does an unknown one."""
+    """With one engine, no name means its base model.
+
+    With `any_name`, so does an unknown one, unless it could be a mistake for a LoRA's name.
+    """
     for fresh in (False, True):
         models = await served_models(triton, fresh)
         for model in models:
             if name in (model.name, model.full_name):
                 return model
-        base, *loras = models
-        if all(each.engine == base.engine for each in loras):
-            may_be_a_lora = name.startswith(f"{base.engine}:") or (loras and not fresh)
-            if not name or (any_name and not may_be_a_lora):
-                return base
+        if not name and len({model.engine for model in models}) == 1:
+            return models[0]
+    # The list is fresh here, so a LoRA that a reload has just added is not taken for the base.
+    if any_name and len(models) == 1 and not name.startswith(f"{models[0].engine}:"):
+        return models[0]
     served = f"the served models are {', '.join(model.name for model in models)}"
     if not name:
         raise Refusal(400, f"model: is required; {served}", "model")
     raise Refusal(404, f"model: {brief(name)} does not exist; {served}", "model", "model_not_found")
+
+
+async def _require_agreement(triton: Triton, in_path: Served, in_body: str) -> None:
+    """Clients that name a model in the path may name one in the body as well."""
+    if in_body in ("", in_path.name, in_path.full_name):
+        return
+    models = await served_models(triton, fresh=True)
+    names_another = any(in_body == model.name for model in models)
+    has_loras = any(model.lora and model.engine == in_path.engine for model in models)
+    if names_another or has_loras:
+        named = await find_model(triton, in_body)
+        problem = f"{named.name} contradicts {in_path.name} in the path; name one model"
+        raise Refusal(400, f"model: {problem}", "model")
 
 
 async def _read_body(http: Http) -> bytes:
