@@ -69,6 +69,34 @@ def test_a_stop_by_id_reaches_the_instance_that_has_the_request(twins):
     twins.wait_until_idle("twin")
 
 
+@pytest.mark.parametrize("count", [2, 3])  # three cannot all be on different instances
+def test_a_stop_that_fits_several_requests_is_refused(twins, count):
+    before, errors = cancellations(twins), queue.SimpleQueue()
+    endless, stop = (twins.tensors("ensemble", v) for v in (ENDLESS, {"stop": np.array([[True]])}))
+    with ExitStack() as stack:
+        first, *others = [grpc.InferenceServerClient(twins.target) for _ in range(count)]
+        for client in (first, *others):
+            stack.callback(client.stop_stream, cancel_requests=True)
+            client.start_stream(lambda result, error: errors.put(str(error)))
+            client.async_stream_infer("ensemble", endless, request_id="1")
+        eventually(lambda: twins.metric("requests_running", "twin") == count)
+        for _ in range(2):  # one for each instance
+            first.async_stream_infer("ensemble", stop, request_id="1")
+            assert f"{count} running requests have the id '1'" in errors.get(timeout=60)
+        first.async_stream_infer("ensemble", stop)
+        assert "stop: needs the id" in errors.get(timeout=60)
+        tokens = twins.metric("generated_tokens_total", "twin")
+        eventually(lambda: twins.metric("generated_tokens_total", "twin") > tokens + 99)
+        assert cancellations(twins) == before
+
+        for client in others:
+            client.stop_stream(cancel_requests=True)
+        eventually(lambda: cancellations(twins) == before + count - 1)
+        first.async_stream_infer("ensemble", stop, request_id="1")
+        eventually(lambda: cancellations(twins) == before + count)
+    twins.wait_until_idle("twin")
+
+
 def test_a_stop_by_id_spares_the_requests_of_another_version(twins):
     before, stop = cancellations(twins), {"stop": np.array([[True]])}
     with grpc.InferenceServerClient(twins.target) as client:

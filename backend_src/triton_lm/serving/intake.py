@@ -17,6 +17,7 @@ from .lanes import SMALL, Lanes
 from .outboxes import NOTHING_MORE, Outboxes
 from .peers import Peers
 from .renderer import Renderer, render_health, render_relayed
+from .request_ids import RequestIds
 from .responder import Call, Responder
 from .router import Router, in_background
 from .source import Emit, Source, cancelled, unloading
@@ -38,7 +39,8 @@ class Intake:
         version: str,
     ) -> None:
         self._contract, self._source, self._responder = contract, source, responder
-        self._check_health, self._decoupled, self._version = check_health, decoupled, version
+        self._check_health, self._decoupled = check_health, decoupled
+        self._request_ids = RequestIds(peers, version)
         self._outboxes, self._lanes = Outboxes(), Lanes()
         self._router = Router(peers, responder, self._outboxes)
         self._all_outputs = {tensor.name for tensor in contract.outputs}
@@ -60,8 +62,8 @@ class Intake:
                 call.render, call.forwarded = render_relayed, verb != relay.GENERATE
                 handle = partial(self._take_relayed, call, message, verb)
             else:
-                if request_id := request.request_id():  # a stop reaches the peers of every version
-                    call.name = f"version {self._version} id {request_id}"
+                if request_id := request.request_id():
+                    self._request_ids.add(call, request_id)
                 handle = partial(self._take_direct, call, message, renderer)
             if (size := message.size()) <= SMALL:
                 handle()
@@ -128,7 +130,11 @@ class Intake:
         if renderer.decoded.requests:
             self._submit(call, renderer.decoded.requests, partial(self._responder.send, call))
         else:
-            self._stop(call, call.name)
+            call.counted = False
+            in_background(partial(self._guarded, call, partial(self._stop_by_id, call)))
+
+    def _stop_by_id(self, stop: Call) -> None:
+        self._stop(stop, self._request_ids.target_of(stop))
 
     def _take_relayed(self, call: Call, message: Message, verb: str) -> None:
         payload = message.tensors.get("text_input")
