@@ -50,7 +50,7 @@ USER 10001
 WORKDIR /cache
 # With HOME and USER set, --user can be any number, even one that has no account.
 ENV HOME=/cache USER=lm HF_HOME=/cache/huggingface XDG_CACHE_HOME=/cache TRITON_CACHE_DIR=/cache/triton
-# `serve` writes its address here, so that `health` follows --host and --http-port.
+# `serve` writes Triton's and the gateway's addresses here, so that `health` finds both.
 ENV TRITON_LM_URL_FILE=/tmp/triton-lm-url
 VOLUME /cache
 

@@ -35,6 +35,9 @@ spec:
             periodSeconds: 20
             timeoutSeconds: 20
             failureThreshold: 180
+          readinessProbe:
+            <<: *health
+            failureThreshold: 1
           livenessProbe:
             <<: *health
             failureThreshold: 2

@@ -17,10 +17,11 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _URL_FILE = "TRITON_LM_URL_FILE"  # a container's health check cannot see the flags of `serve`
 
 
-def announce(url: str) -> None:
+def announce(url: str, gateway_url: str) -> None:
+    """`gateway_url` is "" if no gateway runs."""
     if file := os.environ.get(_URL_FILE):
         try:
-            Path(file).write_text(url, "utf-8")
+            Path(file).write_text(f"{url}\n{gateway_url}", "utf-8")
         except OSError as error:
             raise SetupError(
                 f"cannot write {file!r} ({error.strerror}); check {_URL_FILE}"
@@ -28,15 +29,22 @@ def announce(url: str) -> None:
 
 
 def announced_url() -> str:
-    """The address that `serve` has announced, or ""."""
+    """Triton's address as `serve` has announced it, or ""."""
+    return _announced()[0]
+
+
+def _announced() -> tuple[str, str]:
     file = Path(os.environ.get(_URL_FILE, ""))
-    return file.read_text("utf-8") if file.is_file() else ""
+    text = file.read_text("utf-8") if file.is_file() else ""
+    url, _, gateway_url = text.partition("\n")
+    return url, gateway_url
 
 
-def call(url: str, body: Any = None, timeout: float = 10) -> Any:
+def call(url: str, body: Any = None, timeout: float = 10, key: str = "") -> Any:
     data = None if body is None else json.dumps(body).encode()
+    headers = {"Authorization": f"Bearer {key.encode().decode('latin-1')}"} if key else {}
     try:
-        with _DIRECT.open(url, data, timeout) as response:
+        with _DIRECT.open(urllib.request.Request(url, data, headers), timeout=timeout) as response:
             return json.loads(response.read() or "null")
     except urllib.error.HTTPError as error:
         raise SetupError(
@@ -62,8 +70,11 @@ def engines(url: str) -> list[str]:
     return [name for name, config in configs.items() if holds_engine(config.get("parameters", ()))]
 
 
-def check_engines(url: str) -> list[str]:
-    """Raise unless the server and all its engines can serve. It does not wait in their queues."""
+def check_engines(url: str, gateway_url: str = "") -> list[str]:
+    """Raise unless the server, its engines and its gateway can serve. It waits in no queue.
+
+    The gateway is by default the one that `serve` has announced for this server.
+    """
     call(f"{url}/v2/health/ready")
     if not (names := engines(url)):
         raise SetupError(f"{url} has no triton-lm engine loaded")
@@ -72,4 +83,8 @@ def check_engines(url: str) -> list[str]:
             f"{url}/v2/models/{quote(name)}/generate",
             {relay.PARAMETER: relay.HEALTH, "text_input": ""},
         )
+    if not gateway_url and url == announced_url():
+        _, gateway_url = _announced()
+    if gateway_url:
+        call(f"{gateway_url}/health")
     return names

@@ -10,6 +10,7 @@ from pathlib import Path
 from ..api.errors import SetupError
 from ..api.settings import Settings
 from ..api.stamp import Stamp
+from ..gateway.key import api_key
 from .config import require_readable_by_triton, stamped_parameters
 from .exposure import place_triton
 from .health import announce, call, engines
@@ -18,9 +19,11 @@ from .pins import download_weights
 from .process import Address, Server, run_server
 from .repository import clear_leftovers, scratch_inside
 from .stubs import StubWatch
+from .tls import TlsFlags, tls_to_own_triton
 from .triton_flags import is_off, triton_value
 
 _SAMPLE = {"text_input": "def fib(n):", "max_tokens": 32, "temperature": 0}
+_CONNECT_SECONDS = 5  # the gateway tries again at least once a second
 
 
 def serve(
@@ -29,22 +32,31 @@ def serve(
     extra: list[str],
     openai_port: int | None,
     origins: list[str],
+    tls_flags: TlsFlags = TlsFlags(),  # noqa: B008 (it is frozen)
 ) -> None:
     if not repository.is_dir():
         raise SetupError(f"{str(repository)!r} is not a folder; stamp one with triton-lm build")
     address = place_triton(address, extra, has_gateway=bool(openai_port))
     clear_leftovers(repository)
     _check_repository(repository, extra)
-    announce(address.url)
+    gateway_url = f"http://{address.target(openai_port)}" if openai_port else ""
+    announce(address.url, gateway_url)
     with ExitStack() as stack:
         if openai_port:  # outlives the server, so that requests in flight drain through it
             from ..gateway.server import in_background
 
+            if is_off(extra, "--allow-grpc"):
+                raise SetupError("the gateway reaches Triton over gRPC; drop --allow-grpc")
             triton = address.target(address.grpc_port)
-            stack.enter_context(in_background(triton, address.host, openai_port, origins))
+            tls = tls_to_own_triton(tls_flags, extra)
+            stack.enter_context(in_background(triton, address.host, openai_port, origins, tls))
+        elif tls_flags.given:
+            raise SetupError("the --triton-... flags are for the gateway; add --openai-port")
         _download(repository)
         with run_server(repository, address, extra) as server, suppress(KeyboardInterrupt):
-            threading.Thread(target=_greet, args=(address, openai_port), daemon=True).start()
+            if gateway_url:
+                _require_connection(gateway_url)
+            threading.Thread(target=_greet, args=(address, gateway_url), daemon=True).start()
             _watch(server)
 
 
@@ -87,7 +99,23 @@ def _download(repository: Path) -> None:
                 download_weights(settings)
 
 
-def _greet(address: Address, openai_port: int | None) -> None:
+def _require_connection(gateway_url: str) -> None:
+    """A gateway that cannot reach its own Triton would fail every request."""
+    deadline = time.monotonic() + _CONNECT_SECONDS
+    while True:
+        try:
+            call(f"{gateway_url}/v1/models", key=api_key())
+            return
+        except SetupError as error:
+            if time.monotonic() > deadline:
+                raise SetupError(
+                    f"the gateway cannot use Triton's gRPC port: {error}. With mutual TLS, give "
+                    "--triton-client-cert and --triton-client-key that --grpc-root-cert accepts"
+                ) from None
+        time.sleep(0.1)
+
+
+def _greet(address: Address, gateway_url: str) -> None:
     for name in engines(address.url):
         url = f"{address.url}/v2/models/{name}/generate"
         print(f"\n{name} is ready.\n")
@@ -96,8 +124,8 @@ def _greet(address: Address, openai_port: int | None) -> None:
         except SetupError as error:  # such as a context too short for the sample
             note(f"no sample completion: {error}")
         print(f"Try it:\n  curl {url} -d {shlex.quote(json.dumps(_SAMPLE))}")
-    if openai_port:
-        print(f"OpenAI clients: http://{address.target(openai_port)}/v1")
+    if gateway_url:
+        print(f"OpenAI clients: {gateway_url}/v1")
     print("Ctrl-C stops the server.", flush=True)
 
 

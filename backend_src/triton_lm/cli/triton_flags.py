@@ -27,10 +27,15 @@ def triton_flags(extra: list[str]) -> Iterator[TritonFlag]:
         yield TritonFlag(name, value, extra[start:end])
 
 
-def triton_value(extra: list[str], name: str) -> str:
-    """The value that tritonserver will take for a flag, in lower case, or ""."""
-    values = [flag.value.lower() for flag in triton_flags(extra) if flag.means(name)]
+def triton_text(extra: list[str], name: str) -> str:
+    """The value that tritonserver will take for a flag, or ""."""
+    values = [flag.value for flag in triton_flags(extra) if flag.means(name)]
     return values[-1] if values else ""
+
+
+def triton_value(extra: list[str], name: str) -> str:
+    """The same in lower case, to compare with keywords."""
+    return triton_text(extra, name).lower()
 
 
 def is_off(extra: list[str], name: str) -> bool:

@@ -22,6 +22,7 @@ from .protocols.completions import ChatBody, CompletionBody
 from .protocols.editors import FimBody, InfillBody
 from .protocols.responses import NEEDS_STATE, ResponseBody
 from .protocols.tokens import DetokenizeBody, TokenizeBody
+from .tls import Tls
 from .triton import Served, Triton
 
 ROUTES: dict[str, type[Body]] = {  # those that take a body
@@ -37,10 +38,12 @@ ROUTES: dict[str, type[Body]] = {  # those that take a body
 _SCHEMA_PATH = "#/components/schemas/{model}"
 
 
-def create_app(target: str, api_key: str = "", origins: Sequence[str] = ()) -> FastAPI:
+def create_app(
+    target: str, api_key: str = "", origins: Sequence[str] = (), tls: Tls | None = None
+) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        app.state.triton = Triton(target)  # its channel belongs to the running event loop
+        app.state.triton = Triton(target, tls)  # its channel belongs to the running event loop
         yield
         await app.state.triton.close()
 

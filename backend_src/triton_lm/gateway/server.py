@@ -8,11 +8,14 @@ from typing import Any
 
 from ..api.errors import SetupError
 from .key import api_key
+from .tls import Tls
 
 _DRAIN_SECONDS = 30
 
 
-def _server(triton: str, host: str, port: int, origins: Sequence[str], log_level: str) -> Any:
+def _server(
+    triton: str, host: str, port: int, origins: Sequence[str], tls: Tls | None, log_level: str
+) -> Any:
     try:
         import uvicorn
 
@@ -21,7 +24,7 @@ def _server(triton: str, host: str, port: int, origins: Sequence[str], log_level
         raise SetupError(
             f"the gateway needs {error.name}; install triton-lm's extra [openai]"
         ) from None
-    app = create_app(triton, api_key(), origins)
+    app = create_app(triton, api_key(), origins, tls)
     config = uvicorn.Config(
         app,
         host,
@@ -33,13 +36,17 @@ def _server(triton: str, host: str, port: int, origins: Sequence[str], log_level
     return uvicorn.Server(config)
 
 
-def in_foreground(triton: str, host: str, port: int, origins: Sequence[str] = ()) -> None:
-    _server(triton, host, port, origins, "info").run()
+def in_foreground(
+    triton: str, host: str, port: int, origins: Sequence[str] = (), tls: Tls | None = None
+) -> None:
+    _server(triton, host, port, origins, tls, "info").run()
 
 
 @contextmanager
-def in_background(triton: str, host: str, port: int, origins: Sequence[str] = ()) -> Iterator[None]:
-    server = _server(triton, host, port, origins, "warning")
+def in_background(
+    triton: str, host: str, port: int, origins: Sequence[str] = (), tls: Tls | None = None
+) -> Iterator[None]:
+    server = _server(triton, host, port, origins, tls, "warning")
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
     while not server.started:

@@ -16,6 +16,7 @@ from ..api.output import Update
 from ..api.stamp import holds_engine
 from ..contracts import relay
 from .threads import off_loop
+from .tls import Tls
 
 _LIST_SECONDS = 5  # how long a list of models is trusted
 _CALL_SECONDS = 10
@@ -47,10 +48,18 @@ def _served(loras: dict[str, list[str]]) -> list[Served]:
     return [it if uses[it.name] == 1 else it._replace(name=it.full_name) for it in every]
 
 
+def _channel(target: str, tls: Tls | None) -> grpc.aio.Channel:
+    if tls is None:
+        return grpc.aio.insecure_channel(target, _OPTIONS)
+    credentials = grpc.ssl_channel_credentials(tls.root_cert, tls.client_key, tls.client_cert)
+    name = [("grpc.ssl_target_name_override", tls.server_name)] if tls.server_name else []
+    return grpc.aio.secure_channel(target, credentials, [*_OPTIONS, *name])
+
+
 class Triton:
-    def __init__(self, target: str) -> None:
+    def __init__(self, target: str, tls: Tls | None = None) -> None:
         self._target = target
-        self._channel = grpc.aio.insecure_channel(target, _OPTIONS)
+        self._channel = _channel(target, tls)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
         self._models: list[Served] = []
         self._listed = -float(_LIST_SECONDS)
