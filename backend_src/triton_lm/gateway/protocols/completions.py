@@ -1,6 +1,7 @@
 """OpenAI's completions and chat completions, with vLLM's additions."""
 
 import json
+import secrets
 from typing import Any, ClassVar, Literal
 
 from ...api.chat import Effort
@@ -39,9 +40,13 @@ class Sampled(Part):
     stream: bool = False
     cache_salt: str | None = None
     timeout_seconds: float | None = None
+    cache_prompt: bool = True
+    """llama.cpp's. If false, the request shares no cached prefix with any other."""
 
     def sampling(self) -> Json:
         values = self.given(*Sampled.model_fields)
+        if not values.pop("cache_prompt", True):
+            values["cache_salt"] = secrets.token_hex(16)
         if self.top_k == -1:
             values["top_k"] = 0
         if self.top_p == 0:  # to OpenAI the smallest nucleus; to us, off
@@ -113,8 +118,6 @@ class _Completing(Body, Sampled, Labels):
     guided_choice: List[str] | None = None
     stream_options: StreamOptions = StreamOptions()
     include_obfuscation: bool | None = None
-    cache_prompt: bool | None = None
-    """Has no effect: the model's own setting decides."""
     verbosity: Verbosity | None = None
     """Has no effect."""
     function_call: Literal["none", "auto"] | None = None

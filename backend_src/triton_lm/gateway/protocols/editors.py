@@ -70,8 +70,7 @@ class InfillBody(_AtCursor):
     response_fields: List[str] | None = None
     """The keys that the reply keeps, with `/` between nested ones."""
     id_slot: int | None = None
-    """Has no effect, like `cache_prompt` and `t_max_prompt_ms`."""
-    cache_prompt: bool | None = None
+    """Has no effect, like `t_max_prompt_ms`."""
     t_max_prompt_ms: float | None = None
 
     def ask(self) -> Ask:
