@@ -37,7 +37,7 @@ def test_without_a_key_every_port_follows_the_host(monkeypatch, capsys):
     assert capsys.readouterr().err == ""
 
 
-@pytest.mark.parametrize(("index", "service"), enumerate(["http", "grpc", "metrics"]))
+@pytest.mark.parametrize(("index", "service"), [(0, "http"), (1, "grpc"), (2, "metrics")])
 def test_a_port_opens_by_its_name_and_opens_no_other(index, service, capsys):
     expected = [LOOPBACK, LOOPBACK, LOOPBACK, EVERY]
     expected[index] = EVERY

@@ -62,27 +62,61 @@ def is_ready(url: str) -> bool:
     return True
 
 
+def _require_ready(url: str) -> None:
+    """Triton is not ready while any model loads or unloads, yet it serves the others.
+
+    A probe that failed then would restart the server in the middle of a long load.
+    """
+    if is_ready(url):
+        return
+    index = call(f"{url}/v2/repository/index", {})
+    if not any(model.get("state") in ("LOADING", "UNLOADING") for model in index):
+        call(f"{url}/v2/health/ready")
+
+
 def engines(url: str) -> list[str]:
     """The loaded models that hold an engine, once each, however many versions are loaded."""
+    return _engines(_configs(url))
+
+
+def _configs(url: str) -> dict[str, Any]:
     index = call(f"{url}/v2/repository/index", {"ready": True})
     names = dict.fromkeys(model["name"] for model in index)
-    configs = {name: call(f"{url}/v2/models/{quote(name)}/config") for name in names}
+    return {name: call(f"{url}/v2/models/{quote(name)}/config") for name in names}
+
+
+def _engines(configs: dict[str, Any]) -> list[str]:
     return [name for name, config in configs.items() if holds_engine(config.get("parameters", ()))]
 
 
-def check_engines(url: str, gateway_url: str = "") -> list[str]:
+def _forwards_to(config: Any, engines: list[str]) -> bool:
+    parameters = config.get("parameters", {})
+    engine = parameters.get("engine", {}).get("string_value")
+    return "format_version" in parameters and engine in engines
+
+
+def _check_model(url: str, name: str, config: Any) -> None:
+    # Triton refuses a request with no input, and the contracts have none in common.
+    first = config["input"][0]
+    blank = "" if first["data_type"] == "TYPE_STRING" else 0
+    body = {relay.PARAMETER: relay.HEALTH, first["name"]: blank}
+    call(f"{url}/v2/models/{quote(name)}/generate", body)
+
+
+def check_engines(url: str, gateway_url: str | None = None) -> list[str]:
     """Raise unless the server, its engines and its gateway can serve. It waits in no queue.
 
     The gateway is by default the one that `serve` has announced for this server.
     """
-    call(f"{url}/v2/health/ready")
-    if not (names := engines(url)):
+    _require_ready(url)
+    configs = _configs(url)
+    names = _engines(configs)
+    if not names:
         raise SetupError(f"{url} has no triton-lm engine loaded")
-    for name in names:
-        call(
-            f"{url}/v2/models/{quote(name)}/generate",
-            {relay.PARAMETER: relay.HEALTH, "text_input": ""},
-        )
+    # A forwarding model whose engine the user has unloaded is no fault.
+    forwarders = [name for name, config in configs.items() if _forwards_to(config, names)]
+    for name in (*names, *forwarders):
+        _check_model(url, name, configs[name])
     if not gateway_url and url == announced_url():
         _, gateway_url = _announced()
     if gateway_url:
