@@ -16,11 +16,12 @@ from tests.support.templates import (
 )
 from tests.support.tiny import byte_level_tokenizer
 from triton_lm.api.errors import RequestError
-from triton_lm.api.output import Output, Token
+from triton_lm.api.output import Token, ToolCall
 from triton_lm.api.settings import TOOL_FORMATS as FLAG_VALUES
 from triton_lm.text.completion import Completion
+from triton_lm.text.replies.calls import Unreadable
 from triton_lm.text.replies.formats import TOOL_FORMATS
-from triton_lm.text.replies.parser import ReplyParser
+from triton_lm.text.replies.parser import Reasoning, ReplyParser
 
 FORMATS = {  # by template
     "qwen2_5": "hermes",
@@ -111,12 +112,16 @@ def test_a_history_with_calls_has_the_ids_that_transformers_gives_for_objects(na
     assert model.plan(history(as_sent, None), tools=TOOLS).prompt == expected["input_ids"]
 
 
-def parsed(plan, pieces):
-    parser, output = ReplyParser(plan.reply), Output(0)
-    for piece in pieces:
-        parser.push(piece, output)
-    parser.finish("", output)
-    return output.reasoning, output.text, calls_of(output)
+def parsed(plan, pieces, by_model=True):
+    parser = ReplyParser(plan.reply)
+    parts = [part for piece in pieces for part in parser.push(piece)] + parser.finish(by_model)
+    parts = [part.text if isinstance(part, Unreadable) else part for part in parts]
+    calls = [part for part in parts if isinstance(part, ToolCall)]
+    return (
+        "".join(part.text for part in parts if isinstance(part, Reasoning)),
+        "".join(part for part in parts if isinstance(part, str)),
+        [(called.name, json.loads(called.arguments)) for called in calls],
+    )
 
 
 @st.composite

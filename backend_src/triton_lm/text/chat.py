@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import jinja2
+
 from ..api.chat import Json, as_json
 from ..api.errors import RequestError, brief, first_line
 from ..api.request import Request
@@ -67,6 +69,7 @@ class Chat:
         self._template = by_name.get("default", "").removeprefix("\ufeff")
         self._tool_template = by_name.get("tool_use", self._template).removeprefix("\ufeff")
         self.source: str = self._template + self._tool_template
+        self.names = _names_in(self._template) | _names_in(self._tool_template)
         self._knows_developer = bool(re.search("""["']developer["']""", self.source))
         # A request's variables must not replace the template, its inputs or its special tokens.
         self._reserved = {
@@ -243,6 +246,18 @@ class Chat:
             self._try(_Inputs([{"role": role, "content": ""} for role in roles.split()]))
             for roles in chats
         )
+
+
+def _names_in(template: str) -> set[str]:
+    """The names in a template's code, attributes aside. Each variable that it reads is one."""
+    names = set()
+    previous = ""
+    with suppress(jinja2.TemplateSyntaxError):  # rendering reports it
+        for _, kind, text in jinja2.Environment().lex(template):
+            if kind == "name" and previous != ".":
+                names.add(text)
+            previous = text
+    return names
 
 
 def _labelled(call: Json, label: str) -> Json:

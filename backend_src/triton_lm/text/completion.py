@@ -1,10 +1,12 @@
 """Follows one sequence's generated tokens: their text, and when to finish."""
 
 import copy
+from collections.abc import Iterable
 
-from ..api.output import Output, Token
+from ..api.output import Output, Token, ToolCall
 from .plan import Plan
-from .replies.parser import ReplyParser
+from .replies.calls import Unreadable
+from .replies.parser import Part, Reasoning, ReplyParser
 from .stops import WITHOUT_STAND_INS, LineStops, StopMatcher
 from .vocabulary import Vocabulary, split_utf8
 
@@ -21,6 +23,7 @@ class Completion:
         self._plan, self._vocabulary = plan, vocabulary
         self._stops = _stop_matcher(plan)
         self._reply = plan.reply and ReplyParser(plan.reply)
+        self._has_calls = False
         self._opening = vocabulary.special_ids.issuperset(plan.prompt)  # no text comes before
         # A prompt of ids can end inside a character, which the next token completes.
         self._partial = split_utf8(vocabulary.join(plan.prompt[-4:]))[1]
@@ -58,16 +61,20 @@ class Completion:
             and not (self._opening or self._partial or self._num_recent or self._repeated)
             and token.id not in plan.eos_ids
             and self.count < plan.max_tokens
+            and not self._reply
             and stops.skip(text)
         ):
-            self._write(text)
+            self._output.text += text
             self._record(token)
             return
-        active = self.count >= plan.request.min_tokens
         ended = token.id in plan.eos_ids
         match = stops.match
         text = plan.stand_ins.get(token.id, "") if ended else self._decode(token.id)
-        self._write(self._printable(stops.push(text, active)))
+        if self._reply:
+            self._output.num_reasoning_tokens += self._reply.in_reasoning
+        if ended:
+            self._finish_reply(by_model=True)
+        self._write(self._reply.push(text) if self._reply else [text])
         self._undecided += (token,)
         if match is None or stops.match != match:
             self._cut = self._cut_at_stop(token)
@@ -75,21 +82,21 @@ class Completion:
             for each in self._undecided[:decided]:
                 self._record(each)
             self._undecided = self._undecided[decided:]
-        if ended or stops.stopped or (self._ends_with_stop_sequence(token.id) and active):
+        if ended or stops.stopped or (self._ends_with_stop_sequence(token.id) and self._may_stop()):
             self.finish("stop")
         elif self.count == plan.max_tokens:
-            self.finish("length" if stops.match is None else "stop")
+            self.finish("length")
 
     def finish(self, reason: str) -> None:
         for token in self._cut:
             self._record(token)
+        self._finish_reply(by_model=reason == "stop")
         # An unfinished character is dropped: a replacement for it would not be the model's.
-        text = self._printable(self._stops.flush())
-        if self._reply:
-            self._reply.finish(text, self._output)
-            reason = "tool_calls" if self._reply.has_calls and reason == "stop" else reason
-        else:
-            self._output.text += text
+        self._output.text += self._printable(self._stops.flush())
+        if reason == "length" and self._stops.match is not None:
+            reason = "stop"
+        if reason == "stop" and self._has_calls:
+            reason = "tool_calls"
         self._output.finish_reason = reason
         self.finished = True
 
@@ -106,11 +113,32 @@ class Completion:
         twin._output.extend(self._output)
         return twin
 
-    def _write(self, text: str) -> None:
+    def _may_stop(self) -> bool:
+        return self.count >= self._plan.request.min_tokens
+
+    def _write(self, parts: Iterable[Part]) -> None:
+        """Stops apply to the answer alone, so that none cuts the reasoning or a call."""
+        output, stops = self._output, self._stops
+        for part in parts:
+            if stops.stopped:
+                return
+            if isinstance(part, Reasoning):
+                output.reasoning += self._printable(part.text)
+            elif isinstance(part, ToolCall):
+                if stops.match is None:
+                    output.tool_calls += (part,)
+                    self._has_calls = True
+            elif isinstance(part, Unreadable):
+                output.text += self._printable(stops.push(part.text, active=False))
+            elif stops.skip(part):
+                output.text += self._printable(part)
+            else:
+                output.text += self._printable(stops.push(part, self._may_stop()))
+
+    def _finish_reply(self, by_model: bool) -> None:
         if self._reply:
-            self._reply.push(text, self._output)
-        else:
-            self._output.text += text
+            self._write(self._reply.finish(by_model))
+            self._reply = None
 
     def _record(self, token: Token) -> None:
         self._output.tokens.append(token)

@@ -1,4 +1,4 @@
-"""Reads the tool calls in one marked region of a reply."""
+"""Finds the end of one marked region of a reply, and reads the tool calls in it."""
 
 import ast
 import json
@@ -7,7 +7,8 @@ import secrets
 import string
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from math import inf
+from typing import Any, NamedTuple
 
 from transformers.utils.chat_parsing.content_parsers import process_field
 from transformers.utils.chat_parsing.response_templates import ResponseTemplateField
@@ -15,37 +16,117 @@ from transformers.utils.chat_parsing.response_templates import ResponseTemplateF
 from ...api.chat import Json
 from ...api.output import ToolCall
 from ..schemas import JSON_TYPES, alternatives, properties
+from ..stops import WITHOUT_STAND_INS
+from .arguments import ArgumentTags, Quotes
 
 _UNREADABLE = (ValueError, TypeError, KeyError, SyntaxError, RecursionError, MemoryError)
+_LITERAL_START = re.compile(r"\s*(?:[-+.\d\[{]|[Tt]rue|[Ff]alse|null|None)")
 _SEPARATOR = re.compile(r"[\s;]*")
 
 
-def read_calls(
-    region: dict[str, str], field: ResponseTemplateField, schemas: Mapping[str, Json]
-) -> tuple[list[ToolCall], str]:
-    """The calls that can be read, and the text that cannot, as it was written.
+class CallSyntax:
+    """`tags` are those of a format of ours that writes its arguments between tags."""
 
-    `region` has the region's body, its opening and closing markup, and what the opening captured.
-    """
-    body, end = region["body"], 0
-    calls: list[ToolCall] = []
-    with suppress(*_UNREADABLE):
-        for start, stop in _spans(region, field):
-            value = process_field(body[start:stop], field, region)
-            values = value if isinstance(value, list) else [value]
-            calls += [_call(v, schemas if field.content == "xml-inline" else {}) for v in values]
-            end = stop
-    if not calls:
-        return [], region["opening"] + body + region["closing"]
-    rest = len(body) - len(body[end:].lstrip())
-    if rest == len(body) or (field.close_re and field.close_re.fullmatch(body, rest, partial=True)):
-        return calls, ""  # nothing follows them, or only a closing tag that was cut short
-    return calls, body[end:] + region["closing"]
+    def __init__(self, field: ResponseTemplateField, tags: ArgumentTags | None) -> None:
+        self.field = field
+        self.tags = tags
+        self.ends_in_argument = (tags or Quotes(field)).ends_in_argument
 
 
-def _spans(region: dict[str, str], field: ResponseTemplateField) -> Iterator[tuple[int, int]]:
+class Unreadable(NamedTuple):
+    """What was meant as a call, and comes back in the answer as it was written."""
+
+    text: str
+
+
+class Ended(NamedTuple):
+    found: list[ToolCall | Unreadable]
+    rest: str  # what follows the region
+
+
+class OpenCall:
+    """A region whose opening has been written. A closing tag inside an argument does not end it."""
+
+    def __init__(self, syntax: CallSyntax, schemas: Mapping[str, Json], text: str) -> None:
+        self._syntax = syntax
+        self._schemas = schemas
+        self.text = text  # from the start of the opening
+        self._searched = self._body_start()  # no closing tag starts before this
+
+    def push(self, text: str, skips_arguments: bool) -> Ended | None:
+        self.text += text
+        return self._close(skips_arguments, is_final=False)
+
+    def finish(self, skips_arguments: bool) -> Ended | None:
+        """None if the text ends inside an argument, and those are skipped."""
+        if not skips_arguments:
+            self._searched = self._body_start()
+        if ended := self._close(skips_arguments, is_final=True):
+            return ended
+        if skips_arguments and self._is_in_argument(len(self.text)):
+            return None
+        return self._read(len(self.text), len(self.text))
+
+    def _body_start(self) -> int:
+        """It can move: an opening that ends with a name is found before the name is whole."""
+        opening = self._syntax.field.open_re.match(self.text)
+        return int(opening.end()) if opening else len(self.text)
+
+    def _is_in_argument(self, position: int) -> bool:
+        return self._syntax.ends_in_argument(self.text[self._body_start() : position])
+
+    def _close(self, skips_arguments: bool, is_final: bool) -> Ended | None:
+        field = self._syntax.field
+        while field.close_re and self._searched <= len(self.text):
+            closing = field.close_re.search(self.text, self._searched, partial=not is_final)
+            if not closing:
+                break
+            self._searched = closing.start()
+            is_fixed = field.close_literals and not field.close_literal_can_extend
+            may_grow = closing.end() == len(self.text) and not (is_fixed or is_final)
+            if closing.partial or may_grow:
+                break
+            if not (skips_arguments and self._is_in_argument(closing.start())):
+                return self._read(*closing.span())
+            self._searched += 1
+        return None
+
+    def _read(self, body_end: int, end: int) -> Ended:
+        field = self._syntax.field
+        rest = self.text[end:]
+        if not (opening := field.open_re.match(self.text)):  # it needs the text before it
+            return Ended([Unreadable(self.text[:end])], rest)
+        body = self.text[opening.end() : body_end].translate(WITHOUT_STAND_INS)
+        closing = self.text[body_end:end]
+        calls: list[ToolCall | Unreadable] = []
+        num_read = 0
+        with suppress(*_UNREADABLE):
+            for start, stop in _spans(body, closing, field):
+                calls += self._calls(body[start:stop], opening.groupdict())
+                num_read = stop
+        if not calls:
+            return Ended([Unreadable(self.text[:end])], rest)
+        unread = body[num_read:].lstrip()
+        if not unread or (field.close_re and self._is_cut_closing(body, len(body) - len(unread))):
+            return Ended(calls, rest)
+        return Ended([*calls, Unreadable(body[num_read:] + closing)], rest)
+
+    def _is_cut_closing(self, body: str, start: int) -> bool:
+        return bool(self._syntax.field.close_re.fullmatch(body, start, partial=True))
+
+    def _calls(self, written: str, captures: dict[str, str]) -> list[ToolCall]:
+        field = self._syntax.field
+        if tags := self._syntax.tags:
+            declared = properties(self._schemas.get(captures["name"], {}))
+            value = {"name": captures["name"], "arguments": tags.read(written, declared)}
+        else:
+            value = process_field(written, field, captures)
+        untyped = self._schemas if field.content == "xml-inline" else {}
+        return [_call(call, untyped) for call in (value if isinstance(value, list) else [value])]
+
+
+def _spans(body: str, closing: str, field: ResponseTemplateField) -> Iterator[tuple[int, int]]:
     """The parts of the body that each hold a call or a list of calls."""
-    body = region["body"]
     if field.content == "json" and not field.content_args:
         # Formats with no closing tag can go on with text, or with further JSON values.
         stop = 0
@@ -55,9 +136,9 @@ def _spans(region: dict[str, str], field: ResponseTemplateField) -> Iterator[tup
             if field.transform:  # the opening has named the one function
                 return
     elif field.content == "xml-inline":
-        # The parser of tags skips what it cannot match, which would lose part of a call.
-        skipped = re.sub(field.content_args["tag_pattern"], "", body, flags=re.DOTALL)
-        if region["closing"] and not skipped.strip():
+        # transformers' parser of tags skips what it cannot match, which would lose part of a call.
+        pattern = field.content_args.get("tag_pattern")
+        if closing and not (pattern and re.sub(pattern, "", body, flags=re.DOTALL).strip()):
             yield 0, len(body)
     else:
         yield 0, len(body)
@@ -93,14 +174,40 @@ def _typed(written: Any, options: list[Json]) -> Any:
     types = {option["type"] for option in options}
     if types == {"string"} or not isinstance(written, str):
         return written
+    if not _LITERAL_START.match(written):
+        return written
     for read in (json.loads, ast.literal_eval):  # some templates teach True and None
         with suppress(*_UNREADABLE):
             value = read(written.strip())
-            kind = JSON_TYPES[type(value)]
-            kinds = {kind, "number"} if kind == "integer" else {kind}
-            if not isinstance(value, str) and (kinds & types or "string" not in types):
+            if isinstance(value, str) or type(value) not in JSON_TYPES:
+                continue
+            if "string" not in types:
+                return value
+            # As a number, 1.10 or 0x10 would lose its spelling.
+            is_respelled = type(value) in (int, float) and str(value) != written
+            free = [option for option in options if not option.keys() & {"pattern", "format"}]
+            is_text = any(_allows(option, written) for option in free)
+            if any(_allows(option, value) for option in options) and not (is_respelled and is_text):
                 return value
     return written
+
+
+def _allows(option: Json, value: Any) -> bool:
+    """Whether the value has the option's type, and is among its values and within its bounds."""
+    kind = JSON_TYPES[type(value)]
+    if option["type"] != kind and (option["type"], kind) != ("number", "integer"):
+        return False
+    if value not in option.get("enum", [value]):
+        return False
+    if kind == "string":
+        return bool(option.get("minLength", 0) <= len(value) <= option.get("maxLength", inf))
+    if kind in ("integer", "number"):
+        inclusive = option.get("minimum", -inf) <= value <= option.get("maximum", inf)
+        exclusive = (
+            option.get("exclusiveMinimum", -inf) < value < option.get("exclusiveMaximum", inf)
+        )
+        return bool(inclusive and exclusive)
+    return True
 
 
 def _new_id() -> str:

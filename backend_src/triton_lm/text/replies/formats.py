@@ -57,6 +57,7 @@ class Spelling:
 class ToolFormat:
     field: dict[str, Any]
     spelling: Spelling | None  # None for a checkpoint's own response template, which only reads
+    argument_tags: tuple[str, str] | None = None  # patterns around a value that has no quotes
 
 
 _NAME = r"(?P<name>[\w.-]{1,128})"
@@ -66,12 +67,9 @@ _GLM_FIELD = {
     "open_pattern": rf"{SPACE}<tool_call>{SPACE}{_NAME}",
     "close_pattern": rf"</tool_call>{SPACE}",
     "content": "xml-inline",
-    "content_args": {
-        "tag_pattern": r"<arg_key>(?P<key>[^<]*)</arg_key>\s*"
-        r"<arg_value>(?P<value>(?:(?!<arg_key>).)*?)</arg_value>"
-    },
     "transform": _NAMED,
 }
+_GLM_TAGS = (r"<arg_key>(?P<key>[^<]*)</arg_key>\s*<arg_value>", "</arg_value>")
 _GLM = Spelling(
     opener="<tool_call>",
     before="",
@@ -85,8 +83,7 @@ TOOL_FORMATS = {  # by the name that --tool-format gives
     "hermes": ToolFormat(  # also Qwen 2.5 and 3, Granite 4 and SmolLM3
         {
             "open_pattern": rf"{SPACE}<tool_call>",
-            # A JSON string has no raw newline, so these rarely match inside an argument. The
-            # second ends a call that was never closed, where the next one begins.
+            # The second ends a call that was never closed, where the next one begins.
             "close_pattern": rf"(?<=\n|\}} ?)</tool_call>{SPACE}|(?=<tool_call>\n)",
             "content": "json",
         },
@@ -104,10 +101,6 @@ TOOL_FORMATS = {  # by the name that --tool-format gives
             "close_pattern": rf"</function>{SPACE}(?:</tool_call>{SPACE}|\Z|(?=<function=))"
             r"|(?=<tool_call>\n<function=)",
             "content": "xml-inline",
-            "content_args": {
-                "tag_pattern": r"<parameter=(?P<key>[^>\n]{1,256})>\n?"
-                r"(?P<value>(?:(?!<parameter=).)*?)\n?</parameter>"
-            },
             "transform": _NAMED,
         },
         Spelling(
@@ -119,6 +112,7 @@ TOOL_FORMATS = {  # by the name that --tool-format gives
             pairs=Pairs("<parameter=", ">\n", "\n</parameter>\n"),
             lookalike="<function=",
         ),
+        (r"<parameter=(?P<key>[^>\n]{1,256})>\n?", r"\n?</parameter>"),
     ),
     "llama3": ToolFormat(  # the reply is bare JSON
         {
@@ -154,7 +148,7 @@ TOOL_FORMATS = {  # by the name that --tool-format gives
         },
         Spelling("[TOOL_CALLS]", '[{"name": "', '", "arguments": ', '}, {"name": "', "}]"),
     ),
-    "glm": ToolFormat(_GLM_FIELD, _GLM),  # from GLM 4.7 on
+    "glm": ToolFormat(_GLM_FIELD, _GLM, _GLM_TAGS),  # from GLM 4.7 on
     "glm-lines": ToolFormat(  # GLM 4.5 and 4.6
         _GLM_FIELD,
         replace(
@@ -163,6 +157,7 @@ TOOL_FORMATS = {  # by the name that --tool-format gives
             between="</tool_call>\n<tool_call>",
             pairs=Pairs("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
         ),
+        _GLM_TAGS,
     ),
     "lfm": ToolFormat(  # a list of Python calls
         {

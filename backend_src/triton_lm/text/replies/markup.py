@@ -6,10 +6,11 @@ from functools import cache
 from typing import Any, Literal, NamedTuple
 
 from ...api.chat import Json
-from ...api.errors import RequestError, first_line
+from ...api.errors import RequestError, brief, first_line
 from ...api.request import Request
 from ..chat import SAMPLE_FUNCTION, SAMPLE_KEY, Chat
 from ..vocabulary import Vocabulary
+from .arguments import ArgumentTags
 from .formats import REASONING_TAGS, SPACE, TOOL_FORMATS, ToolFormat, recognize
 from .parser import CALLS, REASONING, ReplyPlan, Syntax
 
@@ -50,6 +51,12 @@ class Markup:
         if request.reasoning_effort not in ("", "none") and not reasons:
             problem = f"this model does not reason; send none, got {request.reasoning_effort!r}"
             raise RequestError("reasoning_effort", problem)
+        for name, value in (request.chat_template_kwargs or {}).items():
+            # Clients send this switch to every model, and it may ask for what is so anyway.
+            is_met = name == "enable_thinking" and bool(value) == bool(reasons)
+            if name not in self._chat.names and not is_met:
+                problem = f"the chat template does not read {brief(name)}, so it has no effect"
+                raise RequestError("chat_template_kwargs", problem)
         if not (request.return_reasoning or request.tools):
             return Reading(None, "answer")
         functions = [tool["function"] for tool in request.callable_tools]
@@ -65,15 +72,17 @@ class Markup:
             if request.is_guided:
                 name = "tools" if request.guided_tools else "guided_decoding_guide_type"
                 raise RequestError(name, _CANNOT_GUIDE)
-            return Reading(ReplyPlan(self._syntax(True, bool(schemas)), prompt, schemas), stage)
+            syntax = self._syntax(True, bool(schemas), False)
+            return Reading(ReplyPlan(syntax, prompt, schemas, is_guided=False), stage)
         if stage == "answer" and not schemas:
             return Reading(None, stage)
         prefix = ""
         if stage == "reasoning" and self.reasoning:
             # After a prefill, white space is part of the reasoning and not of its opening tag.
             prefix = self.reasoning.open + "." * request.continue_final_message
-        syntax = self._syntax(stage != "answer", bool(schemas))
-        return Reading(ReplyPlan(syntax, prefix, schemas), stage)
+        has_answer_guide = bool(request.guided_decoding_guide_type)
+        syntax = self._syntax(stage != "answer", bool(schemas), has_answer_guide)
+        return Reading(ReplyPlan(syntax, prefix, schemas, request.is_guided), stage)
 
     def _stage(self, request: Request, prompt: str) -> Stage:
         """Only the end of the prompt counts, so that a tag in a user's message means nothing."""
@@ -106,17 +115,22 @@ class Markup:
             self._own = template
             self.tool_format = ToolFormat(fields[CALLS], None) if CALLS in fields else None
 
-    def _compile(self, with_reasoning: bool, with_calls: bool) -> Syntax:
+    def _compile(self, with_reasoning: bool, with_calls: bool, has_answer_guide: bool) -> Syntax:
         template = self._own or {"start_anchor_pattern": r"\A", "fields": {"content": {}}}
         fields = {name: field for name, field in template["fields"].items() if name != CALLS}
         if with_reasoning and self.reasoning and not self._own:
+            # What parts the reasoning from the answer. An indent after it is the answer's own.
+            gap = r"\n{0,2}" if has_answer_guide else r" ?[\r\n]{0,16}"
             fields[REASONING[0]] = {
                 "open_pattern": rf"\A{SPACE}{re.escape(self.reasoning.open)}{SPACE}",
-                "close_pattern": SPACE + re.escape(self.reasoning.close) + SPACE,
+                "close_pattern": SPACE + re.escape(self.reasoning.close) + gap,
             }
+        tags = None
         if with_calls and self.tool_format:
             fields[CALLS] = self.tool_format.field
-        return Syntax(template | {"fields": fields}, self._special_tokens)
+            if patterns := self.tool_format.argument_tags:
+                tags = ArgumentTags(*patterns)
+        return Syntax(template | {"fields": fields}, self._special_tokens, tags)
 
 
 _CANNOT_GUIDE = (

@@ -1,45 +1,63 @@
 """Splits a reply into its reasoning, its answer and its tool calls, as the text arrives.
 
-transformers' ResponseParser finds the regions. It raises on a malformed call and then cannot go
-on, so it is given a template in which a call is plain text, and `read_calls` reads that text.
+transformers' ResponseParser finds the reasoning, the answer and where a call begins. It would end
+a call at a closing tag inside an argument, and cannot go on after a malformed one. So `OpenCall`
+takes the text from there, and a new ResponseParser takes what follows the call.
 """
 
 import copy
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from transformers.utils.chat_parsing import ResponseParser
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
 from ...api.chat import Json
-from ...api.output import Output
-from .calls import read_calls
+from ...api.output import ToolCall
+from .arguments import ArgumentTags
+from .calls import CallSyntax, OpenCall, Unreadable
 
 CALLS = "tool_calls"
 REASONING = ("reasoning_content", "thinking", "reasoning")  # as response templates name it
 
 
+class Reasoning(NamedTuple):
+    text: str
+
+
+Part = Reasoning | str | ToolCall | Unreadable  # a string is some of the answer
+
+
 class Syntax:
     """A response template, compiled once for all the replies that follow it."""
 
-    def __init__(self, template: Json, special_tokens: Mapping[str, int]) -> None:
-        source = json.dumps(template["fields"], ensure_ascii=False).replace("\\", "")
+    def __init__(
+        self, template: Json, special_tokens: Mapping[str, int], tags: ArgumentTags | None = None
+    ) -> None:
+        source = json.dumps([template["fields"], tags and tags.source], ensure_ascii=False)
+        source = source.replace("\\", "")
         # The special tokens that are markup. The parser must see them, as their names.
         self.markup = {token: name for name, token in special_tokens.items() if name in source}
-        self.calls = load_response_template(template).fields.get(CALLS)
+        self.calls: CallSyntax | None = None
         fields = dict(template["fields"])
-        if calls := self.calls:
-            captures = [name for name in calls.open_re.groupindex if f"{{{name}}}" in source]
+        compiled = load_response_template(template).fields
+        for name in compiled.keys() & REASONING:
+            if (field := compiled[name]).open_re and field.close_re:
+                fields[name] = {
+                    "open_pattern": f"(?:{field.open_re.pattern})(?P<closing>)",
+                    "close_pattern": f"(?P<closing>{field.close_re.pattern})",
+                    "transform": "{closing}",
+                }
+        if CALLS in compiled:
+            field = compiled[CALLS]
+            self.calls = CallSyntax(field, tags)
+            # This region never closes, and passes on all the text from the call's opening.
             fields[CALLS] = {
-                "open_pattern": f"(?P<opening>{calls.open_re.pattern})(?P<closing>)",
-                "content_args": {"strip": False},
-                "transform": {name: f"{{{name}}}" for name in ("opening", "closing", *captures)}
-                | {"body": "{content}"},
+                "open_pattern": f"(?={field.open_re.pattern})",
+                "transform": "{content}",  # which a pattern with named groups must have
             }
-            if calls.close_re:
-                fields[CALLS]["close_pattern"] = f"(?P<closing>{calls.close_re.pattern})"
         self.regions = load_response_template(template | {"fields": fields})
 
 
@@ -50,45 +68,115 @@ class ReplyPlan:
     syntax: Syntax
     prefix: str  # what the prompt has already written of the reply, such as "<think>"
     schemas: Mapping[str, Json]  # each tool's parameters, by its name
+    is_guided: bool  # then only what follows the reasoning is held to the schemas
 
 
 class ReplyParser:
     def __init__(self, plan: ReplyPlan) -> None:
         self._plan = plan
         self._regions = ResponseParser(plan.syntax.regions, plan.prefix)
-        edges = [event for event in self._regions.initial_events if event["type"] != "region_chunk"]
-        self._in_reasoning = False
-        self._read(edges[-1:] if edges and edges[-1]["type"] == "region_open" else [], Output(0))
-        self.has_calls = False
+        self._call: OpenCall | None = None
+        self._skips_arguments = True  # whether a closing tag inside an argument is text
+        self.in_reasoning = False
+        self._thought = ""  # the reasoning so far
+        self._num_sent = 0  # of its characters
+        self._thought_has_call = False
+        # The prefix only sets the state, and none of it is part of the reply.
+        self._read(self._regions.initial_events)
+        self.push("")
+        self._release_thought()
 
-    def push(self, text: str, output: Output) -> None:
-        """Add one token's text to the part of `output` that it belongs to."""
-        was_in_reasoning = self._in_reasoning
-        self._read(self._regions.feed(text), output)
-        output.num_reasoning_tokens += was_in_reasoning
+    def push(self, text: str) -> list[Part]:
+        """What one more token's text decides."""
+        parts: list[Part] = []
+        while True:
+            if not self._call:
+                parts += self._read(self._regions.feed(text))
+                text = ""
+            ended = self._call.push(text, self._skips_arguments) if self._call else None
+            if not ended:
+                return parts
+            found, text = ended
+            parts += found
+            self._leave_call()
 
-    def finish(self, text: str, output: Output) -> None:
-        self._read(self._regions.feed(text), output)
-        self._read(self._regions.finalize()[1], output)
+    def finish(self, by_model: bool) -> list[Part]:
+        """What was still undecided. `by_model` is false if a limit has cut the reply short."""
+        parts: list[Part] = []
+        while self._call:
+            ended = self._call.finish(self._skips_arguments)
+            if ended is None and by_model:
+                # The model has left an argument unclosed. The calls after it still count.
+                self._skips_arguments = False
+                continue
+            # An argument that a limit has cut may hold examples of calls, which must not be run.
+            found, rest = ended or ([Unreadable(self._call.text)], "")
+            parts += found
+            self._leave_call()
+            parts += self.push(rest)
+        # This also closes reasoning that the model has not closed, with no tag as the value.
+        events = self._regions.finalize()[1]
+        parts += self._read([event for event in events if event.get("value") != ""])
+        if self._call:  # its opening was the very end of the text
+            return parts + self.finish(by_model)
+        return parts + (self._calls_in_thought() if by_model else self._release_thought())
 
     def fork(self) -> "ReplyParser":
-        shared = (self._plan, self._plan.syntax.regions)
-        return copy.deepcopy(self, {id(each): each for each in shared})
+        syntax = self._plan.syntax
+        shared = (self._plan, self._plan.schemas, syntax.regions, syntax.calls)
+        return copy.deepcopy(self, {id(part): part for part in shared})
 
-    def _read(self, events: list[dict[str, Any]], output: Output) -> None:
+    def _leave_call(self) -> None:
+        self._call = None
+        # With a prefix, nothing that comes now is at the reply's start.
+        self._regions = ResponseParser(self._plan.syntax.regions, ".")
+
+    def _read(self, events: list[dict[str, Any]]) -> list[Part]:
+        parts: list[Part] = []
         for event in events:
-            kind, field = event["type"], event["field"]
-            if field in REASONING:
-                self._in_reasoning = kind != "region_close"
-                output.reasoning += event.get("text", "")
-            elif field != CALLS:
-                output.text += event.get("text", "")
-            elif kind == "region_close":
-                self._read_calls(event["value"], output)
+            text = event.get("text", "")
+            if event["field"] in REASONING:
+                self.in_reasoning = event["type"] != "region_close"
+                parts += self._think(text) if self.in_reasoning else self._release_thought()
+            elif text and event["field"] == CALLS:
+                assert self._plan.syntax.calls
+                self._call = OpenCall(self._plan.syntax.calls, self._plan.schemas, text)
+            elif text:
+                parts.append(text)
+        return parts
 
-    def _read_calls(self, region: dict[str, str], output: Output) -> None:
-        assert self._plan.syntax.calls
-        calls, unreadable = read_calls(region, self._plan.syntax.calls, self._plan.schemas)
-        output.tool_calls += tuple(calls)
-        output.text += unreadable
-        self.has_calls |= bool(calls)
+    def _think(self, text: str) -> list[Part]:
+        """Holds the reasoning from its first call on: that is a real call if no close follows."""
+        calls = self._plan.syntax.calls
+        if not calls or self._plan.is_guided:
+            return [Reasoning(text)]
+        self._thought += text
+        if self._thought_has_call:
+            return []
+        start = self._num_sent
+        opening = calls.field.open_re.search(self._thought, start, partial=True)
+        self._num_sent = opening.start() if opening else len(self._thought)
+        self._thought_has_call = bool(opening) and not opening.partial
+        return [Reasoning(self._thought[start : self._num_sent])]
+
+    def _release_thought(self) -> list[Part]:
+        held = self._thought[self._num_sent :]
+        self._thought = ""
+        self._num_sent = 0
+        self._thought_has_call = False
+        return [Reasoning(held)]
+
+    def _calls_in_thought(self) -> list[Part]:
+        """The reasoning was never closed. Its calls are calls, and the rest of it is reasoning."""
+        if not self._thought_has_call:
+            return self._release_thought()
+        held = self._thought[self._num_sent :]
+        parser = ReplyParser(replace(self._plan, prefix=""))
+        parts = parser.push(held) + parser.finish(by_model=True)
+        return [_as_reasoning(part) for part in parts]
+
+
+def _as_reasoning(part: Part) -> Reasoning | ToolCall:
+    if isinstance(part, ToolCall):
+        return part
+    return Reasoning(part if isinstance(part, str) else part.text)
