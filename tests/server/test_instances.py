@@ -27,7 +27,8 @@ def twins(tmp_path_factory):
         config.write("version_policy { all {} }")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_MODULES_CACHE", str(folder / "modules"))
-        with serving(repository) as client:
+        # Triton would wait for the instance that the last test kills.
+        with serving(repository, "--exit-timeout-secs=1") as client:
             assert [len(client.stubs(model)) for model in ("twin", "ensemble")] == [2, 2]
             eventually(lambda: client.has_metrics("twin"))
             yield client
@@ -125,3 +126,10 @@ def test_health_reports_a_failed_instance_whichever_one_is_asked(twins):
     for _ in range(8):
         assert "instance twin_0_" in (error := health(twins, "twin"))
         assert "the engine has failed" in error
+
+
+def test_health_reports_a_dead_instance_whichever_one_is_asked(twins):
+    twins.stubs("twin")[0].kill()
+    errors = [health(twins, "twin") for _ in range(4)]
+    assert all(errors)
+    assert any("an instance's process has died" in error for error in errors)

@@ -22,6 +22,7 @@ from .intake import Intake
 from .metrics import exporting
 from .peers import Peers
 from .responder import Responder
+from .roster import Roster
 from .source import Source
 from .stats import Stats
 
@@ -106,6 +107,8 @@ class TritonPythonModel:
             labels = {"model": args["model_name"], "version": args["model_version"]}
             closed_last.enter_context(exporting(stats, instances, peers, labels))
             check = instances.check
+        roster = closed_last.enter_context(closing(Roster(peers, args["model_version"], config)))
+        check = roster.guarding(check)
         decoupled = pb_utils.using_decoupled_model_transaction_policy(config)
         contract, version = CONTRACTS[stamp.contract], args["model_version"]
         intake = Intake(contract, source, check, responder, peers, decoupled, version)
