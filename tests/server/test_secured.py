@@ -8,10 +8,10 @@ import pytest
 from cryptography import x509
 
 from benchmarks.common import free_ports
-from tests.server.test_serve import port_flags, started, wait_for_greeting
+from tests.server.test_serve import COMMAND, port_flags, started, wait_for_greeting
 from tests.support.certificates import issue
 from tests.support.reference import Reference
-from tests.support.server import post
+from tests.support.server import eventually, post
 from triton_lm.cli.main import main
 from triton_lm.cli.process import Address
 from triton_lm.gateway.server import in_background
@@ -105,6 +105,18 @@ def test_a_gateway_verifies_triton_and_health_covers_the_gateway(secured, tmp_pa
         with in_background(triton, LOOPBACK, port, tls=tls):
             assert post(f"http://{LOOPBACK}:{port}/health", None)[0] == (200 if connects else 503)
             assert main(["health"]) == (0 if connects else 1)
+
+
+def test_the_gateway_command_takes_its_certificates_as_flags(secured, tmp_path):
+    client, (port,) = issue(tmp_path, "client", secured.authority), free_ports(1)
+    triton = secured.address.target(secured.address.grpc_port)
+    command = [COMMAND, "gateway", f"--triton={triton}", f"--port={port}"]
+    command += [f"--triton-root-cert={secured.authority.cert}", f"--triton-server-name={NAME}"]
+    command += [f"--triton-client-cert={client.cert}", f"--triton-client-key={client.key}"]
+    health = ["health", f"--url={secured.address.url}", f"--gateway=http://{LOOPBACK}:{port}"]
+    assert main(health) == 1
+    with started(tmp_path, *command):
+        eventually(lambda: main(health) == 0)
 
 
 def test_serve_fails_if_its_gateway_cannot_connect(tmp_path, capsys, monkeypatch):

@@ -27,7 +27,8 @@ def test_every_flag_refuses_a_second_value():
     flags = set(flags_with_values()) - REPLACEABLE - REPEATABLE
     assert {("build", "--adapter"), ("serve", "--clients"), ("gateway", "--port")} < flags
     for command, flag in flags:
-        first, second = ("http://1", "http://2") if flag in ("--url", "--cors-origins") else "12"
+        takes_url = flag in ("--url", "--gateway", "--cors-origins")
+        first, second = ("http://1", "http://2") if takes_url else "12"
         words = [command, *REQUIRED.get(command, ()), flag, first]
         make_parser().parse_args([*words, flag, first])
         with pytest.raises(

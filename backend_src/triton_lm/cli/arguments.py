@@ -10,6 +10,7 @@ from ..contracts import FAMILIES
 from . import health
 from .flags import AddLora, LastWins, Once, Switch
 from .process import Address
+from .tls import add_tls_flags
 from .triton_flags import SERVICES
 
 SETTINGS = [setting for setting in fields(Settings) if setting.name != "checkpoint"]
@@ -121,6 +122,7 @@ def make_parser() -> argparse.ArgumentParser:
         help="also run the OpenAI gateway, on this port",
     )
     _add_cors_flag(sub)
+    add_tls_flags(sub)
     _add_stamp_flags(sub)
 
     sub = command("join", "Run some ranks of a model that Triton loads on another machine.")
@@ -156,6 +158,7 @@ def make_parser() -> argparse.ArgumentParser:
         help="the port to listen on (default: %(default)s)",
     )
     _add_cors_flag(sub)
+    add_tls_flags(sub)
 
     sub = command("health", "Exit with 0 only if a server and all its engines can serve.")
     sub.add_argument(
@@ -164,6 +167,7 @@ def make_parser() -> argparse.ArgumentParser:
         default=health.announced_url() or Address().url,
         help="Triton's HTTP address (default: %(default)s)",
     )
+    sub.add_argument("--gateway", type=_url, metavar="URL", help="also check the gateway there")
     return parser
 
 

@@ -18,6 +18,7 @@ from .process import Address, require_free
 from .reaper import reaping
 from .serve import serve
 from .signals import stopping_on_signals
+from .tls import TlsFlags, read_tls
 from .triton_flags import check_triton_flags, take_ports
 
 
@@ -62,17 +63,18 @@ def _serve(args: argparse.Namespace, extra: list[str]) -> None:
     check_triton_flags(extra, args.host)
     require_free(args.host, ports)
     address = Address(args.host, args.http_port, args.grpc_port, args.metrics_port)
+    gateway = (args.openai_port, args.cors_origins.split(), TlsFlags.of(args))
     if args.model_repository:
         for name in (*STAMP_FLAGS, *(setting.name for setting in SETTINGS)):
             if getattr(args, name) is not None:
                 raise SetupError(
                     f"--{name.replace('_', '-')} cannot change a stamped repository; stamp it again"
                 )
-        serve(args.model_repository, address, extra, args.openai_port, args.cors_origins.split())
+        serve(args.model_repository, address, extra, *gateway)
         return
     with reaping() as reaper:
         _build(args, reaper.folder / "models")
-        serve(reaper.folder / "models", address, extra, args.openai_port, args.cors_origins.split())
+        serve(reaper.folder / "models", address, extra, *gateway)
 
 
 def _run(args: argparse.Namespace, extra: list[str]) -> None:
@@ -92,9 +94,10 @@ def _run(args: argparse.Namespace, extra: list[str]) -> None:
             from ..gateway.server import in_foreground
 
             require_free(args.host, {"--port": args.port})
-            in_foreground(args.triton, args.host, args.port, args.cors_origins.split())
+            tls = read_tls(TlsFlags.of(args))
+            in_foreground(args.triton, args.host, args.port, args.cors_origins.split(), tls)
         case "health":
-            print(f"healthy: {', '.join(health.check_engines(args.url))}")
+            print(f"healthy: {', '.join(health.check_engines(args.url, args.gateway))}")
 
 
 def main(argv: list[str] | None = None) -> int:
