@@ -11,8 +11,9 @@ T = TypeVar("T")
 
 SMALL = 8 << 10  # bytes of input that take a few milliseconds, unless they hold a guide
 LARGE = 256 << 10
-# A guide's size does not bound its cost: 1 KB of `anyOf` inside `allOf` compiles for seconds.
-_COMPILING_THREADS = 4
+# A guide's size does not bound its cost, so one may hold a thread up to the sandbox's limit. So may
+# the check of an answer.
+_SANDBOX_THREADS = 4
 # A thread that lets go of the GIL, as the engine's does in each torch call, gets it back from a
 # busy thread only after the switch interval. At Python's 5 ms, one step would take seconds.
 _SHORT_SWITCH_SECONDS = 0.0001
@@ -26,10 +27,11 @@ class Lanes:
 
     def __init__(self) -> None:
         self._lanes = {
-            (size, compiles): ThreadPoolExecutor(_COMPILING_THREADS if compiles else 1)
+            (size, compiles): ThreadPoolExecutor(_SANDBOX_THREADS if compiles else 1)
             for size in range(3)
             for compiles in (False, True)
         }
+        self._checks = ThreadPoolExecutor(_SANDBOX_THREADS)
 
     def submit(self, work: Callable[[], T], size: int, compiles: bool = False) -> Future[T]:
         """`size` is the input's, in bytes. `compiles` says that it holds a guide."""
@@ -40,8 +42,12 @@ class Lanes:
 
         return self._lanes[(size > SMALL) + (size > LARGE), compiles].submit(run)
 
+    def submit_check(self, work: Callable[[], T]) -> Future[T]:
+        """Checks of finished answers have their own lane, so that none waits for a new guide."""
+        return self._checks.submit(work)
+
     def close(self) -> None:
-        for lane in self._lanes.values():
+        for lane in (*self._lanes.values(), self._checks):
             lane.shutdown(wait=False, cancel_futures=True)
 
 

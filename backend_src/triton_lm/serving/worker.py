@@ -18,6 +18,8 @@ from ..engine.resizing import POLL_SECONDS, CacheResizer
 from ..engine.startup import open_engine
 from ..executor.interface import DeviceError
 from ..text.plan import Plan
+from ..text.sandbox import STACK_BYTES
+from .answers import Answers, Check, has_schema
 from .jobs import Job, Jobs
 from .lanes import Lanes
 from .source import Cancel, Emit, cancelled, unloading
@@ -27,9 +29,6 @@ log = logging.getLogger("triton_lm")
 
 _WATCH_SECONDS = 0.05
 _RESIZE_SECONDS = 60  # that a resize of the cache may take, beyond the limit for a step
-# llguidance recurses once for each rule in a chain, and a few thousand overflow the usual 8 MiB,
-# which would end the process. Stack that is never touched costs nothing.
-_STACK_BYTES = 256 << 20
 
 
 class Worker:
@@ -40,11 +39,12 @@ class Worker:
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._jobs = Jobs(settings, on_end=lambda job: self._inbox.put(partial(self._drop, job)))
         self._job_of: dict[Plan, Job] = {}  # the plans that the engine has
+        self._answers: dict[Job, Answers] = {}  # of the jobs that have a schema
         self._lanes = Lanes()
         self._failure: RequestError | None = None
         self._busy_since: float | None = None
         self._closed = threading.Event()
-        threading.stack_size(_STACK_BYTES)
+        threading.stack_size(STACK_BYTES)  # the lanes compile what has passed in the sandbox
         loaded: Future[None] = Future()
         self._thread = threading.Thread(
             target=self._run, args=(name, model_dir, loaded), daemon=True
@@ -165,8 +165,12 @@ class Worker:
     def _start(self, job: Job, plans: list[Plan]) -> None:
         if self._failure:
             self._jobs.end(job, self._failure)
+        if job.ended:
+            return
         try:
-            for plan in () if job.ended else plans:
+            if any(has_schema(plan.request) for plan in plans):
+                self._answers[job] = Answers(plans)
+            for plan in plans:
                 job.rows[plan] = [plan.blank() for _ in range(plan.request.num_outputs)]
                 self._job_of[plan] = job
                 self._engine.add(plan, group=job)
@@ -176,6 +180,7 @@ class Worker:
 
     def _drop(self, job: Job) -> None:
         """Free what an ended job still holds."""
+        self._answers.pop(job, None)
         for plan in job.rows:
             del self._job_of[plan]
             if not self._failure:
@@ -206,7 +211,49 @@ class Worker:
                 else:
                     stats.observe("first_token", now - job.arrival)
                 job.last_token[plan, index] = now
-        if not job.unfinished:
-            self._jobs.end(job, job.take())
-        elif job.stream:
-            self._jobs.send(job, job.take())
+        if job.stream or not job.unfinished:
+            self._flush(job)
+
+    def _flush(self, job: Job) -> None:
+        """Send a job's new output, once any call or finished answer in it has been checked."""
+        answers = self._answers.get(job)
+        if answers and answers.is_checking:
+            answers.is_behind = True
+            return
+        update = job.take()
+        if answers and (checks := answers.checks(update)):
+            answers.is_checking = True
+            self._lanes.submit_check(partial(self._check, job, update, checks))
+        else:
+            self._send(job, update)
+
+    def _send(self, job: Job, update: Update) -> None:
+        if update.final:
+            self._jobs.end(job, update)
+        else:
+            self._jobs.send(job, update)
+
+    def _check(self, job: Job, update: Update, checks: list[Check]) -> None:
+        """On a lane."""
+        try:
+            for check in checks:
+                if job.ended:
+                    return
+                check()
+            self._send(job, update)
+            self._inbox.put(partial(self._catch_up, job))
+        except BaseException as error:
+            self._jobs.end(job, as_request_error(error))
+
+    def _catch_up(self, job: Job) -> None:
+        """After a check, send what the job has produced during it."""
+        if job.ended:
+            return
+        answers = self._answers[job]
+        answers.is_checking = False
+        if answers.is_behind:
+            answers.is_behind = False
+            try:
+                self._flush(job)
+            except Exception as error:
+                self._jobs.end(job, as_request_error(error))

@@ -1,7 +1,5 @@
 """Guided decoding: which tokens a grammar allows next. llguidance does the work."""
 
-import json
-import re
 from collections.abc import Callable
 from functools import cached_property, lru_cache, partial
 from typing import Any, NoReturn, Protocol
@@ -13,11 +11,9 @@ from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from ..api.errors import RequestError, first_line
-from ..api.rules import json_object
-from .schemas import check_size, for_guide
-
-MAX_GBNF_RULES = 1000
-_FIELD = "guided_decoding_guide"
+from . import sandbox
+from .grammars import GUIDE_FIELD, TokenNames, short_reason, unusable, write_grammars
+from .replies.grammar import ReplyGrammar
 
 
 class Guide(Protocol):
@@ -30,13 +26,6 @@ class Guide(Protocol):
 
     def advance(self, token: int | None) -> "Guide | None":
         """The guide for the token after this one, if it needs one. None as a token is the end."""
-
-
-def _reason(matcher: LLMatcher) -> str:
-    """Its error, without the dump of its state or the excerpt of the Lark source."""
-    reason = re.split(r"<state>|\n *\d+ \|", matcher.get_error())[0]
-    reason = reason.replace("NoExtensionBias", "no token can come next")
-    return " ".join(reason.split())[:300]
 
 
 class _Grammar:
@@ -58,7 +47,7 @@ class _Grammar:
         if token is not None:
             self._matcher.consume_token(token)
         if self._matcher.is_error():
-            self._fail(_reason(self._matcher))
+            self._fail(short_reason(self._matcher.get_error()))
         return self
 
 
@@ -83,43 +72,19 @@ class GuideCompiler:
         return {name: i for name, i in added.items() if self._tokenizer.is_special_token(i)}
 
     def _compile(
-        self, kind: str, guide: str, frame: str | None = None, field: str = _FIELD
+        self, kind: str, guide: str, frame: ReplyGrammar | None = None, field: str = GUIDE_FIELD
     ) -> Guide:
-        """`frame` is a Lark grammar around the guide, which it refers to as `@answer`."""
-        if frame is None:
-            return self._start([_grammar(kind, guide)], _FIELD, f"is not a usable {kind}")
-        grammars = [{"lark_grammar": frame}]
-        if kind:
-            self.compile(kind, guide)  # so that its own errors name its own field
-            grammars.append(_grammar(kind, guide) | {"name": "answer"})
-        return self._start(grammars, field, "cannot be made into a usable grammar")
-
-    def _start(self, grammars: list[dict[str, Any]], field: str, problem: str) -> Guide:
-        matcher = LLMatcher(self._tokenizer, json.dumps({"grammars": grammars}), log_level=0)
+        """`frame` is the grammar of a whole reply, with the guide as its answer."""
+        names = TokenNames(self._tokenizer.vocab_size, tuple(self.atoms.items()))
+        work = partial(write_grammars, kind, guide, frame, field, names)
+        grammars = sandbox.run(work, field, "compiling the grammar")
+        matcher = LLMatcher(self._tokenizer, grammars, log_level=0)
         matcher.compute_bitmask()  # an empty or oversized language shows here
         if matcher.is_error():
-            raise RequestError(field, f"{problem}: {_reason(matcher)}")
+            reason = short_reason(matcher.get_error())
+            raise RequestError(field, f"{unusable(kind, frame)}: {reason}")
         return _Grammar(matcher, self._vocab_size, partial(self._fail, field))
 
     def _fail(self, field: str, reason: str) -> NoReturn:
         self.compile.cache_clear()  # copies share a lexer, which keeps its error for good
         raise RequestError(field, f"failed while decoding: {reason}")
-
-
-def _grammar(kind: str, guide: str) -> dict[str, Any]:
-    """A request's guide as an entry of llguidance's list of grammars."""
-    if kind in ("json", "json_schema"):
-        schema = json_object(_FIELD, guide) if guide else {"type": "object"}
-        check_size(_FIELD, schema)
-        return {"json_schema": for_guide(schema)}
-    # The time to compile grows with the square of this count.
-    if kind == "ebnf_grammar" and (count := guide.count("::=")) > MAX_GBNF_RULES:
-        raise RequestError(_FIELD, f"has {count} GBNF rules; the limit is {MAX_GBNF_RULES}")
-    if kind == "regex":
-        return dict(json.loads(LLMatcher.grammar_from_regex(guide))["grammars"][0])
-    try:
-        return {
-            "lark_grammar": llguidance.grammar_from("gbnf" if "::=" in guide else "lark", guide)
-        }
-    except Exception as error:  # the GBNF reader raises bare Exceptions
-        raise RequestError(_FIELD, f"is not a valid {kind}: {first_line(error)}") from None

@@ -11,12 +11,24 @@ from ..api.errors import RequestError
 MAX_SCHEMA_PROPERTIES = 2000
 # With free whitespace, a model can pad a value until max_tokens.
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_FORMATS = {  # those that llguidance enforces
-    *("date", "time", "date-time", "duration"),
-    *("email", "hostname", "ipv4", "ipv6", "uri", "uuid"),
-}
+GUIDED_FORMATS = {"duration", "email", "hostname", "ipv4", "ipv6", "uri"}  # by llguidance itself
+_LEAP_YEAR = "[0-9]{2}(?:0[48]|[2468][048]|[13579][26])|(?:0[48]|[2468][048]|[13579][26])00"
+_YEAR = "[1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9]"
+_DAY = (
+    "(?:0[1-9]|1[0-2])-(?:0[1-9]|1[0-9]|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31"
+)
+_DATE = f"(?:(?:{_YEAR})-(?:{_DAY})|(?:{_LEAP_YEAR})-02-29)"
+_MINUTE = "(?:[01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_MINUTE}:[0-5][0-9](?:\.[0-9]+)?(?:[zZ]|[+-]{_MINUTE})"
 _UUID = "^[0-9a-f]{{8}}-[0-9a-f]{{4}}-{}[0-9a-f]{{3}}-[89ab][0-9a-f]{{3}}-[0-9a-f]{{12}}$"
-_UUID_FORMATS = {f"uuid{version}": _UUID.format(version) for version in range(1, 9)}
+# llguidance's own dates and times have February 29 in any year, the year 0, and a 60th second.
+FORMAT_PATTERNS = {
+    "date": f"^{_DATE}$",
+    "time": f"^{_TIME}$",
+    "date-time": f"^{_DATE}[tT]{_TIME}$",
+    "uuid": "^[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$",
+    **{f"uuid{version}": _UUID.format(version) for version in range(1, 9)},
+}
 _BEYOND_REGULAR = re.compile(r"\(\?<?[=!]|\\[1-9bB]")  # look-arounds and back-references
 JSON_TYPES: dict[type, str] = {
     str: "string",
@@ -59,7 +71,8 @@ def _own_properties(schema: Json) -> Json:
 def for_guide(schema: Json, lenient: bool = False) -> Json:
     """The schema with our spacing, and with pydantic's forms in terms that llguidance knows.
 
-    It refuses any other keyword that it cannot enforce, unless it is `lenient`.
+    It refuses any other keyword that it cannot enforce, unless it is `lenient`. What is left out
+    here is still checked in the finished text, by `validation`.
     """
 
     def rewrite(node: Json) -> Json:
@@ -67,12 +80,14 @@ def for_guide(schema: Json, lenient: bool = False) -> Json:
         if "discriminator" in node and "oneOf" in node and "anyOf" not in node:
             node["anyOf"] = node.pop("oneOf")  # the discriminator keeps the options apart
         node.pop("discriminator", None)
-        if isinstance(form := node.get("format"), str) and form not in _FORMATS:
-            del node["format"]
-            if form in _UUID_FORMATS:
-                node.setdefault("pattern", _UUID_FORMATS[form])
         if lenient and _BEYOND_REGULAR.search(str(node.get("pattern"))):
             del node["pattern"]
+        if isinstance(form := node.get("format"), str) and form not in GUIDED_FORMATS:
+            del node["format"]
+            if form in FORMAT_PATTERNS and "pattern" in node:
+                node = _both(node, {"allOf": [{"pattern": FORMAT_PATTERNS[form]}]})
+            elif form in FORMAT_PATTERNS:
+                node["pattern"] = FORMAT_PATTERNS[form]
         if "propertyNames" in node and "properties" not in node:
             keys = [option.get("enum") for option in alternatives(node["propertyNames"], schema)]
             if len(keys) == 1 and keys[0] and isinstance(keys[0][0], str):

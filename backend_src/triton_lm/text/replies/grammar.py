@@ -7,13 +7,17 @@ here, or it is tool calls, spelled as the model's template spells them.
 import json
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ...api.chat import Json
 from ...api.errors import RequestError, brief
 from ...api.request import Request
 from ..schemas import alternatives, check_size, for_guide, part_of, properties
 from .formats import SPACE, Pairs, ReasoningTags, Spelling
-from .markup import Markup, Stage
+
+if TYPE_CHECKING:  # it imports transformers, which the sandbox must not wait for
+    from .markup import Markup, Stage
 
 MAX_GRAMMAR_BYTES = 1 << 20
 _ANY = "(?s:.*)"
@@ -27,24 +31,53 @@ _NOT_ENFORCED = {
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 
 
+@dataclass(frozen=True)
+class ReplyGrammar:
+    """All that a reply's grammar depends on. It is a key of the cache, and goes to the sandbox."""
+
+    atoms: tuple[tuple[str, int], ...]  # as `_Lark` describes
+    tags: ReasoningTags | None  # None if the reply can have no reasoning
+    reasoning_start: str | None  # None if the prompt has begun the reasoning
+    spelling: Spelling | None  # None if the reply can have no calls
+    functions: str  # a list, as JSON
+    must_call: bool
+    allows_several_calls: bool
+    has_answer_guide: bool
+
+    def write(self) -> str:
+        lark = _Lark(dict(self.atoms))
+        answer = _answer_or_calls(lark, self, self.spelling) if self.spelling else "@answer"
+        if not self.tags:
+            return lark.grammar(answer)
+        close = self.tags.close
+        reasoning = lark.text_until(f"/{_ANY}/", close, [_escaped(close)]) + r" /\n{1,2}/?"
+        if self.reasoning_start is not None:
+            reasoning = f"({lark.literal(self.reasoning_start)} {reasoning})?"
+        return lark.grammar(f"{reasoning} ({answer})")
+
+
 def reply_grammar(
-    request: Request, markup: Markup, stage: Stage, atoms: Mapping[str, int]
-) -> str | None:
-    """None if the request's own guide is all there is. `atoms` are as `_Lark` describes."""
+    request: Request, markup: "Markup", stage: "Stage", atoms: Mapping[str, int]
+) -> ReplyGrammar | None:
+    """None if the request's own guide is all there is."""
     tags = markup.reasoning if stage != "answer" else None
     if not (tags or request.guided_tools):
         return None
-    lark = _Lark(atoms)
-    answer = "@answer"
+    spelling = None
     if request.guided_tools:
         assert markup.tool_format and markup.tool_format.spelling
-        answer = _answer_or_calls(lark, request, markup.tool_format.spelling, tags)
-    if not tags:
-        return lark.grammar(answer)
-    reasoning = lark.text_until(f"/{_ANY}/", tags.close, [_escaped(tags.close)]) + r" /\n{1,2}/?"
-    if stage == "start":
-        reasoning = f"({lark.literal(markup.reasoning_start)} {reasoning})?"
-    return lark.grammar(f"{reasoning} ({answer})")
+        spelling = markup.tool_format.spelling
+    named = isinstance(request.tool_choice, dict)  # which asks for exactly one call
+    return ReplyGrammar(
+        atoms=tuple(atoms.items()),
+        tags=tags,
+        reasoning_start=markup.reasoning_start if stage == "start" else None,
+        spelling=spelling,
+        functions=json.dumps([tool["function"] for tool in request.guided_tools]),
+        must_call=request.must_call,
+        allows_several_calls=request.parallel_tool_calls and not named,
+        has_answer_guide=bool(request.guided_decoding_guide_type),
+    )
 
 
 class _Lark:
@@ -92,26 +125,23 @@ class _Lark:
         return self.define("json", f"%json {json.dumps(for_guide(schema, lenient=not strict))}")
 
 
-def _answer_or_calls(
-    lark: _Lark, request: Request, spelling: Spelling, tags: ReasoningTags | None
-) -> str:
-    functions = [tool["function"] for tool in request.guided_tools]
+def _answer_or_calls(lark: _Lark, reply: ReplyGrammar, spelling: Spelling) -> str:
+    functions = json.loads(reply.functions)
     check_size("tools", [function.get("parameters") for function in functions])
     call = lark.define("call", " | ".join(_call(lark, each, spelling) for each in functions))
     calls = f"{lark.literal(spelling.before)} {call}"
-    named = isinstance(request.tool_choice, dict)  # which asks for exactly one call
-    if request.parallel_tool_calls and spelling.between and not named:
+    if reply.allows_several_calls and spelling.between:
         calls += f" ({lark.literal(spelling.between)} {call})*"
     ends = " | ".join(lark.literal(spelling.after + space) for space in ("", "\n"))
     calls = lark.define("calls", f"{calls} ({ends})")
     at_once = f"{lark.literal(spelling.opener)} {calls}"
-    if request.must_call:
+    if reply.must_call:
         return at_once
-    if request.guided_decoding_guide_type:
+    if reply.has_answer_guide:
         return f"{at_once} | @answer"
     # Free text must have nothing that the parser would read as markup.
     openers = [_escaped(spelling.opener), *filter(None, [spelling.lookalike])]
-    starts = [_escaped(tags.open)] if tags else []
+    starts = [_escaped(reply.tags.open)] if reply.tags else []
     starts += openers if spelling.whole_reply else []
     free = " & ".join([f"/{_ANY}/", *(f"~/{SPACE}{each}{_ANY}/" for each in starts)])
     if spelling.whole_reply:

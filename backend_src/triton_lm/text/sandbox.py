@@ -1,0 +1,138 @@
+"""Runs work whose cost a client controls in a child process, which dies at its limits.
+
+A thread would not do. Neither llguidance nor a regular expression can be interrupted, and a failed
+allocation in Rust ends the whole process. The limit is on CPU time, so that a busy machine refuses
+nothing that an idle one accepts.
+"""
+
+import pickle
+import resource
+import signal
+import subprocess
+import sys
+import sysconfig
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from queue import Empty, Full, LifoQueue
+from typing import Any, TypeVar
+
+from ..api.errors import RequestError, describe_crash
+
+T = TypeVar("T")
+
+MAX_CPU_SECONDS = 1.5
+MAX_MEMORY_BYTES = 512 << 20
+# llguidance recurses once for each rule in a chain, and a few thousand overflow the usual 8 MiB,
+# which would end the process. Stack that is never touched costs nothing.
+STACK_BYTES = 256 << 20
+_MAX_RECURSION = 10_000
+_RUNTIME = Path(__file__).parents[2]
+_PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+_TOO_SLOW = f"takes longer than the limit of {MAX_CPU_SECONDS:g} s of CPU time"
+_TOO_LARGE = f"takes more than the limit of {MAX_MEMORY_BYTES >> 20} MiB of memory"
+_TOO_DEEP = f"goes deeper than the limit of {_MAX_RECURSION} nested calls"
+
+_idle: LifoQueue["subprocess.Popen[bytes]"] = LifoQueue(maxsize=4)
+
+
+def run(work: Callable[[], T], field: str, activity: str) -> T:
+    """The result of `work`, or its RequestError. At a limit, the error names `activity`.
+
+    `work` is pickled, and the child imports its module, which should therefore be light.
+    """
+    task = pickle.dumps(work)
+    child = _take_child()
+    assert child.stdin and child.stdout
+    try:
+        pickle.dump(task, child.stdin)
+        child.stdin.flush()
+        outcome, value = pickle.load(child.stdout)
+    except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+        outcome, value = _cause_of_death(_close(child))
+    else:
+        try:
+            _idle.put_nowait(child)
+        except Full:
+            _close(child)
+    if outcome == "limit":
+        raise RequestError(field, f"{activity} {value}")
+    if outcome == "refusal":
+        raise RequestError(*value)
+    if outcome == "crash":
+        raise RuntimeError(f"{activity} failed in a child process: {value}")
+    result: T = value
+    return result
+
+
+def _take_child() -> "subprocess.Popen[bytes]":
+    with suppress(Empty):
+        while (child := _idle.get_nowait()).poll() is not None:
+            _close(child)
+        return child
+    # Inside Triton, sys.executable need not be a Python, but the packages are those of sys.path.
+    embedded = Path(sysconfig.get_config_var("BINDIR"), f"python{sysconfig.get_python_version()}")
+    python = sys.executable if Path(sys.executable).name.startswith("python") else embedded
+    return subprocess.Popen(
+        [python, "-B", "-S", "-c", _PROGRAM, _RUNTIME, *filter(None, sys.path)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,  # a panic quotes the client's text
+        start_new_session=True,  # Ctrl-C is for the server, which may still finish its requests
+    )
+
+
+def _close(child: "subprocess.Popen[bytes]") -> int:
+    """Returns its exit status."""
+    with suppress(BrokenPipeError), child:
+        pass
+    return child.wait()
+
+
+def _cause_of_death(status: int) -> tuple[str, str]:
+    if status == -signal.SIGPROF:
+        return "limit", _TOO_SLOW
+    if status in (-signal.SIGABRT, -signal.SIGSEGV):  # no more heap, or no more stack
+        return "limit", _TOO_LARGE
+    return "crash", f"its exit status is {status}"
+
+
+def serve() -> None:
+    """The child's program. It ends when its input closes, as it does when the parent ends."""
+    memory = MAX_MEMORY_BYTES + STACK_BYTES
+    resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process, whatever it is running
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
+    sys.setrecursionlimit(_MAX_RECURSION)
+    threading.stack_size(STACK_BYTES)
+    thread = threading.Thread(target=_answer_tasks)
+    thread.start()
+    thread.join()
+
+
+def _answer_tasks() -> None:
+    replies = sys.stdout.buffer
+    sys.stdout = sys.stderr  # what a library prints is no reply
+    with suppress(EOFError):
+        while True:
+            pickle.dump(_attempt(pickle.load(sys.stdin.buffer)), replies)
+            replies.flush()
+
+
+def _attempt(task: bytes) -> tuple[str, Any]:
+    try:
+        work = pickle.loads(task)  # its imports do not count against the limit
+        signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)
+        return "result", work()
+    except RequestError as error:
+        return "refusal", (error.field, error.problem, error.code)
+    except MemoryError:
+        return "limit", _TOO_LARGE
+    except RecursionError:
+        return "limit", _TOO_DEEP
+    except BaseException as error:  # a panic in a library written in Rust is no Exception
+        return "crash", " ".join(describe_crash(error).split())
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
