@@ -254,7 +254,7 @@ def test_a_pattern_with_a_look_ahead_is_left_out_unless_the_tool_is_strict(name)
         (
             "qwen3_coder",
             {
-                "properties": {f"a{i}": {"$ref": "#/$defs/A"} for i in range(500)},
+                "properties": {f"a{i}": {"$ref": "#/$defs/A", "maximum": i} for i in range(500)},
                 "$defs": {"A": {"enum": list(range(2000))}},
             },
             "their grammar is larger than the limit of 1048576 bytes",

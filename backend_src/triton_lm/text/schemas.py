@@ -1,6 +1,8 @@
 """JSON Schemas as clients send them, and as llguidance takes them."""
 
+import json
 import re
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
@@ -40,9 +42,25 @@ JSON_TYPES: dict[type, str] = {
     type(None): "null",
 }
 # The keywords whose values are schemas: one or a list, or an object of them by name.
-_NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_NESTED = (
+    *("items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames"),
+    *("anyOf", "oneOf", "allOf"),
+)
 _NESTED_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
-_MAX_ALTERNATIVES = 256
+_OF_THE_DOCUMENT = ("$defs", "definitions", "$id", "$schema")  # a part of it leaves them behind
+_ANNOTATIONS = ("title", "description", "default", "examples", "$comment")
+_LOWER_BOUNDS = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
+_UPPER_BOUNDS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
+# Keywords that change the meaning of those beside them, and so cannot move to another schema.
+_NEIGHBOURS = {
+    "prefixItems": {"prefixItems", "items"},
+    "patternProperties": {"patternProperties", "properties", "additionalProperties"},
+}
+# Of `alternatives`, in keywords and names copied. References can form a cycle, unions multiply,
+# and it also runs on the engine's thread, to read a call.
+_MAX_WORK = 20_000
+# Marks an alternative that allows more than the schema that it came from.
+APPROXIMATE = "x-approximate"
 
 
 def check_size(field: str, schemas: Any) -> None:
@@ -84,10 +102,11 @@ def for_guide(schema: Json, lenient: bool = False) -> Json:
             del node["pattern"]
         if isinstance(form := node.get("format"), str) and form not in GUIDED_FORMATS:
             del node["format"]
-            if form in FORMAT_PATTERNS and "pattern" in node:
-                node = _both(node, {"allOf": [{"pattern": FORMAT_PATTERNS[form]}]})
-            elif form in FORMAT_PATTERNS:
-                node["pattern"] = FORMAT_PATTERNS[form]
+            pattern = FORMAT_PATTERNS.get(form)
+            if pattern and "pattern" in node:
+                node |= _joined_keyword("allOf", node.get("allOf", []), [{"pattern": pattern}])
+            elif pattern:
+                node["pattern"] = pattern
         if "propertyNames" in node and "properties" not in node:
             keys = [option.get("enum") for option in alternatives(node["propertyNames"], schema)]
             if len(keys) == 1 and keys[0] and isinstance(keys[0][0], str):
@@ -122,6 +141,8 @@ def part_of(part: Json, root: Json) -> Json:
     numbers: dict[str, int] = {}  # by reference
 
     def renumber(node: Json) -> Json:
+        for keyword in _ANNOTATIONS:  # so that parts which differ only in them can share a rule
+            node.pop(keyword, None)
         if isinstance(reference := node.get("$ref"), str) and reference.startswith("#"):
             node["$ref"] = f"#/$defs/{numbers.setdefault(reference, len(numbers))}"
         return node
@@ -129,10 +150,30 @@ def part_of(part: Json, root: Json) -> Json:
     moved: Json = _map(part, renumber)
     definitions: Json = {}
     while len(definitions) < len(numbers):
-        target = _target(list(numbers)[len(definitions)], root)
-        own = {key: value for key, value in target.items() if key not in ("$defs", "definitions")}
+        target = _target(list(numbers)[len(definitions)], root) or {}
+        own = {key: value for key, value in target.items() if key not in _OF_THE_DOCUMENT}
         definitions[str(len(definitions))] = _map(own, renumber)
     return moved | {"$defs": definitions}
+
+
+def is_empty(schema: Any) -> bool:
+    """Whether it plainly allows no value, as a list of choices that was filled in with none."""
+    return schema is False or (isinstance(schema, dict) and schema.get("enum") == [])
+
+
+def has_plain_references(root: Json) -> bool:
+    """Whether each `$ref` is a path from the root to a schema, the only kind that we follow."""
+    verdicts = []
+
+    def note(node: Json) -> Json:
+        if "$ref" in node:
+            is_path = re.match(r"#(/|$)", str(node["$ref"]))
+            verdicts.append(is_path and _target(node["$ref"], root) is not None)
+        verdicts.append("$id" not in node)  # which would change where paths start
+        return node
+
+    _map({keyword: value for keyword, value in root.items() if keyword != "$id"}, note)
+    return all(verdicts)
 
 
 def properties(schema: Json) -> Json:
@@ -144,32 +185,49 @@ def properties(schema: Json) -> Json:
 def alternatives(schema: Any, root: Json) -> list[Json]:
     """What a value may be, as schemas that each have one `type` and no reference or union."""
     found: list[Json] = []
-    pending = [schema]
-    for _ in range(_MAX_ALTERNATIVES):  # references can form a cycle
-        if not pending:
-            break
-        node = pending.pop(0)
-        node = dict(node) if isinstance(node, dict) else {}
-        if "const" in node:
-            node["enum"] = [node.pop("const")]
+    pending = deque([_both({}, schema)])
+    work = 0
+    while pending:
+        node = pending.popleft()
+        options = [] if "$ref" in node else _options(node)
+        work += _weight(node) * (1 + len(options))
+        if work > _MAX_WORK and (options or pending or node.keys() & {"$ref", "allOf"}):
+            return [{"type": name, APPROXIMATE: True} for name in JSON_TYPES.values()]
         if "$ref" in node:
-            pending.append(_both(_target(node.pop("$ref"), root), node))
+            target = _target(node.pop("$ref"), root)
+            pending.append(_both(_both({}, target), node))
+        elif options:
+            pending += [_both(node, option) for option in options]
         elif isinstance(parts := node.pop("allOf", None), list) and parts:
             # One part at a time, so that each reference is followed before the next arrives.
             pending.append(_both(node | {"allOf": parts[1:]}, parts[0]))
-        elif options := _options(node):
-            pending += [_both(node, option) for option in options]
         elif isinstance(values := node.get("enum"), list):
             for kind, name in JSON_TYPES.items():
-                if of_kind := [value for value in values if type(value) is kind]:
+                of_kind = [value for value in values if type(value) is kind]
+                if of_kind and _common_types(node.get("type"), name):
                     found.append(node | {"type": name, "enum": of_kind})
         else:
             node.pop("enum", None)
-            declared = node.get("type")
-            names = declared if isinstance(declared, list) else [declared]
-            known = [name for name in JSON_TYPES.values() if name in names or declared is None]
-            found += [node | {"type": name} for name in known]
+            found += [node | {"type": name} for name in _type_names(node.get("type"))]
     return found
+
+
+def _weight(node: Json) -> int:
+    return 1 + sum(len(value) if isinstance(value, list | dict) else 1 for value in node.values())
+
+
+def _type_names(declared: Any) -> list[str]:
+    names = declared if isinstance(declared, list) else [declared]
+    return [name for name in JSON_TYPES.values() if name in names or declared is None]
+
+
+def _common_types(first: Any, second: Any) -> list[str]:
+    one, other = _type_names(first), _type_names(second)
+    common = [name for name in one if name in other]
+    numeric = {"integer", "number"}
+    if numeric.isdisjoint(common) and numeric.intersection(one) and numeric.intersection(other):
+        common.append("integer")
+    return common
 
 
 def _options(node: Json) -> list[Any]:
@@ -181,25 +239,77 @@ def _options(node: Json) -> list[Any]:
 
 
 def _both(first: Json, second: Any) -> Json:
-    """One schema with the keywords of both. Where they cannot be joined, the second's count."""
+    """One schema that allows what both allow, or else a little more, and is marked APPROXIMATE."""
     if not isinstance(second, dict):
-        return first
+        return first | {"enum": []} if second is False else dict(first)
+    second = {key: value for key, value in second.items() if key not in _OF_THE_DOCUMENT}
+    if "const" in second:
+        second["enum"] = [second.pop("const")]
     joined = first | second
-    for keyword in first.keys() & second.keys():
-        match keyword, first[keyword], second[keyword]:
-            case "properties", dict(one), dict(other):
-                joined[keyword] = one | other
-            case "required" | "allOf", list(one), list(other):
-                joined[keyword] = one + other
+    unions = []
+    for keyword in sorted(first.keys() & second.keys()):
+        one, other = first[keyword], second[keyword]
+        if keyword in ("anyOf", "oneOf"):
+            unions.append({keyword: one})
+        elif keyword != "properties" and keyword not in _ANNOTATIONS:
+            joined |= _joined_keyword(keyword, one, other)
+    if unions:
+        joined = _both(joined, {"allOf": unions})
+    for keyword, neighbours in _NEIGHBOURS.items():
+        if keyword in joined and first.keys() & neighbours and second.keys() & neighbours:
+            joined[APPROXIMATE] = True
+    if isinstance(joined.get("properties"), dict) and first:
+        joined["properties"] = _joined_properties(first, second)
     return joined
 
 
-def _target(reference: Any, root: Json) -> Json:
-    """A reference that leads nowhere allows any value."""
+def _joined_keyword(keyword: str, one: Any, other: Any) -> Json:
+    match keyword, one, other:
+        case "type", _, _:
+            return {keyword: _common_types(one, other)}
+        case "required" | "allOf", list(), list():
+            return {keyword: one + other}
+        case "enum", list(), list():
+            allowed = {json.dumps(value, sort_keys=True) for value in other}
+            return {keyword: [v for v in one if json.dumps(v, sort_keys=True) in allowed]}
+        case "items" | "additionalProperties", dict() | bool(), dict() | bool():
+            return {keyword: _all_of(one, other)}
+        case _, int() | float(), int() | float() if keyword in _LOWER_BOUNDS:
+            return {keyword: max(one, other)}
+        case _, int() | float(), int() | float() if keyword in _UPPER_BOUNDS:
+            return {keyword: min(one, other)}
+    return {} if one == other else {APPROXIMATE: True}
+
+
+def _joined_properties(first: Json, second: Json) -> Json:
+    """A name that only one of them describes is an additional property of the other."""
+    joined: Json = {}
+    sides = [(side, side.get("properties")) for side in (first, second)]
+    for _, described in sides:
+        joined |= dict.fromkeys(described if isinstance(described, dict) else (), True)
+    for side, described in sides:
+        own = described if isinstance(described, dict) else {}
+        rest = True if "patternProperties" in side else side.get("additionalProperties", True)
+        joined = {name: _all_of(part, own.get(name, rest)) for name, part in joined.items()}
+    return joined
+
+
+def _all_of(one: Any, other: Any) -> Any:
+    if one is True or other is False:
+        return other
+    if other is True or one is False:
+        return one
+    return {"allOf": [one, other]}
+
+
+def _target(reference: Any, root: Json) -> Json | None:
+    """None if it leads nowhere."""
     node: Any = root
     for step in unquote(str(reference)).split("/")[1:]:
         key = step.replace("~1", "/").replace("~0", "~")
         if isinstance(node, list):
-            node = {str(index): each for index, each in enumerate(node)}
-        node = node.get(key) if isinstance(node, dict) else None
-    return node if isinstance(node, dict) else {}
+            is_index = re.fullmatch("[0-9]{1,9}", key) and int(key) < len(node)
+            node = node[int(key)] if is_index else None
+        else:
+            node = node.get(key) if isinstance(node, dict) else None
+    return node if isinstance(node, dict) else None
