@@ -67,7 +67,8 @@ def _members_in_order(
         first = lark.define("first", f'{undeclared} {later} | ""')
     for rule, is_required in reversed(members):
         first = lark.define("first", f"{rule} {later}" + ("" if is_required else f" | {first}"))
-        later = lark.define("later", f"({separator} {rule}){'' if is_required else '?'} {later}")
+        written = f"{separator} {rule} {later}"
+        later = lark.define("later", written if is_required else f"{written} | {later}")
     return first
 
 
