@@ -28,8 +28,12 @@ MAX_MEMORY_BYTES = 512 << 20
 # which would end the process. Stack that is never touched costs nothing.
 STACK_BYTES = 256 << 20
 _MAX_RECURSION = 10_000
-_RUNTIME = Path(__file__).parents[2]
-_PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+# Triton imports a stamp's copy as `1.triton_lm`. Pickles use that name, so the child must too.
+_IMPORT_ROOT = Path(__file__).parents[__name__.count(".")]
+_PROGRAM = (
+    "import importlib, sys; sys.path[:] = sys.argv[1:]; "
+    f"importlib.import_module({__name__!r}).serve()"
+)
 _TOO_SLOW = f"takes longer than the limit of {MAX_CPU_SECONDS:g} s of CPU time"
 _TOO_LARGE = f"takes more than the limit of {MAX_MEMORY_BYTES >> 20} MiB of memory"
 _TOO_DEEP = f"goes deeper than the limit of {_MAX_RECURSION} nested calls"
@@ -75,7 +79,7 @@ def _take_child() -> "subprocess.Popen[bytes]":
     embedded = Path(sysconfig.get_config_var("BINDIR"), f"python{sysconfig.get_python_version()}")
     python = sys.executable if Path(sys.executable).name.startswith("python") else embedded
     return subprocess.Popen(
-        [python, "-B", "-S", "-c", _PROGRAM, _RUNTIME, *filter(None, sys.path)],
+        [python, "-B", "-S", "-c", _PROGRAM, _IMPORT_ROOT, *filter(None, sys.path)],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,  # a panic quotes the client's text

@@ -245,7 +245,7 @@ def _both(first: Json, second: Any) -> Json:
     second = {key: value for key, value in second.items() if key not in _OF_THE_DOCUMENT}
     if "const" in second:
         second["enum"] = [second.pop("const")]
-    joined = first | second
+    joined: Json = first | second
     unions = []
     for keyword in sorted(first.keys() & second.keys()):
         one, other = first[keyword], second[keyword]
