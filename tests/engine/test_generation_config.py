@@ -137,6 +137,14 @@ def test_a_configs_bad_words_cannot_ban_its_eos(served):
     assert served.ours(config) == served.theirs(config) == [[[EOS]]] * 3
 
 
+def test_a_forced_eos_ends_the_text_for_its_length(served):
+    config = {"forced_eos_token_id": EOS, "min_new_tokens": 12}
+    ((cut,),) = served.outputs(config, [[7]])
+    ((whole,),) = served.outputs(config | ENDS, [[7]], min_tokens=3)
+    assert (cut.tokens[-1].id, cut.finish_reason) == (EOS, "length")
+    assert (whole.tokens[-1].id, whole.finish_reason) == (EOS, "stop")
+
+
 def test_stop_strings_end_the_text_unless_the_request_has_its_own(models):
     served = models("llama")
     the, work = (served.reference.encode(word)[0] for word in (" the", " Work"))

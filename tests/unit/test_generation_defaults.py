@@ -106,6 +106,12 @@ def test_each_route_takes_its_part_of_the_config():
     assert taken(decoded("vllm", text_input=b"a")) == (1, 16, 0, 0)
 
 
+def test_the_gateway_takes_the_inputs_for_ngrams_and_early_stopping():
+    asked = {"beam_width": 2, "early_stopping": "never", "no_repeat_ngram_size": 5}
+    (plan,) = planned(SEARCHES, CompletionBody.read({"prompt": "a", **asked}).ask().requests)
+    assert (plan.request.early_stopping, plan.rules.no_repeat.size) == ("never", 5)
+
+
 def test_only_the_native_routes_add_transformers_top_k():
     config, native = {"do_sample": True}, decoded("native", text_input=b"a")
     assert planned(config, native)[0].sampling == Sampling(1, 50)

@@ -55,6 +55,7 @@ class Worker:
 
     def submit(self, requests: list[Request], emit: Emit) -> Cancel:
         self.check()
+        requests = self._engine.planner.defaults.with_search(requests)
         size = sum(len(repr(request.changed())) for request in requests)
         guided = any(request.is_guided for request in requests)
         job = Job(requests, emit, self._settings.request_timeout)

@@ -68,6 +68,7 @@ class Completion:
             self._record(token)
             return
         ended = token.id in plan.eos_ids
+        is_forced = plan.forced(len(plan.prompt) + self.count - 1)  # such an EOS cuts a text short
         match = stops.match
         text = plan.stand_ins.get(token.id, "") if ended else self._decode(token.id)
         if self._reply:
@@ -82,7 +83,9 @@ class Completion:
             for each in self._undecided[:decided]:
                 self._record(each)
             self._undecided = self._undecided[decided:]
-        if ended or stops.stopped or (self._ends_with_stop_sequence(token.id) and self._may_stop()):
+        chose_to_end = ended and not (is_forced and self.count == plan.max_tokens)
+        has_stopped = stops.stopped or (self._ends_with_stop_sequence(token.id) and self._may_stop())
+        if chose_to_end or has_stopped:
             self.finish("stop")
         elif self.count == plan.max_tokens:
             self.finish("length")

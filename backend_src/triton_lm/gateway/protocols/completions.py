@@ -108,6 +108,9 @@ class _Completing(Body, Sampled, Labels):
     bad_words: List[str] | None = None
     beam_width: int | None = None
     length_penalty: float | None = None
+    early_stopping: bool | str | None = None
+    """True, false or `never`."""
+    no_repeat_ngram_size: int | None = None
     skip_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
     """Keeps only this many of the prompt's last tokens, or with -1 as many as fit."""
@@ -129,7 +132,8 @@ class _Completing(Body, Sampled, Labels):
         require_neutral(self.given("best_of"), {"best_of": self.n})
         shared = self.sampling() | self.given(
             *("max_tokens", "min_tokens", "ignore_eos", "stop_token_ids", "logit_bias"),
-            *("bad_words", "beam_width", "length_penalty"),
+            *("bad_words", "beam_width", "length_penalty", "early_stopping"),
+            "no_repeat_ngram_size",
             *("skip_special_tokens", "truncate_prompt_tokens"),
         )
         shared["n"] = self.n
