@@ -75,7 +75,7 @@ def test_damaged_weights_are_refused(tiny, tmp_path, refusal):
     save_file({key: x * torch.nan for key, x in weights.items()}, file)
     assert "is not finite" in refusal(f"--lora=a={file.parent}")
     file.write_bytes(file.read_bytes()[:100])
-    assert "cannot use the LoRA 'a'" in refusal(f"--lora=a={file.parent}")
+    assert f"{str(file)!r} is cut short" in refusal(f"--lora=a={file.parent}")
 
 
 def test_a_template_that_is_not_used_is_mentioned(tiny, tmp_path, capsys):

@@ -6,6 +6,7 @@ from pathlib import Path
 from ..api.errors import SetupError
 from ..api.settings import Settings
 from .contents import write
+from .integrity import require_intact
 from .models import Model
 from .notes import note
 from .pins import download_weights
@@ -26,6 +27,7 @@ def stamp(
         for model in models:  # first, because unwinding from a download waits for its end
             if (bundle or check) and isinstance(model.stamp.source, Settings):
                 download_weights(model.stamp.source)
+                require_intact(model.stamp.source)  # now with what was downloaded
         with stopping_on_signals(), scratch_for(output) as scratch:
             for model in models:
                 write(model, scratch / model.name, bundle)

@@ -1,14 +1,17 @@
 """What one model directory holds: its config, the runtime, and any bundled weights."""
 
+import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
+from ..api.errors import SetupError
 from ..api.loras import Lora
 from ..api.settings import Settings
 from ..model.files import files_of
 from ..model.hub import fetch
 from .config import stamped_parameters, write_config
+from .integrity import require_intact
 from .models import Model
 
 _PACKAGE = Path(__file__).parent.parent
@@ -28,18 +31,29 @@ def write(model: Model, folder: Path, bundle: bool) -> None:
         return ["__pycache__", *(_NOT_RUNTIME if Path(parent) == _PACKAGE else ())]
 
     version = folder / "1"
-    shutil.copytree(_PACKAGE, version / "triton_lm", ignore=unneeded, copy_function=shutil.copyfile)
-    shutil.copyfile(_PACKAGE / "cli/model.py.template", version / "model.py")
+    shutil.copytree(_PACKAGE, version / "triton_lm", ignore=unneeded, copy_function=_copy)
+    _copy(_PACKAGE / "cli/model.py.template", version / "model.py")
     # Python caches model.py before running it. A file in its way keeps the folder unchanged.
     (version / "__pycache__").touch()
     stamp, settings = model.stamp, model.stamp.source
     if isinstance(settings, Settings) and settings.chat_template:
-        shutil.copyfile(settings.chat_template, folder / _BUNDLED["chat_template"])
+        _copy(settings.chat_template, folder / _BUNDLED["chat_template"])
         settings = replace(settings, chat_template=_BUNDLED["chat_template"])
     if bundle and isinstance(settings, Settings):
         settings = _bundle(settings, folder)
+        require_intact(settings, folder)  # a source may have been changing as it was copied
     stamp = replace(stamp, source=settings)
     (folder / "config.pbtxt").write_text(write_config(stamp, model.decoupled), "utf-8")
+
+
+def _copy(source: str | Path, target: str | Path) -> None:
+    shutil.copyfile(source, target)
+    size, copied = os.path.getsize(source), os.path.getsize(target)
+    if copied != size:
+        raise SetupError(
+            f"the copy of {str(source)!r} has {copied} of its {size} bytes; check that the disk "
+            "has room, and that nothing is writing to the file"
+        )
 
 
 def _bundle(settings: Settings, model_dir: Path) -> Settings:
@@ -52,7 +66,9 @@ def _bundle(settings: Settings, model_dir: Path) -> Settings:
         for file in files_of(folder):
             path = model_dir / target / file.relative_to(folder)
             path.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, path)
+            _copy(file, path)
+            with path.open("rb") as written:
+                os.fsync(written.fileno())  # some file systems report a full disk only now
         return target
 
     return replace(

@@ -10,6 +10,7 @@ from ..api.settings import Settings
 from . import health
 from .arguments import SETTINGS, STAMP_FLAGS, make_parser
 from .build import stamp
+from .integrity import require_intact
 from .join import join
 from .models import Model, default_name, plan_models
 from .notes import note
@@ -42,6 +43,8 @@ def _build(args: argparse.Namespace, output: Path) -> list[Model]:
         )
         for each in args.checkpoints
     ]
+    for _, resolved in engines:
+        require_intact(resolved)
     if settings.lora or settings.draft_model or settings.tensor_parallel > 1:
         from .fit import check_fit  # imports torch
 

@@ -37,6 +37,16 @@ def fetch_small_files(source: str, revision: str) -> Path:
     return from_hub(source, partial(_snapshot, source, revision, []))
 
 
+def cached(source: str, commit: str) -> Path | None:
+    """The cache's folder for a hub model, however little it holds. It uses no network."""
+    from huggingface_hub import try_to_load_from_cache
+
+    for name in (MODEL_CONFIG, ADAPTER_CONFIG):
+        if isinstance(file := try_to_load_from_cache(source, name, revision=commit), str):
+            return Path(file).parent
+    return None
+
+
 def _snapshot(source: str, revision: str, weights: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
