@@ -1,9 +1,5 @@
 """Restamps and reloads a model while clients use it, and checks that nothing is lost."""
 
-import os
-import subprocess
-import sys
-import tarfile
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from benchmarks.common import free_ports
 from tests.support.fragile import set_instances
 from tests.support.reference import Reference
+from tests.support.releases import build_with
 from tests.support.server import build, eventually, post, serving
-from tests.support.tiny import ROOT, save_tiny
+from tests.support.tiny import save_tiny
 from triton_lm.gateway.server import in_background
 
 ASK = {"input_ids": [7, 8, 9], "max_tokens": 24, "ignore_eos": True}
@@ -21,18 +18,6 @@ MODES = {
     "explicit": ("--model-control-mode=explicit", "--load-model=*"),
     "poll": ("--model-control-mode=poll", "--repository-poll-secs=1"),
 }
-
-
-def build_as_released(folder, *arguments):
-    with tarfile.open(ROOT / "tests/releases/14ce080.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
-    command = "import sys; from triton_lm.tools.cli import main; sys.exit(main(sys.argv[1:]))"
-    subprocess.run(
-        [sys.executable, "-c", command, "build", *map(str, arguments)],
-        env={**os.environ, "PYTHONPATH": str(folder / "backend_src")},
-        cwd=folder,
-        check=True,
-    )
 
 
 def reload_under_load(folder, times, mode="explicit", instances=1, from_release=False):
@@ -46,7 +31,7 @@ def reload_under_load(folder, times, mode="explicit", instances=1, from_release=
             set_instances(repository / "tiny", instances)
 
     if from_release:
-        build_as_released(folder / "release", *flags, "--output", repository)
+        build_with("14ce080", repository, *flags)
     else:
         stamp()
     (port,) = free_ports(1)

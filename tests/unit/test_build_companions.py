@@ -165,7 +165,7 @@ def test_a_bundle_holds_everything_and_verify_covers_each_lora(tiny, tmp_path, c
 
     kept = f"--lora=b={out}/tiny/1/loras/b"
     assert main(["build", tiny, kept, "--output", str(out)]) == 1
-    assert "is bundled in the model that this would replace" in capsys.readouterr().err
+    assert "is bundled in a version that can be replaced" in capsys.readouterr().err
     build(out, tiny, kept, "--bundle", "--precision=fp32")
     assert "lora.a (was './1/loras/a')" in capsys.readouterr().err
     assert [path.name for path in (out / "tiny/1/loras").iterdir()] == ["b"]

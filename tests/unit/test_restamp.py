@@ -163,7 +163,7 @@ def test_a_failure_while_swapping_restores_every_directory(repository, tiny, mon
 
 def test_a_second_version_is_never_deleted_or_left_to_hide_the_stamp(repository, tiny, capsys):
     shutil.copytree(repository / "tiny/1", repository / "tiny/2")
-    assert "tiny/2' is a version that build did not write" in refusal(capsys, repository, tiny)
+    assert "there are versions 1, 2 in" in refusal(capsys, repository, tiny)
 
 
 def test_the_users_files_stay_and_their_replaced_settings_are_listed(repository, tiny, capsys):

@@ -65,6 +65,10 @@ def _add_cors_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_version_flag(parser: argparse.ArgumentParser, text: str, required: bool = False) -> None:
+    parser.add_argument("--version", type=_version, required=required, metavar="N", help=text)
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="triton-lm",
@@ -88,7 +92,14 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="DIR",
         help="the repository to stamp into (default: %(default)s)",
     )
+    _add_version_flag(sub, "add or replace this version, and keep the others")
     _add_stamp_flags(sub)
+
+    sub = command("remove", "Delete one version of a model and of its forwarding models.")
+    sub.add_argument(
+        "model_dir", type=Path, metavar="MODEL_DIR", help="such as model_repository/gpt2"
+    )
+    _add_version_flag(sub, "the version to delete", required=True)
 
     sub = command(
         "serve",
@@ -130,6 +141,7 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument(
         "--ranks", type=_ranks, required=True, metavar="A,B", help="their numbers, one for each GPU"
     )
+    _add_version_flag(sub, "the version whose ranks these are (default: the newest)")
 
     sub = command("verify", "Compare a stamped model with plain transformers at full precision.")
     sub.add_argument(
@@ -174,6 +186,12 @@ def make_parser() -> argparse.ArgumentParser:
 def _port(value: str) -> int:
     if not (value.isdecimal() and 0 < int(value) < 65536):
         raise argparse.ArgumentTypeError(f"must be from 1 to 65535, got {value!r}")
+    return int(value)
+
+
+def _version(value: str) -> int:
+    if not (value.isdecimal() and 0 < int(value) < 2**63):  # Triton reads it into an int64
+        raise argparse.ArgumentTypeError(f"must be from 1 to {2**63 - 1}, got {value!r}")
     return int(value)
 
 

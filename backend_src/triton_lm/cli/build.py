@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ..api.errors import SetupError
 from ..api.settings import Settings
+from .config import changes
 from .contents import write
 from .integrity import require_intact
 from .models import Model
@@ -13,6 +14,7 @@ from .pins import download_weights
 from .repository import locked, scratch_for, swap_in
 from .restamp import inherit, require_replaceable
 from .signals import stopping_on_signals
+from .versions import only_version, other_forwarders, other_versions, remarks_beside, stage_beside
 
 
 def stamp(
@@ -20,24 +22,52 @@ def stamp(
     output: Path,
     bundle: bool = False,
     check: Callable[[Path], None] | None = None,
-) -> None:
-    """`check` sees each engine's directory before anything in `output` changes."""
+    version: int | None = None,
+) -> list[Model]:
+    """Returns the models that it wrote. `check` sees each engine's directory beforehand."""
     try:
-        require_replaceable(models, output, bundle)  # before the slow part
+        if version is not None:
+            models = models + other_forwarders(models, output)
+        number = version or only_version(models, output)
+        require_replaceable(models, output, number, bundle)  # before the slow part
         for model in models:  # first, because unwinding from a download waits for its end
             if (bundle or check) and isinstance(model.stamp.source, Settings):
                 download_weights(model.stamp.source)
                 require_intact(model.stamp.source)  # now with what was downloaded
         with stopping_on_signals(), scratch_for(output) as scratch:
             for model in models:
-                write(model, scratch / model.name, bundle)
+                write(model, scratch / model.name, number, bundle)
                 if check and isinstance(model.stamp.source, Settings):
                     check(scratch / model.name)
-            with locked(output):
-                stale = require_replaceable(models, output, bundle)  # it may have changed since
-                losses = [inherit(output / model.name, scratch / model.name) for model in models]
-                swap_in([model.name for model in models] + stale, scratch, output)
+            with locked(output):  # which may have changed since
+                if version is None and only_version(models, output) != number:
+                    raise SetupError("the model's versions changed during this build; run it again")
+                stale = require_replaceable(models, output, number, bundle)
+                remarks = _install(models, stale, number, scratch, output)
     except OSError as error:
         raise SetupError(f"cannot write to {str(output)!r} ({error}); check --output") from None
-    for lost in filter(None, losses):
-        note(lost)
+    for remark in remarks:
+        note(remark)
+    return models
+
+
+def _install(
+    models: list[Model], stale: list[str], version: int, scratch: Path, output: Path
+) -> list[str]:
+    """Move the models from `scratch` into the repository. Returns remarks for the user."""
+    paths: list[Path] = []
+    remarks: list[str] = []
+    for model in models:
+        old = output / model.name
+        new = scratch / model.name
+        if old.exists():
+            inherit(old, new, version)
+        if other_versions(old, version):
+            remarks += remarks_beside(model, old, new, version)
+            paths += [model.name / path for path in stage_beside(model, old, new, version)]
+            continue
+        if old.exists() and (changed := ", ".join(changes(old, new, version))):
+            remarks.append(f"stamping replaced these in {str(old / 'config.pbtxt')!r}: {changed}")
+        paths.append(Path(model.name))
+    swap_in([*paths, *map(Path, stale)], scratch, output)
+    return remarks

@@ -12,7 +12,9 @@ from ..api.errors import SetupError, first_line
 from ..api.request import MAX_ROWS
 from ..api.settings import Settings
 from ..api.stamp import Stamp
+from ..api.versions import SETTINGS_FILE, parameters_of, stamp_of, versions_of
 from ..contracts import CONTRACTS
+from ..contracts.base import TensorSpec
 
 _NOTES = {
     "format_version": "the layout of this directory; do not change it",
@@ -20,6 +22,12 @@ _NOTES = {
     "engine": "the model that holds the weights and gets this model's requests",
     **{setting.name: setting.metadata["help"] for setting in fields(Settings)},
 }
+_ALL_VERSIONS = f"""\
+# Every version stays loaded, and a request that names none gets the newest.
+# A version's own {SETTINGS_FILE}, if it has one, replaces the parameters above.
+# An edit to those parameters counts for every version that was stamped before it.
+version_policy {{ all {{}} }}
+"""
 
 
 def _quoted(value: str) -> str:
@@ -47,16 +55,39 @@ def write_config(stamp: Stamp, decoupled: bool) -> str:
         lines.append(f"# {_NOTES[name.partition('.')[0]]}")
         lines.append(f'parameters {{ key: "{name}" value {{ string_value: {_quoted(value)} }} }}')
     lines += ["", "# Inputs are optional to Triton, so that the model can say what is missing."]
-    for kind, tensors, extra in (
-        ("input", contract.inputs, " optional: true"),
-        ("output", contract.outputs, ""),
-    ):
-        for name, dtype, dims in tensors:
-            lines.append(
-                f'{kind} {{ name: "{name}" data_type: TYPE_{dtype} dims: {[*dims]}{extra} }}'
-            )
-        lines.append("")
+    lines += [_tensor("input", tensor) for tensor in contract.inputs]
+    lines.append("")
+    lines += [_tensor("output", tensor) for tensor in contract.outputs]
+    lines.append("")
     return "\n".join(lines)
+
+
+def _tensor(kind: str, tensor: TensorSpec) -> str:
+    name, dtype, dims = tensor
+    optional = " optional: true" if kind == "input" else ""
+    return f'{kind} {{ name: "{name}" data_type: TYPE_{dtype} dims: {[*dims]}{optional} }}'
+
+
+def additions_for_versions(model_dir: Path, contract: str) -> str:
+    """What a config.pbtxt lacks to serve several versions, one of them with this runtime."""
+    config = read_config(model_dir)
+    lines = [] if config.HasField("version_policy") else [_ALL_VERSIONS]
+    for kind, tensors, declared in (
+        ("input", CONTRACTS[contract].inputs, config.input),
+        ("output", CONTRACTS[contract].outputs, config.output),
+    ):
+        names = {tensor.name for tensor in declared}
+        lines += [f"{_tensor(kind, tensor)}\n" for tensor in tensors if tensor.name not in names]
+    return "".join(lines)
+
+
+def is_served(model_dir: Path, version: int) -> bool:
+    """Whether the version_policy that its user wrote, if any, admits this version."""
+    policy = read_config(model_dir).version_policy
+    if policy.HasField("specific"):
+        return version in policy.specific.versions
+    newer = sum(other > version for other in versions_of(model_dir))
+    return not policy.HasField("latest") or newer < policy.latest.num_versions
 
 
 def read_config(model_dir: Path) -> ModelConfig:
@@ -77,8 +108,40 @@ def read_parameters(model_dir: Path) -> dict[str, str]:
     return {name: value.string_value for name, value in read_config(model_dir).parameters.items()}
 
 
+def version_parameters(model_dir: Path, version: int) -> dict[str, str]:
+    return parameters_of(model_dir / str(version), read_parameters(model_dir))
+
+
+def choose_version(model_dir: Path, version: int | None) -> int:
+    """The version that a command's user means: the newest, unless they name one."""
+    read_config(model_dir)  # its error is the one for a folder that is no model
+    versions = versions_of(model_dir)
+    if not versions:
+        raise SetupError(f"{str(model_dir)!r} has no version, such as 1/; stamp it again")
+    if version is not None and version not in versions:
+        listed = ", ".join(map(str, versions))
+        raise SetupError(f"{str(model_dir)!r} has no version {version}; it has {listed}")
+    return versions[-1] if version is None else version
+
+
+def read_stamp(model_dir: Path, version: int | None = None) -> Stamp:
+    """What a version serves, as its load will read it."""
+    folder = model_dir / str(choose_version(model_dir, version))
+    return stamp_of(folder, read_parameters(model_dir))
+
+
+def served_stamps(model_dir: Path) -> list[Stamp]:
+    """Those of the versions that Triton will load, or none for a model that is not ours."""
+    if stamped_parameters(model_dir) is None:
+        return []
+    versions = versions_of(model_dir)
+    if not read_config(model_dir).HasField("version_policy"):
+        versions = versions[-1:]
+    return [read_stamp(model_dir, version) for version in versions if is_served(model_dir, version)]
+
+
 def has_runtime(model_dir: Path) -> bool:
-    return (model_dir / "1/triton_lm").is_dir()
+    return any((model_dir / f"{version}/triton_lm").is_dir() for version in versions_of(model_dir))
 
 
 def stamped_parameters(model_dir: Path) -> dict[str, str] | None:
@@ -109,17 +172,19 @@ def require_readable_by_triton(model_dir: Path) -> None:
         )
 
 
-def changes(old_dir: Path, new_dir: Path) -> list[str]:
-    """What the old config.pbtxt says and the new one does not, apart from its tensors."""
+def changes(old_dir: Path, new_dir: Path, version: int) -> list[str]:
+    """What the old directory's config says and the new one's does not, apart from its tensors."""
     old, new = read_config(old_dir), read_config(new_dir)
-    parameters = read_parameters(new_dir)
     fields_changed = [
         field.name
         for field, value in old.ListFields()
         if field.name not in ("input", "output", "parameters") and value != getattr(new, field.name)
     ]
-    return fields_changed + [
-        f"{name} (was {value!r})"
-        for name, value in sorted(read_parameters(old_dir).items())
-        if parameters.get(name) != value
+    before = version_parameters(old_dir, version)
+    return fields_changed + changed_parameters(before, read_parameters(new_dir))
+
+
+def changed_parameters(old: dict[str, str], new: dict[str, str]) -> list[str]:
+    return [
+        f"{name} (was {value!r})" for name, value in sorted(old.items()) if new.get(name) != value
     ]

@@ -8,42 +8,47 @@ from pathlib import Path
 from ..api.errors import SetupError
 from ..api.loras import Lora
 from ..api.settings import Settings
+from ..api.versions import SETTINGS_FILE
 from ..model.files import files_of
 from ..model.hub import fetch
-from .config import stamped_parameters, write_config
+from .config import version_parameters, write_config
 from .integrity import require_intact
 from .models import Model
 
 _PACKAGE = Path(__file__).parent.parent
 _NOT_RUNTIME = ("cli", "gateway")  # the package's top-level folders that a stamp does not need
-_STAMPED = ("config.pbtxt", "1/model.py", "1/triton_lm", "1/__pycache__")
+# These are in a version's folder.
+_STAMPED = ("model.py", "triton_lm", "__pycache__", SETTINGS_FILE)
 _BUNDLED = {  # by setting
-    "checkpoint": "./1/checkpoint",
-    "adapter": "./1/adapter",
-    "draft_model": "./1/draft",
-    "chat_template": "./1/chat_template.jinja",
+    "checkpoint": "checkpoint",
+    "adapter": "adapter",
+    "draft_model": "draft",
+    "chat_template": "chat_template.jinja",
 }
-_BUNDLED_LORAS = "./1/loras"  # with a folder for each
+_BUNDLED_LORAS = "loras"  # with a folder for each
 
 
-def write(model: Model, folder: Path, bundle: bool) -> None:
+def write(model: Model, model_dir: Path, version: int, bundle: bool) -> None:
+    """A whole directory, with this one version."""
+
     def unneeded(parent: str, names: list[str]) -> list[str]:
         return ["__pycache__", *(_NOT_RUNTIME if Path(parent) == _PACKAGE else ())]
 
-    version = folder / "1"
-    shutil.copytree(_PACKAGE, version / "triton_lm", ignore=unneeded, copy_function=_copy)
-    _copy(_PACKAGE / "cli/model.py.template", version / "model.py")
+    folder = model_dir / str(version)
+    shutil.copytree(_PACKAGE, folder / "triton_lm", ignore=unneeded, copy_function=_copy)
+    _copy(_PACKAGE / "cli/model.py.template", folder / "model.py")
     # Python caches model.py before running it. A file in its way keeps the folder unchanged.
-    (version / "__pycache__").touch()
+    (folder / "__pycache__").touch()
     stamp, settings = model.stamp, model.stamp.source
     if isinstance(settings, Settings) and settings.chat_template:
-        _copy(settings.chat_template, folder / _BUNDLED["chat_template"])
-        settings = replace(settings, chat_template=_BUNDLED["chat_template"])
+        template = f"./{version}/{_BUNDLED['chat_template']}"
+        _copy(settings.chat_template, model_dir / template)
+        settings = replace(settings, chat_template=template)
     if bundle and isinstance(settings, Settings):
-        settings = _bundle(settings, folder)
-        require_intact(settings, folder)  # a source may have been changing as it was copied
+        settings = _bundle(settings, model_dir, version)
+        require_intact(settings, model_dir)  # a source may have been changing as it was copied
     stamp = replace(stamp, source=settings)
-    (folder / "config.pbtxt").write_text(write_config(stamp, model.decoupled), "utf-8")
+    (model_dir / "config.pbtxt").write_text(write_config(stamp, model.decoupled), "utf-8")
 
 
 def _copy(source: str | Path, target: str | Path) -> None:
@@ -56,12 +61,13 @@ def _copy(source: str | Path, target: str | Path) -> None:
         )
 
 
-def _bundle(settings: Settings, model_dir: Path) -> Settings:
+def _bundle(settings: Settings, model_dir: Path, version: int) -> Settings:
     """Copy all the weights into the model directory. Returns the settings that read the copies."""
 
-    def copy(source: str, revision: str, target: str) -> str:
+    def copy(source: str, revision: str, name: str) -> str:
         if not source:
             return ""
+        target = f"./{version}/{name}"
         folder = fetch(source, revision)
         for file in files_of(folder):
             path = model_dir / target / file.relative_to(folder)
@@ -83,10 +89,15 @@ def _bundle(settings: Settings, model_dir: Path) -> Settings:
     )
 
 
-def stamped_files(folder: Path) -> list[Path]:
-    """What `write` has put in this directory, as opposed to its user."""
-    parameters = stamped_parameters(folder) or {}
-    bundled = [path for setting, path in _BUNDLED.items() if parameters.get(setting) == path]
-    if any(value.startswith(f"{_BUNDLED_LORAS}/") for value in parameters.values()):
-        bundled.append(_BUNDLED_LORAS)
-    return [folder / path for path in (*_STAMPED, *bundled)]
+def stamped_files(model_dir: Path, version: int) -> list[Path]:
+    """What a build has put in a version's folder, as opposed to its user."""
+    parameters = version_parameters(model_dir, version)
+    names = [name for key, name in _BUNDLED.items() if parameters.get(key) == f"./{version}/{name}"]
+    if any(value.startswith(f"./{version}/{_BUNDLED_LORAS}/") for value in parameters.values()):
+        names.append(_BUNDLED_LORAS)
+    return [model_dir / str(version) / name for name in (*_STAMPED, *names)]
+
+
+def knows_versions(folder: Path) -> bool:
+    """False for the runtime of an earlier release, which takes every folder for version 1."""
+    return (folder / "triton_lm/api/versions.py").is_file()

@@ -7,16 +7,16 @@ from pathlib import Path
 
 from ..api.errors import SetupError
 from ..api.settings import Settings, parse_address
-from ..api.stamp import Stamp
 from ..executor.parallel.launch import Seat, start_follower
-from .config import read_parameters
+from .config import choose_version, read_stamp
 from .pins import download_weights
 
 
-def join(model_dir: Path, ranks: list[int]) -> None:
+def join(model_dir: Path, ranks: list[int], version: int | None = None) -> None:
     """Returns once the model is unloaded, and raises if it has failed."""
     model_dir = model_dir.absolute()
-    settings = Stamp.from_parameters(read_parameters(model_dir)).source
+    version = choose_version(model_dir, version)
+    settings = read_stamp(model_dir, version).source
     if not (isinstance(settings, Settings) and settings.rank_address):
         raise SetupError(
             f"{str(model_dir)!r} holds no engine that spans machines; give a directory that was "
@@ -31,7 +31,7 @@ def join(model_dir: Path, ranks: list[int]) -> None:
         for index, rank in enumerate(ranks):
             seat = Seat(rank, index, len(ranks), *parse_address(settings.rank_address))
             # The stamp's own runtime, so that all ranks run the same code.
-            child = start_follower(settings, str(model_dir), seat, model_dir / "1")
+            child = start_follower(settings, str(model_dir), seat, model_dir / str(version))
             children[rank] = stack.enter_context(child)
             stack.callback(child.kill)
         while children:

@@ -17,6 +17,7 @@ from .notes import note
 from .pins import resolve
 from .process import Address, require_free
 from .reaper import reaping
+from .remove import remove
 from .serve import serve
 from .signals import stopping_on_signals
 from .tls import TlsFlags, read_tls
@@ -29,7 +30,7 @@ def _verify(model_dir: Path) -> None:
     verify(model_dir)
 
 
-def _build(args: argparse.Namespace, output: Path) -> list[Model]:
+def _build(args: argparse.Namespace, output: Path, version: int | None = None) -> list[Model]:
     given = {s.name: value for s in SETTINGS if (value := getattr(args, s.name)) is not None}
     if len(args.checkpoints) > 1:
         for flag in ("name", "revision", "adapter", "lora"):
@@ -52,8 +53,7 @@ def _build(args: argparse.Namespace, output: Path) -> list[Model]:
             check_fit(resolved)
     clients = [family.strip() for family in args.clients.split(",")] if args.clients else []
     models = plan_models(engines, clients, streaming=not args.no_streaming)
-    stamp(models, output, bool(args.bundle), _verify if args.verify else None)
-    return models
+    return stamp(models, output, bool(args.bundle), _verify if args.verify else None, version)
 
 
 def _serve(args: argparse.Namespace, extra: list[str]) -> None:
@@ -83,14 +83,17 @@ def _serve(args: argparse.Namespace, extra: list[str]) -> None:
 def _run(args: argparse.Namespace, extra: list[str]) -> None:
     match args.command:
         case "build":
-            for model in _build(args, args.output):
-                print(f"stamped {args.output / model.name}")
+            for model in _build(args, args.output, args.version):
+                print(f"stamped {args.output / model.name / str(args.version or '')}")
+        case "remove":
+            for folder in remove(args.model_dir, args.version):
+                print(f"removed {folder}")
         case "serve":
             with stopping_on_signals():
                 _serve(args, extra)
         case "join":
             with stopping_on_signals():
-                join(args.model_dir, [*map(int, args.ranks.split(","))])
+                join(args.model_dir, [*map(int, args.ranks.split(","))], args.version)
         case "verify":
             _verify(args.model_dir)
         case "gateway":

@@ -68,15 +68,16 @@ def scratch_for(repository: Path) -> Iterator[Path]:
         raise
 
 
-def swap_in(names: list[str], scratch: Path, repository: Path) -> None:
-    """Make each name in the repository what it is in `scratch`, or absent. It is all or none."""
+def swap_in(paths: list[Path], scratch: Path, repository: Path) -> None:
+    """Make each path in the repository what it is in `scratch`, or absent. It is all or none."""
     with ExitStack() as undo:
-        for name in names:
-            new, old = scratch / name, repository / name
+        for path in paths:
+            new, old = scratch / path, repository / path
             if new.exists():
                 # Triton reloads only a version that is newer than the one it has, and that one
                 # may come from a build that started after this one.
-                os.utime(new / "1")
+                for folder in (new, *new.glob("[0-9]*")):
+                    os.utime(folder)
             _exchange(new, old)
             undo.callback(_exchange, new, old)
         undo.pop_all()
@@ -130,7 +131,7 @@ def _has_default_acl(folder: Path) -> bool:
 
 
 def _exchange(staged: Path, served: Path) -> None:
-    """Trade the places of two folders, of which one may be absent."""
+    """Trade the places of two folders or files, of which one may be absent."""
     if not served.exists():
         staged.rename(served)
     elif not staged.exists():

@@ -2,17 +2,18 @@
 
 import os
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
 from ..api.errors import SetupError
 from ..api.settings import Settings
-from .config import changes, stamped_parameters
+from ..api.versions import versions_of
+from .config import read_parameters, stamped_parameters
 from .contents import stamped_files
 from .models import Model
+from .versions import forwarders_of, other_versions, require_fit_beside
 
 
-def require_replaceable(models: list[Model], output: Path, bundle: bool) -> list[str]:
+def require_replaceable(models: list[Model], output: Path, version: int, bundle: bool) -> list[str]:
     """Raise if stamping would lose something. Returns the names of the models that must go."""
     for model in models:
         target = output / model.name
@@ -27,32 +28,38 @@ def require_replaceable(models: list[Model], output: Path, bundle: bool) -> list
                 f"{str(target)!r} serves {contract} clients and {model.stamp.contract} needs "
                 "that name; remove it, or use another --output"
             )
-        for path in _user_files(target):
-            if path.parent == target and path.name.isdecimal() and path.is_dir():
-                raise SetupError(
-                    f"{str(path)!r} is a version that build did not write, and Triton could serve "
-                    "it instead of the new stamp; move it away, or use another --name"
-                )
-        if isinstance(settings := model.stamp.source, Settings) and not bundle:
-            stamped = [path.resolve() for path in stamped_files(target)]
-            for source in (each for each, _ in settings.sources if os.path.isabs(each)):
-                if any(map(Path(source).resolve().is_relative_to, stamped)):
-                    raise SetupError(
-                        f"{source!r} is bundled in the model that this would replace; add --bundle"
-                    )
+        folder = target / str(version)
+        if folder.is_symlink() or (folder.exists() and not (folder / "triton_lm").is_dir()):
+            raise SetupError(
+                f"{str(folder)!r} was not stamped by triton-lm; move it, or use another --version"
+            )
+        if other_versions(target, version):
+            require_fit_beside(model, target, version)
+        if isinstance(model.stamp.source, Settings) and not bundle:
+            _require_own_weights(model.stamp.source, target)
     return _stale_forwarders(models, output)
+
+
+def _require_own_weights(settings: Settings, model_dir: Path) -> None:
+    """A version's bundle goes when that version is replaced or removed."""
+    stamped = [
+        path.resolve()
+        for version in versions_of(model_dir)
+        for path in stamped_files(model_dir, version)
+    ]
+    for source, _ in settings.sources:
+        if os.path.isabs(source) and any(map(Path(source).resolve().is_relative_to, stamped)):
+            raise SetupError(
+                f"{source!r} is bundled in a version that can be replaced or removed; add --bundle"
+            )
 
 
 def _stale_forwarders(models: list[Model], output: Path) -> list[str]:
     """Nothing can forward to an engine that stops streaming. Its own -unary model may just go."""
     plain, stale = {model.name for model in models if not model.decoupled}, []
-    for folder in sorted(config.parent for config in output.glob("*/config.pbtxt")):
-        engine = None
-        with suppress(SetupError):  # another model's broken config is no reason to stop
-            engine = (stamped_parameters(folder) or {}).get("engine")
-        if engine not in plain:
-            continue
-        if folder.name != f"{engine}-unary" or _user_files(folder):
+    for folder in forwarders_of(plain, output):
+        engine = read_parameters(folder)["engine"]
+        if folder.name != f"{engine}-unary" or _user_files(folder, versions_of(folder)[-1]):
             raise SetupError(
                 f"{str(folder)!r} forwards to {engine}; remove it, or drop --no-streaming"
             )
@@ -61,25 +68,26 @@ def _stale_forwarders(models: list[Model], output: Path) -> list[str]:
     return stale
 
 
-def _user_files(folder: Path) -> list[Path]:
-    """The files and folders that someone has added to a stamped directory."""
-    present = {*folder.iterdir(), *(folder / "1").iterdir()}
-    return sorted(present - {folder / "1", *stamped_files(folder)})
+def _user_files(model_dir: Path, version: int) -> list[Path]:
+    """The files and folders in a stamped directory that stamping this version did not write."""
+    folder = model_dir / str(version)
+    present = {*model_dir.iterdir(), *(folder.iterdir() if folder.is_dir() else ())}
+    stamped = {folder, model_dir / "config.pbtxt", *stamped_files(model_dir, version)}
+    return sorted(present - stamped)
 
 
-def inherit(old: Path, new: Path) -> str:
-    """Give a new directory the user's files from the old one. Returns a note of what it lacks."""
-    if not old.exists():
-        return ""
-    for path in _user_files(old):
+def inherit(old: Path, new: Path, version: int) -> None:
+    """Give a new stamp the user's files from what it replaces: a directory, or one version."""
+    replaced = old / str(version) if other_versions(old, version) else old
+    for path in _user_files(old, version):
+        if not path.is_relative_to(replaced):
+            continue
         if os.path.lexists(target := new / path.relative_to(old)):
             raise SetupError(f"the new stamp would overwrite {str(path)!r}; move it away")
         if path.is_dir() and not path.is_symlink():
             shutil.copytree(path, target, symlinks=True, copy_function=_link_or_copy)
         else:
             _link_or_copy(path, target)
-    changed = ", ".join(changes(old, new))
-    return changed and f"stamping replaced these in {str(old / 'config.pbtxt')!r}: {changed}"
 
 
 def _link_or_copy(source: str | Path, target: str | Path) -> None:

@@ -7,6 +7,7 @@ import os
 import threading
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,16 @@ import triton_python_backend_utils as pb_utils
 from ..api.errors import SetupError, suggest
 from ..api.settings import Settings
 from ..api.stamp import Stamp
+from ..api.versions import edits_of, stamp_of
 from ..contracts import CONTRACTS
+from ..model.files import native_path
 from .forwarder import Forwarder
 from .instances import Instances
 from .intake import Intake
 from .metrics import exporting
 from .peers import Peers
 from .responder import Responder
+from .rollout import mark_loaded, wait_for_engine
 from .roster import Roster
 from .source import Source
 from .stats import Stats
@@ -84,9 +88,8 @@ class TritonPythonModel:
     def _start(self, args: dict[str, str], resources: ExitStack) -> None:
         _check_numpy()
         config = json.loads(args["model_config"])
-        stamp = Stamp.from_parameters(
-            {k: v["string_value"] for k, v in config["parameters"].items()}
-        )
+        folder = native_path(args["model_repository"]) / args["model_version"]
+        stamp = _read_stamp(folder, config)
         if stamp.contract not in CONTRACTS:
             raise SetupError(f"unknown contract; {suggest(stamp.contract, CONTRACTS)}")
         # Work ends first, then its responses go out, and only then the last of their counts.
@@ -97,7 +100,8 @@ class TritonPythonModel:
         if isinstance(stamp.source, Settings):
             source = _start_engine(stamp.source, args, stats)
         else:
-            source = Forwarder(stamp.source, responder.flush)
+            wait_for_engine(folder.parent.parent / stamp.source, int(folder.name))
+            source = Forwarder(stamp.source, responder.flush, args["model_name"], folder)
         resources.enter_context(closing(source))
         # Only now: a stub that is loading could keep its peers waiting for answers.
         peers = closed_last.enter_context(closing(Peers(args["model_name"])))
@@ -113,6 +117,16 @@ class TritonPythonModel:
         contract, version = CONTRACTS[stamp.contract], args["model_version"]
         intake = Intake(contract, source, check, responder, peers, decoupled, version)
         self._source, self._intake = source, resources.enter_context(closing(intake))
+        resources.enter_context(mark_loaded())
+
+
+def _read_stamp(folder: Path, config: dict[str, Any]) -> Stamp:
+    """`folder` is that of the version which is loading."""
+    parameters = {name: value["string_value"] for name, value in config["parameters"].items()}
+    stamp = stamp_of(folder, parameters)
+    if edits := ", ".join(edits_of(folder, parameters)):
+        log.info("version %s takes these from the edited config.pbtxt: %s", folder.name, edits)
+    return stamp
 
 
 def _check_numpy() -> None:
