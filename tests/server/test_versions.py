@@ -7,13 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
+from tritonclient.utils import InferenceServerException
 
+from benchmarks.common import free_ports
+from tests.support.loras import save_lora
 from tests.support.reference import Reference
 from tests.support.releases import build_with
 from tests.support.reloading import MODES
 from tests.support.server import build, eventually, post, serving
 from tests.support.tiny import save_tiny
+from triton_lm.cli.health import check_engines
 from triton_lm.cli.main import main
+from triton_lm.gateway.server import in_background
 
 PROMPT, COUNT = "The Work and", 12
 FLAGS = ("--eager", "--precision=fp32", "--kv-cache-memory=8MiB")
@@ -124,15 +129,29 @@ def explicit(tmp_path_factory, tiny, second):
 
 def test_a_version_joins_the_last_releases_stamp_and_leaves_again(explicit, second, texts):
     repository, server = explicit
-    with traffic(server, texts):
-        build(repository, second, "--name=tiny", *FLAGS, "--version=2")
+    lora = save_lora(second, repository.with_name("sql"))
+    (port,) = free_ports(1)
+
+    def listed():
+        return sorted(
+            card["id"] for card in post(f"http://127.0.0.1:{port}/v1/models", None)[1]["data"]
+        )
+
+    with traffic(server, texts), in_background(server.target, "127.0.0.1", port):
+        build(repository, second, "--name=tiny", *FLAGS, "--version=2", f"--lora=sql={lora.source}")
         for model in MODELS:
             server.grpc.load_model(model)
         assert_each_version_answers(server, texts)
+        assert listed() == ["copy", "sql", "tiny"]
+        assert sorted(check_engines(server.address.url)) == ["copy", "tiny"]
+        assert "no_repeat_ngram_size" in server.refusal(
+            "tiny/versions/1", text_input=PROMPT, no_repeat_ngram_size=2
+        )
         assert main(["remove", str(repository / "tiny"), "--version=2"]) == 0
         for model in MODELS:
             server.grpc.load_model(model)
             assert [ask(server, name) for name in MODELS] == [texts[1]] * len(MODELS)
+        assert listed() == ["copy", "tiny"]
 
 
 def test_a_copied_bundle_serves_its_own_weights_and_template(explicit, texts):
@@ -152,3 +171,13 @@ def test_no_other_version_answers_for_one_that_a_request_has_named(explicit, tex
     server.grpc.load_model("copy-unary")
     assert ask(server, "copy-unary", 2) == texts[2]
     assert "is not loaded" in server.refusal("copy-unary/versions/1", text_input=PROMPT)
+
+
+def test_a_version_that_fails_to_load_leaves_the_server_healthy(explicit, texts):
+    repository, server = explicit
+    broken = shutil.copytree(repository / "copy/2", repository / "copy/3")
+    (broken / "settings.json").write_text("{")
+    with pytest.raises(InferenceServerException, match=r"3/settings\.json"):
+        server.grpc.load_model("copy")
+    assert ask(server, "copy") == texts[2]
+    assert "copy" in check_engines(server.address.url)

@@ -18,6 +18,8 @@ from triton_lm.api.stamp import Stamp
 from triton_lm.api.versions import stamp_of, versions_of
 from triton_lm.cli import join as joining
 from triton_lm.cli import repository as staging
+from triton_lm.cli import serve as serving
+from triton_lm.cli import verify as verifying
 from triton_lm.cli.config import read_config, read_stamp, served_stamps
 from triton_lm.cli.main import main
 from triton_lm.contracts import native
@@ -245,3 +247,28 @@ def test_a_releases_stamp_stays_whole_beside_a_new_version(tmp_path, tiny, relea
         assert (tmp_path / path).read_bytes() == once[path]
     declared = [tensor.name for tensor in read_config(tmp_path / "tiny").input]
     assert sorted(declared) == sorted(tensor.name for tensor in native.INPUTS)
+
+
+def test_serve_refuses_a_releases_bundle_that_was_copied(tmp_path, tiny):
+    build_with("dea3ff3", tmp_path, tiny, "--bundle")
+    shutil.copytree(tmp_path / "tiny/1", tmp_path / "tiny/2")
+    with pytest.raises(SetupError, match=r"would read \./1/checkpoint; stamp it"):
+        serving._check_repository(tmp_path, [])
+    build(tmp_path, tmp_path / "tiny/2/checkpoint", "--name=tiny", "--version=2", "--bundle")
+    serving._check_repository(tmp_path, [])
+
+
+def test_serve_downloads_and_verify_loads_each_versions_own(
+    model, tiny, other, monkeypatch, capsys
+):
+    def run_engine(settings, model_dir):
+        raise SetupError(settings.checkpoint)
+
+    downloaded = []
+    monkeypatch.setattr(serving, "download_weights", downloaded.append)
+    serving._download(model.parent)
+    assert [settings.checkpoint for settings in downloaded] == [tiny, other]
+    monkeypatch.setattr(verifying, "_run_engine", run_engine)
+    for flags, checkpoint in (([], other), (["--version=1"], tiny)):
+        assert main(["verify", f"{model}-unary", *flags]) == 1
+        assert capsys.readouterr().err.endswith(f" {checkpoint}\n")

@@ -147,6 +147,7 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument(
         "model_dir", type=Path, metavar="MODEL_DIR", help="such as model_repository/gpt2"
     )
+    _add_version_flag(sub, "the version to compare (default: the newest)")
 
     sub = command(
         "gateway",

@@ -70,7 +70,11 @@ def _require_ready(url: str) -> None:
     if is_ready(url):
         return
     index = call(f"{url}/v2/repository/index", {})
-    if not any(model.get("state") in ("LOADING", "UNLOADING") for model in index):
+    is_changing = any(model.get("state") in ("LOADING", "UNLOADING") for model in index)
+    # Nor is it after a version has failed to load, even once that version is removed.
+    failed = {model["name"] for model in index if model.get("reason", "unloaded") != "unloaded"}
+    serving = {model["name"] for model in index if model.get("state") == "READY"}
+    if not (is_changing or (failed and failed <= serving)):
         call(f"{url}/v2/health/ready")
 
 
@@ -95,12 +99,13 @@ def _forwards_to(config: Any, engines: list[str]) -> bool:
     return "format_version" in parameters and engine in engines
 
 
-def _check_model(url: str, name: str, config: Any) -> None:
+def _check_model(url: str, name: str, config: Any, version: str = "") -> None:
     # Triton refuses a request with no input, and the contracts have none in common.
     first = config["input"][0]
     blank = "" if first["data_type"] == "TYPE_STRING" else 0
     body = {relay.PARAMETER: relay.HEALTH, first["name"]: blank}
-    call(f"{url}/v2/models/{quote(name)}/generate", body)
+    route = f"{quote(name)}/versions/{version}" if version else quote(name)
+    call(f"{url}/v2/models/{route}/generate", body)
 
 
 def check_engines(url: str, gateway_url: str | None = None) -> list[str]:
@@ -115,7 +120,10 @@ def check_engines(url: str, gateway_url: str | None = None) -> list[str]:
         raise SetupError(f"{url} has no triton-lm engine loaded")
     # A forwarding model whose engine the user has unloaded is no fault.
     forwarders = [name for name, config in configs.items() if _forwards_to(config, names)]
-    for name in (*names, *forwarders):
+    for model in call(f"{url}/v2/repository/index", {"ready": True}):
+        if model["name"] in names:
+            _check_model(url, model["name"], configs[model["name"]], model["version"])
+    for name in forwarders:
         _check_model(url, name, configs[name])
     if not gateway_url and url == announced_url():
         _, gateway_url = _announced()

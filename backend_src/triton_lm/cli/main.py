@@ -24,10 +24,10 @@ from .tls import TlsFlags, read_tls
 from .triton_flags import check_triton_flags, take_ports
 
 
-def _verify(model_dir: Path) -> None:
+def _verify(model_dir: Path, version: int | None = None) -> None:
     from .verify import verify  # imports torch
 
-    verify(model_dir)
+    verify(model_dir, version)
 
 
 def _build(args: argparse.Namespace, output: Path, version: int | None = None) -> list[Model]:
@@ -95,7 +95,7 @@ def _run(args: argparse.Namespace, extra: list[str]) -> None:
             with stopping_on_signals():
                 join(args.model_dir, [*map(int, args.ranks.split(","))], args.version)
         case "verify":
-            _verify(args.model_dir)
+            _verify(args.model_dir, args.version)
         case "gateway":
             from ..gateway.server import in_foreground
 

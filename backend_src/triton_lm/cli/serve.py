@@ -9,9 +9,8 @@ from pathlib import Path
 
 from ..api.errors import SetupError
 from ..api.settings import Settings
-from ..api.stamp import Stamp
 from ..gateway.key import api_key
-from .config import require_readable_by_triton, stamped_parameters
+from .config import require_readable_by_triton, served_stamps
 from .exposure import place_triton
 from .health import announce, call, engines
 from .notes import note
@@ -21,6 +20,7 @@ from .repository import clear_leftovers, scratch_inside
 from .stubs import StubWatch
 from .tls import TlsFlags, tls_to_own_triton
 from .triton_flags import is_off, triton_value
+from .versions import require_own_bundles
 
 _SAMPLE = {"text_input": "def fib(n):", "max_tokens": 32, "temperature": 0}
 _CONNECT_SECONDS = 5  # the gateway tries again at least once a second
@@ -84,6 +84,7 @@ def _check_repository(repository: Path, extra: list[str]) -> None:
                 )
             with suppress(OSError):  # Triton reports a file that it may not open
                 require_readable_by_triton(folder)
+                require_own_bundles(folder)
         except SetupError as error:
             if not tolerant:
                 raise
@@ -94,9 +95,9 @@ def _download(repository: Path) -> None:
     """Here rather than in the server, where no progress would show."""
     for folder in sorted(repository.iterdir()):
         with suppress(SetupError):  # the server reports it, if it loads this model at all
-            settings = Stamp.from_parameters(stamped_parameters(folder) or {}).source
-            if isinstance(settings, Settings):
-                download_weights(settings)
+            for stamp in served_stamps(folder):
+                if isinstance(stamp.source, Settings):
+                    download_weights(stamp.source)
 
 
 def _require_connection(gateway_url: str) -> None:

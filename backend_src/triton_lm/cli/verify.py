@@ -14,7 +14,6 @@ from ..api.errors import RequestError, SetupError, first_line
 from ..api.output import Output
 from ..api.request import Request
 from ..api.settings import Settings
-from ..api.stamp import Stamp
 from ..engine.startup import complete, open_engine
 from ..executor.interface import ExecutorInfo
 from ..model.adapter_names import named_for
@@ -22,7 +21,7 @@ from ..model.architectures import auto_class
 from ..model.hub import fetch
 from ..model.machine import give_back_memory
 from ..model.precision import traits_of
-from .config import read_parameters
+from .config import read_stamp
 
 PROMPTS = (
     "The lighthouse keeper climbed the stairs every evening, lit the lamp, and wrote down the "
@@ -73,8 +72,8 @@ class Report:
         return ""
 
 
-def verify(model_dir: Path) -> None:
-    reports = measure(model_dir)
+def verify(model_dir: Path, version: int | None = None) -> None:
+    reports = measure(model_dir, version)
     for lora, report in reports.items():
         print(
             (f"\nLoRA              {lora}\n" if lora else "")
@@ -91,12 +90,12 @@ def verify(model_dir: Path) -> None:
     print(f"verified: within the bounds of {worst.precision}; {worst.distance()}")
 
 
-def measure(model_dir: Path) -> dict[str, Report]:
+def measure(model_dir: Path, version: int | None = None) -> dict[str, Report]:
     """A report for the base model, under "", and one for each LoRA."""
     model_dir = model_dir.absolute()
-    settings = Stamp.from_parameters(read_parameters(model_dir)).source
+    settings = read_stamp(model_dir, version).source
     if not isinstance(settings, Settings):
-        return measure(model_dir.parent / settings)
+        return measure(model_dir.parent / settings, version)
     info, prompts, outputs = _run_engine(settings, model_dir)
     give_back_memory()
     with _reference(settings, model_dir, info.vocab_size) as model:

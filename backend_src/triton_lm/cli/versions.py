@@ -88,6 +88,19 @@ def require_fit_beside(model: Model, model_dir: Path, version: int) -> None:
                 )
 
 
+def require_own_bundles(model_dir: Path) -> None:
+    """Raise for a copied version whose runtime, of an earlier release, reads the original."""
+    for version in other_versions(model_dir, 1):
+        folder = model_dir / str(version)
+        is_old = (folder / "triton_lm").is_dir() and not knows_versions(folder)
+        for path in read_parameters(model_dir).values() if is_old else ():
+            if path.startswith("./1/") and (folder / path.removeprefix("./1/")).exists():
+                raise SetupError(
+                    f"{str(folder)!r} has the runtime of an earlier release, which would read "
+                    f"{path}; stamp it with build --version {version} --bundle"
+                )
+
+
 def stage_beside(model: Model, old: Path, new: Path, version: int) -> list[Path]:
     """Turn `new`, a whole stamp of one version, into changes to `old`. Returns them in order."""
     changed = []

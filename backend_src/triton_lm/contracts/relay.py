@@ -19,6 +19,9 @@ START = "start"  # the same, but the updates wait for PULLs; the ending brings w
 PULL = "pull"  # answered by one update, or by a final Update once there will be no more
 CANCEL = "cancel"
 HEALTH = "health"
+# As the text of a health check, it asks for the names of the version's LoRAs as a JSON list.
+# An engine of an earlier release answers "ok", and its LoRAs are those in config.pbtxt.
+LIST_LORAS = b"loras"
 
 _MAX_BYTES = 3 * MAX_PROMPT_BYTES
 _MAX_DEPTH = MAX_JSON_DEPTH + 3  # a field lies in its row, in the list of rows, in the call

@@ -1,9 +1,10 @@
 """The gateway's connection to Triton."""
 
+import json
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -79,8 +80,20 @@ class Triton:
                     config = (await self._stub.ModelConfig(ask, timeout=_CALL_SECONDS)).config
                     if holds_engine(config.parameters):
                         loras[name] = lora_names(config.parameters)
+                        newest = max(int(m.version) for m in index.models if m.name == name)
+                        if newest != 1 or config.version_policy.latest.num_versions != 1:
+                            loras[name] = await self._own_loras(name, loras[name])
             self._models, self._listed = _served(loras), time.monotonic()
         return self._models
+
+    async def _own_loras(self, model: str, configured: list[str]) -> list[str]:
+        """A version that was stamped beside others has LoRAs that config.pbtxt does not name."""
+        names = configured
+        with suppress(RequestError, ValueError):
+            calling = self._call(model, relay.HEALTH, relay.LIST_LORAS, _CALL_SECONDS)
+            (answer,) = [data async for data in calling]
+            names = json.loads(answer)
+        return names
 
     async def check(self, model: str) -> None:
         async for _ in self._call(model, relay.HEALTH, b"", _CALL_SECONDS):

@@ -14,6 +14,7 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from ..api.errors import SetupError, suggest
+from ..api.loras import lora_names
 from ..api.settings import Settings
 from ..api.stamp import Stamp
 from ..api.versions import edits_of, stamp_of
@@ -115,7 +116,8 @@ class TritonPythonModel:
         check = roster.guarding(check)
         decoupled = pb_utils.using_decoupled_model_transaction_policy(config)
         contract, version = CONTRACTS[stamp.contract], args["model_version"]
-        intake = Intake(contract, source, check, responder, peers, decoupled, version)
+        loras = lora_names(stamp.to_parameters())
+        intake = Intake(contract, source, check, responder, peers, decoupled, version, loras)
         self._source, self._intake = source, resources.enter_context(closing(intake))
         resources.enter_context(mark_loaded())
 

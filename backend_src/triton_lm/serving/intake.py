@@ -16,7 +16,7 @@ from ..contracts.base import Contract, Message
 from .lanes import SMALL, Lanes
 from .outboxes import NOTHING_MORE, Outboxes
 from .peers import Peers
-from .renderer import Renderer, render_health, render_relayed
+from .renderer import Renderer, render_health, render_names, render_relayed
 from .request_ids import RequestIds
 from .responder import Call, Responder
 from .router import Router, in_background
@@ -25,6 +25,10 @@ from .source import Emit, Source, cancelled, unloading
 _MAX_STRINGS = MAX_ROWS * MAX_BAD_WORDS
 _MAX_UNREAD_BYTES = 256 << 20  # of large requests that wait for a lane
 _verb = choice(relay.GENERATE, relay.START, relay.PULL, relay.CANCEL, relay.HEALTH)
+
+
+def _text_of(message: Message) -> list[bytes]:
+    return list(message.tensors["text_input"].flat) if "text_input" in message.tensors else []
 
 
 class Intake:
@@ -37,7 +41,9 @@ class Intake:
         peers: Peers,
         decoupled: bool,
         version: str,
+        loras: list[str],
     ) -> None:
+        self._loras = loras
         self._contract, self._source, self._responder = contract, source, responder
         self._check_health, self._decoupled = check_health, decoupled
         self._request_ids = RequestIds(peers, version)
@@ -55,6 +61,10 @@ class Intake:
             message = self._read(request, wanted)
             if relay.PARAMETER in message.parameters:
                 verb = _verb(relay.PARAMETER, message.parameters[relay.PARAMETER])
+                if verb == relay.HEALTH and _text_of(message) == [relay.LIST_LORAS]:
+                    call.counted, call.render = False, partial(render_names, self._loras)
+                    self._responder.send(call, NOTHING_MORE)
+                    return
                 if verb == relay.HEALTH:
                     call.counted, call.render = False, render_health
                     in_background(partial(self._guarded, call, partial(self._report_health, call)))

@@ -1,5 +1,7 @@
 """Turns a call's replies into the tensors that the responder sends."""
 
+import json
+
 import numpy as np
 
 from ..api.errors import RequestError
@@ -33,6 +35,10 @@ class Renderer:
 
 def render_relayed(reply: relay.Emission) -> Arrays:
     return {"text_output": np.array([[relay.pack_reply(reply)]], object)}
+
+
+def render_names(names: list[str], reply: relay.Emission) -> Arrays:
+    return {"text_output": np.array([[json.dumps(names)]], object)}
 
 
 def render_health(reply: relay.Emission) -> Arrays | RequestError:

@@ -32,7 +32,9 @@ def start_follower(
     embedded = Path(sysconfig.get_config_var("BINDIR"), f"python{sysconfig.get_python_version()}")
     python = sys.executable if Path(sys.executable).name.startswith("python") else embedded
     path = os.pathsep.join([str(runtime), *filter(None, sys.path)])
-    task = json.dumps([settings.to_parameters(), model_dir, seat, os.getpid()])
+    # Without the defaults, since `runtime` may be of a release that lacks some of the settings.
+    parameters = dict(settings.to_parameters().items() - Settings().to_parameters().items())
+    task = json.dumps([parameters, model_dir, seat, os.getpid()])
     return subprocess.Popen(
         [python, "-B", "-c", _PROGRAM, task],
         env={**os.environ, "PYTHONPATH": path},
