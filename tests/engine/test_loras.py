@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from transformers import BitsAndBytesConfig
+from transformers import AutoTokenizer, BitsAndBytesConfig
 
 from tests.engine.test_architectures import ARCHITECTURES, FALLBACK
 from tests.support.loras import peft_reference, save_lora
@@ -151,3 +151,28 @@ def test_an_unknown_name_is_refused_with_the_known_ones(tiny, loras, start_engin
 def test_the_load_also_refuses_a_variant(tiny, tmp_path, start_engine):
     with pytest.raises(SetupError, match="the LoRA 'dora': it sets use_dora"):
         start_engine(tiny, lora=(save_lora(tiny, tmp_path / "dora", use_dora=True),))
+
+
+@pytest.mark.parametrize("as_file", [True, False], ids=["jinja", "config"])
+def test_a_chat_is_written_as_its_lora_was_taught(tiny, tmp_path, start_engine, as_file):
+    taught, plain = save_lora(tiny, tmp_path / "taught"), save_lora(tiny, tmp_path / "plain")
+    tokenizer = AutoTokenizer.from_pretrained(tiny)
+    tokenizer.chat_template = "{% for m in messages %}Q: {{ m.content }}{% endfor %} A:"
+    tokenizer.eos_token = "<fim_middle>"
+    tokenizer.save_pretrained(taught.source, save_jinja_files=as_file)
+    messages = ({"role": "user", "content": "the Work"},)
+
+    def plan(engine, lora):
+        return engine.planner.plan(Request(messages=messages, lora_name=lora))
+
+    engine = start_engine(tiny, lora=(taught, plain))
+    assert plan(engine, "taught").prompt == tokenizer.apply_chat_template(messages)["input_ids"]
+    assert tokenizer.eos_token_id in plan(engine, "taught").eos_ids
+    with pytest.raises(RequestError, match="has no chat template"):
+        plan(engine, "plain")
+
+    (tmp_path / "all.jinja").write_text("{{ messages[0].content }}")
+    engine = start_engine(tiny, lora=(taught, plain), chat_template=str(tmp_path / "all.jinja"))
+    assert plan(engine, "taught").prompt == plan(engine, "plain").prompt
+    assert plan(engine, "plain").prompt == tokenizer.encode("the Work")
+    assert tokenizer.eos_token_id not in plan(engine, "plain").eos_ids

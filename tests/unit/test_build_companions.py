@@ -78,11 +78,10 @@ def test_damaged_weights_are_refused(tiny, tmp_path, refusal):
     assert f"{str(file)!r} is cut short" in refusal(f"--lora=a={file.parent}")
 
 
-def test_a_template_that_is_not_used_is_mentioned(tiny, tmp_path, capsys):
+def test_a_loras_broken_template_is_refused(tiny, tmp_path, refusal):
     save_lora(tiny, tmp_path / "a")
-    (tmp_path / "a/chat_template.jinja").write_text("{{ messages[0].content }}")
-    build(tmp_path / "out", tiny, f"--lora=a={tmp_path}/a")
-    assert "the LoRA 'a' has a chat template of its own" in capsys.readouterr().err
+    (tmp_path / "a/chat_template.jinja").write_text("{{ messages[0].content }")
+    assert "chat_template.jinja', line 1" in refusal(f"--lora=a={tmp_path}/a")
 
 
 def test_a_base_of_the_same_shape_is_known_by_its_name(capsys):

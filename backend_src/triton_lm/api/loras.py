@@ -31,6 +31,16 @@ class Lora(NamedTuple):
         return f"{self.source}@{self.revision}" if self.revision else self.source
 
 
+Templates = str | dict[str, str]  # one chat template, or several by name
+
+
+class ChatStyle(NamedTuple):
+    """How a LoRA was taught to chat. What is empty is as in its base."""
+
+    templates: Templates = ""
+    eos_token: str = ""
+
+
 def lora_names(parameters: Iterable[str]) -> list[str]:
     """The LoRAs that a model's parameters name."""
     return sorted(key.removeprefix(PREFIX) for key in parameters if key.startswith(PREFIX))

@@ -10,13 +10,11 @@ from ..api.errors import SetupError, first_line
 from ..api.settings import Settings
 from ..engine.drafts.model import require_same_vocabulary
 from ..model.architectures import build_skeleton, has_only_attention, plain_linears, remove_towers
-from ..model.chat_template import read_chat_template
-from ..model.configs import TOKENIZER_CONFIG, read_configs
+from ..model.chat_template import read_chat_style
 from ..model.files import ascii_alias
 from ..model.hub import fetch, fetch_small_files
 from ..model.loras.reader import read_lora
 from ..model.shards.plan import require_working_shard, splits_of
-from .notes import note
 
 
 def check_fit(settings: Settings) -> None:
@@ -41,12 +39,9 @@ def check_fit(settings: Settings) -> None:
             require_working_shard(skeleton, splits_of(skeleton, ranks), ranks)
         tokenizer = read(AutoTokenizer, settings.checkpoint, settings.revision)
         for name, source, revision in settings.lora:
-            read_lora(name, alias(folder := fetch(source, revision)), config, trust)
-            if _template(folder) not in (None, tokenizer.chat_template):
-                note(
-                    f"the LoRA {name!r} has a chat template of its own, which is not "
-                    "used; --chat-template sets one for the model and all its LoRAs"
-                )
+            folder = fetch(source, revision)
+            read_lora(name, alias(folder), config, trust)
+            read_chat_style(folder)
         if settings.draft_model:
             draft_tokenizer = read(AutoTokenizer, settings.draft_model, settings.draft_revision)
             require_same_vocabulary(tokenizer, draft_tokenizer)
@@ -63,9 +58,3 @@ def _skeleton(config: Any, trust_remote_code: bool) -> Any:
         model = build_skeleton(config, trust_remote_code)
     remove_towers(model)
     return model
-
-
-def _template(folder: Path) -> object:
-    if (file := folder / "chat_template.jinja").is_file():
-        return read_chat_template(file)
-    return read_configs(folder).get(TOKENIZER_CONFIG, {}).get("chat_template")

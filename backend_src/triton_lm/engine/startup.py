@@ -5,12 +5,15 @@ from contextlib import contextmanager, nullcontext
 
 from ..api.errors import RequestError, SetupError
 from ..api.generation_config import usable_config
+from ..api.loras import ChatStyle
 from ..api.output import Output
 from ..api.request import Request
 from ..api.settings import Settings
 from ..executor.interface import Executor, ExecutorInfo
 from ..executor.parallel.leader import open_parallel_executor
 from ..executor.startup.build import Tenancy, open_draft_executor, open_executor
+from ..model.chat_template import read_chat_style
+from ..model.hub import fetch
 from ..text.planner import Planner
 from .drafts.lookup import PromptLookup
 from .drafts.model import DraftModel, require_same_vocabulary
@@ -48,7 +51,7 @@ def open_engine(settings: Settings, model_dir: str = "", served_as: str = "") ->
             info.cache.has_encoder,
             settings.special_tokens_in_messages,
             settings.tool_format,
-            [lora.name for lora in settings.lora],
+            _chat_styles(settings, model_dir),
         )
         planner.context = info.context
         engine = Engine(executor, planner, _speculation(settings, info, draft), settings)
@@ -56,6 +59,15 @@ def open_engine(settings: Settings, model_dir: str = "", served_as: str = "") ->
         if draft:  # or its first steps would look too slow to be worth taking
             _warm_up(Engine(draft, planner, _speculation(settings, draft.info, None), settings))
         yield engine
+
+
+def _chat_styles(settings: Settings, model_dir: str) -> dict[str, ChatStyle]:
+    """By LoRA. A template that the settings name counts for all of them."""
+    styles = {}
+    for lora in settings.lora:
+        style = read_chat_style(fetch(lora.source, lora.revision, model_dir))
+        styles[lora.name] = style._replace(templates="") if settings.chat_template else style
+    return styles
 
 
 def _speculation(settings: Settings, info: ExecutorInfo, draft: Executor | None) -> Speculation:

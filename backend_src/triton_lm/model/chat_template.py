@@ -1,8 +1,10 @@
-"""Reads the file of the setting `chat_template`."""
+"""Reads chat templates that are not the checkpoint's: the setting's file, and a LoRA's own."""
 
 from pathlib import Path
 
 from ..api.errors import SetupError, first_line
+from ..api.loras import ChatStyle
+from .configs import TOKENIZER_CONFIG, read_configs
 
 
 def read_chat_template(file: Path) -> str:
@@ -23,3 +25,21 @@ def read_chat_template(file: Path) -> str:
     if "messages" not in source:
         raise SetupError(f"{subject} never uses `messages`; give a Jinja chat template in UTF-8")
     return source
+
+
+def read_chat_style(folder: Path) -> ChatStyle:
+    """From the tokenizer's files that a trainer has saved beside a LoRA, if there are any."""
+    config = read_configs(folder).get(TOKENIZER_CONFIG, {})
+    templates = config.get("chat_template") or {}
+    if isinstance(templates, str):
+        templates = {"default": templates}
+    if isinstance(templates, list):
+        templates = {entry["name"]: entry["template"] for entry in templates}
+    for file in folder.glob("additional_chat_templates/*.jinja"):
+        templates[file.stem] = read_chat_template(file)
+    if (folder / "chat_template.jinja").is_file():
+        templates["default"] = read_chat_template(folder / "chat_template.jinja")
+    eos_token = config.get("eos_token") or ""
+    if isinstance(eos_token, dict):
+        eos_token = eos_token.get("content", "")
+    return ChatStyle(templates, eos_token)

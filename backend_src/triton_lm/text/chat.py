@@ -11,6 +11,7 @@ import jinja2
 
 from ..api.chat import Json, as_json
 from ..api.errors import RequestError, brief, first_line
+from ..api.loras import Templates
 from ..api.request import Request
 from ..api.rules import MAX_JSON_BYTES, json_object
 from .control_tokens import ControlTokens, Marks
@@ -61,9 +62,10 @@ class Rendered:
 
 
 class Chat:
-    def __init__(self, tokenizer: Any, trust_messages: bool) -> None:
+    def __init__(self, tokenizer: Any, trust_messages: bool, templates: Templates = "") -> None:
+        """`templates` replace the tokenizer's."""
         self._tokenizer = tokenizer
-        templates = tokenizer.chat_template or ""
+        templates = templates or tokenizer.chat_template or ""
         by_name = templates if isinstance(templates, dict) else {"default": templates}
         # transformers would print the BOM of a chat_template.jinja at the start of every prompt.
         self._template = by_name.get("default", "").removeprefix("\ufeff")

@@ -84,7 +84,9 @@ class Completion:
                 self._record(each)
             self._undecided = self._undecided[decided:]
         chose_to_end = ended and not (is_forced and self.count == plan.max_tokens)
-        has_stopped = stops.stopped or (self._ends_with_stop_sequence(token.id) and self._may_stop())
+        has_stopped = stops.stopped or (
+            self._ends_with_stop_sequence(token.id) and self._may_stop()
+        )
         if chose_to_end or has_stopped:
             self.finish("stop")
         elif self.count == plan.max_tokens:

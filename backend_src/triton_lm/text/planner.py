@@ -2,11 +2,12 @@
 
 import copy
 import secrets
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Set
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..api.errors import EXCEED_CONTEXT, RequestError, brief
+from ..api.loras import ChatStyle
 from ..api.output import Output, Token
 from ..api.request import MAX_PROMPT_BYTES, Ids, Request
 from .chat import Chat
@@ -24,6 +25,19 @@ DEFAULT_MAX_TOKENS = 256
 PROMPT_BYTES_PER_TOKEN = 32  # real text has about 4; more than this is refused untokenized
 
 
+class _Dialect(NamedTuple):
+    """How the base model, or one of its LoRAs, writes chats."""
+
+    prompts: PromptEncoder
+    markup: Markup
+    eos_ids: Ids  # that end its turns, besides the base's
+
+
+def _eos_of(style: ChatStyle, tokenizer: Any, vocab_size: int) -> Ids:
+    token = tokenizer.get_added_vocab().get(style.eos_token, vocab_size)
+    return (token,) if token < vocab_size else ()
+
+
 class Planner:
     def __init__(
         self,
@@ -34,9 +48,10 @@ class Planner:
         encoder_decoder: bool,
         special_tokens_in_messages: bool = False,
         tool_format: str = "auto",
-        lora_names: Sequence[str] = (),
+        loras: Mapping[str, ChatStyle] | None = None,
     ) -> None:
-        self._loras = {name: number for number, name in enumerate(["", *lora_names])}
+        styles = {"": ChatStyle(), **(loras or {})}
+        self._loras = {name: number for number, name in enumerate(styles)}
         self.vocabulary = Vocabulary(tokenizer)
         self.vocab_size, self.context = vocab_size, context
         self._config = {
@@ -45,10 +60,19 @@ class Planner:
         self.defaults = CheckpointDefaults(self._config, vocab_size)
         self._encoder_decoder = encoder_decoder
         max_bytes = min(MAX_PROMPT_BYTES, max(64 << 10, PROMPT_BYTES_PER_TOKEN * context))
-        chat = Chat(tokenizer, special_tokens_in_messages)
         self._healer = Healer(tokenizer, self.vocabulary, vocab_size)
-        self.prompts = PromptEncoder(tokenizer, chat, self._healer, max_bytes)
-        self.markup = Markup(tokenizer, chat, self.vocabulary, tool_format)
+        self._dialects: dict[str, _Dialect] = {}  # by LoRA
+        by_templates: dict[str, tuple[PromptEncoder, Markup]] = {}  # most LoRAs share theirs
+        for name, style in styles.items():
+            if repr(style.templates) not in by_templates:
+                chat = Chat(tokenizer, special_tokens_in_messages, style.templates)
+                by_templates[repr(style.templates)] = (
+                    PromptEncoder(tokenizer, chat, self._healer, max_bytes),
+                    Markup(tokenizer, chat, self.vocabulary, tool_format),
+                )
+            own_eos = _eos_of(style, tokenizer, vocab_size)
+            self._dialects[name] = _Dialect(*by_templates[repr(style.templates)], own_eos)
+        self.prompts, self.markup, _ = self._dialects[""]
         self._bos = self._config.get("bos_token_id", tokenizer.bos_token_id)
         eos = self._config.get("eos_token_id", tokenizer.eos_token_id)
         listed = eos if isinstance(eos, list) else [eos]
@@ -69,7 +93,8 @@ class Planner:
         lora = self._lora(request.lora_name)
         if request.token_healing and self._encoder_decoder:
             raise RequestError("token_healing", "an encoder-decoder does not continue its prompt")
-        prompt = self.prompts.encode(request, self._most_prompt_tokens(request))
+        dialect = self._dialects[request.lora_name]
+        prompt = dialect.prompts.encode(request, self._most_prompt_tokens(request))
         ids, text = prompt.ids, prompt.text
         if not ids:
             if self._bos is None:
@@ -88,7 +113,7 @@ class Planner:
         penalty = request.repetition_penalty
         if penalty is None:
             penalty = self._config.get("repetition_penalty")
-        reply, stage = self.markup.read(request, text or "")
+        reply, stage = dialect.markup.read(request, text or "")
         shown = reply.syntax.markup if reply else {}
         shown = shown if request.skip_special_tokens else self.vocabulary.special_names
         eos_ids = self._eos_ids(request)
@@ -131,7 +156,8 @@ class Planner:
     def tokenize(self, request: Request) -> Output:
         """The answer to `tokenize_only`: a prompt's ids, or the text of a prompt of ids."""
         self._lora(request.lora_name)
-        prompt, vocabulary = self.prompts.encode(request), self.vocabulary
+        prompt = self._dialects[request.lora_name].prompts.encode(request)
+        vocabulary = self.vocabulary
         output = Output(len(prompt.ids), finish_reason="stop", context=self.context)
         self._check_ids(request.prompt_field, prompt.ids)
         if prompt.text is None:
@@ -160,7 +186,8 @@ class Planner:
         if not request.is_guided:
             return self._healer.guide(prompt.healed)
         kind, guide = request.guided_decoding_guide_type, request.guided_decoding_guide
-        if frame := reply_grammar(request, self.markup, stage, self._guides.atoms):
+        markup = self._dialects[request.lora_name].markup
+        if frame := reply_grammar(request, markup, stage, self._guides.atoms):
             field = "tools" if request.guided_tools else "guided_decoding_guide"
             return self._guides.compile(kind, guide, frame, field)
         return self._guides.compile(kind, guide)
@@ -211,7 +238,9 @@ class Planner:
         """The checkpoint's EOS ids for this kind of prompt, or the request's replacement."""
         if request.end_id is not None:
             return (request.end_id,)
-        return tuple(self._prompt_eos_ids if request.messages is None else self.eos_ids)
+        if request.messages is None:
+            return tuple(self._prompt_eos_ids)
+        return (*self.eos_ids, *self._dialects[request.lora_name].eos_ids)
 
     def _eos_ids(self, request: Request) -> frozenset[int]:
         self._check_ids("stop_token_ids", request.stop_token_ids)
