@@ -98,11 +98,9 @@ def test_an_unexpected_exception_fails_only_its_request(
         return 499 in tokens[:33] and len(tokens) > 35
 
     def computes_a_cursed_token(inputs, sampled):
-        cursed = {each.state_index for each in engine.scheduler.running if 499 in each.tokens[:33]}
+        cursed = {each.slot for each in engine.scheduler.running if 499 in each.tokens[:33]}
         ends = inputs.starts + inputs.num_tokens
-        return any(
-            i in cursed and end > 35 for i, end in zip(inputs.state_indices, ends, strict=True)
-        )
+        return any(i in cursed and end > 35 for i, end in zip(inputs.slots, ends, strict=True))
 
     target, name, raises = {
         "forward": (engine.executor.runner, "forward", computes_a_cursed_token),

@@ -16,10 +16,10 @@ from tests.support.server import build
 from tests.support.tiny import byte_level_tokenizer, save_tiny, tiny_model
 from triton_lm.api.errors import SetupError
 from triton_lm.api.request import Request
+from triton_lm.checkpoint.hub import fetch
 from triton_lm.cli.main import main
 from triton_lm.engine.startup import complete
 from triton_lm.kernels.cpu import library
-from triton_lm.model.hub import fetch
 
 PROMPT = tuple(range(30, 50))
 

@@ -160,7 +160,7 @@ def test_penalties_send_only_the_newest_token(tiny, start_engine):
 
 
 def serve_steps(pipe, settings):
-    with open_executor(settings) as (executor, _):
+    with open_executor(settings) as executor:
         while data := pipe.recv_bytes():
             output = flatten(executor.submit(from_bytes(StepInput, data)).result())
             lists = {name: array.tolist() for name, array in output.items()}

@@ -16,9 +16,9 @@ from tests.support.server import build
 from tests.support.tiny import ROOT
 from triton_lm.api.settings import Settings
 from triton_lm.api.stamp import Stamp
+from triton_lm.checkpoint.chat_template import read_chat_template
 from triton_lm.cli.config import read_parameters
 from triton_lm.cli.main import main
-from triton_lm.model.chat_template import read_chat_template
 
 
 def contents(folder):

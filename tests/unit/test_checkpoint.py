@@ -20,11 +20,11 @@ from tests.support.server import build
 from tests.support.tiny import ROOT, byte_level_tokenizer, tiny_model
 from triton_lm.api.errors import SetupError
 from triton_lm.api.request import Request
+from triton_lm.checkpoint.configs import read_configs
 from triton_lm.cli.config import read_parameters
 from triton_lm.cli.main import main
 from triton_lm.cli.refusals import require_servable
 from triton_lm.engine.startup import complete
-from triton_lm.model.configs import read_configs
 
 
 @pytest.fixture
@@ -187,7 +187,7 @@ def bundle_from(server, folder):
 
 
 def test_an_unpinned_model_loads_from_a_mirror_whose_index_is_stale(checkpoint, tmp_path):
-    script = "from triton_lm.model.hub import fetch; print(fetch('some/model').name)"
+    script = "from triton_lm.checkpoint.hub import fetch; print(fetch('some/model').name)"
     with hub(checkpoint) as server:
         server.indexed_commit = "d" * 40
         result = run_against(server, tmp_path, script)

@@ -48,7 +48,7 @@ def step_for(requests, generated=()):
         plan = PLANNER.plan(Request(input_ids=PROMPT, **request))
         (sequence,) = first_sequences(plan, PLANNER.vocabulary, True)
         sequence.tokens += generated
-        sequence.state_index, last = index, len(sequence.tokens) - 1
+        sequence.slot, last = index, len(sequence.tokens) - 1
         chunks[sequence] = Chunk(sequence.tokens[last:], last, 1, sequence.block_table, index)
     return build_step_input(Batch(chunks))
 

@@ -35,8 +35,8 @@ class Simulation:
         wanted = {each: each.next_logit for each in (*scheduler.running, *scheduler.waiting)}
         batch = scheduler.schedule()
         assert 0 < batch.num_tokens <= scheduler.budget
-        assert len({each.state_index for each in scheduler.running}) == len(scheduler.running)
-        assert all(each.state_index < self.most for each in scheduler.running)
+        assert len({each.slot for each in scheduler.running}) == len(scheduler.running)
+        assert all(each.slot < self.most for each in scheduler.running)
         users = Counter(block for sequence in scheduler.running for block in sequence.block_table)
         assert all(scheduler.blocks.users[block] == count for block, count in users.items())
         assert scheduler.blocks.in_use == len(users) <= scheduler.blocks.size
@@ -71,10 +71,10 @@ class Simulation:
             assert chunk.token_ids == (sequence.tokens + sequence.drafts)[chunk.start : chunk.end]
             assert slots(sequence, 0, chunk.end).items() <= self.memory.items()
             before = sequence.tokens[: chunk.start]
-            assert self.states.get(chunk.state_index, [] if self.is_hybrid else before) == before
-            self.states[chunk.state_index] = sequence.tokens[: chunk.end]
+            assert self.states.get(chunk.slot, [] if self.is_hybrid else before) == before
+            self.states[chunk.slot] = sequence.tokens[: chunk.end]
             sequence.drafts = []
-        assert self.states.keys() <= {each.state_index for each in scheduler.running}
+        assert self.states.keys() <= {each.slot for each in scheduler.running}
         return batch.chunks
 
     def run(self, sequence):

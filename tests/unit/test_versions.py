@@ -219,7 +219,7 @@ def test_a_copied_version_reads_every_file_from_its_own_folder(tmp_path, compani
 
 
 def test_join_runs_the_settings_and_the_runtime_of_one_version(model, monkeypatch, capsys):
-    def start_follower(settings, model_dir, seat, runtime):
+    def start_follower(settings, model_dir, member, runtime):
         raise SetupError(f"max_queue {settings.max_queue} in {runtime.name}")
 
     monkeypatch.setattr(joining, "start_follower", start_follower)

@@ -9,8 +9,8 @@ from ..api.errors import SetupError
 from ..api.loras import Lora
 from ..api.settings import Settings
 from ..api.versions import SETTINGS_FILE
-from ..model.files import files_of
-from ..model.hub import fetch
+from ..checkpoint.files import files_of
+from ..checkpoint.hub import fetch
 from .config import version_parameters, write_config
 from .integrity import require_intact
 from .models import Model

@@ -8,11 +8,11 @@ from transformers import AutoConfig, AutoTokenizer
 
 from ..api.errors import SetupError, first_line
 from ..api.settings import Settings
-from ..engine.drafts.model import require_same_vocabulary
+from ..checkpoint.chat_template import read_chat_style
+from ..checkpoint.files import ascii_alias
+from ..checkpoint.hub import fetch, fetch_small_files
+from ..checkpoint.tokenizer import require_same_vocabulary
 from ..model.architectures import build_skeleton, has_only_attention, plain_linears, remove_towers
-from ..model.chat_template import read_chat_style
-from ..model.files import ascii_alias
-from ..model.hub import fetch, fetch_small_files
 from ..model.loras.reader import read_lora
 from ..model.shards.plan import require_working_shard, splits_of
 

@@ -15,9 +15,9 @@ from tokenizers import Tokenizer
 
 from ..api.errors import SetupError, first_line
 from ..api.settings import Settings
-from ..model.configs import MODEL_CONFIG, TOKENIZER_CONFIG, read_configs
-from ..model.files import is_folder, shards_of, weight_choices
-from ..model.hub import cached
+from ..checkpoint.configs import MODEL_CONFIG, TOKENIZER_CONFIG, read_configs
+from ..checkpoint.files import is_folder, shards_of, weight_choices
+from ..checkpoint.hub import cached
 
 _LFS_POINTER = b"version https://git-lfs"
 _SHARD = re.compile(r".*-\d+-of-(\d+)\.\w+")

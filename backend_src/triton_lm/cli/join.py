@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..api.errors import SetupError
 from ..api.settings import Settings, parse_address
-from ..executor.parallel.launch import Seat, start_follower
+from ..executor.parallel.launch import Member, start_follower
 from .config import choose_version, read_stamp
 from .pins import download_weights
 
@@ -29,9 +29,9 @@ def join(model_dir: Path, ranks: list[int], version: int | None = None) -> None:
     with ExitStack() as stack:
         children = {}
         for index, rank in enumerate(ranks):
-            seat = Seat(rank, index, len(ranks), *parse_address(settings.rank_address))
+            member = Member(rank, index, len(ranks), *parse_address(settings.rank_address))
             # The stamp's own runtime, so that all ranks run the same code.
-            child = start_follower(settings, str(model_dir), seat, model_dir / str(version))
+            child = start_follower(settings, str(model_dir), member, model_dir / str(version))
             children[rank] = stack.enter_context(child)
             stack.callback(child.kill)
         while children:

@@ -11,16 +11,16 @@ from ..api.errors import SetupError
 from ..api.generation_config import usable_config
 from ..api.loras import Lora
 from ..api.settings import Settings
-from ..model.chat_template import read_chat_template
-from ..model.configs import (
+from ..checkpoint.chat_template import read_chat_template
+from ..checkpoint.configs import (
     ADAPTER_CONFIG,
     CONFIG_FILES,
     MODEL_CONFIG,
     generation_settings,
     read_configs,
 )
-from ..model.files import files_of, is_folder
-from ..model.hub import fetch, from_hub
+from ..checkpoint.files import files_of, is_folder
+from ..checkpoint.hub import fetch, from_hub
 from .refusals import refuse_gguf, require_same_base, require_servable
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..api.errors import SetupError, brief
-from ..model.files import files_of, is_folder
+from ..checkpoint.files import files_of, is_folder
 from .notes import note
 
 _GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel", "Decoder")

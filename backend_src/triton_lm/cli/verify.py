@@ -14,11 +14,11 @@ from ..api.errors import RequestError, SetupError, first_line
 from ..api.output import Output
 from ..api.request import Request
 from ..api.settings import Settings
+from ..checkpoint.hub import fetch
 from ..engine.startup import complete, open_engine
 from ..executor.interface import ExecutorInfo
 from ..model.adapter_names import named_for
 from ..model.architectures import auto_class
-from ..model.hub import fetch
 from ..model.machine import give_back_memory
 from ..model.precision import traits_of
 from .config import read_stamp

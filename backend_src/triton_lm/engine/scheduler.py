@@ -72,7 +72,7 @@ class Scheduler:
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence.state_index is not None:
+        if sequence.slot is not None:
             self.running.remove(sequence)
             self._vacate(sequence)
         elif sequence in self.waiting:
@@ -92,7 +92,7 @@ class Scheduler:
         if snapshots := self.blocks.snapshots:  # only now, so that no load of this step finds them
             for sequence, chunk in batch.chunks.items():
                 if (snapshot := snapshots.save(sequence, chunk.start)) is not None:
-                    batch.snapshot_saves[snapshot] = chunk.state_index
+                    batch.snapshot_saves[snapshot] = chunk.slot
         for sequence, chunk in batch.chunks.items():
             sequence.num_computed = end = chunk.start + len(chunk.token_ids) - len(sequence.drafts)
             if end > sequence.next_logit:
@@ -121,13 +121,13 @@ class Scheduler:
 
         Children for which there is no room wait, and take turns with their siblings.
         """
-        running = [parent for parent in parents if parent.state_index is not None]
+        running = [parent for parent in parents if parent.slot is not None]
         for parent in running:
             self._vacate(parent)
         for parent, child in children:
-            if parent.state_index is not None and self._room:
+            if parent.slot is not None and self._room:
                 self.blocks.fork(parent, child)
-                self._next.state_copies[child] = parent.state_index, self._occupy(child)
+                self._next.state_copies[child] = parent.slot, self._occupy(child)
                 child.num_counted = parent.num_counted
                 self.running.insert(self.running.index(parent), child)
             else:
@@ -143,7 +143,7 @@ class Scheduler:
         for each in list(self.running):
             # A quick form of `blocks_needed`. Only a beam that just forked shares its last block.
             outgrown = each.cached_length > BLOCK_SIZE * len(each.block_table)
-            if (outgrown or each in forked) and each.state_index is not None:
+            if (outgrown or each in forked) and each.slot is not None:
                 self._make_room(each)
         newcomer = self._admit_ahead()
         active = self._active()
@@ -175,7 +175,7 @@ class Scheduler:
         """As `_take` for each, with a shortcut for the usual case: one token inside a block."""
         chunks = self._next.chunks
         for each in active:
-            start, state = each.num_computed, each.state_index
+            start, state = each.num_computed, each.slot
             is_decode = start + 1 == len(each.tokens) and not each.drafts
             if is_decode and 0 < start % BLOCK_SIZE < BLOCK_SIZE - 1 and state is not None:
                 table, lora = each.block_table, each.plan.lora
@@ -186,7 +186,7 @@ class Scheduler:
 
     def _take(self, sequence: Sequence, most: int) -> None:
         """Add a chunk of `most` tokens to the batch, or of as near to that as is possible."""
-        assert sequence.state_index is not None
+        assert sequence.slot is not None
         start, next_logit, known = sequence.num_computed, sequence.next_logit, len(sequence.tokens)
         end = max(start + most, self._least_end(sequence))
         end = min([end, *(point for point in sequence.snapshot_points if point > start)])
@@ -203,7 +203,7 @@ class Scheduler:
             start,
             max(0, end - next_logit),
             sequence.block_table,
-            sequence.state_index,
+            sequence.slot,
             encoder_tokens,
             sequence.plan.lora,
         )
@@ -286,7 +286,7 @@ class Scheduler:
                 continue
             other = fairness.surplus(self.running, 1, self._max_sequences, self.blocks.size)
             self._preempt(other or self.running[-1])
-            if sequence.state_index is None:
+            if sequence.slot is None:
                 return
         if copy := self.blocks.extend(sequence):
             self._next.block_copies[sequence] = copy
@@ -299,14 +299,14 @@ class Scheduler:
 
     def _occupy(self, sequence: Sequence) -> int:
         self._room -= sequence.width
-        sequence.state_index = self._free_states.pop()
-        return sequence.state_index
+        sequence.slot = self._free_states.pop()
+        return sequence.slot
 
     def _vacate(self, sequence: Sequence) -> None:
-        assert sequence.state_index is not None
+        assert sequence.slot is not None
         self._room += sequence.width
-        self._free_states.append(sequence.state_index)
-        self._next.freed_states.add(sequence.state_index)
+        self._free_states.append(sequence.slot)
+        self._next.freed_states.add(sequence.slot)
 
     def _release(self, sequence: Sequence) -> None:
         self.blocks.release(sequence.block_table)

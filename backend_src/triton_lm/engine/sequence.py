@@ -41,7 +41,7 @@ class Sequence:
     block_table: "array[int]" = field(default_factory=lambda: array("q"))
     block_hashes: list[bytes] = field(default_factory=list)  # of its full blocks
     snapshot_points: tuple[int, ...] = ()  # where its prefill pauses, to have its state saved
-    state_index: int | None = None  # None unless it runs
+    slot: int | None = None  # None unless it runs
 
     @property
     def awaits_token(self) -> bool:
@@ -61,7 +61,7 @@ class Sequence:
     def reset(self) -> None:
         """Forget all that was computed."""
         self.drafts, self.block_table, self.block_hashes = [], array("q"), []
-        self.num_computed, self.num_counted, self.state_index = 0, 0, None
+        self.num_computed, self.num_counted, self.slot = 0, 0, None
         self.snapshot_points = ()
 
     def fork(self) -> "Sequence":

@@ -5,18 +5,16 @@ from contextlib import contextmanager, nullcontext
 
 from ..api.errors import RequestError, SetupError
 from ..api.generation_config import usable_config
-from ..api.loras import ChatStyle
 from ..api.output import Output
 from ..api.request import Request
 from ..api.settings import Settings
+from ..checkpoint.tokenizer import open_tokenizer
 from ..executor.interface import Executor, ExecutorInfo
 from ..executor.parallel.leader import open_parallel_executor
 from ..executor.startup.build import Tenancy, open_draft_executor, open_executor
-from ..model.chat_template import read_chat_style
-from ..model.hub import fetch
 from ..text.planner import Planner
 from .drafts.lookup import PromptLookup
-from .drafts.model import DraftModel, require_same_vocabulary
+from .drafts.model import DraftModel
 from .drafts.policy import DraftPolicy, StepTimer
 from .drafts.proposer import Proposer
 from .drafts.speculation import Speculation
@@ -31,17 +29,16 @@ def open_engine(settings: Settings, model_dir: str = "", served_as: str = "") ->
     """
     tenancy = Tenancy(served_as, resizable=True) if served_as else Tenancy()
     open_served = open_parallel_executor if settings.tensor_parallel > 1 else open_executor
-    no_draft = nullcontext((None, None))
     # The draft model loads first, since the served model's cache takes the memory that is left.
     with (
+        open_tokenizer(settings, model_dir) as loaded,
         open_draft_executor(settings, model_dir, tenancy.name)
         if settings.draft_model
-        else no_draft as drafting,
-        open_served(settings, model_dir, tenancy) as (executor, tokenizer),
+        else nullcontext() as draft,
+        open_served(settings, model_dir, tenancy) as executor,
     ):
-        draft, draft_tokenizer = drafting
-        if draft:
-            require_same_vocabulary(tokenizer, draft_tokenizer)
+        tokenizer = loaded.tokenizer
+        loaded.require_rows(executor.info.vocab_size)
         info = executor.info
         planner = Planner(
             tokenizer,
@@ -51,7 +48,7 @@ def open_engine(settings: Settings, model_dir: str = "", served_as: str = "") ->
             info.cache.has_encoder,
             settings.special_tokens_in_messages,
             settings.tool_format,
-            _chat_styles(settings, model_dir),
+            loaded.lora_styles,
         )
         planner.context = info.context
         engine = Engine(executor, planner, _speculation(settings, info, draft), settings)
@@ -59,15 +56,6 @@ def open_engine(settings: Settings, model_dir: str = "", served_as: str = "") ->
         if draft:  # or its first steps would look too slow to be worth taking
             _warm_up(Engine(draft, planner, _speculation(settings, draft.info, None), settings))
         yield engine
-
-
-def _chat_styles(settings: Settings, model_dir: str) -> dict[str, ChatStyle]:
-    """By LoRA. A template that the settings name counts for all of them."""
-    styles = {}
-    for lora in settings.lora:
-        style = read_chat_style(fetch(lora.source, lora.revision, model_dir))
-        styles[lora.name] = style._replace(templates="") if settings.chat_template else style
-    return styles
 
 
 def _speculation(settings: Settings, info: ExecutorInfo, draft: Executor | None) -> Speculation:

@@ -140,7 +140,7 @@ def _penalties(rows: list[_Row]) -> Penalties[Array] | None:
     states, cleared, amounts = list[int](), list[int](), list[float]()
     prompts, outputs, drafts = list[int](), list[int](), list[int]()  # pairs, one after another
     for index, (_, sequence, position) in enumerate(rows):
-        plan, state = sequence.plan, sequence.state_index
+        plan, state = sequence.plan, sequence.slot
         assert state is not None
         states.append(state)
         amounts += plan.penalties
@@ -156,7 +156,7 @@ def _penalties(rows: list[_Row]) -> Penalties[Array] | None:
     repetition, presence, frequency = np.array(amounts, np.float32).reshape(-1, 3).T.copy()
     return Penalties(
         rows=_numbers(rows),
-        state_indices=ints(states),
+        slots=ints(states),
         repetition=repetition,
         presence=presence,
         frequency=frequency,

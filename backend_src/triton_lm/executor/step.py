@@ -36,7 +36,7 @@ class Chunk(NamedTuple):
     start: int
     num_logits: int  # of its last tokens
     block_table: "array[int]"  # the cache blocks that hold the sequence, as 64-bit integers
-    state_index: int = 0  # where the executor keeps what else belongs to the sequence
+    slot: int = 0  # where the executor keeps what else belongs to the sequence
     encoder_token_ids: Sequence[int] = ()  # an encoder's prompt comes with the first chunk
     lora: int = 0  # its number among the settings' LoRAs, from 1; 0 is the base model
 
@@ -64,7 +64,7 @@ class ForwardInput:
     num_logits: Ints  # [S]
     block_tables: Ints  # one table after another
     num_blocks: Ints  # [S]
-    state_indices: Ints  # [S]
+    slots: Ints  # [S]
     encoder_token_ids: Ints  # one prompt after another
     num_encoder_tokens: Ints  # [S]
     loras: Ints  # [S]
@@ -93,7 +93,7 @@ class ForwardInput:
             num_logits=ints(num_logits),
             block_tables=np.frombuffer(b"".join(tables), np.int64),
             num_blocks=ints(map(len, tables)),
-            state_indices=ints(states),
+            slots=ints(states),
             encoder_token_ids=ints(chain(*prompts)),
             num_encoder_tokens=ints(map(len, prompts)),
             loras=ints(loras),
@@ -136,7 +136,7 @@ class Penalties(Generic[Array]):
     """P rows with a penalty. The executor counts each sequence's tokens, so only new ones come."""
 
     rows: Array  # [P]
-    state_indices: Array  # [P]
+    slots: Array  # [P]
     repetition: Array  # [P]
     presence: Array  # [P]
     frequency: Array  # [P]

@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import modeling_utils
 
+from ..checkpoint.files import files_of
 from .edits import Edits
-from .files import files_of
 from .linear import is_stock_linear
 
 

@@ -1,12 +1,10 @@
-"""Refuses a load that transformers would complete by guessing, and words its failures."""
+"""Refuses a load that transformers would complete by guessing."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from ..api.errors import SetupError, first_line
+from ..api.errors import SetupError
 
 
 def require_whole(report: dict[str, Any]) -> None:
@@ -32,16 +30,3 @@ def require_scales_used(model: torch.nn.Module, report: dict[str, Any]) -> None:
                 f"the checkpoint is quantized, as {key} shows, but config.json has no "
                 "quantization_config that explains it; give the checkpoint that it was made from"
             )
-
-
-@contextmanager
-def explained(part: str) -> Iterator[None]:
-    """Turn any failure into one line that names this part of the checkpoint."""
-    try:
-        yield
-    except Exception as error:
-        if "trust_remote_code" in str(error):
-            problem = "it needs code of its own; read that code, then use --trust-remote-code"
-        else:
-            problem = first_line(error)
-        raise SetupError(f"cannot load the checkpoint's {part}: {problem}") from error

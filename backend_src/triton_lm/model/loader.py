@@ -1,7 +1,6 @@
 """Loads a checkpoint as transformers defines it, on its devices and in its precision."""
 
 import logging
-import os
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
@@ -15,6 +14,10 @@ from transformers import AutoConfig
 from ..api.errors import SetupError
 from ..api.loras import Lora
 from ..api.settings import Device, Settings
+from ..checkpoint.configs import GENERATION_CONFIG, read_configs
+from ..checkpoint.errors import explained
+from ..checkpoint.files import ascii_alias, native_path
+from ..checkpoint.hub import fetch
 from ..kernels.cpu import library
 from ..kernels.cuda.toolchain import require_toolchain
 from .adapter import merge_adapter
@@ -26,15 +29,11 @@ from .architectures import (
     plain_linears,
     remove_towers,
 )
-from .chat_template import read_chat_template
-from .configs import GENERATION_CONFIG, PROCESSOR_TEMPLATE, read_configs
 from .context import choose_context
 from .experts.quantized import ExpertQuantizer
-from .files import ascii_alias, native_path
 from .frugal_read import matrices_kept_in, stored_half_dtype, unmapped_files
-from .hub import fetch
 from .int8 import adopt_bitsandbytes, quantize_remaining
-from .load_errors import explained, require_scales_used, require_whole
+from .load_errors import require_scales_used, require_whole
 from .loaded import LoadedModel
 from .loras.attach import attach_loras
 from .loras.reader import Factors, read_lora
@@ -43,7 +42,6 @@ from .memory.lease import Lease
 from .placement import claims, devices_of, gpus_for, offloading_cost, place, weight_bytes
 from .precision import Precision, choose_precision
 from .prequantized.reader import can_read, loaded_bytes, read_quantized
-from .tokenizer import load_adapter_tokenizer, load_tokenizer
 
 log = logging.getLogger("triton_lm")
 
@@ -55,15 +53,12 @@ class CheckpointLoader:
         self._settings, self._model_dir, self._resources = settings, model_dir, resources
         self._folder = self._open(settings.checkpoint, settings.revision)
         self._adapter = settings.adapter and self._open(settings.adapter, settings.adapter_revision)
-        self._adapter_tokens = 0  # the size of the adapter's tokenizer, if it has added to it
         self._experts = ExpertQuantizer()
         self._trust: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
         transformers.logging.disable_progress_bar()
         # It would warn of a cast in every layer of every step.
         logging.getLogger("bitsandbytes.autograd").setLevel(logging.ERROR)
-        configs = read_configs(Path(self._folder))
-        self._generation = configs.get(GENERATION_CONFIG)
-        self._processor_template = configs.get(PROCESSOR_TEMPLATE, {}).get("chat_template")
+        self._generation = read_configs(Path(self._folder)).get(GENERATION_CONFIG)
         if self._adapter:
             read_configs(Path(self._adapter))
         with explained("config.json"):
@@ -71,20 +66,6 @@ class CheckpointLoader:
         text = self._config.get_text_config(decoder=True)
         if nested := getattr(text, "quantization_config", None):  # a wrapper may keep it there
             vars(self._config).setdefault("quantization_config", nested)
-
-    def tokenizer(self) -> Any:
-        trust = self._settings.trust_remote_code
-        tokenizer = base = load_tokenizer(self._folder, trust)
-        base.chat_template = base.chat_template or self._processor_template
-        if self._adapter:
-            own = load_adapter_tokenizer(self._folder, self._adapter, trust, self._resources)
-            tokenizer = base if own is None else own
-            tokenizer.chat_template = tokenizer.chat_template or base.chat_template
-            self._adapter_tokens = len(tokenizer) if len(tokenizer) > len(base) else 0
-        if self._settings.chat_template:
-            path = os.path.join(self._model_dir, self._settings.chat_template)
-            tokenizer.chat_template = read_chat_template(native_path(path))
-        return tokenizer
 
     def start_devices(self) -> Sequence[Device]:
         """Returns those that the settings allow."""
@@ -246,13 +227,7 @@ class CheckpointLoader:
 
     def _merge_adapter(self, model: Any) -> Any:
         with explained("adapter"), named_for(model, self._adapter) as adapter:
-            model = merge_adapter(model, adapter)
-            if self._adapter_tokens > (rows := model.get_input_embeddings().num_embeddings):
-                raise SetupError(
-                    f"its tokenizer has {self._adapter_tokens} tokens and its weights have rows "
-                    f"for {rows}; save it with save_embedding_layers=True"
-                )
-        return model
+            return merge_adapter(model, adapter)
 
 
 def _keep_nf4_in_fp32(model: torch.nn.Module) -> None:

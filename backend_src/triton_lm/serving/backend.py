@@ -18,8 +18,8 @@ from ..api.loras import lora_names
 from ..api.settings import Settings
 from ..api.stamp import Stamp
 from ..api.versions import edits_of, stamp_of
+from ..checkpoint.files import native_path
 from ..contracts import CONTRACTS
-from ..model.files import native_path
 from .forwarder import Forwarder
 from .instances import Instances
 from .intake import Intake

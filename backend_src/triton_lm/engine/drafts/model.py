@@ -9,11 +9,10 @@ import logging
 from dataclasses import replace
 from itertools import count, takewhile
 from math import prod
-from typing import Any
 
 import numpy as np
 
-from ...api.errors import SetupError, describe_crash
+from ...api.errors import describe_crash
 from ...api.request import Request
 from ...executor.interface import DeviceError, Executor
 from ...executor.step import Chunk, StepOutput
@@ -25,16 +24,6 @@ from .policy import MOST_LAG, DraftPolicy
 from .proposer import DraftRequest
 
 log = logging.getLogger("triton_lm")
-
-
-def require_same_vocabulary(tokenizer: Any, draft_tokenizer: Any) -> None:
-    """By their tokens. The models' tables may be padded to different sizes, as Qwen2.5's are."""
-    ours, theirs = tokenizer.get_vocab(), draft_tokenizer.get_vocab()
-    if differing := {token for token, _ in ours.items() ^ theirs.items()}:
-        raise SetupError(
-            f"the draft model has another vocabulary: {len(differing)} tokens differ, such as "
-            f"{min(differing)!a}; give a smaller model of the same family"
-        )
 
 
 class DraftModel:
@@ -52,7 +41,7 @@ class DraftModel:
 
     def propose(self, requests: list[DraftRequest]) -> list[list[int]]:
         self.policy.catch_up_with_time()
-        for sequence in [each for each in self._shadows if each.state_index is None]:
+        for sequence in [each for each in self._shadows if each.slot is None]:
             self._forget(sequence)
         self.needs_last_token = False
         if not self.policy.is_worth([1] * len(requests)):
@@ -107,8 +96,8 @@ class DraftModel:
         shadow.salt = sequence.salt
         if not self._blocks.allocate(shadow):
             return None
-        taken = {each.state_index for each in self._shadows.values()}
-        shadow.state_index = next(index for index in count() if index not in taken)
+        taken = {each.slot for each in self._shadows.values()}
+        shadow.slot = next(index for index in count() if index not in taken)
         self._shadows[sequence] = shadow
         return shadow
 
@@ -152,7 +141,7 @@ class DraftModel:
         """Compute this many more tokens of each shadow. A decode graph gives logits for all."""
         batch = Batch()
         for shadow, size in counts.items():
-            start, table, state = shadow.num_computed, shadow.block_table, shadow.state_index
+            start, table, state = shadow.num_computed, shadow.block_table, shadow.slot
             assert state is not None
             drafts = shadow.drafts[max(0, start - len(shadow.tokens)) :]
             tokens = (shadow.tokens[start : start + size] + drafts)[:size]

@@ -35,7 +35,7 @@ from .group import (
     open_shard,
     require_devices,
 )
-from .launch import Seat
+from .launch import Member
 
 log = logging.getLogger("triton_lm")
 
@@ -45,45 +45,45 @@ _LOADING_SILENCE_SECONDS = 90  # a load can keep the heartbeat's thread from run
 
 def main() -> NoReturn:
     parameters, model_dir, values, parent = json.loads(sys.argv[1])
-    settings, seat = Settings.from_parameters(parameters), Seat(*values)
-    logging.basicConfig(format=f"triton-lm rank {seat.rank}: %(message)s")
+    settings, member = Settings.from_parameters(parameters), Member(*values)
+    logging.basicConfig(format=f"triton-lm rank {member.rank}: %(message)s")
     log.setLevel(logging.INFO)
     for number in (signal.SIGINT, signal.SIGTERM):  # Triton drains first, and rank 0 then ends us
         signal.signal(number, signal.SIG_IGN)
-    _wait_for_leader(seat, parent)
-    _follow(settings, model_dir, seat)
+    _wait_for_leader(member, parent)
+    _follow(settings, model_dir, member)
 
 
-def _wait_for_leader(seat: Seat, parent: int) -> None:
+def _wait_for_leader(member: Member, parent: int) -> None:
     """For as long as the process that started this one lives: rank 0 itself, or `join`."""
-    log.info("looking for rank 0 at %s:%d", seat.host, seat.port)
+    log.info("looking for rank 0 at %s:%d", member.host, member.port)
     while os.getppid() == parent:
         try:
-            socket.create_connection((seat.host, seat.port), timeout=5).close()
+            socket.create_connection((member.host, member.port), timeout=5).close()
             return
         except OSError:
             time.sleep(1)
     _exit(1)
 
 
-def _follow(settings: Settings, model_dir: str, seat: Seat) -> NoReturn:
+def _follow(settings: Settings, model_dir: str, member: Member) -> NoReturn:
     signal.alarm(_SILENCE_SECONDS)
-    store, beats = _connect(seat), _connect(seat)  # a connection serves one thread at a time
-    if store.add(CLAIMS.format(seat.rank), 1) > 1:
+    store, beats = _connect(member), _connect(member)  # a connection serves one thread at a time
+    if store.add(CLAIMS.format(member.rank), 1) > 1:
         log.error("another process has this rank already")
         _exit(1)
     loaded = threading.Event()
-    threading.Thread(target=_beat, args=(beats, seat.rank, loaded), daemon=True).start()
+    threading.Thread(target=_beat, args=(beats, member.rank, loaded), daemon=True).start()
     try:
-        require_devices(settings, seat)
-        store.set(JOINED.format(seat.rank), fingerprint(settings))
+        require_devices(settings, member)
+        store.set(JOINED.format(member.rank), fingerprint(settings))
         store.wait([STARTING], timedelta(seconds=settings.join_timeout + _SILENCE_SECONDS))
         with (
-            joined(_connect(seat), seat, settings) as channel,
-            open_shard(settings, model_dir, seat) as (executor, _),
+            joined(_connect(member), member, settings) as channel,
+            open_shard(settings, model_dir, member) as executor,
             torch.inference_mode(),
         ):
-            store.set(LOADED.format(seat.rank), "")
+            store.set(LOADED.format(member.rank), "")
             loaded.set()
             while True:
                 order = channel.receive()
@@ -96,13 +96,13 @@ def _follow(settings: Settings, model_dir: str, seat: Seat) -> NoReturn:
         time.sleep(2 * BEAT_SECONDS)
         log.error("%s", first_line(error))
         try:
-            store.set(ERROR.format(seat.rank), first_line(error))
+            store.set(ERROR.format(member.rank), first_line(error))
         finally:
             _exit(1)
 
 
-def _connect(seat: Seat) -> Store:
-    return TCPStore(seat.host, seat.port, timeout=timedelta(seconds=_SILENCE_SECONDS))
+def _connect(member: Member) -> Store:
+    return TCPStore(member.host, member.port, timeout=timedelta(seconds=_SILENCE_SECONDS))
 
 
 def _beat(store: Store, rank: int, loaded: threading.Event) -> NoReturn:

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
@@ -25,7 +24,7 @@ from ...model.shards.loader import ShardLoader
 from ..local import LocalExecutor
 from ..startup.build import ALONE, Tenancy, open_executor
 from .channel import Channel
-from .launch import Seat
+from .launch import Member
 
 BEAT_SECONDS = 0.5
 # Keys in rank 0's store. Those with braces take a follower's rank.
@@ -57,20 +56,20 @@ def fingerprint(settings: Settings) -> str:
 
 @contextmanager
 def open_shard(
-    settings: Settings, model_dir: str, seat: Seat, tenancy: Tenancy = ALONE
-) -> Iterator[tuple[LocalExecutor, Any]]:
+    settings: Settings, model_dir: str, member: Member, tenancy: Tenancy = ALONE
+) -> Iterator[LocalExecutor]:
     """The executor of this rank's part, on its own GPU or with its share of the CPU."""
     on_gpu, threads = bool(gpus_for(settings)), torch.get_num_threads()
     if not on_gpu:
-        torch.set_num_threads(max(1, min(threads, cpu_limit() // seat.num_local)))
-    device = str(seat.local_rank) if on_gpu else "cpu"
+        torch.set_num_threads(max(1, min(threads, cpu_limit() // member.num_local)))
+    device = str(member.local_rank) if on_gpu else "cpu"
     own = replace(settings, tensor_parallel=1, local_ranks=0, rank_address="", device_map=device)
     tenancy = tenancy._replace(
         # Rank 0 cannot see the memory of other machines.
-        resizable=tenancy.resizable and seat.num_local == settings.tensor_parallel,
-        share=1 if on_gpu else 1 / seat.num_local,
-        mirrors=tuple(range(1, seat.num_local)) if on_gpu and not seat.rank else (),
-        follows=bool(seat.rank),
+        resizable=tenancy.resizable and member.num_local == settings.tensor_parallel,
+        share=1 if on_gpu else 1 / member.num_local,
+        mirrors=tuple(range(1, member.num_local)) if on_gpu and not member.rank else (),
+        follows=bool(member.rank),
     )
     try:
         with open_executor(own, model_dir, tenancy, ShardLoader) as opened:
@@ -79,25 +78,25 @@ def open_shard(
         torch.set_num_threads(threads)
 
 
-def require_devices(settings: Settings, seat: Seat) -> None:
-    if 0 < (count := len(gpus_for(settings))) < seat.num_local:
+def require_devices(settings: Settings, member: Member) -> None:
+    if 0 < (count := len(gpus_for(settings))) < member.num_local:
         raise SetupError(
-            f"{seat.num_local} ranks need a GPU each, and this machine has {count}; "
+            f"{member.num_local} ranks need a GPU each, and this machine has {count}; "
             "lower --tensor-parallel or --local-ranks"
         )
 
 
 @contextmanager
-def joined(store: Store, seat: Seat, settings: Settings) -> Iterator[Channel]:
+def joined(store: Store, member: Member, settings: Settings) -> Iterator[Channel]:
     """Inside, torch.distributed's default group is that of the ranks."""
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # or they choose a public one
         if not settings.rank_address or variable not in os.environ:
-            os.environ[variable] = _interface_towards(seat.host, seat.port)
+            os.environ[variable] = _interface_towards(member.host, member.port)
     backend = "nccl" if gpus_for(settings) else "gloo"
     if backend == "nccl":
-        start_cuda(seat.local_rank)
+        start_cuda(member.local_rank)
     dist.init_process_group(
-        backend, None, _CONNECT_TIMEOUT, settings.tensor_parallel, seat.rank, store
+        backend, None, _CONNECT_TIMEOUT, settings.tensor_parallel, member.rank, store
     )
     try:
         channel, world = Channel(_CONNECT_TIMEOUT), dist.group.WORLD

@@ -15,7 +15,7 @@ _RUNTIME = Path(__file__).parents[3]  # the folder that holds this copy of trito
 _PROGRAM = "import sys; del sys.path[0]; import triton_lm.executor.parallel.follower as f; f.main()"
 
 
-class Seat(NamedTuple):
+class Member(NamedTuple):
     """One rank's place in the group."""
 
     rank: int
@@ -26,7 +26,7 @@ class Seat(NamedTuple):
 
 
 def start_follower(
-    settings: Settings, model_dir: str, seat: Seat, runtime: Path = _RUNTIME
+    settings: Settings, model_dir: str, member: Member, runtime: Path = _RUNTIME
 ) -> subprocess.Popen[bytes]:
     # Inside Triton, sys.executable need not be a Python, but the packages are those of sys.path.
     embedded = Path(sysconfig.get_config_var("BINDIR"), f"python{sysconfig.get_python_version()}")
@@ -34,7 +34,7 @@ def start_follower(
     path = os.pathsep.join([str(runtime), *filter(None, sys.path)])
     # Without the defaults, since `runtime` may be of a release that lacks some of the settings.
     parameters = dict(settings.to_parameters().items() - Settings().to_parameters().items())
-    task = json.dumps([parameters, model_dir, seat, os.getpid()])
+    task = json.dumps([parameters, model_dir, member, os.getpid()])
     return subprocess.Popen(
         [python, "-B", "-c", _PROGRAM, task],
         env={**os.environ, "PYTHONPATH": path},

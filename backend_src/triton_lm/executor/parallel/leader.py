@@ -5,7 +5,6 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from itertools import count
-from typing import Any
 
 import numpy as np
 
@@ -73,20 +72,18 @@ class ParallelExecutor:
 @contextmanager
 def open_parallel_executor(
     settings: Settings, model_dir: str, tenancy: Tenancy
-) -> Iterator[tuple[Executor, Any]]:
+) -> Iterator[Executor]:
     """As `open_executor`. Leaving it ends every rank."""
     supervisor = Supervisor(settings)
-    require_devices(settings, seat := supervisor.seat)
+    require_devices(settings, member := supervisor.member)
     with ExitStack() as resources:
         try:
             store = supervisor.start(model_dir)
-            channel = resources.enter_context(joined(store, seat, settings))
-            local, tokenizer = resources.enter_context(
-                open_shard(settings, model_dir, seat, tenancy)
-            )
+            channel = resources.enter_context(joined(store, member, settings))
+            local = resources.enter_context(open_shard(settings, model_dir, member, tenancy))
             supervisor.wait_for_loads(store)
         except Exception as error:
             supervisor.fail(error)
             raise SetupError(supervisor.failure) from error
         resources.callback(supervisor.close)
-        yield ParallelExecutor(local, channel, supervisor), tokenizer
+        yield ParallelExecutor(local, channel, supervisor)

@@ -24,7 +24,7 @@ from .group import (
     abort_collectives,
     fingerprint,
 )
-from .launch import Seat, start_follower
+from .launch import Member, start_follower
 
 log = logging.getLogger("triton_lm")
 
@@ -39,11 +39,11 @@ class Supervisor:
         self._settings, self._followers = settings, range(1, settings.tensor_parallel)
         host, listener = _listen(settings.rank_address)
         num_local = settings.local_ranks or settings.tensor_parallel
-        self.seat = Seat(0, 0, num_local, host, listener.getsockname()[1])
+        self.member = Member(0, 0, num_local, host, listener.getsockname()[1])
         # Only this object holds the store's server. Dropping it ends the followers' heartbeats.
         self._store: Store | None = TCPStore(
             host,
-            self.seat.port,
+            self.member.port,
             None,
             True,
             wait_for_workers=False,
@@ -58,13 +58,13 @@ class Supervisor:
     def start(self, model_dir: str) -> Store:
         """Returns a connection to the store, once every rank has joined."""
         try:
-            for rank in range(1, self.seat.num_local):
-                seat = self.seat._replace(rank=rank, local_rank=rank)
-                self._children[rank] = start_follower(self._settings, model_dir, seat)
+            for rank in range(1, self.member.num_local):
+                member = self.member._replace(rank=rank, local_rank=rank)
+                self._children[rank] = start_follower(self._settings, model_dir, member)
         finally:
             self._watcher.start()
         seconds = self._settings.join_timeout
-        store = TCPStore(self.seat.host, self.seat.port, timeout=timedelta(seconds=seconds))
+        store = TCPStore(self.member.host, self.member.port, timeout=timedelta(seconds=seconds))
         ours, deadline = fingerprint(self._settings), time.monotonic() + seconds
         while absent := [r for r in self._followers if not store.check([JOINED.format(r)])]:
             if time.monotonic() > deadline:

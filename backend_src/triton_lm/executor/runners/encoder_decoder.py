@@ -87,9 +87,9 @@ class EncoderDecoderRunner:
     def forward(self, inputs: ForwardInput, sampled: Tensor | None = None) -> Tensor:
         device, layout = self.loaded.device, lay_out(inputs)
         copy_and_free(self._states, inputs, dict)
-        self._states |= {int(index): {} for index in inputs.state_indices[inputs.starts == 0]}
+        self._states |= {int(index): {} for index in inputs.slots[inputs.starts == 0]}
         step = _Step(
-            [self._states[index] for index in inputs.state_indices.tolist()],
+            [self._states[index] for index in inputs.slots.tolist()],
             inputs.starts.tolist(),
             inputs.num_tokens.tolist(),
             inputs.num_encoder_tokens.tolist(),

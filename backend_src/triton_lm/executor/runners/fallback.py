@@ -65,7 +65,7 @@ class FallbackRunner:
         prompts = upload(inputs.encoder_token_ids, device).split(inputs.num_encoder_tokens.tolist())
         logits, loras = [], upload(inputs.loras, device)
         for i, new in enumerate(token_ids.split(inputs.num_tokens.tolist())):
-            index, wanted = int(inputs.state_indices[i]), int(inputs.num_logits[i])
+            index, wanted = int(inputs.slots[i]), int(inputs.num_logits[i])
             with using_loras(loras[i : i + 1]):
                 if inputs.starts[i] == 0:
                     states[index] = _State(new[:0], self._encode(prompts[i]))

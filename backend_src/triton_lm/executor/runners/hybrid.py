@@ -73,6 +73,6 @@ def _group(inputs: ForwardInput, device: torch.device) -> list[Group]:
         for chunks in (alike[i : i + most] for i in range(0, len(alike), most)):
             rows = upload(first_rows[chunks, None] + np.arange(length), device)
             loras = upload(inputs.loras[chunks].repeat(length), device)
-            states = upload(inputs.state_indices[chunks], device)
+            states = upload(inputs.slots[chunks], device)
             groups.append(Group(rows, loras, states, is_first))
     return groups

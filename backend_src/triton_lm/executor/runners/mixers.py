@@ -18,7 +18,7 @@ class Group(NamedTuple):
 
     rows: Tensor  # [N, n] their tokens among the packed ones
     loras: Tensor  # [N * n]
-    state_indices: Tensor  # [N]
+    slots: Tensor  # [N]
     is_first: bool  # whether these chunks start their sequences
 
 

@@ -33,7 +33,7 @@ class TokenCounts:
         _count(self._generated, cells)
 
     def penalty_input(self, new: Penalties[Tensor]) -> PenaltyInput:
-        table_rows, seen, counts = new.state_indices, self._seen, self._generated
+        table_rows, seen, counts = new.slots, self._seen, self._generated
         if len(new.draft_tokens):  # they may be wrong, so they are counted in a copy
             seen, counts = seen.index_select(0, table_rows), counts.index_select(0, table_rows)
             table_rows = torch.arange(len(table_rows), device=table_rows.device)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -54,14 +54,13 @@ def open_executor(
     model_dir: str = "",
     tenancy: Tenancy = ALONE,
     loader_class: type[CheckpointLoader] = CheckpointLoader,
-) -> Iterator[tuple[LocalExecutor, Any]]:
-    """Yields it with the tokenizer. Submit on this thread: each has an OpenMP team of its own."""
+) -> Iterator[LocalExecutor]:
+    """Submit on this thread: each has an OpenMP team of its own."""
     torch.set_num_threads(min(torch.get_num_threads(), cpu_limit()))
     sharing_cores = nullcontext() if gpus_for(settings) else AdjustingThreads()
     with ExitStack() as resources:
         with frugal_allocation(), torch.no_grad(), sharing_cores:
             loader = loader_class(settings, model_dir, resources)
-            tokenizer = loader.tokenizer()
             devices = loader.start_devices()
             dealt_for = [] if tenancy.follows else devices
             lease = resources.enter_context(
@@ -72,13 +71,11 @@ def open_executor(
             resources.callback(executor.close)
         give_back_memory()
         _describe(executor)
-        yield executor, tokenizer
+        yield executor
 
 
 @contextmanager
-def open_draft_executor(
-    settings: Settings, model_dir: str, name: str
-) -> Iterator[tuple[Executor, Any]]:
+def open_draft_executor(settings: Settings, model_dir: str, name: str) -> Iterator[Executor]:
     """The same for the settings' draft model, which lies on the served model's first device."""
     own = Settings(
         checkpoint=settings.draft_model,

@@ -75,7 +75,7 @@ def _logits_in_steps(runner: Runner, sequences: list[list[int]]) -> Tensor:
             for chunk, part in zip(
                 chunks, logits.split([c.num_logits for c in chunks]), strict=True
             ):
-                rows[chunk.state_index].append(part)
+                rows[chunk.slot].append(part)
     return torch.cat([part for parts in rows for part in parts])
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ...api.errors import SetupError, brief, first_line
+from ...checkpoint.configs import ADAPTER_CONFIG, read_configs
 from ..adapter_names import named_for
 from ..architectures import build_skeleton
-from ..configs import ADAPTER_CONFIG, read_configs
 
 _MERGE = "merge it into a model of its own with --adapter"
 # Keys of adapter_config.json that change no forward, or that PEFT resolves into ranks and scales.

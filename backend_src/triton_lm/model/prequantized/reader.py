@@ -21,10 +21,10 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from ...checkpoint.files import files_of
 from ...kernels.reference.matrix import Matrix
 from ..edits import submodules
 from ..experts.split import Experts, stack_names
-from ..files import files_of
 from ..linear import Linear, is_stock_linear, with_hook_of
 from .layouts import PART_NAMES, Codes, Config, as_matrix, count_outputs, is_readable, unpack
 

@@ -1,0 +1,127 @@
+"""Loads the tokenizer that a model's settings call for."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+from transformers import AutoTokenizer
+
+from ..api.errors import SetupError
+from ..api.loras import ChatStyle
+from ..api.settings import Settings
+from .chat_template import read_chat_style, read_chat_template
+from .configs import PROCESSOR_TEMPLATE, read_configs
+from .errors import explained
+from .files import ascii_alias, native_path
+from .hub import fetch
+
+# A tokenizer's settings belong together, so an adapter that has its own inherits none of them.
+_TOKENIZER_SETTINGS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates",
+)
+_VOCABULARY = ("tokenizer.json", "vocab.json", "vocab.txt", "merges.txt", "*.model", "*.tiktoken")
+
+
+class LoadedTokenizer(NamedTuple):
+    tokenizer: Any  # transformers' own class
+    is_extended: bool  # whether an adapter has added tokens to the checkpoint's
+    lora_styles: dict[str, ChatStyle]  # by name, in the settings' order
+
+    def require_rows(self, vocab_size: int) -> None:
+        """An adapter that adds tokens must bring their weights."""
+        if self.is_extended and len(self.tokenizer) > vocab_size:
+            raise SetupError(
+                f"cannot load the checkpoint's adapter: its tokenizer has {len(self.tokenizer)} "
+                f"tokens and its weights have rows for {vocab_size}; save it with "
+                "save_embedding_layers=True"
+            )
+
+
+@contextmanager
+def open_tokenizer(settings: Settings, model_dir: str) -> Iterator[LoadedTokenizer]:
+    """Some tokenizers read their files again later, so any links to them stay until the exit."""
+    trust = settings.trust_remote_code
+    with ExitStack() as resources:
+
+        def folder_of(source: str, revision: str) -> Path:
+            folder = fetch(source, revision, model_dir)
+            return Path(resources.enter_context(ascii_alias(folder)))
+
+        folder = folder_of(settings.checkpoint, settings.revision)
+        tokenizer = base = _load(folder, trust)
+        if settings.adapter:
+            adapter = folder_of(settings.adapter, settings.adapter_revision)
+            tokenizer = _load_adapted(folder, adapter, trust, resources) or base
+            tokenizer.chat_template = tokenizer.chat_template or base.chat_template
+        if settings.draft_model:
+            draft = folder_of(settings.draft_model, settings.draft_revision)
+            require_same_vocabulary(tokenizer, _load(draft, trust))
+        styles = {
+            lora.name: read_chat_style(folder_of(lora.source, lora.revision))
+            for lora in settings.lora
+        }
+        if settings.chat_template:  # it counts for every LoRA too
+            file = native_path(os.path.join(model_dir, settings.chat_template))
+            tokenizer.chat_template = read_chat_template(file)
+            styles = {name: style._replace(templates="") for name, style in styles.items()}
+        yield LoadedTokenizer(tokenizer, len(tokenizer) > len(base), styles)
+
+
+def require_same_vocabulary(tokenizer: Any, draft_tokenizer: Any) -> None:
+    """By their tokens. The models' tables may be padded to different sizes, as Qwen2.5's are."""
+    unshared = tokenizer.get_vocab().items() ^ draft_tokenizer.get_vocab().items()
+    if differing := {token for token, _ in unshared}:
+        raise SetupError(
+            f"the draft model has another vocabulary: {len(differing)} tokens differ, such as "
+            f"{min(differing)!a}; give a smaller model of the same family"
+        )
+
+
+def _load(folder: Path, trust_remote_code: bool) -> Any:
+    configs = read_configs(folder)
+    with explained("tokenizer"):
+        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    # Without its files, transformers makes a tokenizer of special tokens alone.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise SetupError("the checkpoint has no tokenizer files; save the tokenizer beside it")
+    if not tokenizer.chat_template:
+        tokenizer.chat_template = configs.get(PROCESSOR_TEMPLATE, {}).get("chat_template")
+    return tokenizer
+
+
+def _load_adapted(base: Path, adapter: Path, trust_remote_code: bool, resources: ExitStack) -> Any:
+    """None if the adapter uses the base's tokenizer as it is."""
+    read_configs(adapter)
+    files = _adapter_files(base, adapter)
+    if not files:
+        return None
+    folder = resources.enter_context(TemporaryDirectory(prefix="triton-lm-"))
+    for name, file in files.items():
+        Path(folder, name).symlink_to(file)
+    with explained("adapter's tokenizer"):
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def _adapter_files(base: Path, adapter: Path) -> dict[str, Path]:
+    """The files of the adapter's tokenizer by name, or none if it uses the base's as it is.
+
+    An adapter may bring a whole tokenizer, or only a template or a list of added tokens.
+    """
+
+    def matching(folder: Path, patterns: tuple[str, ...]) -> dict[str, Path]:
+        return {file.name: file for pattern in patterns for file in folder.glob(pattern)}
+
+    settings, vocabulary = matching(adapter, _TOKENIZER_SETTINGS), matching(adapter, _VOCABULARY)
+    if not settings and not vocabulary:
+        return {}
+    files = matching(base, ("config.json", "*.py")) | matching(adapter, ("*.py",))
+    if "tokenizer_config.json" not in settings:
+        files |= matching(base, _TOKENIZER_SETTINGS)
+    return files | (vocabulary or matching(base, _VOCABULARY)) | settings
