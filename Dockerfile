@@ -38,7 +38,7 @@ COPY README.md LICENSE ./
 COPY backend_src backend_src
 RUN --mount=type=secret,id=pip-cert venv/bin/pip install --no-cache-dir --no-deps .
 # A base that still hides one of our libraries, or lacks this Python's headers, fails here and not at the first start.
-RUN python3 -c "import triton_lm.gateway.app, triton_lm.model.loader" \
+RUN python3 -c "import triton_lm.gateway.app, triton_lm.loading.loader" \
     && test -e "$(python3 -c "import sysconfig; print(sysconfig.get_path('include'))")/Python.h"
 
 # NVIDIA's entry point sets up driver compatibility, and then runs its arguments. So does `env`.

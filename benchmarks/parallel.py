@@ -5,7 +5,7 @@ import argparse
 from triton_lm.api.request import Request
 from triton_lm.api.settings import Settings
 from triton_lm.engine.startup import open_engine
-from triton_lm.model.shards.layers import collective_bytes, collectives
+from triton_lm.layers.collectives import collective_bytes, collectives
 
 from .common import timed
 

@@ -10,7 +10,7 @@ import torch
 import transformers
 import triton
 
-from triton_lm.model.machine import give_back_memory
+from triton_lm.devices.machine import give_back_memory
 
 from ..common import bandwidth
 from .checkpoints import save_random

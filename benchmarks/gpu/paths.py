@@ -20,10 +20,10 @@ from tests.support.reference import Reference
 from tests.support.tiny import save_tiny
 from triton_lm.api.request import Request
 from triton_lm.api.settings import Settings
+from triton_lm.devices.machine import give_back_memory
 from triton_lm.engine.drafts.policy import DraftPolicy
 from triton_lm.engine.startup import complete
-from triton_lm.model.machine import give_back_memory
-from triton_lm.model.precision import TRAITS
+from triton_lm.quantization.precision import TRAITS
 
 from .fast_paths import in_use, watched_engine
 from .machine import ROOT, Machine, Workspace

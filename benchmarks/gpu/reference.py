@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers import AutoModelForCausalLM
 
-from triton_lm.model.precision import TRAITS
+from triton_lm.quantization.precision import TRAITS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # For the mean log-probability error, where the reference has the same weights as we do.

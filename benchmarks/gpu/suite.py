@@ -8,7 +8,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from triton_lm.model.machine import cpu_limit
+from triton_lm.devices.machine import cpu_limit
 
 from .machine import ROOT
 from .report import Row

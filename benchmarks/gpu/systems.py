@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, Generat
 from triton_lm.api.errors import RequestError
 from triton_lm.api.request import Request
 from triton_lm.engine.loop import Engine
-from triton_lm.model.precision import Precision
+from triton_lm.quantization.precision import Precision
 
 from .checkpoints import CONTEXT, DTYPES
 from .reference import DEVICE

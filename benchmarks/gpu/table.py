@@ -14,10 +14,10 @@ import triton
 
 from triton_lm.api.request import Request
 from triton_lm.api.settings import Settings
+from triton_lm.devices.machine import give_back_memory
 from triton_lm.engine.loop import Engine
 from triton_lm.engine.startup import complete
-from triton_lm.model.machine import give_back_memory
-from triton_lm.model.precision import TRAITS
+from triton_lm.quantization.precision import TRAITS
 
 from .checkpoints import FORCED, PROMPT, save_random
 from .fast_paths import in_use, watched_engine

@@ -16,7 +16,7 @@ from triton_lm.executor.startup import record
 from triton_lm.executor.startup.fast_paths import compile_attention
 from triton_lm.kernels import table
 from triton_lm.kernels.cuda import attention, int8, matvec, sampling
-from triton_lm.model.precision import TRAITS
+from triton_lm.quantization.precision import TRAITS
 
 pytestmark = pytest.mark.kernel
 # The interpreter takes about 10 ms for each program, so these are as small as can be.

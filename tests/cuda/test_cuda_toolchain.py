@@ -132,7 +132,7 @@ def test_a_card_too_old_for_the_kernels_needs_nothing_and_gets_none(cache, monke
 def test_the_load_stops_before_it_reads_weights(cache, tiny, tmp_path, start_engine, monkeypatch):
     remove_headers(monkeypatch, tmp_path)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr("triton_lm.model.loader.start_cuda", lambda gpu: None)
+    monkeypatch.setattr("triton_lm.loading.loader.start_cuda", lambda gpu: None)
 
     def lease(*arguments):
         raise SetupError("it asked for memory for the weights")

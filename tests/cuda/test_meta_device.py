@@ -19,14 +19,14 @@ from tests.support.steps import chunk, packed
 from tests.support.tiny import save_tiny
 from triton_lm.executor.runners.recorder import host_reads
 from triton_lm.executor.step import ForwardInput, placeholder
+from triton_lm.fusions import FUSIONS
 from triton_lm.kernels import table
 from triton_lm.kernels.cpu import library
 from triton_lm.kernels.cuda.int8 import FusedInt8Matrix
 from triton_lm.kernels.reference.matrix import Int8Matrix
-from triton_lm.model.experts.stacked import recordable_experts
-from triton_lm.model.fusions import FUSIONS
-from triton_lm.model.loras.layer import loras_of
-from triton_lm.model.precision import choose_precision
+from triton_lm.layers.expert_stacks import recordable_experts
+from triton_lm.layers.lora import loras_of
+from triton_lm.quantization.precision import choose_precision
 
 META = torch.device("meta")
 
@@ -56,7 +56,7 @@ def on_meta(start_engine, monkeypatch):
     monkeypatch.delitem(FUSIONS, "split experts")
     monkeypatch.setattr(table, "fastest", lambda device, dtype, products: {})
     monkeypatch.setattr(
-        "triton_lm.model.loader.choose_precision",
+        "triton_lm.loading.loader.choose_precision",
         lambda asked, config, *_: choose_precision(asked, config, cuda=True, cuda_bf16=True),
     )
 
@@ -148,7 +148,7 @@ def test_any_number_of_loras_adds_two_launches_to_a_matrix(precision, tiny, tmp_
 def test_large_experts_are_recorded_for_small_steps_only(tmp_path, start_engine, monkeypatch):
     model = start_engine(save_tiny(tmp_path, "mixtral"), eager=True).executor.runner.loaded.model
     stock, one_expert = model.config._experts_implementation, 2 * 96 * 64 * 4
-    monkeypatch.setattr("triton_lm.model.experts.stacked._GATHERED", 16 * one_expert)
+    monkeypatch.setattr("triton_lm.layers.expert_stacks._GATHERED", 16 * one_expert)
     with recordable_experts(model, [1, 2, 4, 8]) as buckets:
         assert (buckets, model.config._experts_implementation) == ([1, 2, 4], "batched_mm")
     assert model.config._experts_implementation == stock != "batched_mm"

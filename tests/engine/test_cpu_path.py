@@ -16,8 +16,8 @@ from tests.support.tiny import byte_level_tokenizer, save_tiny, tiny_model
 from triton_lm.kernels.cpu import library, tape
 from triton_lm.kernels.cpu.instruction_sets import INSTRUCTION_SETS
 from triton_lm.kernels.cpu.matrix import PanelMatrix
-from triton_lm.model.loader import CheckpointLoader
-from triton_lm.model.precision import TRAITS
+from triton_lm.loading.loader import CheckpointLoader
+from triton_lm.quantization.precision import TRAITS
 
 pytestmark = pytest.mark.skipif(library.load() is None, reason="needs gcc and AVX2")
 

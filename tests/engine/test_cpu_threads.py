@@ -13,7 +13,7 @@ from triton_lm.engine.startup import complete
 from triton_lm.kernels.cpu import library, threads
 from triton_lm.kernels.cpu.share import Share
 from triton_lm.kernels.cpu.usage import Reading, Window
-from triton_lm.model.loader import CheckpointLoader
+from triton_lm.loading.loader import CheckpointLoader
 
 LIMIT = 3
 REQUESTS = [

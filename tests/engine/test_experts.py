@@ -9,10 +9,10 @@ from tests.support.tiny import save_tiny
 from triton_lm.api.errors import SetupError
 from triton_lm.api.request import Request
 from triton_lm.engine.startup import complete
-from triton_lm.model.experts.quantized import ExpertQuantizer
-from triton_lm.model.experts.split import Experts
-from triton_lm.model.experts.stacked import expert_weights
-from triton_lm.model.precision import TRAITS
+from triton_lm.layers.expert_stacks import expert_weights
+from triton_lm.layers.experts import Experts
+from triton_lm.quantization.experts import ExpertQuantizer
+from triton_lm.quantization.precision import TRAITS
 
 WIDE = {"intermediate_size": 128, "moe_intermediate_size": 64}  # so that no matrix is padded
 

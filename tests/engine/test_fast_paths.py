@@ -13,15 +13,15 @@ from tests.support.reference import Reference
 from tests.support.tiny import save_tiny
 from triton_lm.api.request import Request
 from triton_lm.engine.startup import complete
+from triton_lm.fusions import FUSIONS
+from triton_lm.fusions.mlps import GatedMlp
+from triton_lm.fusions.norms import Norm
+from triton_lm.fusions.projections import Columns
 from triton_lm.kernels.cpu import attention, elementwise, library, matrix, tape
 from triton_lm.kernels.cpu.matrix import PanelMatrix
 from triton_lm.kernels.reference import attention as reference
 from triton_lm.kernels.table import Kernels, fastest
-from triton_lm.model.fusions import FUSIONS
-from triton_lm.model.fusions.mlps import GatedMlp
-from triton_lm.model.fusions.norms import Norm
-from triton_lm.model.fusions.projections import Columns
-from triton_lm.model.loader import CheckpointLoader
+from triton_lm.loading.loader import CheckpointLoader
 
 pytestmark = pytest.mark.skipif(library.load() is None, reason="needs gcc and AVX2")
 KERNELS = fastest(torch.device("cpu"), torch.float32, "fp32")

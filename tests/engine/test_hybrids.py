@@ -14,7 +14,7 @@ from triton_lm.api.request import Request
 from triton_lm.engine.startup import complete
 from triton_lm.executor.runners.mixers import is_mixer
 from triton_lm.executor.startup import selection
-from triton_lm.model.precision import TRAITS
+from triton_lm.quantization.precision import TRAITS
 
 QWEN = "qwen3_5_text"
 

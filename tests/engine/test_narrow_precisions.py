@@ -14,18 +14,19 @@ from tests.support.tiny import save_tiny, tiny_model
 from triton_lm.api.errors import SetupError
 from triton_lm.api.request import Request
 from triton_lm.engine.startup import complete
+from triton_lm.fusions import FUSIONS
+from triton_lm.fusions.mlps import GatedMlp
+from triton_lm.fusions.norms import Norm
 from triton_lm.kernels.cpu import attention as cpu
 from triton_lm.kernels.cpu import library
 from triton_lm.kernels.reference import attention as reference
 from triton_lm.kernels.reference.matrix import Int8Matrix
-from triton_lm.model import int8_read, self_check
-from triton_lm.model.edits import Edits
-from triton_lm.model.fusions import FUSIONS
-from triton_lm.model.fusions.mlps import GatedMlp
-from triton_lm.model.fusions.norms import Norm
-from triton_lm.model.linear import Linear
-from triton_lm.model.loaded import LoadedModel
-from triton_lm.model.precision import TRAITS
+from triton_lm.layers.edits import Edits
+from triton_lm.layers.linear import Linear
+from triton_lm.loading import self_check
+from triton_lm.loading.loaded import LoadedModel
+from triton_lm.quantization import int8_read
+from triton_lm.quantization.precision import TRAITS
 
 pytestmark = pytest.mark.skipif(library.load() is None, reason="needs gcc and AVX2")
 NARROW = ["fp16", "bf16", "int8", "int8-weights"]

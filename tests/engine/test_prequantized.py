@@ -22,8 +22,8 @@ from tests.support.tiny import save_tiny
 from triton_lm.api.errors import SetupError
 from triton_lm.kernels.cpu.matrix import PanelMatrix
 from triton_lm.kernels.reference.grouped import GroupedMatrix
-from triton_lm.model.linear import Linear
-from triton_lm.model.prequantized.layouts import unpack
+from triton_lm.layers.linear import Linear
+from triton_lm.quantization.prequantized.layouts import unpack
 
 
 def compressed(form, **weights):

@@ -14,13 +14,13 @@ from tests.support.tiny import save_tiny
 from triton_lm.api.errors import RequestError
 from triton_lm.api.request import Request
 from triton_lm.api.settings import Settings
+from triton_lm.devices.memory import driver
+from triton_lm.devices.memory.ledger import Ledger
+from triton_lm.devices.memory.plan import Holder
 from triton_lm.engine import resizing
 from triton_lm.engine.startup import complete, open_engine
 from triton_lm.executor.startup import capacity
 from triton_lm.kernels.paged import AttentionLayer
-from triton_lm.model.memory import driver
-from triton_lm.model.memory.ledger import Ledger
-from triton_lm.model.memory.plan import Holder
 
 CARD = 64 << 20
 PROMPTS = [tuple(range(10 * i + 5, 10 * i + 25)) for i in range(4)]

@@ -14,9 +14,9 @@ from triton_lm.api.settings import Settings
 from triton_lm.cli.main import main
 from triton_lm.engine.drafts.policy import DraftPolicy
 from triton_lm.engine.startup import complete, open_engine
-from triton_lm.model.fusions.mlps import GatedMlp
-from triton_lm.model.fusions.projections import Columns
-from triton_lm.model.shards.layers import collectives
+from triton_lm.fusions.mlps import GatedMlp
+from triton_lm.fusions.projections import Columns
+from triton_lm.layers.collectives import collectives
 
 PROMPTS = [tuple(range(30, 30 + length)) for length in (3, 50, 21)]
 

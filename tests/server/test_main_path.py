@@ -12,7 +12,7 @@ from tests.support.reference import GPT2, SMOL, Reference, reference
 from tests.support.server import build, serving
 from tests.support.tiny import ROOT
 from triton_lm.cli.main import main
-from triton_lm.model.precision import TRAITS
+from triton_lm.quantization.precision import TRAITS
 
 PRECISIONS = ["int8", "fp16"]
 # CodeGen-350M has 20 layers. Two keep the test quick, and every other size is the real one.

@@ -26,7 +26,7 @@ def pretend(package, folder, total, patch=setattr):
         scratch.replace(scratch.with_suffix(".held"))
 
     layer_class = module("kernels.paged").AttentionLayer
-    loader_class = module("model.loader").CheckpointLoader
+    loader_class = module("loading.loader").CheckpointLoader
 
     def allocate(layer, num_blocks, real=layer_class.allocate):
         take(id(layer), num_blocks * layer.block_bytes)
@@ -39,9 +39,9 @@ def pretend(package, folder, total, patch=setattr):
 
     patch(layer_class, "allocate", allocate)
     patch(loader_class, "_read", read)
-    patch(module("model.memory.ledger"), "ROOT", folder)
-    patch(module("model.memory.plan"), "_CUDA_CONTEXT", 0)
-    driver = module("model.memory.driver")
+    patch(module("devices.memory.ledger"), "ROOT", folder)
+    patch(module("devices.memory.plan"), "_CUDA_CONTEXT", 0)
+    driver = module("devices.memory.driver")
     patch(driver, "card_id", lambda device: "pretend")
     patch(driver, "total_and_free", lambda device: (total, total - used(folder)))
 

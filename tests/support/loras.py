@@ -7,8 +7,8 @@ from peft import LoraConfig, PeftModel, get_peft_model
 
 from tests.support.reference import Reference
 from triton_lm.api.loras import Lora
-from triton_lm.model.loras.attach import _stack
-from triton_lm.model.loras.reader import Factors
+from triton_lm.loading.loras.attach import _stack
+from triton_lm.loading.loras.reader import Factors
 
 
 def save_lora(base, folder, size=0.1, dtype=torch.float32, **options):

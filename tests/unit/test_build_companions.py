@@ -17,7 +17,7 @@ from triton_lm.cli.config import read_parameters
 from triton_lm.cli.main import main
 from triton_lm.cli.refusals import require_same_base
 from triton_lm.cli.verify import measure
-from triton_lm.model.loras import attach
+from triton_lm.loading.loras import attach
 
 
 @pytest.fixture

@@ -26,8 +26,8 @@ from triton_lm.kernels.reference import attention as reference
 from triton_lm.kernels.reference import elementwise as plain
 from triton_lm.kernels.reference.lora import add_lora as reference_lora
 from triton_lm.kernels.reference.matrix import FloatMatrix
-from triton_lm.model import int8
-from triton_lm.model.linear import Linear
+from triton_lm.layers.linear import Linear
+from triton_lm.quantization import int8
 
 needs_kernels = pytest.mark.skipif(library.load() is None, reason="needs gcc and AVX2")
 

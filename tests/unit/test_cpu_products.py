@@ -14,7 +14,7 @@ from triton_lm.kernels.cpu.instruction_sets import INSTRUCTION_SETS
 from triton_lm.kernels.cpu.library import FLOAT_KINDS, Kind
 from triton_lm.kernels.cpu.matrix import OneDnnMatrix, PanelMatrix
 from triton_lm.kernels.reference.matrix import FloatMatrix, Int8Matrix
-from triton_lm.model import int8
+from triton_lm.quantization import int8
 
 pytestmark = [
     pytest.mark.skipif(library.load() is None, reason="needs gcc and AVX2"),

@@ -15,7 +15,7 @@ from triton_lm.api.settings import PRECISIONS, Settings
 from triton_lm.cli.arguments import make_parser
 from triton_lm.cli.serve import _SAMPLE
 from triton_lm.contracts import native
-from triton_lm.model.precision import TRAITS
+from triton_lm.quantization.precision import TRAITS
 from triton_lm.serving.stats import COUNTERS, GAUGES, HISTOGRAMS
 
 

@@ -9,12 +9,13 @@ import torch
 from triton_lm.api.errors import SetupError
 from triton_lm.api.settings import Settings, parse_device_map, parse_max_memory
 from triton_lm.api.stamp import Stamp
+from triton_lm.devices import machine
+from triton_lm.devices.memory.plan import Card
 from triton_lm.executor.cache_spec import PagedSpec, RecurrentSpec
 from triton_lm.executor.startup import capacity
-from triton_lm.model import machine, placement
-from triton_lm.model.loaded import LoadedModel
-from triton_lm.model.memory.plan import Card
-from triton_lm.model.precision import Precision, choose_precision
+from triton_lm.loading import placement
+from triton_lm.loading.loaded import LoadedModel
+from triton_lm.quantization.precision import Precision, choose_precision
 
 GIB = 1 << 30
 CPU, FP16 = torch.device("cpu"), Precision("fp16", torch.float16)

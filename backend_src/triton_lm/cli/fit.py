@@ -12,9 +12,9 @@ from ..checkpoint.chat_template import read_chat_style
 from ..checkpoint.files import ascii_alias
 from ..checkpoint.hub import fetch, fetch_small_files
 from ..checkpoint.tokenizer import require_same_vocabulary
-from ..model.architectures import build_skeleton, has_only_attention, plain_linears, remove_towers
-from ..model.loras.reader import read_lora
-from ..model.shards.plan import require_working_shard, splits_of
+from ..loading.architectures import build_skeleton, has_only_attention, plain_linears, remove_towers
+from ..loading.loras.reader import read_lora
+from ..loading.shards.plan import require_working_shard, splits_of
 
 
 def check_fit(settings: Settings) -> None:

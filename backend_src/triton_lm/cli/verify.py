@@ -15,12 +15,12 @@ from ..api.output import Output
 from ..api.request import Request
 from ..api.settings import Settings
 from ..checkpoint.hub import fetch
+from ..devices.machine import give_back_memory
 from ..engine.startup import complete, open_engine
 from ..executor.interface import ExecutorInfo
-from ..model.adapter_names import named_for
-from ..model.architectures import auto_class
-from ..model.machine import give_back_memory
-from ..model.precision import traits_of
+from ..loading.adapter_names import named_for
+from ..loading.architectures import auto_class
+from ..quantization.precision import traits_of
 from .config import read_stamp
 
 PROMPTS = (

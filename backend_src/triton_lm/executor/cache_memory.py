@@ -13,11 +13,11 @@ from dataclasses import replace
 import torch
 
 from ..api.settings import Device, Settings, format_size
-from ..model.machine import give_back_memory
-from ..model.memory import driver
-from ..model.memory.lease import Lease
-from ..model.memory.plan import Holder, NoRoomError, Wants
-from ..model.shards.layers import rank_0_first, smallest
+from ..devices.machine import give_back_memory
+from ..devices.memory import driver
+from ..devices.memory.lease import Lease
+from ..devices.memory.plan import Holder, NoRoomError, Wants
+from ..layers.collectives import rank_0_first, smallest
 from .cache_spec import CacheConfig
 from .runners.runner import Runner
 from .startup.capacity import CacheSizer

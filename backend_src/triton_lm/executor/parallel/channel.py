@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ...model.shards.layers import note
+from ...layers.collectives import note
 from ..step import ForwardInput, from_bytes, to_bytes
 
 _IDLE_TIMEOUT = timedelta(days=3650)  # followers wait inside a broadcast for the next request

@@ -18,7 +18,7 @@ from torch._C._distributed_c10d import Store, TCPStore
 
 from ...api.errors import first_line
 from ...api.settings import Settings
-from ...model.shards.layers import collectives
+from ...layers.collectives import collectives
 from .channel import Resize
 from .group import (
     BEAT,

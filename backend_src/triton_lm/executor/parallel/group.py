@@ -18,9 +18,9 @@ from torch._C._distributed_c10d import Store
 
 from ...api.errors import SetupError
 from ...api.settings import Settings
-from ...model.machine import cpu_limit, start_cuda
-from ...model.placement import gpus_for
-from ...model.shards.loader import ShardLoader
+from ...devices.machine import cpu_limit, start_cuda
+from ...loading.placement import gpus_for
+from ...loading.shards.loader import ShardLoader
 from ..local import LocalExecutor
 from ..startup.build import ALONE, Tenancy, open_executor
 from .channel import Channel
@@ -44,9 +44,7 @@ _LOAD_TIMEOUT = timedelta(hours=1)  # the first collective waits for the slowest
 def fingerprint(settings: Settings) -> str:
     """Ranks must take the same decisions at load, or they would wait in different collectives."""
     package = Path(__file__).parents[2]
-    sources = sorted(
-        f for n in ("executor", "model", "kernels") for f in (package / n).rglob("*.py")
-    )
+    sources = sorted(package.rglob("*.py"))
     code = hashlib.sha256(b"".join(map(Path.read_bytes, sources)))
     code.update(repr(settings.to_parameters()).encode())
     device = "CUDA" if gpus_for(settings) else "the CPU"

@@ -11,7 +11,7 @@ from torch._C._distributed_c10d import Store, TCPStore
 
 from ...api.errors import SetupError, first_line
 from ...api.settings import Settings, parse_address
-from ...model.shards.layers import collectives
+from ...layers.collectives import collectives
 from .group import (
     BEAT,
     BEAT_SECONDS,

@@ -16,10 +16,10 @@ from transformers import AttentionInterface
 from transformers.modeling_outputs import BaseModelOutput
 
 from ...kernels.blocks import BLOCK_SIZE
-from ...model.edits import Edits
-from ...model.loaded import LoadedModel
-from ...model.loras.layer import using_loras
-from ...model.self_check import Unsupported
+from ...layers.edits import Edits
+from ...layers.lora import using_loras
+from ...loading.loaded import LoadedModel
+from ...loading.self_check import Unsupported
 from ..cache_spec import CacheConfig, CacheSpec, CrossAttentionSpec, OpaqueSpec
 from ..step import ForwardInput
 from ..transfer import fill_placeholders, upload

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ...kernels.blocks import BLOCK_SIZE
-from ...model.loaded import LoadedModel
-from ...model.loras.layer import using_loras
+from ...layers.lora import using_loras
+from ...loading.loaded import LoadedModel
 from ..cache_spec import CacheConfig, CacheSpec, CrossAttentionSpec, OpaqueSpec
 from ..step import ForwardInput
 from ..transfer import fill_placeholders, upload

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...model.edits import Edits
-from ...model.loaded import LoadedModel
+from ...layers.edits import Edits
+from ...loading.loaded import LoadedModel
 from ..cache_spec import CacheConfig, CacheSpec, RecurrentSpec
 from ..step import ForwardInput, Ints
 from ..transfer import upload

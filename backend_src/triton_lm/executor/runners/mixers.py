@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from ...model.loras.layer import using_loras
+from ...layers.lora import using_loras
 
 Key = tuple[str, int]  # "conv" or "recurrent", and which of the mixer's states of that kind
 

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ...kernels.paged import Layout, PackedBatch
 from ...kernels.reference.attention import Attend
-from ...model.loaded import LoadedModel
-from ...model.loras.layer import using_loras
-from ...model.self_check import Unsupported
+from ...layers.lora import using_loras
+from ...loading.loaded import LoadedModel
+from ...loading.self_check import Unsupported
 from ..cache_spec import CacheConfig, CacheSpec, PagedSpec
 from ..step import ForwardInput
 from ..transfer import fill_placeholders, upload

@@ -11,7 +11,7 @@ from transformers import AttentionInterface
 
 from ...kernels.paged import AttentionLayer, PackedBatch
 from ...kernels.table import Kernels
-from ...model.self_check import Unsupported
+from ...loading.self_check import Unsupported
 
 IMPLEMENTATION = "triton_lm"  # our name among transformers' attention functions
 

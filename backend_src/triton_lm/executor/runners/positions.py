@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...model.self_check import Unsupported
+from ...loading.self_check import Unsupported
 
 
 class PositionTables:

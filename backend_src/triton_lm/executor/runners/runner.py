@@ -5,7 +5,7 @@ from typing import Protocol, TypeVar
 
 from torch import Tensor
 
-from ...model.loaded import LoadedModel
+from ...loading.loaded import LoadedModel
 from ..cache_spec import CacheConfig, CacheSpec
 from ..step import ForwardInput
 

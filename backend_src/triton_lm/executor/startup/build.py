@@ -9,14 +9,14 @@ import torch
 
 from ...api.errors import SetupError
 from ...api.settings import Settings, format_size
+from ...devices.machine import cpu_limit, frugal_allocation, give_back_memory
+from ...devices.memory.lease import Lease
 from ...kernels.blocks import BLOCK_SIZE
 from ...kernels.cpu.threads import AdjustingThreads
-from ...model.loaded import LoadedModel
-from ...model.loader import CheckpointLoader
-from ...model.machine import cpu_limit, frugal_allocation, give_back_memory
-from ...model.memory.lease import Lease
-from ...model.placement import gpus_for, sampler_bytes
-from ...model.shards.layers import smallest
+from ...layers.collectives import smallest
+from ...loading.loaded import LoadedModel
+from ...loading.loader import CheckpointLoader
+from ...loading.placement import gpus_for, sampler_bytes
 from ..cache_memory import CacheMemory
 from ..interface import Executor, ExecutorInfo
 from ..local import LocalExecutor

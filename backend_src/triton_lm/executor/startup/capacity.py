@@ -8,10 +8,10 @@ from contextlib import suppress
 import torch
 
 from ...api.settings import Settings, format_size, parse_size
+from ...devices.machine import give_back_memory
+from ...devices.memory.plan import NoRoomError, Wants
 from ...kernels.blocks import BLOCK_SIZE, blocks_for
-from ...model.machine import give_back_memory
-from ...model.memory.plan import NoRoomError, Wants
-from ...model.placement import most_logit_rows
+from ...loading.placement import most_logit_rows
 from ..cache_spec import CacheConfig, CacheSpec
 from ..runners.hybrid import HybridRunner
 from ..runners.runner import Runner

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 
 from ...api.errors import first_line
+from ...devices.machine import give_back_memory
+from ...fusions import FUSIONS
 from ...kernels import table
 from ...kernels.blocks import blocks_for
 from ...kernels.reference import attention as reference
-from ...model.edits import Edits
-from ...model.fusions import FUSIONS
-from ...model.loaded import LoadedModel
-from ...model.machine import give_back_memory
-from ...model.repack import repack
-from ...model.self_check import SelfCheck
-from ...model.upcast import widen_matrices
+from ...layers.edits import Edits
+from ...loading.loaded import LoadedModel
+from ...loading.repack import repack
+from ...loading.self_check import SelfCheck
+from ...loading.upcast import widen_matrices
 from ..runners.packed import PackedRunner
 from ..runners.runner import Runner
 from ..step import Chunk, ForwardInput

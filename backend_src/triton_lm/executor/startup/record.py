@@ -15,9 +15,9 @@ from ...kernels.blocks import BLOCK_SIZE, blocks_for
 from ...kernels.paged import Layout, PackedBatch
 from ...kernels.reference.attention import attend as reference_attention
 from ...kernels.reference.grouped import GroupedMatrix
-from ...model.experts.split import has_split_experts
-from ...model.experts.stacked import recordable_experts
-from ...model.self_check import relative_error
+from ...layers.expert_stacks import recordable_experts
+from ...layers.experts import has_split_experts
+from ...loading.self_check import relative_error
 from ..runners.graphs import DecodeGraphs, Graphs, MixedGraphs
 from ..runners.layout import lay_out
 from ..runners.packed import PackedRunner

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...api.errors import first_line
 from ...kernels.reference.sampling import DrawInput, PenaltyInput
-from ...model.loaded import LoadedModel
+from ...loading.loaded import LoadedModel
 
 _ROWS = 8
 

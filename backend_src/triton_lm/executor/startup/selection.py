@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ...api.errors import SetupError, first_line
-from ...model.edits import Edits
-from ...model.loaded import LoadedModel
-from ...model.self_check import Forward, SelfCheck
-from ...model.upcast import upcast, widen_matrices
+from ...layers.edits import Edits
+from ...loading.loaded import LoadedModel
+from ...loading.self_check import Forward, SelfCheck
+from ...loading.upcast import upcast, widen_matrices
 from ..runners.encoder_decoder import EncoderDecoderRunner
 from ..runners.fallback import Continuation, FallbackRunner
 from ..runners.hybrid import HybridRunner

@@ -1,0 +1,1 @@
+"""The devices that a model runs on, and their memory."""

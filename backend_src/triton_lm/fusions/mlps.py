@@ -1,0 +1,76 @@
+"""Fusions of a layer's MLP."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import activations
+
+from ..kernels.table import Kernels
+from ..layers.collectives import Summed
+from ..layers.edits import Edits, submodules
+from ..layers.linear import Linear, as_linear, can_merge, is_linear, merge
+from ..loading.loaded import LoadedModel
+from .probe import computes
+
+_GELU_USES_TANH: dict[type, bool] = {
+    activations.GELUActivation: False,
+    activations.GELUTanh: True,
+    activations.NewGELUActivation: True,
+    activations.FastGELUActivation: True,
+}
+
+
+class GatedMlp(nn.Module):
+    """down(activation(gate(x)) * up(x)), with gate and up as one product."""
+
+    def __init__(
+        self, gate_up: Linear, down: nn.Module, gating: Callable[[Tensor], Tensor]
+    ) -> None:
+        super().__init__()
+        self.gate_up, self.down, self._gating = gate_up, down, gating
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.down.forward(self._gating(self.gate_up.forward(x)))
+        return y
+
+
+def fuse_mlps(loaded: LoadedModel, edits: Edits) -> None:
+    for parent, name, module in submodules(loaded.model):
+        if fused := _gated_mlp(module, loaded):
+            edits.set(parent, name, fused)
+
+
+def _gated_mlp(module: Any, loaded: LoadedModel) -> GatedMlp | None:
+    parts, names = dict(module.named_children()), ("gate_proj", "up_proj", "down_proj", "act_fn")
+    if parts.keys() != set(names):
+        return None
+    (gate, up, down, act), kernels = map(parts.__getitem__, names), loaded.kernels
+    if not (can_merge(gate, up) and (is_linear(down) or isinstance(down, Summed))):
+        return None
+    matrix = as_linear(gate).matrix
+    if not computes(module, lambda x: down(act(gate(x)) * up(x)), matrix.inputs, loaded):
+        return None
+    is_silu, size = computes(act, functional.silu, matrix.outputs, loaded), matrix.outputs
+
+    def gating(x: Tensor) -> Tensor:
+        return kernels.silu_gate(x) if is_silu else act(x[..., :size]) * x[..., size:]
+
+    return GatedMlp(merge(gate, up), as_linear(down) if is_linear(down) else down, gating)
+
+
+class Gelu(nn.Module):
+    def __init__(self, uses_tanh: bool, kernels: Kernels) -> None:
+        super().__init__()
+        self._uses_tanh, self._kernels = uses_tanh, kernels
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._kernels.gelu(x, self._uses_tanh)
+
+
+def fuse_gelus(loaded: LoadedModel, edits: Edits) -> None:
+    """Send each GELU to the kernel table. transformers spells out GPT-2's in eight operations."""
+    for parent, name, module in submodules(loaded.model):
+        if (uses_tanh := _GELU_USES_TANH.get(type(module))) is not None:
+            edits.set(parent, name, Gelu(uses_tanh, loaded.kernels))

@@ -1,0 +1,71 @@
+"""Sends RMSNorm and LayerNorm to the kernel table."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..kernels.reference.matrix import frozen
+from ..kernels.table import Kernels
+from ..layers.edits import Edits, submodules
+from ..loading.loaded import LoadedModel
+from .probe import computes
+
+
+class Norm(nn.Module):
+    """A LayerNorm if `centered`, and otherwise an RMSNorm."""
+
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, epsilon: float, centered: bool, kernels: Kernels
+    ) -> None:
+        super().__init__()
+        self.weight, self.bias = frozen(weight), None if bias is None else frozen(bias)
+        self._epsilon, self._centered, self._kernels = epsilon, centered, kernels
+        self._held: list[tuple[Tensor, Tensor]] = []  # the last sum from `add`, and its norm
+
+    def add(self, x: Tensor, addend: Tensor) -> Tensor:
+        """x + addend. The same launch computes the sum's norm, which the next call returns."""
+        self._held[:] = [self._norm(x, addend)]
+        return self._held[0][0]
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self._held and (held := self._held.pop())[0] is x:
+            return held[1]
+        return self._norm(x, None)[1]
+
+    def _norm(self, x: Tensor, addend: Tensor | None) -> tuple[Tensor, Tensor]:
+        return self._kernels.norm(x, addend, self.weight, self.bias, self._epsilon, self._centered)
+
+
+def fuse_norms(loaded: LoadedModel, edits: Edits) -> None:
+    for parent, name, module in submodules(loaded.model):
+        fitting = [
+            n for n in _candidates(module, loaded) if computes(module, n, len(n.weight), loaded)
+        ]
+        if fitting:
+            edits.set(parent, name, _closest(module, fitting, loaded))
+
+
+def _closest(module: Any, norms: list[Norm], loaded: LoadedModel) -> Norm:
+    """In bf16, a few large weights can let a norm pass the probe with and without the added 1."""
+    if len(norms) == 1:
+        return norms[0]
+    x = torch.linspace(-1, 2, len(norms[0].weight))[None].to(loaded.device, loaded.dtype)
+    expected = module(x)
+    return min(norms, key=lambda norm: float((norm(x) - expected).float().norm()))
+
+
+def _candidates(module: Any, loaded: LoadedModel) -> Iterator[Norm]:
+    is_layer_norm = type(module) is nn.LayerNorm
+    if not (is_layer_norm or type(module).__name__.endswith("RMSNorm")):
+        return
+    stored = getattr(module, "weight", None)
+    epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    if stored is None or (stored.ndim, stored.dtype) != (1, loaded.dtype) or epsilon is None:
+        return
+    bias = module.bias if is_layer_norm else None
+    yield Norm(stored.detach().clone(), bias, epsilon, is_layer_norm, loaded.kernels)
+    if not is_layer_norm:
+        # Gemma stores weight - 1. Half precision would round the sum, so that is kept in fp32.
+        yield Norm(stored.detach().float() + 1, None, epsilon, False, loaded.kernels)

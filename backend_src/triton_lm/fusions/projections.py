@@ -1,0 +1,81 @@
+"""Makes q, k and v the adjacent columns of one product."""
+
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor, nn
+
+from ..layers.edits import Edits, submodules
+from ..layers.linear import Linear, as_linear, can_merge, is_linear, merge
+from ..layers.lora import loras_of
+from ..loading.loaded import LoadedModel
+
+
+class SharedLinear(nn.Module):
+    """A merged layer that `num_readers` modules call with one input, and that computes once."""
+
+    def __init__(self, linear: Linear, num_readers: int) -> None:
+        super().__init__()
+        self.linear, self._num_readers = linear, num_readers
+        self._held: list[tuple[Tensor, Tensor]] = []  # (input, result) for each reader to come
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self._held or self._held[-1][0] is not x:
+            self._held[:] = [(x, self.linear.forward(x))] * self._num_readers
+        return self._held.pop()[1]
+
+
+class Columns(nn.Module):
+    """Stands where one of the merged layers stood, and gives its columns of the result."""
+
+    def __init__(self, shared: SharedLinear, columns: slice) -> None:
+        super().__init__()
+        self.shared, self._columns = shared, columns
+
+    @property
+    def weight(self) -> Tensor:
+        """Empty, for model code that asks a layer for its dtype."""
+        return self.shared.linear.weight[:0]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.shared.forward(x)[..., self._columns]
+
+
+def merge_qkv(loaded: LoadedModel, edits: Edits) -> None:
+    """Compute q, k and v in one product, when the first of them is asked for."""
+    names = ("q_proj", "k_proj", "v_proj")
+    for _, _, module in submodules(loaded.model):
+        parts = [getattr(module, name, None) for name in names]
+        # Only self-attention gives all three the same input.
+        if can_merge(*parts) and getattr(module, "is_causal", False) is True:
+            shared = SharedLinear(merge(*parts), len(names))
+            bounds = accumulate((as_linear(part).matrix.outputs for part in parts), initial=0)
+            for name, (start, end) in zip(names, pairwise(bounds), strict=True):
+                edits.set(module, name, Columns(shared, slice(start, end)))
+
+
+def unshard_qkv(loaded: LoadedModel, edits: Edits) -> None:
+    """CodeGen stores q, v and k for one training shard after another, and copies each to join it.
+
+    With the weight's rows reordered as a single shard, those copies become views.
+    """
+    for _, _, module in submodules(loaded.model):
+        stored, layer = getattr(module, "mp_num", 1), getattr(module, "qkv_proj", None)
+        if stored > 1 and layer and is_linear(layer):
+            # With tensor parallelism, this rank has only some of the shards.
+            shards = stored * as_linear(layer).matrix.outputs // (3 * module.embed_dim)
+            _swap_row_groups(layer, shards, 3)
+            edits.callback(_swap_row_groups, layer, 3, shards)
+            edits.set(module, "mp_num", stored // shards)
+
+
+def _swap_row_groups(layer: nn.Module, outer: int, inner: int) -> None:
+    """Reorder a layer's outputs from [outer, inner, rest] to [inner, outer, rest]."""
+
+    def swapped(rows: Tensor) -> Tensor:
+        return torch.unflatten(rows, 0, (outer, inner, -1)).transpose(0, 1).flatten(0, 2)
+
+    for tensor in layer.parameters():
+        tensor.data = swapped(tensor)
+    for updates in loras.parts.values() if (loras := loras_of(layer)) else ():
+        updates.up = swapped(updates.up.T).T.contiguous()

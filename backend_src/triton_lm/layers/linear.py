@@ -1,0 +1,103 @@
+"""The one linear layer that replaces transformers' own, whatever the format of its weights."""
+
+from itertools import accumulate
+from typing import Any
+
+import torch
+from accelerate.hooks import add_hook_to_module
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from ..kernels.reference.matrix import FloatMatrix, Int8Matrix, Matrix, frozen
+from .lora import LayerLoras, loras_of
+
+
+class Linear(nn.Module):
+    """x @ matrix.T + bias, computed in `dtype`. The matrix decides how weights are stored."""
+
+    def __init__(
+        self,
+        matrix: Matrix,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        loras: LayerLoras | None = None,
+    ) -> None:
+        super().__init__()
+        self.matrix, self.dtype, self.loras = matrix, dtype, loras
+        self.bias = None if bias is None else frozen(bias.to(dtype))
+
+    @property
+    def weight(self) -> Tensor:
+        """For model code that reads a layer's weight. Most of it asks only for the dtype."""
+        return self.matrix.dense(self.dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.matrix.forward(x.to(self.dtype), self.bias)
+        return self.loras.add(x, y) if self.loras else y
+
+
+def is_stock_linear(module: Any) -> bool:
+    """By exact type: a subclass, such as a router or a bitsandbytes layer, does other work."""
+    return type(module) in (nn.Linear, Conv1D)
+
+
+def is_linear(module: Any) -> bool:
+    return is_stock_linear(module) or type(module) is Linear
+
+
+def as_linear(module: Any, dtype: torch.dtype | None = None) -> Linear:
+    """A Linear that shares the module's weights. GPT-2's Conv1D stores their transpose."""
+    if isinstance(module, Linear):
+        return module
+    weight = module.weight.T if type(module) is Conv1D else module.weight
+    return Linear(FloatMatrix(weight), module.bias, dtype or weight.dtype, loras_of(module))
+
+
+def with_hook_of(old: nn.Module, new: nn.Module) -> nn.Module:
+    """Hand on the hook by which accelerate moves a layer's inputs to its device."""
+    if new is not old and (hook := getattr(old, "_hf_hook", None)):
+        add_hook_to_module(new, hook)
+    return new
+
+
+def can_merge(*modules: Any) -> bool:
+    """Whether these are linear layers whose stored tensors differ only in their outputs."""
+    if not all(map(is_linear, modules)):
+        return False
+    matrices = [as_linear(module).matrix for module in modules]
+    return all(isinstance(m, FloatMatrix | Int8Matrix) for m in matrices) and (
+        len({(m.inputs, *((x.dtype, x.shape[1:]) for x in m.parameters())) for m in matrices}) == 1
+    )
+
+
+def merge(*modules: Any) -> Linear:
+    """One layer that gives the outputs of these side by side."""
+    layers = [as_linear(module) for module in modules]
+    first, bias = layers[0], None
+    tensors = [*map(_join, zip(*(layer.matrix.parameters() for layer in layers), strict=True))]
+    if any(layer.bias is not None for layer in layers):
+        zeros = tensors[0].new_zeros(1, dtype=first.dtype)
+        bias = torch.cat(
+            [zeros.expand(x.matrix.outputs) if x.bias is None else x.bias for x in layers]
+        )
+    matrix: Matrix
+    if isinstance(first.matrix, Int8Matrix):
+        matrix = Int8Matrix(tensors[0], tensors[1], first.matrix.inputs)
+    else:
+        matrix = FloatMatrix(tensors[0])
+    return Linear(matrix, bias, first.dtype, _merge_loras(layers))
+
+
+def _merge_loras(layers: list[Linear]) -> LayerLoras | None:
+    starts = accumulate((layer.matrix.outputs for layer in layers), initial=0)
+    found = {start: it.loras for start, it in zip(starts, layers, strict=False) if it.loras}
+    parts = {start + at: part for start, it in found.items() for at, part in it.parts.items()}
+    return LayerLoras(parts, next(iter(found.values())).kernels) if found else None
+
+
+def _join(parts: tuple[Tensor, ...]) -> Tensor:
+    """The parts become views of the result, so the old layers still work and take no memory."""
+    whole = torch.cat(parts)
+    for part, end in zip(parts, accumulate(map(len, parts)), strict=True):
+        part.data = whole[end - len(part) : end]
+    return whole

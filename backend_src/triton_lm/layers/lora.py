@@ -1,0 +1,66 @@
+"""What a linear layer adds for its LoRAs, and how it learns which token uses which."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from ..kernels.reference.lora import LowRank
+from ..kernels.table import Kernels
+
+
+class _Choice(NamedTuple):
+    loras: Tensor
+    encoded: Tensor | None
+    encoded_loras: Tensor | None
+
+
+_choice: ContextVar[_Choice | None] = ContextVar("loras", default=None)
+
+
+@contextmanager
+def using_loras(
+    loras: Tensor | None, encoded: Tensor | None = None, encoded_loras: Tensor | None = None
+) -> Iterator[None]:
+    """Inside, each token gets the LoRA with its number in `loras`: [T], or [1] for all alike.
+
+    Cross-attention reads `encoded`, an encoder's output, whose tokens have numbers of their own.
+    """
+    token = _choice.set(None if loras is None else _Choice(loras, encoded, encoded_loras))
+    try:
+        yield
+    finally:
+        _choice.reset(token)
+
+
+class LayerLoras:
+    """The `loras` of a layer. It is no module, so that accelerate does not try to offload it."""
+
+    def __init__(self, parts: dict[int, LowRank], kernels: Kernels) -> None:
+        """`parts` are by their first output. A merged layer has one for each that it replaces."""
+        self.parts, self.kernels = parts, kernels
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        """y, the layer's result for x, with each token's update added in place."""
+        if (choice := _choice.get()) is None or not x.numel():
+            return y
+        loras = choice.encoded_loras if x is choice.encoded else choice.loras
+        x, y = x.reshape(-1, x.shape[-1]).to(y.device), y.contiguous()
+        if loras is None or len(loras) not in (1, len(x)):
+            raise ValueError("a layer with a LoRA does not take one row for each token")
+        loras, rows = loras.to(y.device).expand(len(x)), y.view(len(x), -1)
+        for start, updates in self.parts.items():
+            if updates.down.device != y.device:  # only at load: accelerate chose where it runs
+                updates.move_to(y.device)
+            self.kernels.lora(x, rows[:, start : start + updates.up.shape[1]], updates, loras)
+        return y
+
+    def hook(self, layer: nn.Module, args: tuple[Tensor], y: Tensor) -> Tensor:
+        """The forward hook of a layer that is not our own Linear."""
+        return self.add(args[0], y)
+
+
+def loras_of(layer: nn.Module) -> LayerLoras | None:
+    return getattr(layer, "loras", None)

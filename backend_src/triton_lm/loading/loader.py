@@ -1,0 +1,244 @@
+"""Loads a checkpoint as transformers defines it, on its devices and in its precision."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig
+
+from ..api.errors import SetupError
+from ..api.loras import Lora
+from ..api.settings import Device, Settings
+from ..checkpoint.configs import GENERATION_CONFIG, read_configs
+from ..checkpoint.errors import explained
+from ..checkpoint.files import ascii_alias, native_path
+from ..checkpoint.hub import fetch
+from ..devices.machine import start_cuda
+from ..devices.memory.lease import Lease
+from ..kernels.cpu import library
+from ..kernels.cuda.toolchain import require_toolchain
+from ..quantization.experts import ExpertQuantizer
+from ..quantization.int8 import adopt_bitsandbytes, quantize_remaining
+from ..quantization.precision import Precision, choose_precision
+from ..quantization.prequantized.reader import can_read, loaded_bytes, read_quantized
+from .adapter import merge_adapter
+from .adapter_names import named_for
+from .architectures import (
+    auto_class,
+    build_skeleton,
+    built_without_towers,
+    plain_linears,
+    remove_towers,
+)
+from .context import choose_context
+from .frugal_read import matrices_kept_in, stored_half_dtype, unmapped_files
+from .load_errors import require_scales_used, require_whole
+from .loaded import LoadedModel
+from .loras.attach import attach_loras
+from .loras.reader import Factors, read_lora
+from .placement import claims, devices_of, gpus_for, offloading_cost, place, weight_bytes
+
+log = logging.getLogger("triton_lm")
+
+
+class CheckpointLoader:
+    """Offloaded weights are read from the checkpoint's files until `resources` closes."""
+
+    def __init__(self, settings: Settings, model_dir: str, resources: ExitStack) -> None:
+        self._settings, self._model_dir, self._resources = settings, model_dir, resources
+        self._folder = self._open(settings.checkpoint, settings.revision)
+        self._adapter = settings.adapter and self._open(settings.adapter, settings.adapter_revision)
+        self._experts = ExpertQuantizer()
+        self._trust: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
+        transformers.logging.disable_progress_bar()
+        # It would warn of a cast in every layer of every step.
+        logging.getLogger("bitsandbytes.autograd").setLevel(logging.ERROR)
+        self._generation = read_configs(Path(self._folder)).get(GENERATION_CONFIG)
+        if self._adapter:
+            read_configs(Path(self._adapter))
+        with explained("config.json"):
+            self._config = AutoConfig.from_pretrained(self._folder, **self._trust)
+        text = self._config.get_text_config(decoder=True)
+        if nested := getattr(text, "quantization_config", None):  # a wrapper may keep it there
+            vars(self._config).setdefault("quantization_config", nested)
+
+    def start_devices(self) -> Sequence[Device]:
+        """Returns those that the settings allow."""
+        gpus = gpus_for(self._settings)
+        if gpus:
+            start_cuda(gpus[0])
+        if not self._settings.eager:
+            require_toolchain(gpus)
+        return gpus or ["cpu"]
+
+    def load(self, lease: Lease) -> LoadedModel:
+        settings, self._lease = self._settings, lease
+        gpus = gpus_for(settings)
+        bf16 = all(torch.cuda.get_device_capability(gpu)[0] >= 8 for gpu in gpus)
+        precision = choose_precision(settings.precision, self._config, bool(gpus), bf16)
+        uses_cpu_kernels = not gpus and not settings.eager and library.load() is not None
+        half = self._half_dtype(precision) if uses_cpu_kernels else None
+        with (
+            plain_linears(self._config),
+            unmapped_files() if uses_cpu_kernels else nullcontext(),
+            matrices_kept_in(half) if half and half != precision.dtype else nullcontext(),
+        ):
+            model = self._read(self._precision_to_read(precision))
+        _keep_nf4_in_fp32(model)
+        if precision.prequantized:
+            _cast_unquantized(model, precision.dtype)
+        places = devices_of(model)
+        if "disk" in places and not settings.offload_folder:
+            raise SetupError(
+                "the weights only just fit; raise --max-memory or add --offload-folder"
+            )
+        if "disk" in places or (gpus and "cpu" in places):
+            log.warning("%s", offloading_cost(model, places))
+        if self._adapter:
+            model = self._merge_adapter(model)
+            remove_towers(model)
+        model.requires_grad_(False).eval()
+        first_gpu = next((each for each in places if isinstance(each, int)), None)
+        device = torch.device("cpu") if first_gpu is None else torch.device("cuda", first_gpu)
+        context = choose_context(model, settings.max_model_len)
+        loaded = LoadedModel(model, precision, precision.dtype, context, device, places)
+        loaded.half_dtype = None if loaded.is_split else half
+        self._finish_quantizing(loaded)
+        if settings.lora:
+            attach_loras(loaded, map(self._read_lora, settings.lora))
+        return loaded
+
+    def _precision_to_read(self, precision: Precision) -> Precision:
+        """PEFT cannot merge into our int8 layers, so an adapted model is rounded afterwards."""
+        rounds_later = precision.name == "int8-weights" and self._adapter
+        return precision.unquantized() if rounds_later else precision
+
+    def _finish_quantizing(self, loaded: LoadedModel) -> None:
+        precision = loaded.precision
+        if precision.quantizes:
+            self._experts.finish(loaded.model, precision.dtype)
+        if precision.name == "int8-weights":
+            quantize_remaining(loaded.model, precision.dtype)
+        elif precision.name == "int8":
+            self._finish_int8(loaded)
+
+    def _finish_int8(self, loaded: LoadedModel) -> None:
+        if self._settings.eager:
+            return
+        try:
+            adopt_bitsandbytes(loaded.model, loaded.precision.dtype)
+        except ValueError as error:
+            loaded.fall_back(f"serving on LLM.int8, where rows affect each other: {error}")
+
+    def _read_lora(self, lora: Lora) -> dict[str, Factors]:
+        folder = self._open(lora.source, lora.revision)
+        return read_lora(lora.name, folder, self._config, self._settings.trust_remote_code)
+
+    def _half_dtype(self, precision: Precision) -> torch.dtype | None:
+        """The 16-bit dtype in which a CPU can keep the large float weights, if there is one."""
+        if precision.dtype != torch.float32:
+            return precision.dtype
+        # PEFT merges into the weights as they are, and an offloaded model is never upcast.
+        if self._adapter or self._settings.offload_folder or precision.prequantized:
+            return None
+        with explained("weights"):
+            return stored_half_dtype(Path(self._folder))
+
+    def _read(self, precision: Precision) -> Any:
+        """The model, with each weight on its device.
+
+        PEFT needs the model as transformers builds it. So with an adapter, it keeps its towers,
+        its stacks of experts, and the layers of a quantized format's own library.
+        """
+        with explained("model"):
+            skeleton = build_skeleton(self._config, self._settings.trust_remote_code)
+        skips_towers = not self._adapter and remove_towers(skeleton)
+        with built_without_towers(type(skeleton)) if skips_towers else nullcontext():
+            return self._read_weights(skeleton, precision)
+
+    def _read_weights(self, skeleton: Any, precision: Precision) -> Any:
+        config, folder = self._config, Path(self._folder)
+        quantizes_experts = not self._adapter and precision.quantizes
+        if reads_codes := not self._adapter and can_read(config, folder):
+            size = loaded_bytes(folder, precision.dtype)
+        else:
+            size = weight_bytes(skeleton, precision, quantizes_experts)
+        arguments = self._load_arguments(precision, size)
+        if not isinstance(devices := arguments["device_map"], dict) or len(devices) > 1:
+            quantizes_experts = False  # until accelerate has placed them
+        with (
+            explained("weights"),
+            self._experts.while_reading() if quantizes_experts else nullcontext(),
+        ):
+            if reads_codes:
+                stored = config.quantization_config
+                model, report = read_quantized(skeleton, stored, folder, **arguments)
+            else:
+                read = auto_class(config).from_pretrained
+                model, report = read(self._folder, **self._trust, **arguments)
+        require_whole(report)
+        require_scales_used(model, report)
+        return model
+
+    def _load_arguments(self, precision: Precision, size: int) -> dict[str, Any]:
+        """For from_pretrained, where the weights will take `size` bytes."""
+        text = self._config.get_text_config(decoder=True)
+        arguments = {
+            "weights_only": True,
+            "output_loading_info": True,
+            "ignore_mismatched_sizes": True,  # so that `require_whole` can name them
+            **precision.load_arguments(),
+            **self._place(precision, size, text.vocab_size),
+        }
+        if self._settings.offload_folder:
+            arguments["offload_folder"] = self._offload_folder()
+        if getattr(text, "attn_logit_softcapping", None):
+            arguments["attn_implementation"] = "eager"  # the default one leaves the cap out
+        if self._generation is not None:  # transformers would drop a file with a BOM
+            with explained(GENERATION_CONFIG):
+                generation = transformers.GenerationConfig.from_dict(self._generation)
+            arguments["generation_config"] = generation
+        return arguments
+
+    def _place(self, precision: Precision, size: int, vocab_size: int) -> dict[str, Any]:
+        """Choose the weights' devices, and have other models make room there."""
+        placement = place(self._settings, precision, size, vocab_size, self._lease.card)
+        self._lease.make_room(claims(placement, self._settings, vocab_size, self._lease.blank))
+        first = next(iter(placement.weights), "cpu")
+        if isinstance(first, int):
+            start_cuda(first)  # the first GPU may have had no room
+        return placement.arguments
+
+    def _open(self, source: str, revision: str) -> str:
+        return self._resources.enter_context(ascii_alias(fetch(source, revision, self._model_dir)))
+
+    def _offload_folder(self) -> str:
+        """A folder of this load's own, since a reload overlaps with the model that it replaces."""
+        with explained("offload folder"):
+            parent = native_path(self._settings.offload_folder)
+            parent.mkdir(parents=True, exist_ok=True)
+            alias = self._resources.enter_context(ascii_alias(parent))
+            return self._resources.enter_context(TemporaryDirectory(dir=alias))
+
+    def _merge_adapter(self, model: Any) -> Any:
+        with explained("adapter"), named_for(model, self._adapter) as adapter:
+            return merge_adapter(model, adapter)
+
+
+def _keep_nf4_in_fp32(model: torch.nn.Module) -> None:
+    """Where a CPU has bf16, bitsandbytes would round to it, and fail on odd widths."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            vars(module)["support_avx512bf16_for_cpu"] = False
+
+
+def _cast_unquantized(model: torch.nn.Module, dtype: torch.dtype) -> None:
+    """In a pre-quantized checkpoint, transformers leaves some 16-bit weights as they are stored."""
+    for weight in model.parameters():
+        if type(weight) is torch.nn.Parameter and weight.dtype in (torch.float16, torch.bfloat16):
+            weight.data = weight.data.to(dtype)

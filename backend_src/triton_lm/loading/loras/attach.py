@@ -1,0 +1,71 @@
+"""Stacks the LoRAs' weights by layer, and gives each layer its stack."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from ...api.errors import SetupError
+from ...api.settings import format_size
+from ...kernels.cpu.matrix import narrowest
+from ...kernels.reference.lora import LowRank
+from ...layers.linear import Linear
+from ...layers.lora import LayerLoras
+from ..loaded import LoadedModel
+from .reader import Factors
+
+log = logging.getLogger("triton_lm")
+
+
+def attach_loras(loaded: LoadedModel, loras: Iterable[dict[str, Factors]]) -> None:
+    """They are numbered from 1 in this order. Each is narrowed before the next is read."""
+    layers = dict(loaded.model.named_modules())
+    by_layer: defaultdict[str, dict[int, Factors]] = defaultdict(dict)
+    num_layers = [0]  # that each number changes
+    for number, lora in enumerate(loras, 1):
+        paths = lora.keys() & layers.keys()  # which leaves out a vision tower's
+        num_layers.append(len(paths))
+        for path in paths:
+            down, up, scale = lora[path]
+            by_layer[path][number] = Factors(_narrow(down, loaded), _narrow(up, loaded), scale)
+    loaded.checked_lora = num_layers.index(max(num_layers))
+    size = 0
+    while by_layer:
+        path, factors = by_layer.popitem()
+        updates, layer = _stack(factors, len(num_layers)), layers[path]
+        size += updates.down.nbytes + updates.up.nbytes
+        layer.loras = LayerLoras({0: updates}, loaded.kernels)
+        if not isinstance(layer, Linear):
+            layer.register_forward_hook(layer.loras.hook)
+    log.info("%d LoRAs take %s", len(num_layers) - 1, format_size(size))
+
+
+def _narrow(weight: Tensor, loaded: LoadedModel) -> Tensor:
+    """In fp32 nothing is rounded. Any other precision is coarser than 16 bits for the LoRA."""
+    precision = loaded.precision
+    if precision.name == "fp32":
+        return weight.to(narrowest(weight) if loaded.device.type == "cpu" else torch.float32)
+    narrow = weight.to(precision.dtype if precision.dtype.itemsize == 2 else torch.float16)
+    if not narrow.isfinite().all():
+        raise SetupError("a LoRA's weights overflow fp16; use --precision bf16 or fp32")
+    return narrow
+
+
+def _stack(factors: dict[int, Factors], count: int) -> LowRank:
+    """`factors` are by number, for those of `count` numbers that change this layer."""
+    ranks = [len(factors[number].down) if number in factors else 0 for number in range(count)]
+    owners = torch.arange(count).repeat_interleave(torch.tensor(ranks))
+    down = torch.cat([each.down for each in factors.values()])
+    up = torch.cat([each.up.T for each in factors.values()]).contiguous()
+    dtype = torch.promote_types(down.dtype, up.dtype)
+    return LowRank(
+        down=down.to(dtype),
+        up=up.to(dtype),
+        scales=torch.tensor([float(factors[number].scale) for number in owners.tolist()]),
+        owners=owners,
+        bounds=torch.tensor([*accumulate(ranks, initial=0)]),
+        max_rank=max(ranks),
+    )

@@ -1,1 +1,0 @@
-"""Finds a checkpoint, then loads, places, quantizes and fuses it."""
