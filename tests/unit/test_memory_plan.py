@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from tests.support.server import eventually
 from triton_lm.api.errors import SetupError
 from triton_lm.api.settings import Settings
+from triton_lm.checkpoint.errors import explained
 from triton_lm.devices.memory import driver, lease, ledger
 from triton_lm.devices.memory.plan import Card, Holder, NoRoomError, Wants
 from triton_lm.loading import placement
-from triton_lm.loading.load_errors import explained
 from triton_lm.quantization.precision import Precision
 
 GIB = 1 << 30
