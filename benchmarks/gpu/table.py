@@ -26,7 +26,7 @@ from .reference import mean_error
 from .report import Cells, Row
 from .systems import PEERS, Job, System, jobs, ours
 
-# docs/performance.md explains each.
+# docs/gpu-check.md explains each.
 COLUMNS = {"one": "6.1f", "bandwidth": "9.0%", "64": "6.0f", "256": "6.0f", "sampled": "7.0f"}
 COLUMNS |= {"arrivals": "8.1f", "long": "6.1f", "error": "6.3f", "GiB": "5.2f", "load": "4.0f"}
 COLUMNS |= {"paths": "0"}
