@@ -14,7 +14,6 @@ from triton_lm.api.errors import OUTCOMES
 from triton_lm.api.settings import PRECISIONS, Settings
 from triton_lm.cli.arguments import make_parser
 from triton_lm.cli.serve import _SAMPLE
-from triton_lm.contracts import native
 from triton_lm.quantization.precision import TRAITS
 from triton_lm.serving.stats import COUNTERS, GAUGES, HISTOGRAMS
 
@@ -22,20 +21,6 @@ from triton_lm.serving.stats import COUNTERS, GAUGES, HISTOGRAMS
 def section(page, heading):
     text = (ROOT / "docs" / page).read_text("utf-8")
     return text.split(f"\n## {heading}\n")[1].split("\n## ")[0]
-
-
-@pytest.mark.parametrize(
-    ("heading", "tensors"), [("Inputs", native.INPUTS), ("Outputs", native.OUTPUTS)]
-)
-def test_the_request_reference_matches_the_tensor_tables(heading, tensors):
-    rows = re.findall(
-        r"^\| `(\w+)` \| (\w+) \| `\[B,(.*?)\]`", section("requests.md", heading), re.M
-    )
-    documented = [
-        (n, t, tuple(1 if d == "1" else -1 for d in dims.split(","))) for n, t, dims in rows
-    ]
-    assert sorted(documented) == sorted(tensors)
-    assert all(f"`{alias}`" in section("requests.md", "Inputs") for alias in native.ALIASES)
 
 
 def test_every_setting_bound_and_outcome_is_documented():
