@@ -10,7 +10,7 @@ from triton_lm.cli.arguments import make_parser
 from triton_lm.cli.process import Address
 from triton_lm.cli.triton_flags import check_triton_flags
 
-REQUIRED = {"build": ["m"], "verify": ["m"], "join": ["m"]}
+REQUIRED = {"build": ["m"], "verify": ["m"], "remove": ["m"], "join": ["m", "--ranks=1"]}
 REPLACEABLE = {("serve", "--host"), ("serve", "--openai-port")}
 REPEATABLE = {("build", "--lora"), ("serve", "--lora")}  # these refuse a second value for a name
 

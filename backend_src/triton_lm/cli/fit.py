@@ -34,7 +34,8 @@ def check_fit(settings: Settings) -> None:
             return stack.enter_context(ascii_alias(folder))
 
         config = read(AutoConfig, settings.checkpoint, settings.revision)
-        if (ranks := settings.tensor_parallel) > 1:
+        ranks = settings.tensor_parallel
+        if ranks > 1:
             skeleton = _skeleton(config, trust)
             require_working_shard(skeleton, splits_of(skeleton, ranks), ranks)
         tokenizer = read(AutoTokenizer, settings.checkpoint, settings.revision)
@@ -45,11 +46,12 @@ def check_fit(settings: Settings) -> None:
         if settings.draft_model:
             draft_tokenizer = read(AutoTokenizer, settings.draft_model, settings.draft_revision)
             require_same_vocabulary(tokenizer, draft_tokenizer)
-            for each in (config, read(AutoConfig, settings.draft_model, settings.draft_revision)):
-                if not has_only_attention(_skeleton(each, trust)):
+            draft_config = read(AutoConfig, settings.draft_model, settings.draft_revision)
+            for model_config in (config, draft_config):
+                if not has_only_attention(_skeleton(model_config, trust)):
                     raise SetupError(
-                        f"{each.model_type} has an encoder or recurrent layers, and so cannot take "
-                        "back a wrong draft; drop --draft-model"
+                        f"{model_config.model_type} has an encoder or recurrent layers, and so "
+                        "cannot take back a wrong draft; drop --draft-model"
                     )
 
 

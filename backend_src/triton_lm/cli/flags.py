@@ -40,8 +40,10 @@ class AddLora(argparse.Action):
         if not equals:
             raise SetupError(f"--lora must be NAME=PATH_OR_HUB_ID, got {values!r}")
         value = os.path.abspath(value) if os.path.isdir(value) else value  # it may hold an @
-        loras = {each.name: each for each in getattr(namespace, self.dest) or ()}
-        if (first := loras.setdefault(name, new := Lora.parse(name, value))) != new:
+        loras = {lora.name: lora for lora in getattr(namespace, self.dest) or ()}
+        new = Lora.parse(name, value)
+        first = loras.setdefault(name, new)
+        if first != new:
             raise SetupError(
                 f"--lora {name} was given twice, as {first.value!r} and {value!r}; give it once"
             )

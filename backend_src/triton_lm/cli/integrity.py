@@ -46,18 +46,19 @@ def _check_weights(folder: Path) -> None:
         if chosen is None:
             continue
         if not chosen.name.endswith(".index.json"):
-            _check(chosen, _weights_reader(chosen))
+            _check(chosen, _read_weights)
             continue
         for shard in _listed_shards(chosen):
             if shard.is_file():  # `files_of` names one that a folder lacks
-                _check(shard, _weights_reader(shard))
+                _check(shard, _read_weights)
 
 
 def _listed_shards(index: Path) -> Iterator[Path]:
     names = shards_of(index)
     counts = [int(match[1]) for match in map(_SHARD.fullmatch, names) if match]
     # A few exporters count from 0, and so have one shard more than their names say.
-    if len(names) < (count := max(counts, default=1)):
+    count = max(counts, default=1)
+    if len(names) < count:
         raise SetupError(
             f"{str(index)!r} lists {len(names)} of {count} shards; save the checkpoint again"
         )
@@ -68,8 +69,9 @@ def _check_tokenizer(folder: Path) -> None:
     """Only the files that transformers will read. A broken one beside them does no harm."""
     for name in _TOKENIZER_EXTRAS:
         if os.path.lexists(folder / name):
-            _check(folder / name, _read_json)
-    if os.path.lexists(file := folder / "tokenizer.json"):
+            _check(folder / name, _read_vocabulary)
+    file = folder / "tokenizer.json"
+    if os.path.lexists(file):
         _check(file, lambda path: Tokenizer.from_str(path.read_text("utf-8")))
         return
     for pattern in (*_VOCABULARIES, "merges.txt"):
@@ -114,30 +116,20 @@ def _check(file: Path, read: Callable[[Path], object]) -> None:
         ) from None
 
 
-def _read_json(file: Path) -> None:
-    json.loads(file.read_text("utf-8"))
-
-
 def _read_vocabulary(file: Path) -> None:
     content = file.read_bytes()
     if file.suffix == ".json":
-        _read_json(file)
+        json.loads(content.decode())
     elif file.suffix in (".model", ".spm") and content.startswith(b"\n"):  # tiktoken's is text
         SentencePieceProcessor(model_proto=content)
 
 
-def _weights_reader(file: Path) -> Callable[[Path], None]:
-    return _read_safetensors if file.suffix == ".safetensors" else _read_torch_file
-
-
-def _read_safetensors(file: Path) -> None:
-    """Opening it compares the header with the file's size."""
-    with safe_open(file, "numpy") as tensors:
-        if not tensors.keys():
-            raise ValueError("it holds no tensors")
-
-
-def _read_torch_file(file: Path) -> None:
+def _read_weights(file: Path) -> None:
+    if file.suffix == ".safetensors":
+        with safe_open(file, "numpy") as tensors:  # which compares the header with the file's size
+            if not tensors.keys():
+                raise ValueError("it holds no tensors")
+        return
     with file.open("rb") as stream:
         is_zip = stream.read(2) == b"PK"
         stream.seek(0)

@@ -26,9 +26,8 @@ from .refusals import refuse_gguf, require_same_base, require_servable
 
 def resolve(settings: Settings) -> Settings:
     """The settings with folders made absolute and hub revisions pinned to commits."""
-    given = settings.checkpoint
-    checkpoint, revision, configs = _pin(given, settings.revision, MODEL_CONFIG)
-    require_servable(given, configs[MODEL_CONFIG], settings.trust_remote_code)
+    checkpoint, revision, configs = _pin(settings.checkpoint, settings.revision, MODEL_CONFIG)
+    require_servable(settings.checkpoint, configs[MODEL_CONFIG], settings.trust_remote_code)
     usable_config(generation_settings(configs), settings.drop_generation_settings)
     settings = replace(settings, checkpoint=checkpoint, revision=revision)
     if settings.offload_folder:
@@ -37,11 +36,10 @@ def resolve(settings: Settings) -> Settings:
         template = os.path.abspath(os.path.expanduser(settings.chat_template))
         read_chat_template(Path(template))
         settings = replace(settings, chat_template=template)
-    if settings.lora:
-        settings = replace(settings, lora=tuple(_pin_lora(it, checkpoint) for it in settings.lora))
-    if given := settings.draft_model:
-        draft, revision, configs = _pin(given, settings.draft_revision, MODEL_CONFIG)
-        require_servable(given, configs[MODEL_CONFIG], settings.trust_remote_code)
+    settings = replace(settings, lora=tuple(_pin_lora(lora, checkpoint) for lora in settings.lora))
+    if settings.draft_model:
+        draft, revision, configs = _pin(settings.draft_model, settings.draft_revision, MODEL_CONFIG)
+        require_servable(settings.draft_model, configs[MODEL_CONFIG], settings.trust_remote_code)
         settings = replace(settings, draft_model=draft, draft_revision=revision)
     if not settings.adapter:
         if settings.adapter_revision:
@@ -74,7 +72,8 @@ def _pin(source: str, revision: str, config_name: str) -> tuple[str, str, dict[s
     if source and folder.is_dir():
         if revision:
             raise SetupError(f"{source!r} is a folder and has no revisions; drop the revision")
-        source, configs = os.path.abspath(folder), read_configs(folder)
+        source = os.path.abspath(folder)
+        configs = read_configs(folder)
         if config_name not in configs or not files_of(folder):
             adapter = ADAPTER_CONFIG in configs and config_name == MODEL_CONFIG
             remedy = "give its base model with --adapter" if adapter else "use save_pretrained"
@@ -83,7 +82,8 @@ def _pin(source: str, revision: str, config_name: str) -> tuple[str, str, dict[s
         raise SetupError(f"{source!r} is not a folder; give a checkpoint's folder or its hub id")
     else:
         folder = from_hub(source, partial(_download_configs, source, revision, config_name))
-        revision, configs = folder.name, read_configs(folder)
+        revision = folder.name
+        configs = read_configs(folder)
     return source, revision, configs
 
 

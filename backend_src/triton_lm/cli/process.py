@@ -84,7 +84,8 @@ def require_free(host: str, ports: dict[str, int]) -> None:
 
 class Server:
     def __init__(self, process: "subprocess.Popen[str]", address: Address, log: IO[str]) -> None:
-        self.process, self.address = process, address
+        self.process = process
+        self.address = address
         self._causes: dict[str, str] = {}
         self._reader = threading.Thread(target=self._copy_log, args=(log,), daemon=True)
         self._reader.start()
@@ -104,7 +105,8 @@ class Server:
 
     def check(self) -> None:
         """Raise if the server has exited."""
-        if (status := self.process.poll()) is not None:
+        status = self.process.poll()
+        if status is not None:
             self._reader.join(2)
             causes = (self._causes[key] for key in _CAUSES if key in self._causes)
             cause = next(causes, "it logged no cause")
@@ -126,7 +128,7 @@ class Server:
             server = psutil.Process(self.process.pid)
             for process in (server, *server.children(recursive=True)):  # it may be a wrapper
                 sockets = process.net_connections("tcp")
-                if ports <= {each.laddr.port for each in sockets if each.status == "LISTEN"}:
+                if ports <= {sock.laddr.port for sock in sockets if sock.status == "LISTEN"}:
                     return True
         except psutil.NoSuchProcess:
             pass
@@ -175,9 +177,11 @@ def run_server(
             start_new_session=True,  # its own group, which Ctrl-C misses and `stop` kills whole
             pass_fds=[reaper.pipe],
         )
-        server, drain = Server(process, address, log), 0
+        server = Server(process, address, log)
+        drain = 0
+        services = [service for service in SERVICES if not is_off(extra, f"--allow-{service}")]
         try:
-            server.wait_until_ready([s for s in SERVICES if not is_off(extra, f"--allow-{s}")])
+            server.wait_until_ready(services)
             yield server
             drain = _drain_seconds(extra) + 10
         finally:

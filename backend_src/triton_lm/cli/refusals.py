@@ -30,13 +30,14 @@ def refuse_gguf(source: str, folder: Path) -> None:
 
 def require_servable(source: str, config: dict[str, Any], trust_remote_code: bool) -> None:
     classes = [*(config.get("architectures") or []), *(config.get("auto_map") or {})]
-    generative = not config.get("architectures") or any(c.endswith(_GENERATIVE) for c in classes)
-    if not generative or any(key in config for key in _NOT_TEXT):
+    generative = any(name.endswith(_GENERATIVE) for name in classes)
+    if (config.get("architectures") and not generative) or any(key in config for key in _NOT_TEXT):
         raise SetupError(
             f"{source!r} is a {', '.join(classes[:1]) or 'model'}, which does not generate text "
             "from text; give a causal or encoder-decoder language model"
         )
-    if (kind := config.get("model_type")) and not _transformers_names(kind, "models/auto/*.py"):
+    kind = config.get("model_type")
+    if kind and not _transformers_names(kind, "models/auto/*.py"):
         if not config.get("auto_map"):
             raise SetupError(
                 f"{source!r} has the model_type {brief(kind)}, which the installed transformers "
@@ -58,7 +59,7 @@ def require_servable(source: str, config: dict[str, Any], trust_remote_code: boo
 
 def require_same_base(lora: str, trained_on: str, checkpoint: str) -> None:
     """A base of the same shape would take the LoRA and babble. Only the names can show that."""
-    names = {_COPY.sub("", Path(each).name.lower()) for each in (trained_on, checkpoint)}
+    names = {_COPY.sub("", Path(source).name.lower()) for source in (trained_on, checkpoint)}
     if not trained_on or len(names) == 1:
         return
     problem = f"the LoRA {lora!r} was trained on {trained_on!r}, not on {checkpoint!r}"
@@ -77,7 +78,8 @@ def _transformers_names(name: object, pattern: str) -> bool:
 
     Without transformers in this Python, only the load can tell.
     """
-    if not ((spec := importlib.util.find_spec("transformers")) and spec.origin):
+    spec = importlib.util.find_spec("transformers")
+    if spec is None or spec.origin is None:
         return True
     files = Path(spec.origin).parent.glob(pattern)
     return any(f'"{name}"' in file.read_text("utf-8") for file in files)

@@ -32,7 +32,7 @@ def serve(
     extra: list[str],
     openai_port: int | None,
     origins: list[str],
-    tls_flags: TlsFlags = TlsFlags(),  # noqa: B008 (it is frozen)
+    tls_flags: TlsFlags,
 ) -> None:
     if not repository.is_dir():
         raise SetupError(f"{str(repository)!r} is not a folder; stamp one with triton-lm build")

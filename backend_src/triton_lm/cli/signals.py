@@ -10,9 +10,9 @@ from contextlib import ExitStack, contextmanager
 def stopping_on_signals() -> Iterator[None]:
     """Make SIGTERM and SIGHUP unwind the stack, as Ctrl-C does. Only the main thread gets them."""
     with ExitStack() as restore:
-        for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            nohup = each == signal.SIGHUP and signal.getsignal(each) == signal.SIG_IGN
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
             if not nohup and threading.current_thread() is threading.main_thread():
-                previous = signal.signal(each, signal.default_int_handler)
-                restore.callback(signal.signal, each, previous)
+                previous = signal.signal(number, signal.default_int_handler)
+                restore.callback(signal.signal, number, previous)
         yield

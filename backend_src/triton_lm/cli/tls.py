@@ -84,7 +84,8 @@ def tls_to_own_triton(flags: TlsFlags, extra: list[str]) -> Tls | None:
 
 def _triton_mode(extra: list[str]) -> tuple[bool, bool]:
     """Whether it uses TLS, and whether that is mutual."""
-    uses_tls = is_mutual = False
+    uses_tls = False
+    is_mutual = False
     for flag in triton_flags(extra):
         is_on = flag.value.lower() in ("true", "on", "1")
         if flag.name == "--grpc-use-ssl":

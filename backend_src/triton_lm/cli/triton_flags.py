@@ -44,11 +44,12 @@ def is_off(extra: list[str], name: str) -> bool:
 
 def take_ports(extra: list[str]) -> tuple[list[str], list[str]]:
     """Split off the port flags. `serve` must know the ports, so it reads them as its own flags."""
-    own, rest = [], []
+    own = []
+    rest = []
     for flag in triton_flags(extra):
-        meant = [name for service in SERVICES if flag.means(name := f"--{service}-port")]
+        meant = [service for service in SERVICES if flag.means(f"--{service}-port")]
         if len(meant) == 1:
-            own.append(f"{meant[0]}={flag.value}")
+            own.append(f"--{meant[0]}-port={flag.value}")
         else:
             rest += flag.words
     return own, rest

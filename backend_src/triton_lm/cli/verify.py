@@ -115,7 +115,8 @@ def _compare(
     agreed: list[bool] = []
     text: list[int] = []  # which of them score the prompts
     for prompt, output in zip(prompts, outputs, strict=True):
-        tokens, new = output.prompt[1:] + output.tokens, [token.id for token in output.tokens]
+        tokens = output.prompt[1:] + output.tokens
+        new = [token.id for token in output.tokens]
         if model.config.is_encoder_decoder:
             config = model.generation_config
             start = [config.decoder_start_token_id, config.forced_bos_token_id]
@@ -127,11 +128,10 @@ def _compare(
             logits = model(input_ids=torch.tensor([prompt + new[:-1]])).logits
         log_probs = logits[0, -len(tokens) :].float().log_softmax(-1)
         text += range(len(ours), len(ours) + (len(output.prompt[1:]) or len(tokens)))
-        ours += [token.log_prob for token in tokens]
-        theirs += [float(row[token.id]) for row, token in zip(log_probs, tokens, strict=True)]
-        agreed += [
-            int(row.argmax()) == t.top[0][0] for row, t in zip(log_probs, tokens, strict=True)
-        ]
+        for row, token in zip(log_probs, tokens, strict=True):
+            ours.append(token.log_prob)
+            theirs.append(float(row[token.id]))
+            agreed.append(int(row.argmax()) == token.top[0][0])
     errors = [abs(a - b) for a, b in zip(ours, theirs, strict=True)]
 
     def perplexity(values: list[float]) -> float:
@@ -156,7 +156,8 @@ def _run_engine(
     """The prompts, and their outputs by LoRA. All of them run in one batch."""
     names = ["", *(lora.name for lora in settings.lora)]
     with open_engine(settings, str(model_dir)) as engine:
-        info, half = engine.executor.info, engine.planner.context // 2
+        info = engine.executor.info
+        half = engine.planner.context // 2
         prompts = [engine.planner.prompts.encode(Request(text_input=p)).ids[:half] for p in PROMPTS]
         requests = [
             Request(
