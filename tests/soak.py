@@ -128,11 +128,10 @@ if __name__ == "__main__":
     parser.add_argument("--reloads", type=int, default=0)
     parser.add_argument("--mode", choices=MODES, default="explicit")
     parser.add_argument("--instances", type=int, default=1, help="of the model that is reloaded")
-    parser.add_argument("--from-release", action="store_true", help="start from a stamp of 0.1")
     arguments = parser.parse_args()
     with TemporaryDirectory() as scratch:
         if arguments.reloads:
-            how = (arguments.mode, arguments.instances, arguments.from_release)
+            how = (arguments.mode, arguments.instances)
             print(reload_under_load(Path(scratch), arguments.reloads, *how))
         else:
             with soak_server(Path(scratch)) as server:

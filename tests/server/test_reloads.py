@@ -3,8 +3,8 @@
 from tests.support.reloading import reload_under_load
 
 
-def test_an_upgrade_from_the_release_and_a_reload_after_it_lose_no_request(tmp_path):
-    assert reload_under_load(tmp_path, 2, "explicit", from_release=True)["gateway"] > 0
+def test_two_explicit_reloads_lose_no_request_and_no_count(tmp_path):
+    assert reload_under_load(tmp_path, 2, "explicit")["gateway"] > 0
 
 
 def test_a_reload_in_poll_mode_loses_no_request_and_no_count(tmp_path):

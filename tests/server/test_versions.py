@@ -12,7 +12,6 @@ from tritonclient.utils import InferenceServerException
 from benchmarks.common import free_ports
 from tests.support.loras import save_lora
 from tests.support.reference import Reference
-from tests.support.releases import build_with
 from tests.support.reloading import MODES
 from tests.support.server import build, eventually, post, serving
 from tests.support.tiny import save_tiny
@@ -114,10 +113,10 @@ def test_a_version_rolls_out_and_back_while_triton_polls(tmp_path, tiny, second,
 
 @pytest.fixture(scope="module")
 def explicit(tmp_path_factory, tiny, second):
-    """A repository and its server. `tiny` is the last release's, and `copy` has a copied 2/."""
+    """A repository and its server. `tiny` has one version, and `copy` has a copied 2/."""
     folder = tmp_path_factory.mktemp("explicit")
     repository, template = folder / "repository", folder / "template.jinja"
-    build_with("dea3ff3", repository, tiny, "--name=tiny", *FLAGS, "--clients=vllm", "--bundle")
+    build(repository, tiny, "--name=tiny", *FLAGS, "--clients=vllm", "--bundle")
     template.write_text("first {{ messages[0].content }}")
     build(repository, tiny, "--name=copy", *FLAGS, "--bundle", "--chat-template", template)
     copy = shutil.copytree(repository / "copy/1", repository / "copy/2")
@@ -127,7 +126,7 @@ def explicit(tmp_path_factory, tiny, second):
         yield repository, server
 
 
-def test_a_version_joins_the_last_releases_stamp_and_leaves_again(explicit, second, texts):
+def test_a_version_joins_and_leaves_again_under_explicit_loads(explicit, second, texts):
     repository, server = explicit
     lora = save_lora(second, repository.with_name("sql"))
     (port,) = free_ports(1)
@@ -144,9 +143,7 @@ def test_a_version_joins_the_last_releases_stamp_and_leaves_again(explicit, seco
         assert_each_version_answers(server, texts)
         assert listed() == ["copy", "sql", "tiny"]
         assert sorted(check_engines(server.address.url)) == ["copy", "tiny"]
-        assert "no_repeat_ngram_size" in server.refusal(
-            "tiny/versions/1", text_input=PROMPT, no_repeat_ngram_size=2
-        )
+        assert "sql" in server.refusal("tiny/versions/1", text_input=PROMPT, lora_name="sql")
         assert main(["remove", str(repository / "tiny"), "--version=2"]) == 0
         for model in MODELS:
             server.grpc.load_model(model)

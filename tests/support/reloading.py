@@ -3,11 +3,11 @@
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 from benchmarks.common import free_ports
 from tests.support.fragile import set_instances
 from tests.support.reference import Reference
-from tests.support.releases import build_with
 from tests.support.server import build, eventually, post, serving
 from tests.support.tiny import save_tiny
 from triton_lm.gateway.server import in_background
@@ -20,7 +20,7 @@ MODES = {
 }
 
 
-def reload_under_load(folder, times, mode="explicit", instances=1, from_release=False):
+def reload_under_load(folder, times, mode="explicit", instances=1):
     checkpoint, repository = save_tiny(folder / "tiny"), folder / "repository"
     flags = (checkpoint, "--clients=tensorrt-llm", "--kv-cache-memory=8MiB", "--precision=fp32")
     expected = Reference(checkpoint).greedy(ASK["input_ids"], 24, eos_token_id=None)
@@ -30,10 +30,7 @@ def reload_under_load(folder, times, mode="explicit", instances=1, from_release=
         if instances > 1:  # not in poll mode, which could load the stamp before this edit
             set_instances(repository / "tiny", instances)
 
-    if from_release:
-        build_with("14ce080", repository, *flags)
-    else:
-        stamp()
+    stamp()
     (port,) = free_ports(1)
     with (
         serving(repository, *MODES[mode]) as server,
@@ -68,26 +65,29 @@ def reload_under_load(folder, times, mode="explicit", instances=1, from_release=
                 server.grpc.load_model(model)
             eventually(lambda: not any(stub.is_running() for stub in old), seconds=180)
 
-        done, routes, totals = threading.Event(), [*MODELS, "gateway"], []
+        def wait_for_more(total):
+            eventually(lambda: successes() > total or any(c.done() for c in clients))
+
+        done = threading.Event()
+        routes = [*MODELS, "gateway"]
+        totals = [0]  # then the count right after each reload
         with ThreadPoolExecutor(len(routes)) as pool:
             clients = [pool.submit(client, route) for route in routes]
             try:
                 for _ in range(times):
+                    wait_for_more(totals[-1])
                     replace_all()
                     eventually(lambda: server.has_metrics("tiny"))
                     totals.append(successes())
-                    eventually(lambda: successes() > totals[-1] or any(c.done() for c in clients))
+                wait_for_more(totals[-1])
             finally:
                 done.set()
         answered = Counter({route: c.result() for route, c in zip(routes, clients, strict=True)})
         server.wait_until_idle("tiny")
         assert min(answered.values()) > 0
-        assert totals == sorted(totals)
-        if from_release:  # whose stub takes its counts with it
-            assert 0 < successes() <= answered.total()
-        else:
-            eventually(lambda: successes() == answered.total())
-            assert server.metric("generated_tokens_total", "tiny") == 24 * answered.total()
+        assert all(earlier < later for earlier, later in pairwise([*totals, successes()])), totals
+        eventually(lambda: successes() == answered.total())
+        assert server.metric("generated_tokens_total", "tiny") == 24 * answered.total()
         eventually(lambda: len(server.stubs("tiny")) == instances)
     assert "triton_lm/" not in server.log.read_text(), "the log has a traceback"
     assert "Signal (11)" not in server.log.read_text()

@@ -140,7 +140,7 @@ def test_a_relative_folder_may_look_like_a_revision(tiny, tmp_path, monkeypatch)
 def test_a_hub_id_keeps_its_revision_and_a_folder_its_name():
     assert Lora.parse("a", "org/name@v2") == ("a", "org/name", "v2")
     assert Lora.parse("a", "/x=y/z@v2 ") == ("a", "/x=y/z@v2 ", "")
-    plain = {"format_version": "1", "checkpoint": "/c"}
+    plain = {"format_version": "1", "contract": "native", "checkpoint": "/c"}
     stamp = Stamp.from_parameters(plain | {"lora.B": "org/name@v2", "lora.a": "/x"})
     assert Stamp.from_parameters(stamp.to_parameters()) == stamp
     assert [lora.name for lora in stamp.source.lora] == ["B", "a"]

@@ -18,13 +18,14 @@ from triton_lm.loading.loaded import LoadedModel
 from triton_lm.quantization.precision import Precision, choose_precision
 
 GIB = 1 << 30
+HEADER = {"format_version": "1", "contract": "native"}
 CPU, FP16 = torch.device("cpu"), Precision("fp16", torch.float16)
 EMPTY_CARD = Card(20 * GIB, 20 * GIB)
 
 
 def test_parameters_are_read_as_people_type_them():
     typed = {"checkpoint": "a/b", "prefix_cache": " False", "max_queue": "7 ", "precision": "int8 "}
-    stamp = Stamp.from_parameters({"format_version": "1", "EXECUTION_ENV_PATH": "x", **typed})
+    stamp = Stamp.from_parameters({**HEADER, "EXECUTION_ENV_PATH": "x", **typed})
     assert stamp.source == Settings(
         checkpoint="a/b", prefix_cache=False, max_queue=7, precision="int8"
     )
@@ -53,7 +54,7 @@ def test_parameters_are_read_as_people_type_them():
 )
 def test_bad_parameters_are_refused(parameters, message):
     with pytest.raises(SetupError, match=message):
-        Stamp.from_parameters({"format_version": "1", "checkpoint": "a/b", **parameters})
+        Stamp.from_parameters({**HEADER, "checkpoint": "a/b", **parameters})
 
 
 @pytest.mark.parametrize(

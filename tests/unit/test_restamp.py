@@ -16,8 +16,8 @@ from tests.support.server import build
 from tests.unit.test_build import contents
 from triton_lm.api.errors import SetupError
 from triton_lm.api.stamp import Stamp
-from triton_lm.cli import contents as stamped
 from triton_lm.cli import repository as staging
+from triton_lm.cli import runtime
 from triton_lm.cli.config import read_parameters
 from triton_lm.cli.main import main
 
@@ -195,11 +195,11 @@ def test_a_stamp_does_not_delete_the_bundle_that_it_points_to(repository, tiny, 
 
 
 def test_only_the_top_level_tools_folder_stays_out_of_a_stamp(tiny, tmp_path, monkeypatch):
-    package = shutil.copytree(stamped._PACKAGE, tmp_path / "triton_lm")
+    package = shutil.copytree(runtime._PACKAGE, tmp_path / "triton_lm")
     for name in ("cli", "gateway"):
         (package / "text" / name).mkdir()
         (package / "text" / name / "parser.py").touch()
-    monkeypatch.setattr(stamped, "_PACKAGE", package)
+    monkeypatch.setattr(runtime, "_PACKAGE", package)
     build(tmp_path / "out", tiny)
     for name in ("cli", "gateway"):
         assert (tmp_path / "out/tiny/1/triton_lm/text" / name / "parser.py").exists()

@@ -7,7 +7,6 @@ import shutil
 
 import pytest
 
-from tests.support.releases import build_with
 from tests.support.server import build
 from tests.unit.test_build import contents
 from tests.unit.test_restamp import refusal
@@ -22,7 +21,6 @@ from triton_lm.cli import serve as serving
 from triton_lm.cli import verify as verifying
 from triton_lm.cli.config import read_config, read_stamp, served_stamps
 from triton_lm.cli.main import main
-from triton_lm.contracts import native
 
 
 @pytest.fixture
@@ -232,30 +230,6 @@ def test_join_runs_the_settings_and_the_runtime_of_one_version(model, monkeypatc
     ):
         assert main(["join", str(model), "--ranks=1", *flags]) == 1
         assert expected in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("release", ["14ce080", "dea3ff3"])
-def test_a_releases_stamp_stays_whole_beside_a_new_version(tmp_path, tiny, release):
-    build_with(release, tmp_path, tiny, "--bundle")
-    before = contents(tmp_path)
-    build(tmp_path, tiny, "--version=2")
-    once = contents(tmp_path)
-    build(tmp_path, tiny, "--version=3")
-    for path, content in before.items():
-        may_grow = path.name == "config.pbtxt" or path.match("tiny-unary/1/model.py")
-        assert once[path].startswith(content) if may_grow else once[path] == content, path
-        assert (tmp_path / path).read_bytes() == once[path]
-    declared = [tensor.name for tensor in read_config(tmp_path / "tiny").input]
-    assert sorted(declared) == sorted(tensor.name for tensor in native.INPUTS)
-
-
-def test_serve_refuses_a_releases_bundle_that_was_copied(tmp_path, tiny):
-    build_with("dea3ff3", tmp_path, tiny, "--bundle")
-    shutil.copytree(tmp_path / "tiny/1", tmp_path / "tiny/2")
-    with pytest.raises(SetupError, match=r"would read \./1/checkpoint; stamp it"):
-        serving._check_repository(tmp_path, [])
-    build(tmp_path, tmp_path / "tiny/2/checkpoint", "--name=tiny", "--version=2", "--bundle")
-    serving._check_repository(tmp_path, [])
 
 
 def test_serve_downloads_and_verify_loads_each_versions_own(

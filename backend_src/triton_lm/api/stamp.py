@@ -8,7 +8,7 @@ from .loras import PREFIX
 from .settings import Settings
 
 FORMAT_VERSION = 1
-_NAMES = {"format_version", "contract", "engine", *(each.name for each in fields(Settings))}
+_NAMES = {"format_version", "contract", "engine", *(field.name for field in fields(Settings))}
 
 
 def holds_engine(parameters: Collection[str]) -> bool:
@@ -44,7 +44,9 @@ class Stamp:
                 f"format_version is {brief(version)} and this triton-lm reads {FORMAT_VERSION}; "
                 "upgrade triton-lm or stamp the model again"
             )
-        contract = ours.pop("contract", "native")
+        if "contract" not in ours:
+            raise SetupError("the parameter contract is missing; run triton-lm upgrade REPOSITORY")
+        contract = ours.pop("contract")
         if "engine" not in ours:
             return cls(contract, Settings.from_parameters(ours))
         for name in ours.keys() - {"engine"}:

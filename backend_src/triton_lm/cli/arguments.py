@@ -4,6 +4,7 @@ import argparse
 import re
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 from ..api.settings import Settings
 from ..contracts import FAMILIES
@@ -17,16 +18,19 @@ SETTINGS = [setting for setting in fields(Settings) if setting.name != "checkpoi
 STAMP_FLAGS = ["name", "clients", "no_streaming", "bundle", "verify"]
 
 
+def _add_value(parser: Any, flag: str, metavar: str, text: str, **options: Any) -> None:
+    """An argument that takes a value. `parser` may be a group."""
+    if options.get("default"):
+        text += " (default: %(default)s)"
+    parser.add_argument(flag, metavar=metavar, help=text, **options)
+
+
 def _add_stamp_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("stamping")
-    group.add_argument(
-        "--name", help="the model's name (default: the checkpoint's last part in lower case)"
-    )
-    group.add_argument(
-        "--clients",
-        metavar="A,B",
-        help=f"add the models that these clients expect: {', '.join(FAMILIES)}",
-    )
+    text = "the model's name (default: the checkpoint's last part in lower case)"
+    _add_value(group, "--name", "NAME", text)
+    text = f"add the models that these clients expect: {', '.join(FAMILIES)}"
+    _add_value(group, "--clients", "A,B", text)
     for flag, text in (
         ("--no-streaming", "stamp one non-decoupled model instead of NAME and NAME-unary"),
         ("--bundle", "copy the weights into the model directory, to load with no network"),
@@ -34,39 +38,32 @@ def _add_stamp_flags(parser: argparse.ArgumentParser) -> None:
     ):
         group.add_argument(flag, action="store_true", default=None, help=text)
     group = parser.add_argument_group("settings, each a parameter in config.pbtxt")
-    for setting in SETTINGS:
-        flag, default, text = (
-            f"--{setting.name.replace('_', '-')}",
-            setting.default,
-            setting.metadata["help"],
-        )
+    for setting in SETTINGS:  # a flag that is not given is None, and Settings has its default
+        flag = f"--{setting.name.replace('_', '-')}"
+        default = setting.default
+        text = setting.metadata["help"]
         if setting.name == "lora":
-            group.add_argument(
-                flag, action=AddLora, metavar="NAME=PATH_OR_HUB_ID", help=f"{text}; repeatable"
-            )
-        elif isinstance(default, bool):
-            action = Switch if default else "store_true"
-            group.add_argument(
-                flag, action=action, default=None, help=text + " (default: on)" * default
-            )
+            _add_value(group, flag, "NAME=PATH_OR_HUB_ID", f"{text}; repeatable", action=AddLora)
+        elif default is True:
+            group.add_argument(flag, action=Switch, help=f"{text} (default: on)")
+        elif default is False:
+            group.add_argument(flag, action="store_true", default=None, help=text)
         else:
-            number = isinstance(default, int)
             text += f" (default: {default})" if default else ""
-            group.add_argument(flag, type=type(default), metavar="N" if number else "X", help=text)
+            metavar = "N" if isinstance(default, int) else "X"
+            _add_value(group, flag, metavar, text, type=type(default))
 
 
-def _add_cors_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--cors-origins",
-        type=_origins,
-        default="",
-        metavar="A,B",
-        help="the web origins whose pages may call the gateway, or * for any (default: none)",
-    )
+def _add_gateway_flags(parser: argparse.ArgumentParser) -> None:
+    text = "the web origins whose pages may call the gateway, or * for any (default: none)"
+    _add_value(parser, "--cors-origins", "A,B", text, type=_origins, default="")
+    add_tls_flags(parser)
 
 
-def _add_version_flag(parser: argparse.ArgumentParser, text: str, required: bool = False) -> None:
-    parser.add_argument("--version", type=_version, required=required, metavar="N", help=text)
+def _add_model(parser: argparse.ArgumentParser, version_help: str, required: bool = False) -> None:
+    """For a command that works on one version of a stamped model."""
+    _add_value(parser, "model_dir", "MODEL_DIR", "such as model_repository/gpt2", type=Path)
+    _add_value(parser, "--version", "N", version_help, type=_version, required=required)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -76,111 +73,57 @@ def make_parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, text: str, epilog: str | None = None) -> argparse.ArgumentParser:
-        sub = commands.add_parser(
-            name, help=text, description=text, epilog=epilog, allow_abbrev=False
-        )
+    def command(name: str, text: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         sub.register("action", None, Once)  # for every argument that names no other action
         return sub
 
     sub = command("build", "Stamp model directories for checkpoints.")
-    sub.add_argument("checkpoints", nargs="+", metavar="CHECKPOINT", help="a hub id or a folder")
-    sub.add_argument(
-        "--output",
-        type=Path,
-        default="model_repository",
-        metavar="DIR",
-        help="the repository to stamp into (default: %(default)s)",
-    )
-    _add_version_flag(sub, "add or replace this version, and keep the others")
+    _add_value(sub, "checkpoints", "CHECKPOINT", "a hub id or a folder", nargs="+")
+    text = "the repository to stamp into"
+    _add_value(sub, "--output", "DIR", text, type=Path, default="model_repository")
+    text = "add or replace this version, and keep the others"
+    _add_value(sub, "--version", "N", text, type=_version)
     _add_stamp_flags(sub)
 
-    sub = command("remove", "Delete one version of a model and of its forwarding models.")
-    sub.add_argument(
-        "model_dir", type=Path, metavar="MODEL_DIR", help="such as model_repository/gpt2"
-    )
-    _add_version_flag(sub, "the version to delete", required=True)
+    sub = command("upgrade", "Put this release's runtime into every stamp, and keep all else.")
+    _add_value(sub, "repository", "REPOSITORY", "such as model_repository", type=Path)
 
-    sub = command(
-        "serve",
-        "Run Triton on checkpoints or on a stamped repository.",
-        "Arguments after -- go to tritonserver.",
-    )
-    sub.add_argument("checkpoints", nargs="*", metavar="CHECKPOINT", help="a hub id or a folder")
-    sub.add_argument(
-        "--model-repository", type=Path, metavar="DIR", help="serve what is stamped here"
-    )
-    sub.add_argument(
-        "--host",
-        action=LastWins,
-        default=Address.host,
-        help="the address to listen on (default: %(default)s)",
-    )
+    sub = command("remove", "Delete one version of a model and of its forwarding models.")
+    _add_model(sub, "the version to delete", required=True)
+
+    sub = command("serve", "Run Triton on checkpoints or on a stamped repository.")
+    sub.epilog = "Arguments after -- go to tritonserver."
+    _add_value(sub, "checkpoints", "CHECKPOINT", "a hub id or a folder", nargs="*")
+    _add_value(sub, "--model-repository", "DIR", "serve what is stamped here", type=Path)
+    _add_value(sub, "--host", "HOST", "where to listen", action=LastWins, default=Address.host)
     for service in SERVICES:
-        port = getattr(Address, f"{service}_port")
-        sub.add_argument(
-            f"--{service}-port",
-            type=_port,
-            default=port,
-            metavar="N",
-            help=f"Triton's {service} port (default: %(default)s)",
-        )
-    sub.add_argument(
-        "--openai-port",
-        action=LastWins,
-        type=_port,
-        metavar="N",
-        help="also run the OpenAI gateway, on this port",
-    )
-    _add_cors_flag(sub)
-    add_tls_flags(sub)
+        text = f"Triton's {service} port"
+        _add_value(sub, f"--{service}-port", "N", text, type=_port, default=Address().port(service))
+    text = "also run the OpenAI gateway, on this port"
+    _add_value(sub, "--openai-port", "N", text, type=_port, action=LastWins)
+    _add_gateway_flags(sub)
     _add_stamp_flags(sub)
 
     sub = command("join", "Run some ranks of a model that Triton loads on another machine.")
-    sub.add_argument("model_dir", type=Path, metavar="MODEL_DIR", help="a copy of its directory")
-    sub.add_argument(
-        "--ranks", type=_ranks, required=True, metavar="A,B", help="their numbers, one for each GPU"
-    )
-    _add_version_flag(sub, "the version whose ranks these are (default: the newest)")
+    sub.epilog = "MODEL_DIR is a copy of the model's directory."
+    _add_model(sub, "the version whose ranks these are (default: the newest)")
+    _add_value(sub, "--ranks", "A,B", "their numbers, one for each GPU", type=_ranks, required=True)
 
     sub = command("verify", "Compare a stamped model with plain transformers at full precision.")
-    sub.add_argument(
-        "model_dir", type=Path, metavar="MODEL_DIR", help="such as model_repository/gpt2"
-    )
-    _add_version_flag(sub, "the version to compare (default: the newest)")
+    _add_model(sub, "the version to compare (default: the newest)")
 
-    sub = command(
-        "gateway",
-        "Run an OpenAI-compatible endpoint in front of Triton.",
-        "Set TRITON_LM_API_KEY to require that key from clients.",
-    )
-    sub.add_argument(
-        "--triton",
-        default="127.0.0.1:8001",
-        metavar="HOST:PORT",
-        help="Triton's gRPC address (default: %(default)s)",
-    )
-    sub.add_argument(
-        "--host", default=Address.host, help="the address to listen on (default: %(default)s)"
-    )
-    sub.add_argument(
-        "--port",
-        type=_port,
-        default=8080,
-        metavar="N",
-        help="the port to listen on (default: %(default)s)",
-    )
-    _add_cors_flag(sub)
-    add_tls_flags(sub)
+    sub = command("gateway", "Run an OpenAI-compatible endpoint in front of Triton.")
+    sub.epilog = "Set TRITON_LM_API_KEY to require that key from clients."
+    _add_value(sub, "--triton", "HOST:PORT", "Triton's gRPC address", default="127.0.0.1:8001")
+    _add_value(sub, "--host", "HOST", "where to listen", default=Address.host)
+    _add_value(sub, "--port", "N", "the port to listen on", type=_port, default=8080)
+    _add_gateway_flags(sub)
 
     sub = command("health", "Exit with 0 only if a server and all its engines can serve.")
-    sub.add_argument(
-        "--url",
-        type=_url,
-        default=health.announced_url() or Address().url,
-        help="Triton's HTTP address (default: %(default)s)",
-    )
-    sub.add_argument("--gateway", type=_url, metavar="URL", help="also check the gateway there")
+    url = health.announced_url() or Address().url
+    _add_value(sub, "--url", "URL", "Triton's HTTP address", type=_url, default=url)
+    _add_value(sub, "--gateway", "URL", "also check the gateway there", type=_url)
     return parser
 
 
@@ -197,13 +140,13 @@ def _version(value: str) -> int:
 
 
 def _ranks(value: str) -> str:
-    if not all(each.strip().isdecimal() for each in value.split(",")):
+    if not all(rank.strip().isdecimal() for rank in value.split(",")):
         raise argparse.ArgumentTypeError(f"must be numbers such as 2,3, got {value!r}")
     return value
 
 
 def _origins(value: str) -> str:
-    origins = [each.strip().rstrip("/").lower() for each in value.split(",") if each.strip()]
+    origins = [part.strip().rstrip("/").lower() for part in value.split(",") if part.strip()]
     for origin in origins:
         if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
             problem = f"each must be * or such as https://example.com:3000, got {origin!r}"

@@ -13,8 +13,15 @@ from .notes import note
 from .pins import download_weights
 from .repository import locked, scratch_for, swap_in
 from .restamp import inherit, require_replaceable
-from .signals import stopping_on_signals
-from .versions import only_version, other_forwarders, other_versions, remarks_beside, stage_beside
+from .upgrade import stage_upgrades
+from .versions import (
+    forwarders_of,
+    only_version,
+    other_forwarders,
+    other_versions,
+    remarks_beside,
+    stage_beside,
+)
 
 
 def stamp(
@@ -25,27 +32,24 @@ def stamp(
     version: int | None = None,
 ) -> list[Model]:
     """Returns the models that it wrote. `check` sees each engine's directory beforehand."""
-    try:
-        if version is not None:
-            models = models + other_forwarders(models, output)
-        number = version or only_version(models, output)
-        require_replaceable(models, output, number, bundle)  # before the slow part
-        for model in models:  # first, because unwinding from a download waits for its end
-            if (bundle or check) and isinstance(model.stamp.source, Settings):
-                download_weights(model.stamp.source)
-                require_intact(model.stamp.source)  # now with what was downloaded
-        with stopping_on_signals(), scratch_for(output) as scratch:
-            for model in models:
-                write(model, scratch / model.name, number, bundle)
-                if check and isinstance(model.stamp.source, Settings):
-                    check(scratch / model.name)
-            with locked(output):  # which may have changed since
-                if version is None and only_version(models, output) != number:
-                    raise SetupError("the model's versions changed during this build; run it again")
-                stale = require_replaceable(models, output, number, bundle)
-                remarks = _install(models, stale, number, scratch, output)
-    except OSError as error:
-        raise SetupError(f"cannot write to {str(output)!r} ({error}); check --output") from None
+    if version is not None:
+        models = models + other_forwarders(models, output)
+    number = version or only_version(models, output)
+    require_replaceable(models, output, number, bundle)  # before the slow part
+    for model in models:  # first, because unwinding from a download waits for its end
+        if (bundle or check) and isinstance(model.stamp.source, Settings):
+            download_weights(model.stamp.source)
+            require_intact(model.stamp.source)  # now with what was downloaded
+    with scratch_for(output) as scratch:
+        for model in models:
+            write(model, scratch / model.name, number, bundle)
+            if check and isinstance(model.stamp.source, Settings):
+                check(scratch / model.name)
+        with locked(output):  # which may have changed since
+            if version is None and only_version(models, output) != number:
+                raise SetupError("the model's versions changed during this build; run it again")
+            stale = require_replaceable(models, output, number, bundle)
+            remarks = _install(models, stale, number, scratch, output)
     for remark in remarks:
         note(remark)
     return models
@@ -64,10 +68,15 @@ def _install(
             inherit(old, new, version)
         if other_versions(old, version):
             remarks += remarks_beside(model, old, new, version)
-            paths += [model.name / path for path in stage_beside(model, old, new, version)]
+            paths += stage_beside(model, old, new, version)
             continue
-        if old.exists() and (changed := ", ".join(changes(old, new, version))):
+        changed = ", ".join(changes(old, new, version)) if old.exists() else ""
+        if changed:
             remarks.append(f"stamping replaced these in {str(old / 'config.pbtxt')!r}: {changed}")
         paths.append(Path(model.name))
-    swap_in([*paths, *map(Path, stale)], scratch, output)
-    return remarks
+    # The forwarding models of an earlier --clients need the runtime that their engine gets.
+    names = {*stale, *(model.name for model in models)}
+    others = [folder for folder in forwarders_of(names, output) if folder.name not in names]
+    upgraded, upgrade_remarks = stage_upgrades(others, scratch)
+    swap_in([*paths, *upgraded, *map(Path, stale)], scratch, output)
+    return remarks + upgrade_remarks

@@ -2,19 +2,21 @@
 
 import codecs
 import re
+import shutil
 from dataclasses import fields
 from pathlib import Path
 
 from google.protobuf import text_encoding, text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from ..api.errors import SetupError, first_line
+from ..api.errors import SetupError, first_line, suggest
 from ..api.request import MAX_ROWS
 from ..api.settings import Settings
 from ..api.stamp import Stamp
-from ..api.versions import SETTINGS_FILE, parameters_of, stamp_of, versions_of
+from ..api.versions import parameters_of, stamp_of, versions_of
 from ..contracts import CONTRACTS
 from ..contracts.base import TensorSpec
+from .runtime import has_runtime
 
 _NOTES = {
     "format_version": "the layout of this directory; do not change it",
@@ -22,16 +24,11 @@ _NOTES = {
     "engine": "the model that holds the weights and gets this model's requests",
     **{setting.name: setting.metadata["help"] for setting in fields(Settings)},
 }
-_ALL_VERSIONS = f"""\
-# Every version stays loaded, and a request that names none gets the newest.
-# A version's own {SETTINGS_FILE}, if it has one, replaces the parameters above.
-# An edit to those parameters counts for every version that was stamped before it.
-version_policy {{ all {{}} }}
-"""
 
 
-def _quoted(value: str) -> str:
-    return f'"{text_encoding.CEscape(value, as_utf8=True)}"'  # type: ignore[arg-type]
+def parameter_line(name: str, value: str) -> str:
+    escaped = text_encoding.CEscape(value, as_utf8=True)  # type: ignore[arg-type]
+    return f'parameters {{ key: "{name}" value {{ string_value: "{escaped}" }} }}'
 
 
 def write_config(stamp: Stamp, decoupled: bool) -> str:
@@ -53,7 +50,7 @@ def write_config(stamp: Stamp, decoupled: bool) -> str:
     ]
     for name, value in stamp.to_parameters().items():
         lines.append(f"# {_NOTES[name.partition('.')[0]]}")
-        lines.append(f'parameters {{ key: "{name}" value {{ string_value: {_quoted(value)} }} }}')
+        lines.append(parameter_line(name, value))
     lines += ["", "# Inputs are optional to Triton, so that the model can say what is missing."]
     lines += [_tensor("input", tensor) for tensor in contract.inputs]
     lines.append("")
@@ -68,17 +65,34 @@ def _tensor(kind: str, tensor: TensorSpec) -> str:
     return f'{kind} {{ name: "{name}" data_type: TYPE_{dtype} dims: {[*dims]}{optional} }}'
 
 
-def additions_for_versions(model_dir: Path, contract: str) -> str:
-    """What a config.pbtxt lacks to serve several versions, one of them with this runtime."""
+def missing_lines(model_dir: Path) -> list[str]:
+    """What a config.pbtxt lacks for today's runtime.
+
+    A missing setting has its default. Adding it would override every version's settings.json.
+    """
     config = read_config(model_dir)
-    lines = [] if config.HasField("version_policy") else [_ALL_VERSIONS]
+    name = read_parameters(model_dir).get("contract", "native")
+    if name not in CONTRACTS:
+        raise SetupError(f"{str(model_dir)!r} has an unknown contract; {suggest(name, CONTRACTS)}")
+    lines = [] if "contract" in config.parameters else [parameter_line("contract", name)]
     for kind, tensors, declared in (
-        ("input", CONTRACTS[contract].inputs, config.input),
-        ("output", CONTRACTS[contract].outputs, config.output),
+        ("input", CONTRACTS[name].inputs, config.input),
+        ("output", CONTRACTS[name].outputs, config.output),
     ):
         names = {tensor.name for tensor in declared}
-        lines += [f"{_tensor(kind, tensor)}\n" for tensor in tensors if tensor.name not in names]
-    return "".join(lines)
+        lines += [_tensor(kind, tensor) for tensor in tensors if tensor.name not in names]
+    return lines
+
+
+def append_to_config(model_dir: Path, new_dir: Path, lines: list[str]) -> Path:
+    """Write the longer config.pbtxt into `new_dir`, and return it."""
+    content = (model_dir / "config.pbtxt").read_bytes()
+    newline = "\r\n" if b"\r\n" in content else "\n"
+    new_dir.mkdir(exist_ok=True)
+    file = new_dir / "config.pbtxt"
+    file.write_bytes(content + newline.join(["", *lines, ""]).encode())
+    shutil.copymode(model_dir / "config.pbtxt", file)
+    return file
 
 
 def is_served(model_dir: Path, version: int) -> bool:
@@ -140,10 +154,6 @@ def served_stamps(model_dir: Path) -> list[Stamp]:
     return [read_stamp(model_dir, version) for version in versions if is_served(model_dir, version)]
 
 
-def has_runtime(model_dir: Path) -> bool:
-    return any((model_dir / f"{version}/triton_lm").is_dir() for version in versions_of(model_dir))
-
-
 def stamped_parameters(model_dir: Path) -> dict[str, str] | None:
     """The parameters of a directory that triton-lm stamped, or None for anything else.
 
@@ -174,7 +184,8 @@ def require_readable_by_triton(model_dir: Path) -> None:
 
 def changes(old_dir: Path, new_dir: Path, version: int) -> list[str]:
     """What the old directory's config says and the new one's does not, apart from its tensors."""
-    old, new = read_config(old_dir), read_config(new_dir)
+    old = read_config(old_dir)
+    new = read_config(new_dir)
     fields_changed = [
         field.name
         for field, value in old.ListFields()

@@ -1,11 +1,9 @@
 """What one model directory holds: its config, the runtime, and any bundled weights."""
 
 import os
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from ..api.errors import SetupError
 from ..api.loras import Lora
 from ..api.settings import Settings
 from ..api.versions import SETTINGS_FILE
@@ -14,9 +12,8 @@ from ..checkpoint.hub import fetch
 from .config import version_parameters, write_config
 from .integrity import require_intact
 from .models import Model
+from .runtime import copy_file, write_runtime
 
-_PACKAGE = Path(__file__).parent.parent
-_NOT_RUNTIME = ("cli", "gateway")  # the package's top-level folders that a stamp does not need
 # These are in a version's folder.
 _STAMPED = ("model.py", "triton_lm", "__pycache__", SETTINGS_FILE)
 _BUNDLED = {  # by setting
@@ -30,35 +27,17 @@ _BUNDLED_LORAS = "loras"  # with a folder for each
 
 def write(model: Model, model_dir: Path, version: int, bundle: bool) -> None:
     """A whole directory, with this one version."""
-
-    def unneeded(parent: str, names: list[str]) -> list[str]:
-        return ["__pycache__", *(_NOT_RUNTIME if Path(parent) == _PACKAGE else ())]
-
-    folder = model_dir / str(version)
-    shutil.copytree(_PACKAGE, folder / "triton_lm", ignore=unneeded, copy_function=_copy)
-    _copy(_PACKAGE / "cli/model.py.template", folder / "model.py")
-    # Python caches model.py before running it. A file in its way keeps the folder unchanged.
-    (folder / "__pycache__").touch()
-    stamp, settings = model.stamp, model.stamp.source
+    write_runtime(model_dir / str(version))
+    settings = model.stamp.source
     if isinstance(settings, Settings) and settings.chat_template:
         template = f"./{version}/{_BUNDLED['chat_template']}"
-        _copy(settings.chat_template, model_dir / template)
+        copy_file(Path(settings.chat_template), model_dir / template)
         settings = replace(settings, chat_template=template)
     if bundle and isinstance(settings, Settings):
         settings = _bundle(settings, model_dir, version)
         require_intact(settings, model_dir)  # a source may have been changing as it was copied
-    stamp = replace(stamp, source=settings)
+    stamp = replace(model.stamp, source=settings)
     (model_dir / "config.pbtxt").write_text(write_config(stamp, model.decoupled), "utf-8")
-
-
-def _copy(source: str | Path, target: str | Path) -> None:
-    shutil.copyfile(source, target)
-    size, copied = os.path.getsize(source), os.path.getsize(target)
-    if copied != size:
-        raise SetupError(
-            f"the copy of {str(source)!r} has {copied} of its {size} bytes; check that the disk "
-            "has room, and that nothing is writing to the file"
-        )
 
 
 def _bundle(settings: Settings, model_dir: Path, version: int) -> Settings:
@@ -71,8 +50,7 @@ def _bundle(settings: Settings, model_dir: Path, version: int) -> Settings:
         folder = fetch(source, revision)
         for file in files_of(folder):
             path = model_dir / target / file.relative_to(folder)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            _copy(file, path)
+            copy_file(file, path)
             with path.open("rb") as written:
                 os.fsync(written.fileno())  # some file systems report a full disk only now
         return target
@@ -96,8 +74,3 @@ def stamped_files(model_dir: Path, version: int) -> list[Path]:
     if any(value.startswith(f"./{version}/{_BUNDLED_LORAS}/") for value in parameters.values()):
         names.append(_BUNDLED_LORAS)
     return [model_dir / str(version) / name for name in (*_STAMPED, *names)]
-
-
-def knows_versions(folder: Path) -> bool:
-    """False for the runtime of an earlier release, which takes every folder for version 1."""
-    return (folder / "triton_lm/api/versions.py").is_file()

@@ -21,7 +21,8 @@ from .remove import remove
 from .serve import serve
 from .signals import stopping_on_signals
 from .tls import TlsFlags, read_tls
-from .triton_flags import check_triton_flags, take_ports
+from .triton_flags import SERVICES, check_triton_flags, take_ports
+from .upgrade import upgrade
 
 
 def _verify(model_dir: Path, version: int | None = None) -> None:
@@ -31,21 +32,17 @@ def _verify(model_dir: Path, version: int | None = None) -> None:
 
 
 def _build(args: argparse.Namespace, output: Path, version: int | None = None) -> list[Model]:
-    given = {s.name: value for s in SETTINGS if (value := getattr(args, s.name)) is not None}
     if len(args.checkpoints) > 1:
         for flag in ("name", "revision", "adapter", "lora"):
             if getattr(args, flag):
                 raise SetupError(f"--{flag} fits one checkpoint; stamp them one at a time")
-    settings = Settings(**given)
-    engines = [
-        (
-            default_name(each) if args.name is None else args.name,
-            resolve(replace(settings, checkpoint=each)),
-        )
-        for each in args.checkpoints
-    ]
-    for _, resolved in engines:
+    values = {setting.name: getattr(args, setting.name) for setting in SETTINGS}
+    settings = Settings(**{name: value for name, value in values.items() if value is not None})
+    engines = []
+    for checkpoint in args.checkpoints:
+        resolved = resolve(replace(settings, checkpoint=checkpoint))
         require_intact(resolved)
+        engines.append((default_name(checkpoint) if args.name is None else args.name, resolved))
     if settings.lora or settings.draft_model or settings.tensor_parallel > 1:
         from .fit import check_fit  # imports torch
 
@@ -61,8 +58,9 @@ def _serve(args: argparse.Namespace, extra: list[str]) -> None:
         raise SetupError("give either a checkpoint or --model-repository DIR")
     if args.cors_origins and not args.openai_port:
         raise SetupError("--cors-origins is for the gateway; add --openai-port")
-    names = ("http_port", "grpc_port", "metrics_port", "openai_port")
-    ports = {f"--{name.replace('_', '-')}": port for name in names if (port := getattr(args, name))}
+    ports = {f"--{service}-port": getattr(args, f"{service}_port") for service in SERVICES}
+    if args.openai_port:
+        ports["--openai-port"] = args.openai_port
     check_triton_flags(extra, args.host)
     require_free(args.host, ports)
     address = Address(args.host, args.http_port, args.grpc_port, args.metrics_port)
@@ -85,6 +83,8 @@ def _run(args: argparse.Namespace, extra: list[str]) -> None:
         case "build":
             for model in _build(args, args.output, args.version):
                 print(f"stamped {args.output / model.name / str(args.version or '')}")
+        case "upgrade":
+            print("\n".join(upgrade(args.repository)))
         case "remove":
             for folder in remove(args.model_dir, args.version):
                 print(f"removed {folder}")
@@ -112,7 +112,7 @@ def main(argv: list[str] | None = None) -> int:
     ports, extra = take_ports(words[cut + 1 :])
     try:
         _run(make_parser().parse_args(words[:cut] + ports), extra)
-    except SetupError as error:
+    except (SetupError, OSError) as error:
         note(" ".join(str(error).splitlines()))
         return 1
     except KeyboardInterrupt:

@@ -10,7 +10,6 @@ from ..api.errors import SetupError
 from ..api.versions import versions_of
 from .config import choose_version, stamped_parameters
 from .repository import locked, scratch_for, swap_in
-from .signals import stopping_on_signals
 from .versions import forwarders_of, other_versions
 
 
@@ -19,14 +18,11 @@ def remove(model_dir: Path, version: int) -> list[Path]:
     model_dir = model_dir.resolve()
     repository = model_dir.parent
     _folders(model_dir, version)  # raises before anything is written
-    try:
-        with stopping_on_signals(), scratch_for(repository) as scratch, locked(repository):
-            folders = _folders(model_dir, version)
-            for folder in folders:
-                (scratch / folder.parent).mkdir()
-            swap_in(folders, scratch, repository)
-    except OSError as error:
-        raise SetupError(f"cannot change {str(repository)!r} ({error})") from None
+    with scratch_for(repository) as scratch, locked(repository):
+        folders = _folders(model_dir, version)
+        for folder in folders:
+            (scratch / folder.parent).mkdir()
+        swap_in(folders, scratch, repository)
     return [repository / folder for folder in folders]
 
 

@@ -6,6 +6,7 @@ written beside the repository, and each then takes the place of the old one in a
 
 import ctypes
 import fcntl
+import glob
 import os
 import shutil
 import stat
@@ -14,8 +15,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import mkdtemp
 
+from ..api.errors import SetupError
+from .signals import stopping_on_signals
+
 _PREFIX = ".stamping-"
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # from Linux's headers
+_AT_FDCWD = -100  # this and the next are from Linux's headers
+_RENAME_EXCHANGE = 2
 _DEFAULT_ACL = "system.posix_acl_default"
 
 
@@ -36,8 +41,8 @@ def locked(folder: Path, wait: bool = True) -> Iterator[bool]:
 def clear_leftovers(repository: Path) -> None:
     """Remove the scratch folders of builds that were killed. A running build holds its lock."""
     with suppress(OSError), locked(repository):
-        for parent, prefix in (_inside(repository), _beside(repository)):
-            for folder in [each for each in parent.iterdir() if each.name.startswith(prefix)]:
+        for parent, prefix in ((repository, _PREFIX), _beside(repository)):
+            for folder in list(parent.glob(f"{glob.escape(prefix)}*")):
                 with suppress(OSError), locked(folder, wait=False) as abandoned:
                     if abandoned:
                         shutil.rmtree(folder)
@@ -55,16 +60,18 @@ def scratch_for(repository: Path) -> Iterator[Path]:
     try:
         repository.mkdir(parents=True, exist_ok=True)
         clear_leftovers(repository)
-        with ExitStack() as stack:
+        with stopping_on_signals(), ExitStack() as stack:
             with locked(repository):  # so that nobody clears the folder before it has its lock
                 scratch = _make_scratch(repository)
                 stack.callback(shutil.rmtree, scratch, ignore_errors=True)
                 stack.enter_context(locked(scratch))
             yield scratch
-    except BaseException:
+    except BaseException as error:
         for folder in created:
             with suppress(OSError):
                 folder.rmdir()
+        if isinstance(error, OSError):
+            raise SetupError(f"cannot write to {str(repository)!r} ({error})") from None
         raise
 
 
@@ -72,7 +79,8 @@ def swap_in(paths: list[Path], scratch: Path, repository: Path) -> None:
     """Make each path in the repository what it is in `scratch`, or absent. It is all or none."""
     with ExitStack() as undo:
         for path in paths:
-            new, old = scratch / path, repository / path
+            new = scratch / path
+            old = repository / path
             if new.exists():
                 # Triton reloads only a version that is newer than the one it has, and that one
                 # may come from a build that started after this one.
@@ -81,10 +89,6 @@ def swap_in(paths: list[Path], scratch: Path, repository: Path) -> None:
             _exchange(new, old)
             undo.callback(_exchange, new, old)
         undo.pop_all()
-
-
-def _inside(repository: Path) -> tuple[Path, str]:
-    return repository, _PREFIX
 
 
 def _beside(repository: Path) -> tuple[Path, str]:

@@ -19,11 +19,13 @@ def require_replaceable(models: list[Model], output: Path, version: int, bundle:
         target = output / model.name
         if not os.path.lexists(target):
             continue
-        if (old := stamped_parameters(target)) is None:
+        old = stamped_parameters(target)
+        if old is None:
             raise SetupError(
                 f"{str(target)!r} was not stamped by triton-lm; move it, or use --name"
             )
-        if (contract := old.get("contract", "native")) != model.stamp.contract:
+        contract = old.get("contract")
+        if contract and contract != model.stamp.contract:
             raise SetupError(
                 f"{str(target)!r} serves {contract} clients and {model.stamp.contract} needs "
                 "that name; remove it, or use another --output"
@@ -56,7 +58,8 @@ def _require_own_weights(settings: Settings, model_dir: Path) -> None:
 
 def _stale_forwarders(models: list[Model], output: Path) -> list[str]:
     """Nothing can forward to an engine that stops streaming. Its own -unary model may just go."""
-    plain, stale = {model.name for model in models if not model.decoupled}, []
+    plain = {model.name for model in models if not model.decoupled}
+    stale = []
     for folder in forwarders_of(plain, output):
         engine = read_parameters(folder)["engine"]
         if folder.name != f"{engine}-unary" or _user_files(folder, versions_of(folder)[-1]):
@@ -82,7 +85,8 @@ def inherit(old: Path, new: Path, version: int) -> None:
     for path in _user_files(old, version):
         if not path.is_relative_to(replaced):
             continue
-        if os.path.lexists(target := new / path.relative_to(old)):
+        target = new / path.relative_to(old)
+        if os.path.lexists(target):
             raise SetupError(f"the new stamp would overwrite {str(path)!r}; move it away")
         if path.is_dir() and not path.is_symlink():
             shutil.copytree(path, target, symlinks=True, copy_function=_link_or_copy)

@@ -4,17 +4,16 @@ Triton reloads a version if any file in its folder is as much as linked. So the 
 folder goes into the served directory, where a single version's whole directory is exchanged.
 """
 
-import shutil
 from contextlib import suppress
 from pathlib import Path
 
 from ..api.errors import SetupError
 from ..api.settings import Settings
 from ..api.stamp import Stamp
-from ..api.versions import versions_of, write_settings
+from ..api.versions import SETTINGS_FILE, versions_of, write_settings
 from ..contracts import CONTRACTS
 from .config import (
-    additions_for_versions,
+    append_to_config,
     changed_parameters,
     is_served,
     read_config,
@@ -22,10 +21,15 @@ from .config import (
     stamped_parameters,
     version_parameters,
 )
-from .contents import knows_versions
 from .models import Model
+from .runtime import DIGEST_FILE, outdated_versions
 
-_OWN_VERSION = Path(__file__).with_name("own_version.py.template")
+_ALL_VERSIONS = [
+    "# Every version stays loaded, and a request that names none gets the newest.",
+    f"# A version's own {SETTINGS_FILE}, if it has one, replaces the parameters above.",
+    "# An edit to those parameters counts for every version that was stamped before it.",
+    "version_policy { all {} }",
+]
 
 
 def other_versions(model_dir: Path, version: int) -> list[int]:
@@ -69,6 +73,11 @@ def other_forwarders(models: list[Model], output: Path) -> list[Model]:
 
 def require_fit_beside(model: Model, model_dir: Path, version: int) -> None:
     """Raise unless the version can share a config.pbtxt, and a server, with the others."""
+    if set(outdated_versions(model_dir)) - {version}:
+        raise SetupError(
+            f"{str(model_dir)!r} has a version with another runtime than this triton-lm's; "
+            f"run triton-lm upgrade {model_dir.parent} first"
+        )
     source = model.stamp.source
     engine = read_parameters(model_dir).get("engine")
     if engine != (None if isinstance(source, Settings) else source):
@@ -92,31 +101,26 @@ def require_own_bundles(model_dir: Path) -> None:
     """Raise for a copied version whose runtime, of an earlier release, reads the original."""
     for version in other_versions(model_dir, 1):
         folder = model_dir / str(version)
-        is_old = (folder / "triton_lm").is_dir() and not knows_versions(folder)
-        for path in read_parameters(model_dir).values() if is_old else ():
+        if not (folder / "triton_lm").is_dir() or (folder / DIGEST_FILE).exists():
+            continue
+        for path in read_parameters(model_dir).values():
             if path.startswith("./1/") and (folder / path.removeprefix("./1/")).exists():
                 raise SetupError(
                     f"{str(folder)!r} has the runtime of an earlier release, which would read "
-                    f"{path}; stamp it with build --version {version} --bundle"
+                    f"{path}; run triton-lm upgrade {model_dir.parent}"
                 )
 
 
 def stage_beside(model: Model, old: Path, new: Path, version: int) -> list[Path]:
     """Turn `new`, a whole stamp of one version, into changes to `old`. Returns them in order."""
-    changed = []
     if isinstance(model.stamp.source, Settings):
         write_settings(new / str(version), read_parameters(new), read_parameters(old))
-    else:
-        for other in other_versions(old, version):
-            entry = Path(str(other), "model.py")
-            if _calls_newest_engine(old / str(other)):
-                _append(old / entry, new / entry, _OWN_VERSION.read_text("utf-8"))
-                changed.append(entry)
-    # Before the version: under its default policy, Triton would unload the older ones.
-    if additions := additions_for_versions(old, model.stamp.contract):
-        _append(old / "config.pbtxt", new / "config.pbtxt", additions)
-        changed.append(Path("config.pbtxt"))
-    return [*changed, Path(str(version))]
+    folder = Path(model.name, str(version))
+    if read_config(old).HasField("version_policy"):
+        return [folder]
+    append_to_config(old, new, _ALL_VERSIONS)
+    # The config first: under its default policy, Triton would unload the older versions.
+    return [Path(model.name, "config.pbtxt"), folder]
 
 
 def remarks_beside(model: Model, old: Path, new: Path, version: int) -> list[str]:
@@ -132,15 +136,3 @@ def remarks_beside(model: Model, old: Path, new: Path, version: int) -> list[str
         file = str(old / "config.pbtxt")
         remarks.append(f"the version_policy in {file!r} leaves out version {version}")
     return remarks
-
-
-def _calls_newest_engine(folder: Path) -> bool:
-    if not (folder / "triton_lm").is_dir() or knows_versions(folder):
-        return False
-    return b"model_version=" not in (folder / "model.py").read_bytes()
-
-
-def _append(file: Path, copy: Path, text: str) -> None:
-    copy.parent.mkdir(exist_ok=True)
-    copy.write_bytes(file.read_bytes() + b"\n" + text.encode())
-    shutil.copymode(file, copy)
