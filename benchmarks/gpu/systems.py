@@ -67,7 +67,9 @@ def ours(engine: Engine, **sampling: Any) -> System:
 
 
 def _stock(folder: str, precision: str) -> Any:
-    arguments = Precision(precision, DTYPES[precision]).load_arguments()
+    arguments = {"dtype": DTYPES[precision], "use_kernels": False}
+    if config := Precision(precision, DTYPES[precision]).bitsandbytes_config():
+        arguments["quantization_config"] = config
     return AutoModelForCausalLM.from_pretrained(folder, device_map=DEVICE, **arguments)
 
 

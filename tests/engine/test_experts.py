@@ -11,8 +11,8 @@ from triton_lm.api.request import Request
 from triton_lm.engine.startup import complete
 from triton_lm.layers.expert_stacks import expert_weights
 from triton_lm.layers.experts import Experts
-from triton_lm.quantization.experts import ExpertQuantizer
 from triton_lm.quantization.precision import TRAITS
+from triton_lm.quantization.quantizer import Quantizer
 
 WIDE = {"intermediate_size": 128, "moe_intermediate_size": 64}  # so that no matrix is padded
 
@@ -27,13 +27,13 @@ def test_int8_halves_the_experts_as_they_are_read(
     name, precision, tmp_path, start_engine, monkeypatch
 ):
     checkpoint = save_tiny(tmp_path, name, **PACKED[name] | WIDE)
-    finish, left = ExpertQuantizer.finish, []
+    finish, left = Quantizer.finish, []
 
-    def watched(self, model, dtype):
+    def watched(self, model):
         left.extend(stack.numel() for stack in expert_weights(model))
-        finish(self, model, dtype)
+        finish(self, model)
 
-    monkeypatch.setattr(ExpertQuantizer, "finish", watched)
+    monkeypatch.setattr(Quantizer, "finish", watched)
     engine, reference = start_engine(checkpoint, precision=precision), Reference(checkpoint)
     assert (engine.executor.info.fallbacks, set(left)) == ([], {0})
     matrices = [layer.matrix for each in experts_of(engine) for layer in (*each.up, *each.down)]

@@ -171,6 +171,10 @@ def test_a_checkpoint_that_was_quantized_from_bf16_loads(tiny, tmp_path, start_e
             {"max_memory": "cpu=100KiB", "precision": "int8", "offload_folder": "/tmp"},
             "unquantized precision",
         ),
+        (
+            {"device_map": "disk", "precision": "int8", "offload_folder": "/tmp"},
+            "int8 cannot be offloaded",
+        ),
         ({"device_map": "cuda:99"}, "name GPU 99"),
         ({"device_map": "disk"}, "add --offload-folder"),
         ({"max_model_len": 129}, "max_model_len is 129 and the checkpoint's limit is 128"),

@@ -2,18 +2,20 @@
 
 import logging
 import random
+from copy import deepcopy
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from tests.engine.test_architectures import FALLBACK, PACKED
+from tests.engine.test_architectures import ARCHITECTURES, FALLBACK, PACKED
 from tests.support.instruction_sets import use_torchs_products
-from tests.support.reference import SMOL, Reference
-from tests.support.tiny import save_tiny, tiny_model
+from tests.support.reference import SMOL, Reference, stock_model
+from tests.support.tiny import byte_level_tokenizer, save_tiny, tiny_model
 from triton_lm.api.errors import SetupError
 from triton_lm.api.request import Request
 from triton_lm.engine.startup import complete
+from triton_lm.executor.startup import build
 from triton_lm.fusions import FUSIONS
 from triton_lm.fusions.mlps import GatedMlp
 from triton_lm.fusions.norms import Norm
@@ -25,8 +27,8 @@ from triton_lm.layers.edits import Edits
 from triton_lm.layers.linear import Linear
 from triton_lm.loading import self_check
 from triton_lm.loading.loaded import LoadedModel
-from triton_lm.quantization import int8_read
 from triton_lm.quantization.precision import TRAITS
+from triton_lm.quantization.quantizer import Quantizer
 
 pytestmark = pytest.mark.skipif(library.load() is None, reason="needs gcc and AVX2")
 NARROW = ["fp16", "bf16", "int8", "int8-weights"]
@@ -47,6 +49,11 @@ def scores(engine, *prompts):
 def errors(engine, expected):
     got, tokens = scores(engine, PROMPT)
     return (got - torch.tensor(expected.chosen(PROMPT[:1], tokens))).abs()
+
+
+def llm_int8(checkpoint):
+    config = BitsAndBytesConfig(load_in_8bit=True)
+    return stock_model(checkpoint, quantization_config=config)
 
 
 def count(model, kind):
@@ -109,38 +116,68 @@ def test_a_fallback_model_keeps_16_bits_and_is_reported(name, tmp_path, start_en
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_int8_multiplies_bitsandbytes_own_codes_and_scales(
+def test_a_stored_int8_multiplies_bitsandbytes_own_codes_and_scales(
     name, tmp_path, start_engine, monkeypatch
 ):
-    checkpoint = save_tiny(tmp_path, name)
-    config = BitsAndBytesConfig(load_in_8bit=True)
-    stock = AutoModelForCausalLM.from_pretrained(
-        checkpoint, quantization_config=config, device_map="cpu"
-    )
+    checkpoint = save_tiny(tmp_path / "floats", name)
+    stock = llm_int8(checkpoint)
+    stored = tmp_path / "int8"
+    stock.save_pretrained(stored)
+    byte_level_tokenizer().save_pretrained(stored)
     expected = Reference(checkpoint)
     for path, codes in stock.named_parameters():
         if codes.dtype == torch.int8:
             weight = codes.data * codes.SCB[:, None] / 127
             expected.model.get_parameter(path).data = weight.T if name == "gpt2" else weight
     # The kernel rounds activations to int16, which moves each product by about 1e-4 of its size.
-    rounding = start_engine(checkpoint, precision="int8", device_map="cpu")
+    rounding = start_engine(stored, precision="int8", device_map="cpu")
     assert errors(rounding, expected).max() < 2e-3
     use_torchs_products(monkeypatch)
-    exact = start_engine(checkpoint, precision="int8", device_map="cpu")
+    exact = start_engine(stored, precision="int8", device_map="cpu")
     assert errors(exact, expected).max() < 1e-4
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_int8_weights_are_quantized_as_they_are_read(name, tmp_path):
-    checkpoint = save_tiny(tmp_path, name)
-    model, report = AutoModelForCausalLM.from_pretrained(
-        checkpoint, quantization_config=int8_read.Int8WeightsConfig(), output_loading_info=True
-    )
-    assert not any(report.values())
+@pytest.mark.parametrize("name", ["llama", "gpt2", "t5"])
+def test_int8_rounds_the_layers_that_bitsandbytes_does_and_no_worse(
+    name, tmp_path, start_engine, monkeypatch
+):
+    monkeypatch.setattr(build, "add_fast_paths", lambda runner, check: None)
+    checkpoint = save_tiny(tmp_path, name, **ARCHITECTURES[name])
+    engine = start_engine(checkpoint, precision="int8", device_map="cpu")
+    modules = engine.executor.runner.loaded.model.named_modules()
+    ours = {path.removesuffix(".matrix"): m for path, m in modules if type(m) is Int8Matrix}
+    weights = llm_int8(checkpoint).named_parameters()
+    theirs = {key.removesuffix(".weight"): w for key, w in weights if w.dtype == torch.int8}
+    assert ours.keys() == theirs.keys() != set()
     floats = Reference(checkpoint).model
-    layers = {path: m for path, m in model.named_modules() if type(m) is Linear}
-    assert len(layers) == {"llama": 14, "gpt2": 8}[name]
-    for path, layer in layers.items():
+    for path, codes in theirs.items():
+        weight = floats.get_submodule(path).weight
+        weight = weight.T if name == "gpt2" else weight
+        their_error = (codes.data * codes.SCB[:, None] / 127 - weight).norm()
+        assert (ours[path].codes[:, 0].int() - codes.data).abs().max() <= 1
+        assert (ours[path].dense(torch.float32) - weight).norm() < 1.01 * their_error
+
+
+@pytest.mark.parametrize("precision", ["int8", "int8-weights"])
+@pytest.mark.parametrize(("name", "layers"), [("llama", 14), ("gpt2", 8)])
+def test_linear_layers_are_rounded_as_they_are_read(
+    name, layers, precision, tmp_path, start_engine, monkeypatch
+):
+    finish = Quantizer.finish
+    rounded = {}
+
+    def watched(self, model):
+        rounded.update(
+            {path: deepcopy(m) for path, m in model.named_modules() if type(m) is Linear}
+        )
+        finish(self, model)
+
+    monkeypatch.setattr(Quantizer, "finish", watched)
+    checkpoint = save_tiny(tmp_path, name)
+    start_engine(checkpoint, precision=precision, device_map="cpu")
+    assert len(rounded) == layers
+    floats = Reference(checkpoint).model
+    for path, layer in rounded.items():
         original = floats.get_submodule(path)
         x = torch.randn(3, layer.matrix.inputs, generator=torch.Generator().manual_seed(0))
         assert (layer(x) - original(x)).norm() < 0.01 * original(x).norm()

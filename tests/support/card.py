@@ -33,9 +33,9 @@ def pretend(package, folder, total, patch=setattr):
         real(layer, num_blocks)
 
     def read(loader, precision, real=loader_class._read):
-        model = real(loader, precision)
+        model, quantizer = real(loader, precision)
         take(id(model), model.get_memory_footprint())
-        return model
+        return model, quantizer
 
     patch(layer_class, "allocate", allocate)
     patch(loader_class, "_read", read)

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 from transformers.models.gpt_neox import modeling_gpt_neox
@@ -27,7 +26,7 @@ from triton_lm.kernels.reference import elementwise as plain
 from triton_lm.kernels.reference.lora import add_lora as reference_lora
 from triton_lm.kernels.reference.matrix import FloatMatrix
 from triton_lm.layers.linear import Linear
-from triton_lm.quantization import int8
+from triton_lm.quantization import formats
 
 needs_kernels = pytest.mark.skipif(library.load() is None, reason="needs gcc and AVX2")
 
@@ -123,12 +122,13 @@ def test_a_cached_library_that_was_cut_short_is_built_again(tmp_path):
     assert cached.stat().st_size == built.stat().st_size
 
 
-def test_int8_weights_round_to_the_nearest_step(monkeypatch):
-    monkeypatch.setattr(int8, "_AT_ONCE", 140)  # two rows at a time
+@pytest.mark.parametrize("int8", [formats.INT8_GROUPS, formats.INT8_ROWS])
+def test_int8_weights_round_to_the_nearest_step(monkeypatch, int8):
+    monkeypatch.setattr(formats, "_AT_ONCE", 140)  # two rows at a time
     torch.manual_seed(0)
-    weight = (layer := nn.Linear(70, 5).requires_grad_(False)).weight
+    weight = torch.randn(5, 70) / 10
     weight[0] = 0
-    error = (int8.quantize(layer).weight - weight).abs()
+    error = (int8.round(weight, torch.float32).dense(torch.float32) - weight).abs()
     assert (error <= weight.abs().amax(1, keepdim=True) / 254 + 1e-7).all()
 
 

@@ -14,7 +14,7 @@ from triton_lm.kernels.cpu.instruction_sets import INSTRUCTION_SETS
 from triton_lm.kernels.cpu.library import FLOAT_KINDS, Kind
 from triton_lm.kernels.cpu.matrix import OneDnnMatrix, PanelMatrix
 from triton_lm.kernels.reference.matrix import FloatMatrix, Int8Matrix
-from triton_lm.quantization import int8
+from triton_lm.quantization.formats import INT8_GROUPS
 
 pytestmark = [
     pytest.mark.skipif(library.load() is None, reason="needs gcc and AVX2"),
@@ -75,7 +75,7 @@ def test_fp32_products_equal_torch_on_every_cpu(instruction_set, stored, outputs
 def test_int8_codes_are_kept_and_multiplied_in_int16(instruction_set, scales, outputs, inputs):
     weight, bias, x = random_layer(outputs, inputs)
     if scales == "for each group":
-        plain = int8.quantize(nn.Linear(inputs, outputs)).matrix
+        plain = INT8_GROUPS.round(nn.Linear(inputs, outputs).weight.detach(), torch.float32)
     else:
         codes = torch.randint(-127, 128, (outputs, 1, inputs), dtype=torch.int8)
         plain = Int8Matrix(codes, (torch.rand(outputs, 1, 1) + 0.5) / 127, inputs)

@@ -2,7 +2,8 @@
 
 from ..kernels.reference.matrix import FloatMatrix, Matrix
 from ..layers.edits import Edits, submodules
-from ..layers.experts import Experts, matrices_of, stack_names
+from ..layers.expert_stacks import matrices_of, stack_names
+from ..layers.experts import Experts
 from ..loading.loaded import LoadedModel
 
 

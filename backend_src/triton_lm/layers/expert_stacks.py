@@ -9,6 +9,18 @@ import torch
 _GATHERED = 1 << 30  # the most bytes of expert weights that one layer may copy in a step
 
 
+def stack_names(module: Any) -> tuple[str, ...]:
+    """The two stacks of a module that follows transformers' ExpertsInterface; none for others."""
+    if not hasattr(module, "has_gate") or getattr(module, "has_post_expert_norm", False):
+        return ()
+    return ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
+
+
+def matrices_of(module: Any, stack: torch.Tensor) -> torch.Tensor:
+    """One of the module's stacks as [experts, outputs, inputs]."""
+    return stack.mT if module.is_transposed else stack
+
+
 def expert_weights(model: Any) -> list[torch.Tensor]:
     """The parameters that hold one matrix for each expert: [experts, outputs, inputs]."""
     return [

@@ -9,22 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.reference.matrix import Matrix
-from .expert_stacks import expert_weights
+from .expert_stacks import expert_weights, stack_names
 from .linear import Linear
 
 _by_id: "weakref.WeakValueDictionary[int, Experts]" = weakref.WeakValueDictionary()
-
-
-def stack_names(module: Any) -> tuple[str, ...]:
-    """The two stacks of a module that follows transformers' ExpertsInterface; none for others."""
-    if not hasattr(module, "has_gate") or getattr(module, "has_post_expert_norm", False):
-        return ()
-    return ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
-
-
-def matrices_of(module: Any, stack: Tensor) -> Tensor:
-    """One of the module's stacks as [experts, outputs, inputs]."""
-    return stack.mT if module.is_transposed else stack
 
 
 class Experts(nn.Module):

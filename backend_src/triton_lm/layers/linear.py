@@ -45,11 +45,16 @@ def is_linear(module: Any) -> bool:
     return is_stock_linear(module) or type(module) is Linear
 
 
+def matrix_of(layer: nn.Module, weight: Tensor) -> Tensor:
+    """A stock layer's weight as [outputs, inputs]. GPT-2's Conv1D stores the transpose."""
+    return weight.T if type(layer) is Conv1D else weight
+
+
 def as_linear(module: Any, dtype: torch.dtype | None = None) -> Linear:
-    """A Linear that shares the module's weights. GPT-2's Conv1D stores their transpose."""
+    """A Linear that shares the module's weights."""
     if isinstance(module, Linear):
         return module
-    weight = module.weight.T if type(module) is Conv1D else module.weight
+    weight = matrix_of(module, module.weight)
     return Linear(FloatMatrix(weight), module.bias, dtype or weight.dtype, loras_of(module))
 
 

@@ -22,10 +22,10 @@ from ..devices.machine import start_cuda
 from ..devices.memory.lease import Lease
 from ..kernels.cpu import library
 from ..kernels.cuda.toolchain import require_toolchain
-from ..quantization.experts import ExpertQuantizer
-from ..quantization.int8 import adopt_bitsandbytes, quantize_remaining
+from ..quantization.bitsandbytes import keep_nf4_in_fp32, replace_llm_int8
 from ..quantization.precision import Precision, choose_precision
 from ..quantization.prequantized.reader import can_read, loaded_bytes, read_quantized
+from ..quantization.quantizer import Quantizer
 from .adapter import merge_adapter
 from .adapter_names import named_for
 from .architectures import (
@@ -41,7 +41,7 @@ from .load_errors import require_scales_used, require_whole
 from .loaded import LoadedModel
 from .loras.attach import attach_loras
 from .loras.reader import Factors, read_lora
-from .placement import claims, devices_of, gpus_for, offloading_cost, place, weight_bytes
+from .placement import claims, devices_of, gpus_for, offloading_cost, place
 
 log = logging.getLogger("triton_lm")
 
@@ -49,11 +49,14 @@ log = logging.getLogger("triton_lm")
 class CheckpointLoader:
     """Offloaded weights are read from the checkpoint's files until `resources` closes."""
 
+    is_shard = False  # whether it loads one rank's part of the model
+
     def __init__(self, settings: Settings, model_dir: str, resources: ExitStack) -> None:
-        self._settings, self._model_dir, self._resources = settings, model_dir, resources
+        self._settings = settings
+        self._model_dir = model_dir
+        self._resources = resources
         self._folder = self._open(settings.checkpoint, settings.revision)
         self._adapter = settings.adapter and self._open(settings.adapter, settings.adapter_revision)
-        self._experts = ExpertQuantizer()
         self._trust: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
         transformers.logging.disable_progress_bar()
         # It would warn of a cast in every layer of every step.
@@ -64,7 +67,8 @@ class CheckpointLoader:
         with explained("config.json"):
             self._config = AutoConfig.from_pretrained(self._folder, **self._trust)
         text = self._config.get_text_config(decoder=True)
-        if nested := getattr(text, "quantization_config", None):  # a wrapper may keep it there
+        nested = getattr(text, "quantization_config", None)  # a wrapper may keep it there
+        if nested:
             vars(self._config).setdefault("quantization_config", nested)
 
     def start_devices(self) -> Sequence[Device]:
@@ -77,7 +81,8 @@ class CheckpointLoader:
         return gpus or ["cpu"]
 
     def load(self, lease: Lease) -> LoadedModel:
-        settings, self._lease = self._settings, lease
+        self._lease = lease
+        settings = self._settings
         gpus = gpus_for(settings)
         bf16 = all(torch.cuda.get_device_capability(gpu)[0] >= 8 for gpu in gpus)
         precision = choose_precision(settings.precision, self._config, bool(gpus), bf16)
@@ -88,8 +93,8 @@ class CheckpointLoader:
             unmapped_files() if uses_cpu_kernels else nullcontext(),
             matrices_kept_in(half) if half and half != precision.dtype else nullcontext(),
         ):
-            model = self._read(self._precision_to_read(precision))
-        _keep_nf4_in_fp32(model)
+            model, quantizer = self._read(precision)
+        keep_nf4_in_fp32(model)
         if precision.prequantized:
             _cast_unquantized(model, precision.dtype)
         places = devices_of(model)
@@ -103,37 +108,21 @@ class CheckpointLoader:
             model = self._merge_adapter(model)
             remove_towers(model)
         model.requires_grad_(False).eval()
-        first_gpu = next((each for each in places if isinstance(each, int)), None)
+        quantizer.finish(model)
+        first_gpu = next((place for place in places if isinstance(place, int)), None)
         device = torch.device("cpu") if first_gpu is None else torch.device("cuda", first_gpu)
         context = choose_context(model, settings.max_model_len)
         loaded = LoadedModel(model, precision, precision.dtype, context, device, places)
         loaded.half_dtype = None if loaded.is_split else half
-        self._finish_quantizing(loaded)
+        loaded.is_shard = self.is_shard
+        if not settings.eager:
+            try:
+                replace_llm_int8(model, precision.dtype)
+            except ValueError as error:
+                loaded.fall_back(f"serving on LLM.int8, where rows affect each other: {error}")
         if settings.lora:
             attach_loras(loaded, map(self._read_lora, settings.lora))
         return loaded
-
-    def _precision_to_read(self, precision: Precision) -> Precision:
-        """PEFT cannot merge into our int8 layers, so an adapted model is rounded afterwards."""
-        rounds_later = precision.name == "int8-weights" and self._adapter
-        return precision.unquantized() if rounds_later else precision
-
-    def _finish_quantizing(self, loaded: LoadedModel) -> None:
-        precision = loaded.precision
-        if precision.quantizes:
-            self._experts.finish(loaded.model, precision.dtype)
-        if precision.name == "int8-weights":
-            quantize_remaining(loaded.model, precision.dtype)
-        elif precision.name == "int8":
-            self._finish_int8(loaded)
-
-    def _finish_int8(self, loaded: LoadedModel) -> None:
-        if self._settings.eager:
-            return
-        try:
-            adopt_bitsandbytes(loaded.model, loaded.precision.dtype)
-        except ValueError as error:
-            loaded.fall_back(f"serving on LLM.int8, where rows affect each other: {error}")
 
     def _read_lora(self, lora: Lora) -> dict[str, Factors]:
         folder = self._open(lora.source, lora.revision)
@@ -149,8 +138,8 @@ class CheckpointLoader:
         with explained("weights"):
             return stored_half_dtype(Path(self._folder))
 
-    def _read(self, precision: Precision) -> Any:
-        """The model, with each weight on its device.
+    def _read(self, precision: Precision) -> tuple[Any, Quantizer]:
+        """The model, with each weight on its device, and the quantizer that has yet to finish it.
 
         PEFT needs the model as transformers builds it. So with an adapter, it keeps its towers,
         its stacks of experts, and the layers of a quantized format's own library.
@@ -158,29 +147,29 @@ class CheckpointLoader:
         with explained("model"):
             skeleton = build_skeleton(self._config, self._settings.trust_remote_code)
         skips_towers = not self._adapter and remove_towers(skeleton)
+        quantizer = Quantizer(
+            precision, skeleton, self._settings.eager, bool(self._adapter), self.is_shard
+        )
         with built_without_towers(type(skeleton)) if skips_towers else nullcontext():
-            return self._read_weights(skeleton, precision)
+            return self._read_weights(skeleton, quantizer), quantizer
 
-    def _read_weights(self, skeleton: Any, precision: Precision) -> Any:
-        config, folder = self._config, Path(self._folder)
-        quantizes_experts = not self._adapter and precision.quantizes
-        if reads_codes := not self._adapter and can_read(config, folder):
-            size = loaded_bytes(folder, precision.dtype)
-        else:
-            size = weight_bytes(skeleton, precision, quantizes_experts)
+    def _read_weights(self, skeleton: Any, quantizer: Quantizer) -> Any:
+        config = self._config
+        folder = Path(self._folder)
+        precision = quantizer.precision_as_read
+        reads_codes = not self._adapter and can_read(config, folder)
+        size = loaded_bytes(folder, precision.dtype) if reads_codes else quantizer.weight_bytes()
         arguments = self._load_arguments(precision, size)
-        if not isinstance(devices := arguments["device_map"], dict) or len(devices) > 1:
-            quantizes_experts = False  # until accelerate has placed them
-        with (
-            explained("weights"),
-            self._experts.while_reading() if quantizes_experts else nullcontext(),
-        ):
+        device_map = arguments["device_map"]
+        on_one_device = isinstance(device_map, dict) and len(device_map) == 1
+        with explained("weights"):
             if reads_codes:
                 stored = config.quantization_config
                 model, report = read_quantized(skeleton, stored, folder, **arguments)
             else:
-                read = auto_class(config).from_pretrained
-                model, report = read(self._folder, **self._trust, **arguments)
+                with quantizer.reading(on_one_device) as rounding:
+                    read = auto_class(config).from_pretrained
+                    model, report = read(self._folder, **self._trust, **arguments, **rounding)
         require_whole(report)
         require_scales_used(model, report)
         return model
@@ -192,7 +181,8 @@ class CheckpointLoader:
             "weights_only": True,
             "output_loading_info": True,
             "ignore_mismatched_sizes": True,  # so that `require_whole` can name them
-            **precision.load_arguments(),
+            "dtype": precision.dtype,
+            "use_kernels": False,  # or it downloads kernels from the hub, and runs them
             **self._place(precision, size, text.vocab_size),
         }
         if self._settings.offload_folder:
@@ -228,13 +218,6 @@ class CheckpointLoader:
     def _merge_adapter(self, model: Any) -> Any:
         with explained("adapter"), named_for(model, self._adapter) as adapter:
             return merge_adapter(model, adapter)
-
-
-def _keep_nf4_in_fp32(model: torch.nn.Module) -> None:
-    """Where a CPU has bf16, bitsandbytes would round to it, and fail on odd widths."""
-    for module in model.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            vars(module)["support_avx512bf16_for_cpu"] = False
 
 
 def _cast_unquantized(model: torch.nn.Module, dtype: torch.dtype) -> None:

@@ -20,9 +20,7 @@ from ..api.settings import (
     parse_size,
 )
 from ..devices.memory.plan import Card, Holder, NoRoomError, Wants
-from ..layers.experts import stack_names
-from ..layers.linear import is_stock_linear
-from ..quantization.precision import TRAITS, Precision
+from ..quantization.precision import Precision
 
 _WORKING_MEMORY = 1 << 30  # kept from the weights on each GPU, for activations and graphs
 _SAMPLER_COPIES = 8  # of the fp32 logits that sampling may hold, if it has to sort
@@ -51,19 +49,6 @@ def gpus_for(settings: Settings) -> list[int]:
             "change --device-map or --max-memory"
         )
     return gpus
-
-
-def weight_bytes(skeleton: Any, precision: Precision, reads_experts_narrow: bool = False) -> int:
-    head = skeleton.get_output_embeddings()
-    layers: list[Any] = [m for m in skeleton.modules() if is_stock_linear(m) and m is not head]
-    linear = {id(layer.weight) for layer in layers}
-    plain = precision.dtype.itemsize
-    narrow = precision.traits.linear_bytes or plain
-    widths = dict.fromkeys(linear, narrow)
-    if reads_experts_narrow:
-        stacks = (getattr(m, name) for m in skeleton.modules() for name in stack_names(m))
-        widths |= dict.fromkeys(map(id, stacks), TRAITS["int8-weights"].linear_bytes)
-    return int(sum(w.numel() * widths.get(id(w), plain) for w in skeleton.parameters()))
 
 
 def most_logit_rows(settings: Settings) -> int:
@@ -128,6 +113,12 @@ def place(
     if isinstance(device_map, dict) and is_split(device_map.values()):
         if "disk" in device_map.values() and not settings.offload_folder:
             raise SetupError("the device map puts weights on disk; add --offload-folder")
+        must_stay = not (precision.traits.offloads or precision.prequantized)
+        if must_stay and {"cpu", "disk"} & set(device_map.values()):
+            raise SetupError(
+                f"{precision.name} cannot be offloaded; change --device-map, "
+                "or use --precision int8-weights"
+            )
         cards |= {gpu: card_of(gpu) for gpu in gpus}
         return spread(budgets(cards))
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..api.errors import SetupError
 from ..layers.experts import is_mixture
 from ..layers.lora import using_loras
-from ..quantization.int8 import is_llm_int8
+from ..quantization.bitsandbytes import is_llm_int8
 from .loaded import LoadedModel
 
 # Takes two sequences of token ids, and gives the logits [tokens, vocab] of one after the other.

@@ -1,6 +1,5 @@
 """What each precision means on this machine."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,14 +8,17 @@ from transformers import BitsAndBytesConfig
 
 from ..api.errors import SetupError
 from ..kernels.reference.matrix import Products
-from .int8_read import Int8WeightsConfig
+from .formats import INT8_GROUPS, INT8_ROWS, Format
 
 
 class Traits(NamedTuple):
     bounds: tuple[float, float]  # for `verify`: mean log-probability error, disagreeing tokens
     dtype: torch.dtype | None = None  # of the weights and the cache; None is that of `auto`
-    quantization: Callable[[torch.dtype], Any] | None = None  # makes from_pretrained's config
-    linear_bytes: float = 0  # for each linear weight, if it is quantized
+    linears: Format | None = None  # to which a load rounds the linear layers
+    rounds_every_linear: bool = False  # the output layer too, and those that a model keeps in fp32
+    experts: Format | None = None  # to which it rounds a mixture's experts
+    bitsandbytes: dict[str, Any] | None = None  # its config for the same precision, if it has one
+    library_bytes: float = 0  # for each linear weight, where another library holds the codes
     offloads: bool = True  # whether weights may wait in the CPU's memory or on disk
     cpu_products: Products = "fp32"
 
@@ -27,28 +29,30 @@ TRAITS = {
     "bf16": Traits((0.15, 0.2), torch.bfloat16, cpu_products="bf16"),
     "int8": Traits(
         (0.25, 0.25),
-        quantization=lambda dtype: BitsAndBytesConfig(load_in_8bit=True),
-        linear_bytes=1,
+        linears=INT8_ROWS,
+        experts=INT8_GROUPS,
+        bitsandbytes={"load_in_8bit": True},
+        library_bytes=1,
         offloads=False,
         cpu_products="int16",
     ),
     "nf4": Traits(
         (0.75, 0.45),
-        quantization=lambda dtype: BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
-        ),
-        linear_bytes=0.5625,
+        experts=INT8_GROUPS,
+        bitsandbytes={"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
+        library_bytes=0.5625,
         offloads=False,
     ),
     "int8-weights": Traits(
         (0.1, 0.15),
-        quantization=lambda dtype: Int8WeightsConfig(),
-        linear_bytes=1.0625,
+        linears=INT8_GROUPS,
+        rounds_every_linear=True,
+        experts=INT8_GROUPS,
         cpu_products="int16",
     ),
 }
 # A stored format, such as GPTQ.
-_OTHER = Traits(TRAITS["nf4"].bounds, linear_bytes=0.5, offloads=False)
+_OTHER = Traits(TRAITS["nf4"].bounds, library_bytes=0.5, offloads=False)
 
 
 def traits_of(name: str) -> Traits:
@@ -65,21 +69,15 @@ class Precision:
     def traits(self) -> Traits:
         return traits_of(self.name)
 
-    @property
-    def quantizes(self) -> bool:
-        """Whether the load rounds the weights."""
-        return bool(self.traits.quantization) and not self.prequantized
-
     def unquantized(self) -> "Precision":
         name = next(name for name, traits in TRAITS.items() if traits.dtype == self.dtype)
         return Precision(name, self.dtype)
 
-    def load_arguments(self) -> dict[str, Any]:
-        """For from_pretrained, which by default downloads kernels from the hub and runs them."""
-        arguments: dict[str, Any] = {"dtype": self.dtype, "use_kernels": False}
-        if self.traits.quantization and not self.prequantized:
-            arguments["quantization_config"] = self.traits.quantization(self.dtype)
-        return arguments
+    def bitsandbytes_config(self) -> BitsAndBytesConfig | None:
+        """With it, stock transformers quantizes a checkpoint to this precision."""
+        if self.prequantized or self.traits.bitsandbytes is None:
+            return None
+        return BitsAndBytesConfig(**self.traits.bitsandbytes, bnb_4bit_compute_dtype=self.dtype)
 
 
 def choose_precision(asked: str, config: Any, cuda: bool, cuda_bf16: bool) -> Precision:
@@ -93,12 +91,12 @@ def choose_precision(asked: str, config: Any, cuda: bool, cuda_bf16: bool) -> Pr
                 f"the checkpoint is stored as {name}, not {asked}; use --precision auto"
             )
         asked = name
-    traits, natural = traits_of(asked), ("fp32", torch.float32)
+    traits = traits_of(asked)
     if traits.dtype == torch.bfloat16 and cuda and not cuda_bf16:
         raise SetupError("this GPU has no bf16; use --precision fp16 or fp32")
+    automatic = "fp32"
     if cuda:
-        wide = cuda_bf16 and config.dtype == torch.bfloat16
-        natural = ("bf16", torch.bfloat16) if wide else ("fp16", torch.float16)
-    if asked == "auto":
-        return Precision(*natural)
-    return Precision(asked, traits.dtype or natural[1], bool(stored))
+        automatic = "bf16" if cuda_bf16 and config.dtype == torch.bfloat16 else "fp16"
+    dtype = traits.dtype or TRAITS[automatic].dtype
+    assert dtype is not None
+    return Precision(automatic if asked == "auto" else asked, dtype, bool(stored))

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ...api.errors import SetupError
-from ...layers.experts import stack_names
+from ...layers.expert_stacks import stack_names
 from ..architectures import has_only_attention
 
 

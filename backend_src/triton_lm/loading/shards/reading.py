@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from ...kernels.reference.matrix import frozen
 from ...layers.collectives import Gathered, Summed, SummedExperts
 from ...layers.edits import after_init
-from ...layers.experts import stack_names
+from ...layers.expert_stacks import stack_names
 from .plan import Split
 
 

@@ -24,7 +24,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from ...checkpoint.files import files_of
 from ...kernels.reference.matrix import Matrix
 from ...layers.edits import submodules
-from ...layers.experts import Experts, stack_names
+from ...layers.expert_stacks import stack_names
+from ...layers.experts import Experts
 from ...layers.linear import Linear, is_stock_linear, with_hook_of
 from .layouts import PART_NAMES, Codes, Config, as_matrix, count_outputs, is_readable, unpack
 

@@ -1,0 +1,189 @@
+"""Rounds a model's linear layers and experts to the formats of its precision.
+
+A weight is rounded as from_pretrained sets it, so the unquantized model never has to fit. What
+cannot be rounded that early is rounded by `finish`.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer, get_keys_to_not_convert
+from transformers.quantizers.quantizers_utils import should_convert_module
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from ..kernels.reference.matrix import Matrix, frozen
+from ..layers.edits import after_init, submodules
+from ..layers.expert_stacks import expert_weights, matrices_of, stack_names
+from ..layers.experts import Experts
+from ..layers.linear import Linear, is_stock_linear, matrix_of, with_hook_of
+from .precision import Precision
+
+log = logging.getLogger("triton_lm")
+
+_METHOD = "triton_lm_rounded"
+
+
+class Quantizer:
+    def __init__(
+        self, precision: Precision, skeleton: Any, eager: bool, has_adapter: bool, is_shard: bool
+    ) -> None:
+        """`skeleton` is the model on the `meta` device."""
+        traits = precision.traits
+        self._precision = precision
+        self._skeleton = skeleton
+        # PEFT merges into floats, and a rank's weights are plain tensors only after the read.
+        self._waits = has_adapter or is_shard
+        # --eager means stock transformers, and PEFT can keep a LoRA beside bitsandbytes' layers.
+        prefers_stock = (eager or has_adapter) and not is_shard
+        self._uses_library = precision.prequantized or (
+            traits.bitsandbytes is not None and (prefers_stock or traits.linears is None)
+        )
+        self._linears = None if self._uses_library else traits.linears
+        self._experts = None if precision.prequantized else traits.experts
+        self._rounded_stacks: defaultdict[nn.Module, dict[str, list[Matrix]]] = defaultdict(dict)
+
+    @property
+    def precision_as_read(self) -> Precision:
+        """The one in which the weights must fit."""
+        return self._precision.unquantized() if self._linears and self._waits else self._precision
+
+    def weight_bytes(self) -> int:
+        """The memory of the weights as they are read."""
+        widths = self._widths(with_experts=True)
+        if self._uses_library:
+            widths |= dict.fromkeys(self._linear_keys(), self._precision.traits.library_bytes)
+        plain = self._precision.dtype.itemsize
+        weights = self._skeleton.named_parameters()
+        return int(sum(weight.numel() * widths.get(key, plain) for key, weight in weights))
+
+    @contextmanager
+    def reading(self, on_one_device: bool) -> Iterator[dict[str, Any]]:
+        """Inside, from_pretrained gives rounded weights if it has the arguments that this yields.
+
+        On several devices, experts wait until accelerate has placed them: some may be offloaded.
+        """
+        widths = self._widths(with_experts=on_one_device)
+        waiting: dict[tuple[nn.Module, str], tuple[Any, str]] = {}  # each weight's model and path
+
+        def find_weights(model: Any) -> None:
+            for key in widths:
+                path, _, name = key.rpartition(".")
+                waiting[model.get_submodule(path), name] = model, path
+
+        def round_weight(module: nn.Module, name: str, weight: Tensor) -> Tensor | None:
+            is_from_checkpoint = getattr(weight, "_is_hf_initialized", False)
+            if not is_from_checkpoint or (module, name) not in waiting:
+                return None
+            model, path = waiting.pop((module, name))
+            if is_stock_linear(module):
+                model.set_submodule(path, self._round_linear(module, weight))
+            else:
+                self._round_stack(module, name, weight)
+            empty = frozen(weight.new_empty((0, *weight.shape[1:])))
+            vars(empty).update(vars(weight))  # transformers marks the weights that it has loaded
+            return empty
+
+        config: Any = None
+        if self._uses_library:
+            config = self._precision.bitsandbytes_config()
+        elif widths:
+            config = _Config(_METHOD, widths)
+        with (
+            after_init(type(self._skeleton), find_weights),
+            register_module_parameter_registration_hook(round_weight),  # type: ignore[arg-type]
+        ):
+            yield {} if config is None else {"quantization_config": config}
+
+    def finish(self, model: nn.Module) -> None:
+        """Round what is left, one layer at a time. Offloaded weights stay as they are."""
+        if self._linears:
+            kept = [] if self._precision.traits.rounds_every_linear else self._sensitive_layers()
+            for path in _stock_linears(model, kept):
+                layer: Any = model.get_submodule(path)
+                if not layer.weight.is_meta:
+                    rounded = self._round_linear(layer, layer.weight)
+                    model.set_submodule(path, with_hook_of(layer, rounded))
+        if self._experts:
+            self._finish_experts(model)
+
+    def _finish_experts(self, model: nn.Module) -> None:
+        for parent, name, module in submodules(model):
+            stacks = {stack: getattr(module, stack) for stack in stack_names(module)}
+            if stacks and not any(stack.is_meta for stack in stacks.values()):
+                for stack in stacks.keys() - self._rounded_stacks[module].keys():
+                    self._round_stack(module, stack, stacks[stack])
+                experts = Experts(module, self._rounded_stacks.pop(module), self._precision.dtype)
+                setattr(parent, name, with_hook_of(module, experts))
+        if expert_weights(model):
+            log.warning("experts that are offloaded, or of a class of their own, stay unquantized")
+
+    def _round_linear(self, layer: Any, weight: Tensor) -> Linear:
+        assert self._linears
+        # transformers keeps some layers in fp32, such as those of T5 that overflow fp16.
+        dtype = torch.promote_types(weight.dtype, self._precision.dtype)
+        matrix = self._linears.round(matrix_of(layer, weight.detach()), dtype)
+        return Linear(matrix, layer.bias, dtype)
+
+    def _round_stack(self, module: nn.Module, name: str, stack: Tensor) -> None:
+        assert self._experts
+        self._rounded_stacks[module][name] = [
+            self._experts.round(weight, self._precision.dtype)
+            for weight in matrices_of(module, stack.detach())
+        ]
+
+    def _widths(self, with_experts: bool) -> dict[str, float]:
+        """The parameters that are rounded as they are read, and the bytes for each weight."""
+        widths: dict[str, float] = {}
+        if self._linears and not self._waits:
+            widths |= dict.fromkeys(self._linear_keys(), self._linears.bytes_per_weight)
+        if self._experts and not self._waits and with_experts:
+            for path, module in self._skeleton.named_modules():
+                for name in stack_names(module):
+                    widths[f"{path}.{name}"] = self._experts.bytes_per_weight
+        return widths
+
+    def _linear_keys(self) -> list[str]:
+        paths = _stock_linears(self._skeleton, self._sensitive_layers())
+        return [f"{path}.weight" for path in paths]
+
+    def _sensitive_layers(self) -> list[str]:
+        """Those that bitsandbytes leaves as floats: the output layer, and tied and fp32 layers."""
+        in_fp32 = self._skeleton._keep_in_fp32_modules or ()
+        return [*get_keys_to_not_convert(self._skeleton), *in_fp32]
+
+
+def _stock_linears(model: nn.Module, skipped: list[str]) -> list[str]:
+    """Their paths, without those that match one of transformers' patterns in `skipped`."""
+    return [
+        path
+        for path, module in model.named_modules(remove_duplicate=False)
+        if is_stock_linear(module) and should_convert_module(path, skipped)
+    ]
+
+
+@register_quantization_config(_METHOD)
+class _Config(QuantizationConfigMixin):
+    def __init__(self, quant_method: Any, widths: dict[str, float]) -> None:
+        self.quant_method = quant_method
+        self.widths = widths
+
+
+@register_quantizer(_METHOD)
+class _RoundedSizes(HfQuantizer):
+    """With this, transformers reads one weight at a time, and places layers by rounded size."""
+
+    is_trainable = False
+    quantization_config: _Config
+
+    def is_serializable(self) -> bool:
+        return False
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        return self.quantization_config.widths.get(param_name, param.element_size())
