@@ -57,6 +57,6 @@ def in_use(engine: Any) -> str:
     runner = engine.executor.runner
     table = vars(runner.loaded.kernels)
     kernels = sum(kernel is not getattr(Kernels, name) for name, kernel in table.items())
-    limits = [str(graphs.buckets[-1]) for graphs in getattr(runner, "graphs", {}).values()]
+    limits = [str(graphs.buckets[-1]) for graphs in runner.graphs.values()]
     graphs = f"to {' and '.join(limits)}" if limits else "off"
     return f"{runner.name}, {kernels} kernels, graphs {graphs}"

@@ -8,11 +8,11 @@ import triton
 
 from tests.engine.test_loop import ids, mixed_requests
 from tests.support.cuda import DEVICE
+from tests.support.platforms import add_kernels, change_platform
 from tests.support.reference import Reference
 from tests.support.tiny import save_tiny
 from triton_lm.api.request import Request
 from triton_lm.engine.startup import complete
-from triton_lm.executor.startup import record
 from triton_lm.executor.startup.fast_paths import compile_attention
 from triton_lm.kernels import table
 from triton_lm.kernels.cuda import attention, int8, matvec, sampling
@@ -30,8 +30,8 @@ ONE_LAYER = {
 def cuda_kernels(monkeypatch):
     """A tape cannot record the interpreter, so there the model runs without graphs."""
     if DEVICE == "cpu":
-        monkeypatch.setattr(table, "fastest", lambda *_: table.cuda_kernels())
-        monkeypatch.setitem(record.DECODE_BUCKETS, "cpu", ())
+        kernels = table.cuda_kernels
+        change_platform(monkeypatch, "cpu", kernels=lambda *_: kernels(), decode_buckets=())
         monkeypatch.setattr(matvec, "_TILE_BYTES", 1 << 16)
         monkeypatch.setattr(attention, "_MAX_SPLITS", 2)
         monkeypatch.setattr(attention, "variant_steps", lambda layer: [(1, 1), (3, 1), (1, 17)])
@@ -44,10 +44,10 @@ def test_the_kernels_drive_a_whole_model_to_the_same_tokens(
     checkpoint = save_tiny(tmp_path, name, **ONE_LAYER[name])
     engine = start_engine(checkpoint, max_batch_tokens=32)
     runner = engine.executor.runner
-    compile_attention(runner)
+    compile_attention(runner, runner.cache)
     assert runner.loaded.fallbacks == []
     assert runner.loaded.kernels == table.Kernels(**table.cuda_kernels())
-    assert runner.attention_functions == {attention.attend}
+    assert runner.cache.attention_functions == {attention.attend}
     prompts = [tuple(range(20, 55)), (7, 8, 9) * 3]
     rows = complete(engine, [Request(input_ids=prompt, max_tokens=4) for prompt in prompts])
     expected = Reference(checkpoint)
@@ -58,8 +58,7 @@ def test_the_kernels_drive_a_whole_model_to_the_same_tokens(
 
 def test_a_wrong_sampler_kernel_is_dropped_and_the_other_stays(tiny, start_engine, monkeypatch):
     kernels = {"draw": lambda scores, draws: scores.argmax(-1), "penalize": sampling.penalize}
-    fastest = table.fastest
-    monkeypatch.setattr(table, "fastest", lambda *args: fastest(*args) | kernels)
+    add_kernels(monkeypatch, DEVICE, **kernels)
     loaded = start_engine(tiny).executor.runner.loaded
     (reason,) = loaded.fallbacks
     assert reason.startswith("serving without the draw kernel")
@@ -70,7 +69,7 @@ def test_a_wrong_sampler_kernel_is_dropped_and_the_other_stays(tiny, start_engin
 def test_mixed_graphs_give_the_same_tokens(name, tmp_path, start_engine, monkeypatch):
     checkpoint, settings = save_tiny(tmp_path, name), {"max_sequences": 5, "max_batch_tokens": 64}
     expected = ids(complete(start_engine(checkpoint, eager=True, **settings), mixed_requests()))
-    monkeypatch.setitem(record.MIXED_BUCKETS, DEVICE, (8, 24, 40, 64))
+    change_platform(monkeypatch, DEVICE, mixed_buckets=(8, 24, 40, 64))
     engine = start_engine(checkpoint, **settings)
     graphs, used = engine.executor.runner.graphs["mixed"], set()
     replay = graphs.replay

@@ -126,7 +126,7 @@ def test_a_card_too_old_for_the_kernels_needs_nothing_and_gets_none(cache, monke
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda gpu: (6, 1))
     require_toolchain([0])
     assert not cache.exists()
-    assert table.fastest(torch.device("cuda", 0), torch.float16, "fp32") == {}
+    assert table.fastest_on_cuda(torch.device("cuda", 0), torch.float16, "fp32") == {}
 
 
 def test_the_load_stops_before_it_reads_weights(cache, tiny, tmp_path, start_engine, monkeypatch):

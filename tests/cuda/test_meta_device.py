@@ -15,11 +15,11 @@ from torch.utils._pytree import tree_leaves
 from tests.engine.test_architectures import PACKED
 from tests.support.cuda import recorded_launches
 from tests.support.loras import save_lora
+from tests.support.platforms import change_platform
 from tests.support.steps import chunk, packed
 from tests.support.tiny import save_tiny
-from triton_lm.executor.runners.recorder import host_reads
+from triton_lm.devices.recorder import host_reads
 from triton_lm.executor.step import ForwardInput, placeholder
-from triton_lm.fusions import FUSIONS
 from triton_lm.kernels import table
 from triton_lm.kernels.cpu import library
 from triton_lm.kernels.cuda.int8 import FusedInt8Matrix
@@ -53,8 +53,7 @@ class Operations(TorchDispatchMode):
 def on_meta(start_engine, monkeypatch):
     """Loads as on a GPU, with true 16-bit arithmetic and no CPU kernel, then moves the model."""
     monkeypatch.setattr(library, "load", lambda: None)
-    monkeypatch.delitem(FUSIONS, "split experts")
-    monkeypatch.setattr(table, "fastest", lambda device, dtype, products: {})
+    change_platform(monkeypatch, "cpu", kernels=lambda *_: {}, splits_experts=False)
     monkeypatch.setattr(
         "triton_lm.loading.loader.choose_precision",
         lambda asked, config, *_: choose_precision(asked, config, cuda=True, cuda_bf16=True),

@@ -20,11 +20,11 @@ from triton_lm.fusions.projections import Columns
 from triton_lm.kernels.cpu import attention, elementwise, library, matrix, tape
 from triton_lm.kernels.cpu.matrix import PanelMatrix
 from triton_lm.kernels.reference import attention as reference
-from triton_lm.kernels.table import Kernels, fastest
+from triton_lm.kernels.table import Kernels, fastest_on_cpu
 from triton_lm.loading.loader import CheckpointLoader
 
 pytestmark = pytest.mark.skipif(library.load() is None, reason="needs gcc and AVX2")
-KERNELS = fastest(torch.device("cpu"), torch.float32, "fp32")
+KERNELS = fastest_on_cpu(torch.device("cpu"), torch.float32, "fp32")
 MODULES = {"fused MLPs": GatedMlp, "fused norms": Norm, "merged q, k and v": Columns}
 EVERYTHING = {*MODULES, *(f"the {name} kernel" for name in KERNELS)}
 
@@ -69,7 +69,7 @@ def test_a_wrong_fast_path_is_dropped_and_the_others_stay(
     assert reason.startswith(f"serving without {path}: {cause}")
     assert reason in caplog.text
     assert (paths_in_use(runner.loaded), len(loads)) == (EVERYTHING - {path}, 1)
-    assert (runner.attention_functions == {reference.attend}) == (target is attention)
+    assert (runner.cache.attention_functions == {reference.attend}) == (target is attention)
     assert_right(engine, tiny)
 
 

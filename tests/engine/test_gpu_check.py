@@ -14,11 +14,11 @@ from transformers import AutoTokenizer
 from benchmarks.gpu import checks, job, paths, suite, table
 from benchmarks.gpu import main as gpu
 from benchmarks.gpu.machine import Workspace
-from benchmarks.gpu.reference import stock_model
+from benchmarks.gpu.reference import DEVICE, stock_model
 from benchmarks.gpu.report import Row
 from benchmarks.gpu.server import stamp, starting
 from benchmarks.isolation import Subprocess, TimedOut
-from triton_lm.kernels import table as kernels
+from tests.support.platforms import add_kernels
 
 
 def parse(report):
@@ -116,9 +116,7 @@ def test_a_nan_fails_the_run(run, monkeypatch):
 
 
 def test_a_lost_fast_path_fails_the_run(run, monkeypatch):
-    fastest = kernels.fastest
-    wrong = {"silu_gate": lambda x: x.chunk(2, -1)[0]}
-    monkeypatch.setattr(kernels, "fastest", lambda *arguments: fastest(*arguments) | wrong)
+    add_kernels(monkeypatch, DEVICE, silu_gate=lambda x: x.chunk(2, -1)[0])
     status, rows = run("llama-tiny fp16 triton-lm|path: (CodeGen|fp16)")
     assert (status, rows["path: CodeGen"][0]) == (1, "ok")  # it has no gate
     for name in ("llama-tiny fp16 triton-lm", "path: fp16"):

@@ -5,15 +5,16 @@ import random
 import pytest
 import torch
 
+from tests.support.platforms import change_platform
 from tests.support.reference import Reference
 from tests.support.steps import chunk, packed
 from tests.support.tiny import save_tiny
 from triton_lm.api.errors import RequestError
 from triton_lm.api.request import Request
+from triton_lm.devices.platform import PLATFORMS
+from triton_lm.devices.recorder import host_reads
 from triton_lm.engine.startup import complete
-from triton_lm.executor.runners.recorder import host_reads
 from triton_lm.executor.startup.capacity import largest_step
-from triton_lm.executor.startup.record import DECODE_BUCKETS
 
 TIGHT = "48KiB"  # six blocks
 
@@ -195,7 +196,7 @@ def test_a_decode_forward_reads_nothing_on_the_host(model_type, tmp_path, start_
 
 def test_padded_buckets_give_the_same_tokens(tiny, start_engine, monkeypatch):
     expected = ids(complete(start_engine(tiny, eager=True), mixed_requests()))
-    monkeypatch.setitem(DECODE_BUCKETS, "cpu", DECODE_BUCKETS["cuda"][2:8])
+    change_platform(monkeypatch, "cpu", decode_buckets=PLATFORMS["cuda"].decode_buckets[2:8])
     engine = start_engine(tiny)
     replay, used = engine.executor.runner.graphs["decode"].replay, set()
     monkeypatch.setattr(

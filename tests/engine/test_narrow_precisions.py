@@ -70,7 +70,7 @@ def test_the_whole_tuned_path_is_used_and_rows_are_independent(
     runner = engine.executor.runner
     assert (runner.name, runner.loaded.fallbacks) == ("packed", [])
     assert runner.graphs
-    assert runner.attention_functions == {cpu.attend}
+    assert runner.cache.attention_functions == {cpu.attend}
     bf16 = torch.bfloat16 if library.load().instruction_set.has_bf16 else torch.int16
     stored = {"fp16": torch.int16, "bf16": bf16}.get(precision, torch.int8)
     products = [m.matrix.panels.dtype for m in runner.loaded.model.modules() if type(m) is Linear]
@@ -167,9 +167,9 @@ def test_linear_layers_are_rounded_as_they_are_read(
     rounded = {}
 
     def watched(self, model):
-        rounded.update(
-            {path: deepcopy(m) for path, m in model.named_modules() if type(m) is Linear}
-        )
+        for path, module in model.named_modules():
+            if type(module) is Linear:
+                rounded[path] = deepcopy(module)
         finish(self, model)
 
     monkeypatch.setattr(Quantizer, "finish", watched)
@@ -221,7 +221,7 @@ def test_rounding_excuses_neither_a_wrong_kernel_nor_a_model_that_is_not_causal(
     runner = start_engine(tiny, precision="bf16", device_map="cpu").executor.runner
     (reason,) = runner.loaded.fallbacks
     assert "without the attention kernel: the logits differ from the stock model's" in reason
-    assert runner.attention_functions == {reference.attend}
+    assert runner.cache.attention_functions == {reference.attend}
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -136,9 +136,8 @@ def test_a_trial_step_that_runs_out_of_memory_lowers_the_budget_or_names_the_fla
             if len(inputs.token_ids) > room:
                 raise torch.OutOfMemoryError
 
-        return SimpleNamespace(
-            forward=forward, loaded=LoadedModel(None, None, None, 4096, CPU, ["cpu"])
-        )
+        loaded = LoadedModel(None, None, None, 4096, CPU, ["cpu"])
+        return SimpleNamespace(forward=forward, cache_specs=(), loaded=loaded)
 
     tight = runner(600)
     assert capacity.fit_budget(tight, Settings(), 2048) == 512

@@ -6,7 +6,7 @@ A resized cache starts empty, and the graphs, which hold its addresses, are reco
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 
@@ -21,6 +21,7 @@ from ..layers.collectives import rank_0_first, smallest
 from .cache_spec import CacheConfig
 from .runners.runner import Runner
 from .startup.capacity import CacheSizer
+from .startup.record import GraphRecorder
 
 log = logging.getLogger("triton_lm")
 
@@ -35,13 +36,13 @@ class CacheMemory:
         settings: Settings,
         lease: Lease,
         working: int,
-        record_graphs: Callable[[], None],
+        recorder: GraphRecorder | None,
     ) -> None:
         """A step needs `working` bytes on the runner's first device."""
         loaded = runner.loaded
         self._runner = runner
         self._lease = lease
-        self._record_graphs = record_graphs
+        self._recorder = recorder
         self._specs = runner.cache_specs
         self._sizer = CacheSizer(self._specs, settings, loaded.context)
         self._is_chosen = bool(settings.kv_cache_memory)
@@ -115,23 +116,23 @@ class CacheMemory:
         self._publish()
 
     def _first_rooms(self, graph_bytes: int, share: float) -> dict[str, int]:
-        lease, needs = self._lease, {}
+        needs = {}
         for device, holder in self._holders.items():
             if share < 1 and not self._is_chosen:
-                limit = int(share * lease.card(_place(device)).obtainable)
+                limit = int(share * self._lease.card(_place(device)).obtainable)
                 holder = replace(holder, wants=holder.wants.capped(limit))
             if holder.working:  # until they are recorded, the graphs' memory looks free too
                 holder = replace(holder, working=holder.working + graph_bytes)
             needs[device] = holder
-        lease.make_room({_place(device): holder for device, holder in needs.items()})
+        self._lease.make_room({_place(device): holder for device, holder in needs.items()})
         rooms = {}
         for device, holder in needs.items():
-            if device == "cpu" and not lease.is_shared(device):
-                free = int(share * lease.card(device).free)
+            if device == "cpu" and not self._lease.is_shared(device):
+                free = int(share * self._lease.card(device).free)
                 default = min(free // 2, max(_CPU_CACHE, holder.wants.context))
                 rooms[device] = free if self._is_chosen else default
             else:
-                rooms[device] = lease.available(_place(device), holder)
+                rooms[device] = self._lease.available(_place(device), holder)
         return rooms
 
     def _present_rooms(self) -> dict[str, int]:
@@ -153,7 +154,8 @@ class CacheMemory:
 
     def _grown(self) -> CacheConfig:
         """A larger cache if that is worth a pause, and otherwise the present one."""
-        cache, context = self._cache, self._runner.loaded.context
+        cache = self._cache
+        context = self._runner.loaded.context
         rooms = self._present_rooms()
         for device, holder in self._holdings().items():
             if self._lease.is_shared(_place(device)):
@@ -178,7 +180,8 @@ class CacheMemory:
 
     def _fill(self, cache: CacheConfig) -> None:
         self._runner.allocate(cache)
-        self._record_graphs()
+        if self._recorder:
+            self._recorder.record()
         self._settle(cache)
         self._publish()
 

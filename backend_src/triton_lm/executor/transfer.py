@@ -51,10 +51,9 @@ class Download:
     def wait(self) -> dict[str, Any]:
         if self._done is not None:
             self._done.synchronize()
-        data, arrays, offset = self._data.numpy(), {}, 0
+        data = self._data.numpy()
+        arrays = {}
         for name, x in self._tensors.items():
-            arrays[name] = (
-                data[offset : offset + x.nbytes].view(_NUMPY_TYPES[x.dtype]).reshape(x.shape)
-            )
-            offset += x.nbytes
+            arrays[name] = data[: x.nbytes].view(_NUMPY_TYPES[x.dtype]).reshape(x.shape)
+            data = data[x.nbytes :]
         return arrays

@@ -3,8 +3,7 @@
 Each takes the model and an `Edits`, through which the caller undoes it if the self-check fails.
 """
 
-from .experts import split_experts
-from .mlps import fuse_gelus, fuse_mlps
+from .mlps import fuse_gelus, fuse_mlps, split_experts
 from .norms import fuse_norms
 from .projections import merge_qkv, unshard_qkv
 from .residuals import fuse_residuals

@@ -7,9 +7,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import activations
 
+from ..kernels.reference.matrix import FloatMatrix, Matrix
 from ..kernels.table import Kernels
 from ..layers.collectives import Summed
 from ..layers.edits import Edits, submodules
+from ..layers.expert_stacks import matrices_of, stack_names
+from ..layers.experts import Experts
 from ..layers.linear import Linear, as_linear, can_merge, is_linear, merge
 from ..loading.loaded import LoadedModel
 from .probe import computes
@@ -58,6 +61,17 @@ def _gated_mlp(module: Any, loaded: LoadedModel) -> GatedMlp | None:
         return kernels.silu_gate(x) if is_silu else act(x[..., :size]) * x[..., size:]
 
     return GatedMlp(merge(gate, up), as_linear(down) if is_linear(down) else down, gating)
+
+
+def split_experts(loaded: LoadedModel, edits: Edits) -> None:
+    """Make each expert's matrices linear layers, which the kernels can then multiply."""
+    for parent, name, module in submodules(loaded.model):
+        if loaded.platform.splits_experts and stack_names(module):
+            matrices: dict[str, list[Matrix]] = {
+                stack: [*map(FloatMatrix, matrices_of(module, getattr(module, stack).detach()))]
+                for stack in stack_names(module)
+            }
+            edits.set(parent, name, Experts(module, matrices, loaded.dtype))
 
 
 class Gelu(nn.Module):

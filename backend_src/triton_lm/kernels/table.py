@@ -26,7 +26,7 @@ from .reference.sampling import DrawInput, PenaltyInput
 class Kernels:
     """Each model has its own table, which starts with the reference for every operation.
 
-    At load, an entry is replaced by one from `fastest` if the results stay right.
+    At load, an entry is replaced by one from `Platform.kernels` if the results stay right.
     """
 
     attention: Callable[[AttentionLayer], Attend] = attention.kernel_for
@@ -40,10 +40,7 @@ class Kernels:
     draw: Callable[[Tensor, DrawInput], Tensor] = sampling.draw
 
 
-def fastest(device: torch.device, dtype: torch.dtype, products: Products) -> dict[str, Any]:
-    """The entries that beat the reference on this device, for activations of `dtype`."""
-    if device.type == "cuda":
-        return cuda_kernels() if has_kernels(device) else {}
+def fastest_on_cpu(device: torch.device, dtype: torch.dtype, products: Products) -> dict[str, Any]:
     if library.load() is None:
         return {"matmul": cpu_matrix.pack_for_onednn}
     matmul = partial(cpu_matrix.pack, products=products)
@@ -56,6 +53,10 @@ def fastest(device: torch.device, dtype: torch.dtype, products: Products) -> dic
         "rotary": cpu_elementwise.rotary,
         "silu_gate": cpu_elementwise.silu_gate,
     }
+
+
+def fastest_on_cuda(device: torch.device, dtype: torch.dtype, products: Products) -> dict[str, Any]:
+    return cuda_kernels() if has_kernels(device) else {}
 
 
 def cuda_kernels() -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..api.settings import Device, is_split
+from ..devices.platform import PLATFORMS, Platform
 from ..kernels.table import Kernels
 from ..quantization.precision import Precision
 
@@ -28,6 +29,10 @@ class LoadedModel:
     checked_lora: int = 0  # for the self-check: the LoRA that changes the most layers
     kernels: Kernels = field(default_factory=Kernels)
     fallbacks: list[str] = field(default_factory=list)
+    platform: Platform = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.platform = PLATFORMS[self.device.type]
 
     def fall_back(self, message: str) -> None:
         """Report a fast path that this model has to do without."""

@@ -20,13 +20,13 @@ from ...layers.edits import Edits
 from ...layers.lora import using_loras
 from ...loading.loaded import LoadedModel
 from ...loading.self_check import Unsupported
-from ..cache_spec import CacheConfig, CacheSpec, CrossAttentionSpec, OpaqueSpec
+from ..cache_spec import CacheSpec, CrossAttentionSpec, OpaqueSpec
 from ..step import ForwardInput
 from ..transfer import fill_placeholders, upload
 from .layout import lay_out
 from .paged_cache import unknown_arguments
 from .positions import PositionTables
-from .runner import copy_and_free
+from .runner import Runner, copy_and_free
 
 _IMPLEMENTATION = "triton_lm_encoder_decoder"
 
@@ -51,11 +51,11 @@ class _Step:
 _current: ContextVar[_Step] = ContextVar("step")
 
 
-class EncoderDecoderRunner:
+class EncoderDecoderRunner(Runner):
     name = "packed"
 
     def __init__(self, loaded: LoadedModel) -> None:
-        self.loaded, self._model = loaded, loaded.model
+        super().__init__(loaded)
         self._positions = PositionTables(self._model.get_decoder())
         self._states: dict[int, _State] = {}
         self._calls: list[tuple[bool, str, int]] = []
@@ -78,14 +78,12 @@ class EncoderDecoderRunner:
             for is_causal, device, size in self._calls
         )
 
-    def allocate(self, cache: CacheConfig) -> None:
-        self.free_states()
-
     def free_states(self) -> None:
         self._states.clear()
 
     def forward(self, inputs: ForwardInput, sampled: Tensor | None = None) -> Tensor:
-        device, layout = self.loaded.device, lay_out(inputs)
+        device = self.loaded.device
+        layout = lay_out(inputs)
         copy_and_free(self._states, inputs, dict)
         self._states |= {int(index): {} for index in inputs.slots[inputs.starts == 0]}
         step = _Step(
@@ -111,12 +109,14 @@ class EncoderDecoderRunner:
 
     def _encode(self, inputs: ForwardInput) -> tuple[Any, Tensor]:
         """The new prompts' encoded tokens [1, tokens, hidden] in a row, and the LoRA of each."""
-        device, counts = self.loaded.device, inputs.num_encoder_tokens
+        device = self.loaded.device
+        counts = inputs.num_encoder_tokens
         prompts = upload(inputs.encoder_token_ids, device).split(counts.tolist())
-        encoder, loras, parts = self._model.get_encoder(), upload(inputs.loras, device), []
+        loras = upload(inputs.loras, device)
+        parts = []
         for i in counts.nonzero()[0].tolist():
             with using_loras(loras[i : i + 1]):
-                parts.append(encoder(input_ids=prompts[i][None])[0])
+                parts.append(self._model.get_encoder()(input_ids=prompts[i][None])[0])
         if parts:
             self._filler = parts[0][:, :1].clone()
             return torch.cat(parts, 1), upload(inputs.loras.repeat(counts), device)
@@ -138,7 +138,8 @@ def _attention(
     step = _current.get()
     if unknown := unknown_arguments(others):
         raise Unsupported(f"attention takes {', '.join(unknown)}")
-    call, is_causal = len(step.calls), module.is_causal
+    call = len(step.calls)
+    is_causal = module.is_causal
     step.calls.append((is_causal, str(key.device), key[0, :, 0].nbytes + value[0, :, 0].nbytes))
     if is_causal and getattr(module, "has_relative_attention_bias", False):
         for i, (start, count) in enumerate(zip(step.starts, step.num_tokens, strict=True)):
@@ -159,7 +160,8 @@ def _attention(
 
 def _causal_mask(q: Tensor, start: int, bias: Tensor | None) -> Tensor | None:
     """What to add to the scores [1, heads, n, start + n]."""
-    mask, count = None if bias is None else bias.to(q), q.shape[2]
+    count = q.shape[2]
+    mask = None if bias is None else bias.to(q)
     if count == 1:
         return mask
     future = q.new_full((count, start + count), -torch.inf).triu(start + 1)

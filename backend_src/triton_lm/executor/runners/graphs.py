@@ -1,6 +1,5 @@
 """Steps recorded once for each of a few sizes, the buckets. A step is padded to the next one."""
 
-from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
@@ -8,39 +7,42 @@ from dataclasses import dataclass, fields, replace
 import torch
 from torch import Tensor
 
+from ...devices.recorder import Forward, host_reads
+from ...kernels.blocks import blocks_for
 from ...kernels.paged import Layout, PackedBatch
+from ...loading.loaded import LoadedModel
 from ..step import ints
 from .layout import pad_decode, pad_mixed
-from .recorder import Forward, host_reads, recorder
 
 _NOTHING = replace(Layout(*(ints(()) for _ in fields(Layout))), query_starts=ints([0]))
 
 
 @dataclass
-class Graphs(ABC):
+class Graphs:
+    """Decode graphs, for steps that want every token's logits: decoding, and checking drafts."""
+
     buckets: list[int]  # in tokens, ascending
     scratch_block: int
 
-    @abstractmethod
     def most_sequences(self, bucket: int) -> int:
         """How many sequences this graph has room for, and how many rows of logits it gives."""
+        return bucket
 
-    @abstractmethod
-    def fits(self, layout: Layout, bucket: int) -> bool: ...
+    def fits(self, layout: Layout, bucket: int) -> bool:
+        return len(layout.logit_rows) == len(layout.token_ids)
 
-    @abstractmethod
-    def pad(self, layout: Layout, bucket: int) -> Layout: ...
+    def pad(self, layout: Layout, bucket: int) -> Layout:
+        return pad_decode(layout, bucket, self.scratch_block)
 
-    def record(
-        self, call_model: Callable[[PackedBatch], Tensor], device: torch.device, longest_table: int
-    ) -> None:
+    def record(self, call_model: Callable[[PackedBatch], Tensor], loaded: LoadedModel) -> None:
         layouts = {bucket: self.pad(_NOTHING, bucket) for bucket in reversed(self.buckets)}
         # One input buffer serves every bucket. It has room for each sequence's whole block table.
         largest = self.buckets[-1]
-        size = len(layouts[largest].flatten()) + self.most_sequences(largest) * longest_table
-        self._input = torch.zeros(size, dtype=torch.int64, device=device)
+        tables = self.most_sequences(largest) * blocks_for(loaded.context)
+        size = len(layouts[largest].flatten()) + tables
+        self._input = torch.zeros(size, dtype=torch.int64, device=loaded.device)
         self._replays: dict[int, Forward] = {}
-        record = recorder(device)
+        record = loaded.platform.recorder(loaded.device)
         for bucket, layout in layouts.items():  # largest first, so that the rest fit in its memory
             flat = torch.from_numpy(layout.flatten())
             self._input[: len(flat)] = flat
@@ -48,8 +50,8 @@ class Graphs(ABC):
             def forward(layout: Layout = layout) -> Tensor:
                 return call_model(PackedBatch(layout, self._input))
 
-            if device.type == "cuda":
-                forward()  # compiles kernels, which cannot happen during a recording
+            if loaded.platform.compiles_variants:
+                forward()  # compiling cannot happen during a recording
             if not self._replays and (reads := host_reads(forward)):
                 raise RuntimeError(
                     f"the model reads values on the host ({', '.join(sorted(reads))})"
@@ -65,19 +67,6 @@ class Graphs(ABC):
         """The logits of the padded step, valid until the next replay."""
         self._input[: len(flat)] = flat
         return self._replays[bucket]()
-
-
-class DecodeGraphs(Graphs):
-    """For steps that want every token's logits: decoding, and checking drafts."""
-
-    def most_sequences(self, bucket: int) -> int:
-        return bucket
-
-    def fits(self, layout: Layout, bucket: int) -> bool:
-        return len(layout.logit_rows) == len(layout.token_ids)
-
-    def pad(self, layout: Layout, bucket: int) -> Layout:
-        return pad_decode(layout, bucket, self.scratch_block)
 
 
 @dataclass

@@ -24,17 +24,17 @@ _PREFILLS_AT_ONCE = 8
 
 
 class HybridRunner(PackedRunner):
-    can_record = False  # the groups differ from step to step
+    graph_obstacle = "the model has recurrent layers"  # whose groups differ from step to step
 
     def __init__(self, loaded: LoadedModel, num_blocks: int, num_states: int) -> None:
         super().__init__(loaded, num_blocks)
         # A pool's first slots belong to the state indices, and the rest to the snapshots.
         self._first_snapshot = num_states
-        self._mixers = [Mixer(each, num_states) for each in self._model.modules() if is_mixer(each)]
+        self._mixers = [Mixer(m, num_states) for m in self._model.modules() if is_mixer(m)]
 
     @property
     def cache_specs(self) -> tuple[CacheSpec, ...]:
-        states = (RecurrentSpec(str(each.device), 0, each.state_bytes) for each in self._mixers)
+        states = (RecurrentSpec(str(mixer.device), 0, mixer.state_bytes) for mixer in self._mixers)
         return (*super().cache_specs, *states)
 
     def allocate(self, cache: CacheConfig) -> None:

@@ -8,7 +8,8 @@ from ..step import ForwardInput, Ints
 
 
 def lay_out(inputs: ForwardInput) -> Layout:
-    query_ends, lengths = inputs.num_tokens.cumsum(), inputs.starts + inputs.num_tokens
+    query_ends = inputs.num_tokens.cumsum()
+    lengths = inputs.starts + inputs.num_tokens
     table_starts = inputs.num_blocks.cumsum() - inputs.num_blocks
     rows = np.arange(len(inputs.token_ids))
     owners = np.arange(len(lengths)).repeat(inputs.num_tokens)  # [T] each token's sequence

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -28,11 +29,12 @@ def is_mixer(module: nn.Module) -> bool:
     return has_convolution and "cache" in inspect.signature(module.forward).parameters
 
 
+@dataclass
 class _Cache:
     """What a mixer needs of transformers' Cache, for one call. Each state is [N, ...]."""
 
-    def __init__(self, states: dict[Key, Tensor], stepwise_tokens: int = 0) -> None:
-        self.states, self._stepwise_tokens = states, stepwise_tokens
+    states: dict[Key, Tensor]
+    stepwise_tokens: int = 0
 
     def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
         return self.states.get(("conv", state_idx))
@@ -44,7 +46,8 @@ class _Cache:
         self, new: Tensor, layer_idx: int, state_idx: int = 0, *, conv_kernel_size: int
     ) -> Tensor:
         """Returns the convolution's earlier inputs, and behind them the new [N, channels, n]."""
-        if (earlier := self.get_conv_state(layer_idx, state_idx)) is None:
+        earlier = self.get_conv_state(layer_idx, state_idx)
+        if earlier is None:
             whole = pad(new, (max(0, conv_kernel_size - new.shape[-1]), 0))
         else:
             whole = torch.cat([earlier, new], -1)
@@ -59,7 +62,7 @@ class _Cache:
 
     def get_recurrent_states_to_keep(self, layer_idx: int) -> int:
         """The mixer takes this many last tokens through its recurrence one by one."""
-        return self._stepwise_tokens
+        return self.stepwise_tokens
 
     def is_recording_past(self, layer_idx: int) -> bool:
         return False
@@ -72,7 +75,8 @@ class Mixer:
     """One mixer, with a pool [slots, ...] for each of its states. The first call shapes them."""
 
     def __init__(self, module: nn.Module, num_slots: int) -> None:
-        self.module, self._num_slots = module, num_slots
+        self.module = module
+        self._num_slots = num_slots
         self._forward: Callable[..., Tensor] = module.forward
         self._pools: dict[Key, Tensor] = {}
         self._scan_forgets = False
@@ -87,7 +91,8 @@ class Mixer:
 
     def resize(self, num_slots: int) -> None:
         """The memory is not filled, so the OS backs only slots in use."""
-        self._num_slots, self._pools = num_slots, self._pools_like(self._pools, num_slots)
+        self._num_slots = num_slots
+        self._pools = self._pools_like(self._pools, num_slots)
 
     def copy(self, sources: Tensor, targets: Tensor) -> None:
         for pool in self._pools.values():
@@ -100,7 +105,8 @@ class Mixer:
                 self._learn(hidden_states[:, :1].repeat(1, 2, 1))
         output = torch.empty_like(hidden_states)
         for rows, loras, indices, is_first in groups:
-            rows, indices = rows.to(hidden_states.device), indices.to(self.device)
+            rows = rows.to(hidden_states.device)
+            indices = indices.to(self.device)
             if is_first:
                 cache = _Cache({})
             else:
@@ -117,7 +123,8 @@ class Mixer:
 
         Mamba's and Jamba's scans start from zero, so their later chunks must go token by token.
         """
-        self._forward(x, cache=(first := _Cache({})))
+        first = _Cache({})
+        self._forward(x, cache=first)
         self._pools = self._pools_like(first.states, self._num_slots)
 
         def recurrent_states_after(value: float) -> list[Tensor]:

@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor
 
 from ...kernels.paged import Layout, PackedBatch
-from ...kernels.reference.attention import Attend
 from ...layers.lora import using_loras
 from ...loading.loaded import LoadedModel
 from ...loading.self_check import Unsupported
@@ -18,9 +17,11 @@ from .graphs import Graphs
 from .layout import lay_out
 from .paged_cache import IMPLEMENTATION, PagedCache
 from .positions import PositionTables
+from .runner import Runner
 
 # transformers' layer types. A hybrid layer has a recurrent mixer beside its attention.
-_FULL, _SLIDING = {"full_attention", "hybrid"}, {"sliding_attention", "hybrid_sliding"}
+_FULL = {"full_attention", "hybrid"}
+_SLIDING = {"sliding_attention", "hybrid_sliding"}
 _NO_ATTENTION = {"linear_attention", "conv", "mlp", "moe"}
 
 
@@ -35,22 +36,24 @@ def _windows(config: Any, context: int) -> list[int]:
     return [window if kind in _SLIDING else context for kind in kinds if kind not in _NO_ATTENTION]
 
 
-class PackedRunner:
+class PackedRunner(Runner):
     name = "packed"
-    can_record = True  # whether its steps can become graphs
+    cache: PagedCache
+    graph_obstacle = ""
 
     def __init__(self, loaded: LoadedModel, num_blocks: int) -> None:
         """Refuses the models whose faults the self-check's short sequences would miss."""
-        self.loaded, self._model = loaded, loaded.model
+        super().__init__(loaded)
+        self.never_waits = not loaded.is_split  # accelerate copies through the host
         config = self._model.config
-        if 0 < (limit := short_rope_limit(config)) < loaded.context:
+        limit = short_rope_limit(config)
+        if 0 < limit < loaded.context:
             raise Unsupported(f"its positions change past {limit} tokens (see --max-model-len)")
         if "logits_to_keep" not in inspect.signature(self._model.forward).parameters:
             raise Unsupported("it cannot compute logits for chosen tokens")
         self._windows = _windows(config, loaded.context)
         self._positions = PositionTables(self._model)
         self.cache = PagedCache(num_blocks, loaded.kernels)
-        self.graphs: dict[str, Graphs] = {}  # "decode", then "mixed": the first that fits is used
         config._attn_implementation = IMPLEMENTATION
         # Nothing is padded, and looking for padding reads the ids on the host.
         self._model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
@@ -68,25 +71,21 @@ class PackedRunner:
     def cache_specs(self) -> tuple[CacheSpec, ...]:
         return tuple(PagedSpec(str(layer.device), layer.block_bytes) for layer in self.cache.layers)
 
-    @property
-    def attention_functions(self) -> set[Attend]:
-        return set(map(self.loaded.kernels.attention, self.cache.layers))
-
     def allocate(self, cache: CacheConfig) -> None:
         self.graphs.clear()  # they hold the addresses of the old cache
         self.cache.resize(cache.num_blocks)
 
     def forward(self, inputs: ForwardInput, sampled: Tensor | None = None) -> Tensor:
-        device, layout = self.loaded.device, lay_out(inputs)
+        layout = lay_out(inputs)
         if len(inputs.block_copies):
-            sources, targets = upload(inputs.block_copies, device).T
+            sources, targets = upload(inputs.block_copies, self.loaded.device).T
             for layer in self.cache.layers:
                 layer.copy_blocks(sources, targets)
         num_rows = len(layout.logit_rows)
         graphs, bucket = self._graphs_for(layout)
         if graphs:
             layout = graphs.pad(layout, bucket)
-        flat = upload(layout.flatten(), device)
+        flat = upload(layout.flatten(), self.loaded.device)
         if sampled is not None:
             token_ids = flat[: len(layout.token_ids)]
             token_ids.copy_(fill_placeholders(token_ids, sampled))
@@ -100,9 +99,6 @@ class PackedRunner:
             if bucket := graphs.bucket_for(layout):
                 return graphs, bucket
         return None, 0
-
-    def free_states(self) -> None:
-        pass
 
     def call_model(self, batch: PackedBatch) -> Tensor:
         """transformers' own forward, on one row that holds every sequence's tokens."""

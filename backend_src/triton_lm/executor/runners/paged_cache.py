@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from ...kernels.paged import AttentionLayer, PackedBatch
+from ...kernels.reference.attention import Attend
 from ...kernels.table import Kernels
 from ...loading.self_check import Unsupported
 
@@ -24,9 +25,7 @@ _HARMLESS_ARGUMENTS = {
 
 def unknown_arguments(given: dict[str, Any]) -> list[str]:
     """The names of those that may change what attention computes."""
-    return [
-        name for name, it in given.items() if name not in _HARMLESS_ARGUMENTS and it is not None
-    ]
+    return [name for name in given if name not in _HARMLESS_ARGUMENTS and given[name] is not None]
 
 
 class PagedCache:
@@ -34,13 +33,18 @@ class PagedCache:
 
     def __init__(self, num_blocks: int, kernels: Kernels) -> None:
         self.layers: list[AttentionLayer] = []
-        self.num_blocks, self.kernels = num_blocks, kernels
+        self.num_blocks = num_blocks
+        self.kernels = kernels
         self.calls = 0
 
     @property
     def scratch_block(self) -> int:
         """One block beyond those that the engine hands out, for a graph's fillers to write to."""
         return self.num_blocks
+
+    @property
+    def attention_functions(self) -> set[Attend]:
+        return set(map(self.kernels.attention, self.layers))
 
     def resize(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
@@ -56,14 +60,15 @@ class PagedCache:
     @contextmanager
     def serving(self, batch: PackedBatch) -> Iterator[None]:
         # Some models drop extra keyword arguments, so the batch cannot travel as one.
-        self.calls, token = 0, _current.set((self, batch))
+        self.calls = 0
+        token = _current.set((self, batch))
         try:
             yield
         finally:
             _current.reset(token)
 
 
-_current: ContextVar[tuple[PagedCache, PackedBatch] | None] = ContextVar("batch", default=None)
+_current: ContextVar[tuple[PagedCache, PackedBatch]] = ContextVar("the packed runner's batch")
 
 
 def _attention(
@@ -78,9 +83,7 @@ def _attention(
     s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    if (current := _current.get()) is None:
-        raise RuntimeError("this model is in use by a packed runner, which must make the call")
-    cache, batch = current
+    cache, batch = _current.get()  # only a packed runner may call this model
     if cache.calls == len(cache.layers):
         causal = others.pop("is_causal", None) is not False and getattr(module, "is_causal", True)
         unknown = unknown_arguments(others)
@@ -98,7 +101,8 @@ def _attention(
     if s_aux is not None:  # taken from each call, since offloaded weights come and go
         layer.sinks = s_aux.float().contiguous()
     if not query.dtype == key.dtype == value.dtype:
-        query, key = query.to(value.dtype), key.to(value.dtype)
+        query = query.to(value.dtype)
+        key = key.to(value.dtype)
     attend = cache.kernels.attention(layer)
     return attend(query, key, value, layer, batch.on(layer.device)), None
 

@@ -21,7 +21,8 @@ class PositionTables:
         """Inside, each table looks up these positions [T] instead of the model's own."""
 
         def substitute(table: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-            if (own := kwargs.get("position_ids")) is None:
+            own = kwargs.get("position_ids")
+            if own is None:
                 raise Unsupported("its table of positions cannot be given any")
             return args, kwargs | {"position_ids": positions.to(own.device).view(own.shape)}
 

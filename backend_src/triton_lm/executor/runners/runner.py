@@ -1,31 +1,49 @@
-"""What an executor needs of a runner."""
+"""What an executor needs of a runner, and what a runner can say that it is able to do."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from torch import Tensor
 
+from ...kernels.paged import PackedBatch
 from ...loading.loaded import LoadedModel
 from ..cache_spec import CacheConfig, CacheSpec
 from ..step import ForwardInput
+from .graphs import Graphs
+from .paged_cache import PagedCache
 
 State = TypeVar("State")
 
 
-class Runner(Protocol):
+class Runner(ABC):
     name: str
-    loaded: LoadedModel
+    cache: PagedCache | None = None  # if its attention goes through the kernel table
+    never_waits = False  # whether a forward only queues work, and copies nothing to the host
+    graph_obstacle = "the model has no paged cache"  # why no graph can hold `call_model`, or ""
+
+    def __init__(self, loaded: LoadedModel) -> None:
+        self.loaded = loaded
+        self._model = loaded.model
+        self.graphs: dict[str, Graphs] = {}  # "decode", then "mixed": the first that fits is used
 
     @property
+    @abstractmethod
     def cache_specs(self) -> tuple[CacheSpec, ...]: ...
 
-    def allocate(self, cache: CacheConfig) -> None:
-        """Replace the cache by an empty one of this size. The first has room for the self-check."""
-
+    @abstractmethod
     def forward(self, inputs: ForwardInput, sampled: Tensor | None = None) -> Tensor:
         """The logits [rows, vocab], valid until the next call. `sampled` fills placeholders."""
 
-    def free_states(self) -> None:
+    def call_model(self, batch: PackedBatch) -> Tensor:
+        """The part of `forward` that runs on the device, for a runner with a paged cache."""
+        raise NotImplementedError
+
+    def allocate(self, cache: CacheConfig) -> None:
+        """Replace the cache by an empty one of this size. The first has room for the self-check."""
+        self.free_states()
+
+    def free_states(self) -> None:  # noqa: B027
         """Drop what is kept for sequences outside the paged cache."""
 
 

@@ -11,6 +11,7 @@ from ...api.errors import SetupError
 from ...api.settings import Settings, format_size
 from ...devices.machine import cpu_limit, frugal_allocation, give_back_memory
 from ...devices.memory.lease import Lease
+from ...devices.platform import PLATFORMS
 from ...kernels.blocks import BLOCK_SIZE
 from ...kernels.cpu.threads import AdjustingThreads
 from ...layers.collectives import smallest
@@ -20,18 +21,14 @@ from ...loading.placement import gpus_for, sampler_bytes
 from ..cache_memory import CacheMemory
 from ..interface import Executor, ExecutorInfo
 from ..local import LocalExecutor
-from ..runners.packed import PackedRunner
 from ..sampling.sampler import Sampler
 from .capacity import fit_budget
 from .fast_paths import add_fast_paths
-from .record import GraphCheck, record_graphs
+from .record import GraphRecorder
 from .selection import choose_runner
 
 log = logging.getLogger("triton_lm")
 
-_TOKEN_BUDGETS = {"cpu": 256, "cuda": 2048}
-# Up to this many tokens, a step's time goes to reading the weights and not to arithmetic.
-_CHEAP_TOKENS = {"cpu": 9, "cuda": 64}
 _DRAFT_MEMORY_SHARE = 0.1
 
 
@@ -83,7 +80,8 @@ def open_draft_executor(settings: Settings, model_dir: str, name: str) -> Iterat
         trust_remote_code=settings.trust_remote_code,
         precision=settings.draft_precision,
         device_map=str(next(iter(gpus_for(settings)), "cpu")),
-        max_sequences=max(_CHEAP_TOKENS.values()) // 2,  # no more than these ever get drafts
+        # No more sequences than these ever get drafts.
+        max_sequences=max(platform.cheap_tokens for platform in PLATFORMS.values()) // 2,
         eager=settings.eager,
     )
     log.info("loading the draft model first")
@@ -104,24 +102,25 @@ def _build(
         add_fast_paths(runner, check)
     give_back_memory()
     sampler = Sampler(check.vocab_size, settings.max_sequences, loaded.device, loaded.kernels)
-    budget = settings.max_batch_tokens or _TOKEN_BUDGETS[loaded.device.type]
-    on_gpu = loaded.device.type == "cuda"
+    platform = loaded.platform
+    budget = settings.max_batch_tokens or platform.token_budget
     step_bytes = 0
-    if on_gpu and isinstance(runner, PackedRunner):
+    if platform.has_own_memory and runner.cache:
         budget = fit_budget(runner, settings, budget)
         # torch has kept what that trial step needed at its peak.
         step_bytes = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
         give_back_memory()
     if loaded.is_shard:  # rank 0 schedules for all
         budget = smallest(budget, loaded.device)
-    graph_check = GraphCheck(check.vocab_size, check.tolerance)
-
-    def record() -> None:
-        if isinstance(runner, PackedRunner) and not settings.eager:
-            record_graphs(runner, graph_check, budget, settings.max_sequences)
-
-    working = step_bytes + sampler_bytes(settings, check.vocab_size) if on_gpu else 0
-    memory = CacheMemory(runner, settings, lease, working, record)
+    recorder = None
+    if runner.cache and not settings.eager:
+        recorder = GraphRecorder(
+            runner, runner.cache, budget, settings.max_sequences, check.vocab_size, check.tolerance
+        )
+    working = step_bytes
+    if platform.has_own_memory:
+        working += sampler_bytes(settings, check.vocab_size)
+    memory = CacheMemory(runner, settings, lease, working, recorder)
     # The graphs need as much as a step does, in a pool of their own.
     cache = memory.allocate(step_bytes, tenancy.share, tenancy.resizable)
     if 0 < cache.num_states < settings.max_sequences:
@@ -133,9 +132,8 @@ def _build(
         generation_config=loaded.model.generation_config.to_dict(),
         cache=cache,
         token_budget=budget,
-        cheap_tokens=_CHEAP_TOKENS[loaded.device.type],
-        # Other forwards copy between the host and the GPU, and so wait for it.
-        asynchronous=on_gpu and isinstance(runner, PackedRunner) and not loaded.is_split,
+        cheap_tokens=platform.cheap_tokens,
+        asynchronous=platform.is_asynchronous and runner.never_waits,
         fallbacks=loaded.fallbacks,
     )
     info.warn_of_short_context()
@@ -143,14 +141,14 @@ def _build(
 
 
 def _describe(executor: LocalExecutor) -> None:
-    loaded, cache = executor.runner.loaded, executor.info.cache
+    loaded = executor.runner.loaded
     log.info(
         "precision %s, placement %s, runner %s, weights %s, cache %d tokens (%s), context %d",
         loaded.precision.name,
         "+".join(f"cuda:{d}" if isinstance(d, int) else d for d in loaded.places),
         executor.runner.name,
         format_size(loaded.model.get_memory_footprint()),
-        cache.num_blocks * BLOCK_SIZE,
-        format_size(cache.size),
+        executor.info.cache.num_blocks * BLOCK_SIZE,
+        format_size(executor.info.cache.size),
         executor.info.context,
     )

@@ -13,7 +13,6 @@ from ...devices.memory.plan import NoRoomError, Wants
 from ...kernels.blocks import BLOCK_SIZE, blocks_for
 from ...loading.placement import most_logit_rows
 from ..cache_spec import CacheConfig, CacheSpec
-from ..runners.hybrid import HybridRunner
 from ..runners.runner import Runner
 from ..step import Chunk, ForwardInput
 
@@ -59,7 +58,8 @@ class CacheSizer:
         if self._settings.kv_cache_memory:
             cache = self._chosen()
             for device, room in rooms.items():
-                if (excess := cache.size_on(device) - room) > 0:
+                excess = cache.size_on(device) - room
+                if excess > 0:
                     raise NoRoomError(
                         f"the KV cache is {format_size(excess)} too large for {device}; "
                         "lower --kv-cache-memory"
@@ -111,12 +111,13 @@ class CacheSizer:
 
 def fit_budget(runner: Runner, settings: Settings, budget: int) -> int:
     """Try the largest step. If it runs out of memory, halve a budget that the user did not set."""
-    loaded, wanted = runner.loaded, budget
+    loaded = runner.loaded
+    wanted = budget
     while True:
         rows = min(budget, most_logit_rows(settings))
         with suppress(torch.OutOfMemoryError):
             runner.forward(largest_step(budget, rows, loaded.context))
-            if isinstance(runner, HybridRunner):  # its mixers copy each decoding sequence's state
+            if any(spec.state_bytes for spec in runner.cache_specs):  # decoding copies the states
                 decode = Chunk([0], 1, 1, array("q", [0]))
                 runner.forward(ForwardInput.of([decode] * min(budget, settings.max_sequences)))
             break
@@ -135,10 +136,12 @@ def fit_budget(runner: Runner, settings: Settings, budget: int) -> int:
 
 def largest_step(budget: int, rows: int, context: int) -> ForwardInput:
     """The worst case: `budget` tokens at the end of full contexts, `rows` of them with logits."""
-    chunks, table = [], array("q", [0] * blocks_for(context))
+    chunks = []
+    table = array("q", [0] * blocks_for(context))
     while budget:
         count = min(budget, context)
         wanted = min(rows, count)
         chunks.append(Chunk([0] * count, context - count, wanted, table))
-        budget, rows = budget - count, rows - wanted
+        budget -= count
+        rows -= wanted
     return ForwardInput.of(chunks)

@@ -10,7 +10,6 @@ import torch
 from ...api.errors import first_line
 from ...devices.machine import give_back_memory
 from ...fusions import FUSIONS
-from ...kernels import table
 from ...kernels.blocks import blocks_for
 from ...kernels.reference import attention as reference
 from ...layers.edits import Edits
@@ -18,7 +17,7 @@ from ...loading.loaded import LoadedModel
 from ...loading.repack import repack
 from ...loading.self_check import SelfCheck
 from ...loading.upcast import widen_matrices
-from ..runners.packed import PackedRunner
+from ..runners.paged_cache import PagedCache
 from ..runners.runner import Runner
 from ..step import Chunk, ForwardInput
 from .sampler_check import SAMPLER_KERNELS, add_sampler_kernel
@@ -28,32 +27,34 @@ FastPath = Callable[[LoadedModel, Edits], None]
 
 
 def add_fast_paths(runner: Runner, check: SelfCheck) -> None:
-    loaded, products = runner.loaded, runner.loaded.precision.traits.cpu_products
-    kernels = table.fastest(loaded.device, loaded.dtype, products)
+    loaded = runner.loaded
+    platform = loaded.platform
+    products = loaded.precision.traits.cpu_products
+    kernels = platform.kernels(loaded.device, loaded.dtype, products)
     # With several places, accelerate's hooks hold on to the modules that we would replace.
     fusions = {} if loaded.is_split else FUSIONS
     for name in SAMPLER_KERNELS:
         if kernel := kernels.pop(name, None):
             add_sampler_kernel(loaded, name, kernel, check.vocab_size)
     matmul = kernels.pop("matmul", None)
-    entries = {f"the {name} kernel": partial(_use, name, it) for name, it in kernels.items()}
+    entries = {f"the {name} kernel": partial(_use, name, kernels[name]) for name in kernels}
     _add_checked(runner, check, {**fusions, **entries})
-    # Last, since fusions need the weights as they were. On a CPU, a split model goes without.
-    if matmul and (loaded.device.type == "cuda" or not loaded.is_split):
-        if loaded.device.type == "cpu" and products != "fp32":
+    # Last, since fusions need the weights as they were. accelerate cannot offload a repacked one.
+    if matmul and not (platform.repacks_weights and loaded.is_split):
+        if platform.repacks_weights and products != "fp32":
             check.allow_rounding_to(torch.float16)  # int16 products round a little less
         _add_checked(runner, check, {"the matmul kernel": partial(_use_matmul, matmul)})
         if loaded.kernels.matmul is not matmul:
             widen_matrices(loaded)  # or torch would convert them in every step
-    if not isinstance(runner, PackedRunner):
+    if runner.cache is None:
         return
     if loaded.dtype != loaded.precision.dtype:
-        _narrow_cache(runner, check)
+        _narrow_cache(runner, runner.cache, check)
     is_reported = loaded.kernels.attention is reference.kernel_for and "attention" in kernels
-    if reference.attend in runner.attention_functions and not is_reported:
+    if reference.attend in runner.cache.attention_functions and not is_reported:
         loaded.fall_back("serving on the reference attention: no kernel covers it here")
-    if loaded.device.type == "cuda":
-        compile_attention(runner)
+    if platform.compiles_variants:
+        compile_attention(runner, runner.cache)
 
 
 def _use(name: str, kernel: Any, loaded: LoadedModel, edits: Edits) -> None:
@@ -84,29 +85,30 @@ def _add_checked(runner: Runner, check: SelfCheck, paths: Mapping[str, FastPath]
         _add_checked(runner, check, {name: path})
 
 
-def _narrow_cache(runner: PackedRunner, check: SelfCheck) -> None:
+def _narrow_cache(runner: Runner, cache: PagedCache, check: SelfCheck) -> None:
     """Keep a half-precision model's keys and values in 16 bits.
 
     That rounding is the precision's own, and the expected logits lack it. So from here the kernel
     is compared with the reference attention over the same cache.
     """
     kernels = runner.loaded.kernels
-    runner.cache.narrow(runner.loaded.precision.dtype)
+    cache.narrow(runner.loaded.precision.dtype)
     check.allow_rounding_to(runner.loaded.precision.dtype)
-    kernel, kernels.attention = kernels.attention, reference.kernel_for
+    kernel = kernels.attention
+    kernels.attention = reference.kernel_for
     check.expect(in_steps(runner))
     _add_checked(runner, check, {"the attention kernel": partial(_use, "attention", kernel)})
 
 
-def compile_attention(runner: PackedRunner) -> None:
+def compile_attention(runner: Runner, cache: PagedCache) -> None:
     """Run each variant of the CUDA attention kernel now. Compiling one would stall traffic."""
-    if runner.attention_functions == {reference.attend}:
+    if cache.attention_functions == {reference.attend}:
         return
     from ...kernels.cuda.attention import variant_steps
 
     loaded = runner.loaded
     try:
-        for sequences, tokens in {s for each in runner.cache.layers for s in variant_steps(each)}:
+        for sequences, tokens in {step for layer in cache.layers for step in variant_steps(layer)}:
             count = min(tokens, loaded.context)
             chunk = Chunk([0] * count, 0, 0, array("q", [0] * blocks_for(count)))
             runner.forward(ForwardInput.of([chunk] * sequences))

@@ -25,10 +25,12 @@ def _drawn(draw: Any, scores: Tensor) -> Tensor:
 
 
 def _penalized(penalize: Any, scores: Tensor) -> Tensor:
-    rows, counts = torch.arange(_ROWS, device=scores.device), scores.flip(1).round()
+    rows = torch.arange(_ROWS, device=scores.device)
+    counts = scores.flip(1).round()
     amounts = (scores.new_full((_ROWS,), amount) for amount in (1.3, 0.2, -0.4))
     tables = counts >= 0, counts.clamp(min=0)
-    penalize(result := scores.clone(), PenaltyInput(rows, rows.flip(0), *tables, *amounts))
+    result = scores.clone()
+    penalize(result, PenaltyInput(rows, rows.flip(0), *tables, *amounts))
     return result
 
 
@@ -41,7 +43,8 @@ SAMPLER_KERNELS: dict[str, Callable[[Any, Tensor], Tensor]] = {
 def add_sampler_kernel(loaded: LoadedModel, name: str, kernel: Any, vocab_size: int) -> None:
     """Use it if it equals the reference on random scores. That also compiles its one variant."""
     scores = torch.randn(_ROWS, vocab_size, generator=torch.Generator().manual_seed(0))
-    run, scores = SAMPLER_KERNELS[name], scores.to(loaded.device)
+    scores = scores.to(loaded.device)
+    run = SAMPLER_KERNELS[name]
     try:
         torch.testing.assert_close(run(kernel, scores), run(getattr(loaded.kernels, name), scores))
     except Exception as error:

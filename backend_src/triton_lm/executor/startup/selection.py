@@ -36,7 +36,8 @@ def choose_runner(loaded: LoadedModel) -> tuple[Runner, SelfCheck]:
         try:
             with Edits() as edits:
                 upcast(loaded, loaded.half_dtype, edits)
-                runner = _packed(loaded, check := _self_check(loaded))
+                check = _self_check(loaded)
+                runner = _packed(loaded, check)
                 edits.keep()
                 return runner, check
         except Exception as error:
@@ -72,9 +73,8 @@ def _logits_in_steps(runner: Runner, sequences: list[list[int]]) -> Tensor:
         ]
         if chunks:
             logits = runner.forward(ForwardInput.of(chunks)).clone()
-            for chunk, part in zip(
-                chunks, logits.split([c.num_logits for c in chunks]), strict=True
-            ):
+            parts = logits.split([chunk.num_logits for chunk in chunks])
+            for chunk, part in zip(chunks, parts, strict=True):
                 rows[chunk.slot].append(part)
     return torch.cat([part for parts in rows for part in parts])
 
@@ -84,7 +84,8 @@ def _self_check(loaded: LoadedModel) -> SelfCheck:
 
 
 def _packed(loaded: LoadedModel, check: SelfCheck) -> Runner:
-    config, num_blocks = loaded.model.config, sum(map(len, _BLOCK_TABLES))
+    config = loaded.model.config
+    num_blocks = sum(map(len, _BLOCK_TABLES))
     stock = config._attn_implementation
     runner: PackedRunner | EncoderDecoderRunner
     try:

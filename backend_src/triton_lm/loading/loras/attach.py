@@ -35,7 +35,8 @@ def attach_loras(loaded: LoadedModel, loras: Iterable[dict[str, Factors]]) -> No
     size = 0
     while by_layer:
         path, factors = by_layer.popitem()
-        updates, layer = _stack(factors, len(num_layers)), layers[path]
+        layer = layers[path]
+        updates = _stack(factors, len(num_layers))
         size += updates.down.nbytes + updates.up.nbytes
         layer.loras = LayerLoras({0: updates}, loaded.kernels)
         if not isinstance(layer, Linear):
@@ -47,7 +48,7 @@ def _narrow(weight: Tensor, loaded: LoadedModel) -> Tensor:
     """In fp32 nothing is rounded. Any other precision is coarser than 16 bits for the LoRA."""
     precision = loaded.precision
     if precision.name == "fp32":
-        return weight.to(narrowest(weight) if loaded.device.type == "cpu" else torch.float32)
+        return weight.to(narrowest(weight) if loaded.platform.repacks_weights else torch.float32)
     narrow = weight.to(precision.dtype if precision.dtype.itemsize == 2 else torch.float16)
     if not narrow.isfinite().all():
         raise SetupError("a LoRA's weights overflow fp16; use --precision bf16 or fp32")
@@ -58,8 +59,8 @@ def _stack(factors: dict[int, Factors], count: int) -> LowRank:
     """`factors` are by number, for those of `count` numbers that change this layer."""
     ranks = [len(factors[number].down) if number in factors else 0 for number in range(count)]
     owners = torch.arange(count).repeat_interleave(torch.tensor(ranks))
-    down = torch.cat([each.down for each in factors.values()])
-    up = torch.cat([each.up.T for each in factors.values()]).contiguous()
+    down = torch.cat([lora.down for lora in factors.values()])
+    up = torch.cat([lora.up.T for lora in factors.values()]).contiguous()
     dtype = torch.promote_types(down.dtype, up.dtype)
     return LowRank(
         down=down.to(dtype),

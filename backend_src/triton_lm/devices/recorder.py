@@ -9,9 +9,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ...kernels.cpu import tape
+from ..kernels.cpu import tape
 
 Forward = Callable[[], Tensor]
+# Takes the largest forward first. Its recordings share their memory, and a buffer for the results.
+Recorder = Callable[[Forward], Forward]
 
 
 def host_reads(forward: Forward) -> set[str]:
@@ -31,12 +33,9 @@ def host_reads(forward: Forward) -> set[str]:
             self, op: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
             reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags}
-            if op is torch.ops.aten.index.Tensor:  # only a mask gives it a shape from the data
-                reads = (
-                    reads
-                    if any(i is not None and i.dtype == torch.bool for i in args[1])
-                    else set()
-                )
+            is_indexing = op is torch.ops.aten.index.Tensor
+            if is_indexing and all(i is None or i.dtype != torch.bool for i in args[1]):
+                reads = set()  # only a mask gives it a shape from the data
             if reads or op.overloadpacket in (torch.ops.aten.item, torch.ops.aten.is_nonzero):
                 found.add(str(op))
             return op(*args, **(kwargs or {}))
@@ -46,14 +45,13 @@ def host_reads(forward: Forward) -> set[str]:
     return found
 
 
-def recorder(device: torch.device) -> Callable[[Forward], Forward]:
-    """Return a function that records a forward. Give it the largest one first.
+def tape_recorder(device: torch.device) -> Recorder:
+    return partial(tape.record, workspace=tape.Workspace())
 
-    All its recordings share one pool of memory, and one buffer for their results.
-    """
-    if device.type == "cpu":
-        return partial(tape.record, workspace=tape.Workspace())
-    pool, results = torch.cuda.graph_pool_handle(), list[Tensor]()
+
+def cuda_graph_recorder(device: torch.device) -> Recorder:
+    pool = torch.cuda.graph_pool_handle()
+    results: list[Tensor] = []
 
     def record(forward: Forward) -> Forward:
         graph = torch.cuda.CUDAGraph()
