@@ -2,6 +2,8 @@
 
 import random
 import re
+from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from tests.support.reference import Reference
 from tests.support.tiny import ROOT, save_tiny
 from triton_lm.api.request import Request
 from triton_lm.engine.startup import complete
+from triton_lm.fusions import FUSIONS
 
 SLIDING = ["sliding_attention", "full_attention"]
 LINEAR = ["linear_attention", "full_attention"]
@@ -54,15 +57,55 @@ FALLBACK = {
     "phi3+longrope": {"rope_parameters": LONGROPE, "original_max_position_embeddings": 24},
 }
 ARCHITECTURES = PACKED | HYBRID | ENCODER_DECODER | FALLBACK
+FUSED = {  # the architectures that get each fusion
+    "split experts": "mixtral qwen3_moe gpt_oss deepseek_v3 qwen3_next granitemoehybrid jamba",
+    "fused GELUs": """gemma gemma2 gemma3_text phi gpt2 gpt_neox gpt_bigcode starcoder2 codegen gptj
+        falcon mt5 bart xglm openai-gpt gpt_neo falcon+alibi""",
+    "fused MLPs": """llama mistral qwen2 qwen3 gemma gemma2 gemma3_text olmo2 granite cohere
+        stablelm deepseek_v3 llama+dynamic-rope qwen3_5_text qwen3_next falcon_h1 jamba""",
+    # The others have a norm class of their own that is not called RMSNorm.
+    "fused norms": " ".join(ARCHITECTURES.keys() - {"cohere", "t5", "mt5"}),
+    "fused residual sums": """llama mistral mixtral qwen2 qwen3 qwen3_moe gemma phi phi3 gpt2
+        gpt_bigcode starcoder2 codegen gptj granite stablelm deepseek_v3 llama+dynamic-rope
+        qwen3_5_text qwen3_next phi3+longrope""",
+    "merged q, k and v": """llama mistral mixtral qwen2 qwen3 qwen3_moe gemma gemma2 gemma3_text phi
+        opt starcoder2 gpt_oss gptj olmo2 granite cohere stablelm llama+dynamic-rope qwen3_5_text
+        qwen3_next granitemoehybrid lfm2 falcon_h1 jamba bart llama4_text gpt_neo""",
+    "reordered q, k and v": "codegen",
+    "fixed rotary frequencies": "llama+dynamic-rope",
+    "the fused rotary embedding": """llama mistral mixtral qwen2 qwen3 qwen3_moe gemma gemma2
+        gemma3_text phi phi3 gpt_neox starcoder2 codegen gptj falcon olmo2 granite stablelm
+        deepseek_v3 llama+dynamic-rope qwen3_5_text qwen3_next granitemoehybrid lfm2 falcon_h1
+        falcon+alibi phi3+longrope""",
+}
+
+
+@pytest.fixture
+def fusions_made(monkeypatch):
+    """The names of the fusions that have changed the model."""
+    made = set()
+
+    def watched(name, fuse, loaded, edits):
+        spy = Mock(wraps=edits)
+        fuse(loaded, spy)
+        if spy.set.called:
+            made.add(name)
+
+    for name, fuse in FUSIONS.items():
+        monkeypatch.setitem(FUSIONS, name, partial(watched, name, fuse))
+    return made
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_tokens_and_log_probs_equal_transformers(name, tmp_path, start_engine, caplog):
+def test_tokens_and_log_probs_equal_transformers(
+    name, tmp_path, start_engine, caplog, fusions_made
+):
     checkpoint = save_tiny(tmp_path, name.split("+")[0], **ARCHITECTURES[name])
     reference, rng = Reference(checkpoint), random.Random(0)
     engine = start_engine(checkpoint, max_batch_tokens=24, max_model_len=128)
     assert engine.executor.runner.name == ("fallback" if name in FALLBACK else "packed")
     assert "serving without" not in caplog.text
+    assert fusions_made == {fusion for fusion in FUSIONS if name in FUSED[fusion].split()}
     prompts = [[rng.randrange(6, 500) for _ in range(length)] for length in (9, 41, 19)]
     scored = not reference.two_stacks
     requests = [
