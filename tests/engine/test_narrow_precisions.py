@@ -6,11 +6,11 @@ from copy import deepcopy
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 from tests.engine.test_architectures import ARCHITECTURES, FALLBACK, PACKED
 from tests.support.instruction_sets import use_torchs_products
-from tests.support.reference import SMOL, Reference, stock_model
+from tests.support.reference import SMOL, Reference, auto_model
 from tests.support.tiny import byte_level_tokenizer, save_tiny, tiny_model
 from triton_lm.api.errors import SetupError
 from triton_lm.api.request import Request
@@ -53,7 +53,8 @@ def errors(engine, expected):
 
 def llm_int8(checkpoint):
     config = BitsAndBytesConfig(load_in_8bit=True)
-    return stock_model(checkpoint, quantization_config=config)
+    read = auto_model(AutoConfig.from_pretrained(checkpoint)).from_pretrained
+    return read(checkpoint, quantization_config=config, device_map="cpu")
 
 
 def count(model, kind):

@@ -12,7 +12,7 @@ from tests.support.instruction_sets import AVX2, running_on
 from triton_lm.kernels.cpu import instruction_sets, library, panels
 from triton_lm.kernels.cpu.instruction_sets import INSTRUCTION_SETS
 from triton_lm.kernels.cpu.library import FLOAT_KINDS, Kind
-from triton_lm.kernels.cpu.matrix import OneDnnMatrix, PanelMatrix
+from triton_lm.kernels.cpu.matrix import PanelMatrix
 from triton_lm.kernels.reference.matrix import FloatMatrix, Int8Matrix
 from triton_lm.quantization.formats import INT8_GROUPS
 
@@ -157,9 +157,3 @@ def test_a_cpu_gets_its_fastest_instruction_set(monkeypatch, capability, feature
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features.split(), 1))
     assert next((each.name for each in instruction_sets.usable()), None) == name
-
-
-def test_onednns_layout_multiplies_and_gives_its_weights_back():
-    weight, bias, x = torch.randn(70, 45), torch.randn(70), torch.randn(3, 45)
-    assert_close(OneDnnMatrix(weight)(x, bias), linear(x, weight, bias))
-    assert torch.equal(OneDnnMatrix(weight).unpack().dense(torch.float32), weight)

@@ -71,7 +71,8 @@ def start_cuda(gpu: int) -> None:
         ) from None
     major, minor = torch.cuda.get_device_capability(gpu)
     built_for = re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))
-    if (oldest := min(map(int, built_for), default=0)) > 10 * major + minor:
+    oldest = min(map(int, built_for), default=0)
+    if oldest > 10 * major + minor:
         raise SetupError(
             f"GPU {gpu} is sm_{major}{minor}, and this torch is built for sm_{oldest} and newer; "
             "install a torch built for an older CUDA, or use --device-map cpu"

@@ -1,6 +1,8 @@
 """Fusions of a layer's MLP."""
 
 from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -46,16 +48,17 @@ def fuse_mlps(loaded: LoadedModel, edits: Edits) -> None:
 
 
 def _gated_mlp(module: Any, loaded: LoadedModel) -> GatedMlp | None:
-    parts, names = dict(module.named_children()), ("gate_proj", "up_proj", "down_proj", "act_fn")
-    if parts.keys() != set(names):
+    if dict(module.named_children()).keys() != {"gate_proj", "up_proj", "down_proj", "act_fn"}:
         return None
-    (gate, up, down, act), kernels = map(parts.__getitem__, names), loaded.kernels
+    gate, up, down, act = attrgetter("gate_proj", "up_proj", "down_proj", "act_fn")(module)
     if not (can_merge(gate, up) and (is_linear(down) or isinstance(down, Summed))):
         return None
     matrix = as_linear(gate).matrix
     if not computes(module, lambda x: down(act(gate(x)) * up(x)), matrix.inputs, loaded):
         return None
-    is_silu, size = computes(act, functional.silu, matrix.outputs, loaded), matrix.outputs
+    is_silu = computes(act, functional.silu, matrix.outputs, loaded)
+    size = matrix.outputs
+    kernels = loaded.kernels
 
     def gating(x: Tensor) -> Tensor:
         return kernels.silu_gate(x) if is_silu else act(x[..., :size]) * x[..., size:]
@@ -74,17 +77,13 @@ def split_experts(loaded: LoadedModel, edits: Edits) -> None:
             edits.set(parent, name, Experts(module, matrices, loaded.dtype))
 
 
-class Gelu(nn.Module):
-    def __init__(self, uses_tanh: bool, kernels: Kernels) -> None:
-        super().__init__()
-        self._uses_tanh, self._kernels = uses_tanh, kernels
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self._kernels.gelu(x, self._uses_tanh)
-
-
 def fuse_gelus(loaded: LoadedModel, edits: Edits) -> None:
     """Send each GELU to the kernel table. transformers spells out GPT-2's in eight operations."""
-    for parent, name, module in submodules(loaded.model):
-        if (uses_tanh := _GELU_USES_TANH.get(type(module))) is not None:
-            edits.set(parent, name, Gelu(uses_tanh, loaded.kernels))
+    for module in loaded.model.modules():
+        uses_tanh = _GELU_USES_TANH.get(type(module))
+        if uses_tanh is not None:
+            edits.set(module, "forward", partial(_gelu, loaded.kernels, uses_tanh))
+
+
+def _gelu(kernels: Kernels, uses_tanh: bool, x: Tensor) -> Tensor:
+    return kernels.gelu(x, uses_tanh)

@@ -1,6 +1,7 @@
 """Sends RMSNorm and LayerNorm to the kernel table."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,20 +41,15 @@ class Norm(nn.Module):
 
 def fuse_norms(loaded: LoadedModel, edits: Edits) -> None:
     for parent, name, module in submodules(loaded.model):
-        fitting = [
-            n for n in _candidates(module, loaded) if computes(module, n, len(n.weight), loaded)
-        ]
-        if fitting:
-            edits.set(parent, name, _closest(module, fitting, loaded))
+        norms = _candidates(module, loaded)
+        fitting = [norm for norm in norms if computes(module, norm, len(norm.weight), loaded)]
+        if fitting:  # in bf16, large weights can let a norm pass with and without Gemma's added 1
+            edits.set(parent, name, min(fitting, key=partial(_distance, module, loaded)))
 
 
-def _closest(module: Any, norms: list[Norm], loaded: LoadedModel) -> Norm:
-    """In bf16, a few large weights can let a norm pass the probe with and without the added 1."""
-    if len(norms) == 1:
-        return norms[0]
-    x = torch.linspace(-1, 2, len(norms[0].weight))[None].to(loaded.device, loaded.dtype)
-    expected = module(x)
-    return min(norms, key=lambda norm: float((norm(x) - expected).float().norm()))
+def _distance(module: Any, loaded: LoadedModel, norm: Norm) -> float:
+    x = torch.linspace(-1, 2, len(norm.weight))[None].to(loaded.device, loaded.dtype)
+    return float((norm(x) - module(x)).float().norm())
 
 
 def _candidates(module: Any, loaded: LoadedModel) -> Iterator[Norm]:

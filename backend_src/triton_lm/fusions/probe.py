@@ -17,7 +17,8 @@ def computes(module: Any, formula: Callable[..., Tensor], width: int, loaded: Lo
     x = torch.randn(1, 3, width, generator=torch.Generator().manual_seed(0))
     x = (x * torch.tensor([0.003, 1, 30])[:, None]).to(loaded.device, loaded.dtype)
     try:
-        expected, got = module(x.clone()).float(), formula(x).float()
+        expected = module(x.clone()).float()
+        got = formula(x).float()
     except (RuntimeError, AttributeError, TypeError, ValueError):
         return False
     finite = expected.isfinite()

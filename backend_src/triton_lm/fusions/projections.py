@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor, nn
 
-from ..layers.edits import Edits, submodules
+from ..layers.edits import Edits
 from ..layers.linear import Linear, as_linear, can_merge, is_linear, merge
 from ..layers.lora import loras_of
 from ..loading.loaded import LoadedModel
@@ -44,7 +44,7 @@ class Columns(nn.Module):
 def merge_qkv(loaded: LoadedModel, edits: Edits) -> None:
     """Compute q, k and v in one product, when the first of them is asked for."""
     names = ("q_proj", "k_proj", "v_proj")
-    for _, _, module in submodules(loaded.model):
+    for module in list(loaded.model.modules()):
         parts = [getattr(module, name, None) for name in names]
         # Only self-attention gives all three the same input.
         if can_merge(*parts) and getattr(module, "is_causal", False) is True:
@@ -59,7 +59,7 @@ def unshard_qkv(loaded: LoadedModel, edits: Edits) -> None:
 
     With the weight's rows reordered as a single shard, those copies become views.
     """
-    for _, _, module in submodules(loaded.model):
+    for module in loaded.model.modules():
         stored, layer = getattr(module, "mp_num", 1), getattr(module, "qkv_proj", None)
         if stored > 1 and layer and is_linear(layer):
             # With tensor parallelism, this rank has only some of the shards.
@@ -77,5 +77,6 @@ def _swap_row_groups(layer: nn.Module, outer: int, inner: int) -> None:
 
     for tensor in layer.parameters():
         tensor.data = swapped(tensor)
-    for updates in loras.parts.values() if (loras := loras_of(layer)) else ():
-        updates.up = swapped(updates.up.T).T.contiguous()
+    if loras := loras_of(layer):
+        for updates in loras.parts.values():
+            updates.up = swapped(updates.up.T).T.contiguous()

@@ -25,15 +25,15 @@ class PreNormForward:
         self._argument_names = list(inspect.signature(layer.forward).parameters)[1:]
 
     def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        x, mlp = hidden_states, self._layer.mlp
+        x = hidden_states
         kwargs.update(zip(self._argument_names, args, strict=False))
         normed = self._norms[0].forward(x)
         attended = getattr(self._layer, self._attention_name)(normed, **kwargs)[0]
         if len(self._norms) == 1:
-            update: Tensor = attended + mlp(normed)
+            update: Tensor = attended + self._layer.mlp(normed)
         else:
             x = self._norms[1].add(x, attended)
-            update = mlp(self._norms[1].forward(x))
+            update = self._layer.mlp(self._norms[1].forward(x))
         return self._next_norm.add(x, update) if self._next_norm else x + update
 
 
@@ -42,7 +42,8 @@ def fuse_residuals(loaded: LoadedModel, edits: Edits) -> None:
         if not isinstance(layers, nn.ModuleList):
             continue
         for layer, following in zip_longest(layers, layers[1:], fillvalue=nn.Module()):
-            if (name := _attention_name(layer)) and _is_pre_norm(layer, name, loaded):
+            name = _attention_name(layer)
+            if name and _is_pre_norm(layer, name, loaded):
                 next_norm = next(iter(_norms_of(following)), None)
                 edits.set(layer, "forward", PreNormForward(layer, name, next_norm))
 
@@ -69,7 +70,8 @@ def _is_pre_norm(layer: Any, attention_name: str, loaded: LoadedModel) -> bool:
 
     others = list(inspect.signature(layer.forward).parameters.values())[1:]
     required = [None for p in others if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
-    ours, width = PreNormForward(layer, attention_name, None), len(_norms_of(layer)[0].weight)
+    ours = PreNormForward(layer, attention_name, None)
+    width = len(_norms_of(layer)[0].weight)
     with Edits() as stand_ins:
         stand_ins.set(getattr(layer, attention_name), "forward", attend)
         stand_ins.set(layer, "mlp", nn.Softsign())

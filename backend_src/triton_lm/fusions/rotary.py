@@ -25,9 +25,10 @@ def freeze_rope(loaded: LoadedModel, edits: Edits) -> None:
     for _, _, module in submodules(loaded.model):
         if loaded.context > getattr(module, "original_max_seq_len", 0):
             continue
-        if isinstance(kinds := getattr(module, "rope_type", None), dict):  # by type of layer
-            frozen = {layer: "default" if it == "dynamic" else it for layer, it in kinds.items()}
-            edits.set(module, "rope_type", frozen)
+        kinds = getattr(module, "rope_type", None)
+        if isinstance(kinds, dict) and "dynamic" in kinds.values():  # by type of layer
+            frozen = {layer: "default" for layer, kind in kinds.items() if kind == "dynamic"}
+            edits.set(module, "rope_type", kinds | frozen)
         elif kinds == "dynamic":
             edits.set(module, "rope_type", "default")
 

@@ -42,7 +42,7 @@ class Kernels:
 
 def fastest_on_cpu(device: torch.device, dtype: torch.dtype, products: Products) -> dict[str, Any]:
     if library.load() is None:
-        return {"matmul": cpu_matrix.pack_for_onednn}
+        return {}
     matmul = partial(cpu_matrix.pack, products=products)
     entries = {"attention": cpu_attention.kernel_for, "matmul": matmul, "lora": cpu_lora.add_lora}
     if dtype != torch.float32:

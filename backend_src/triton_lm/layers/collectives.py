@@ -35,7 +35,8 @@ def _all_gather(x: Tensor) -> Tensor:
 
 def smallest(value: int, device: torch.device) -> int:
     """The least of the values that the ranks give."""
-    dist.all_reduce(values := torch.tensor([value], device=device), dist.ReduceOp.MIN)
+    values = torch.tensor([value], device=device)
+    dist.all_reduce(values, dist.ReduceOp.MIN)
     return int(values)
 
 
@@ -98,5 +99,6 @@ class SummedExperts(Joined):
         is_elsewhere = (index < 0) | (index >= self._count)
         index = index.masked_fill(is_elsewhere, self._count)
         y: Tensor = self.part(hidden_states, index, top_k_weights.masked_fill(is_elsewhere, 0))
-        _all_reduce(y := y.contiguous())
+        y = y.contiguous()
+        _all_reduce(y)
         return y

@@ -45,9 +45,10 @@ class Experts(nn.Module):
     def run(self, x: Tensor, choices: Tensor) -> Tensor:
         """[T, k, hidden]: what each token's chosen experts give."""
         experts, order = choices.flatten().sort()
-        used, counts = (each.tolist() for each in experts.unique_consecutive(return_counts=True))
+        used, counts = (part.tolist() for part in experts.unique_consecutive(return_counts=True))
         if used and used[-1] == len(self.up):  # that index stands for another rank's experts
-            order, used, counts = order[: -counts[-1]], used[:-1], counts[:-1]
+            used.pop()
+            order = order[: -counts.pop()]
 
         def through(layers: nn.ModuleList, rows: Tensor) -> Tensor:
             parts = zip(used, rows.split(counts), strict=True)

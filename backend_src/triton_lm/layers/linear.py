@@ -60,8 +60,8 @@ def as_linear(module: Any, dtype: torch.dtype | None = None) -> Linear:
 
 def with_hook_of(old: nn.Module, new: nn.Module) -> nn.Module:
     """Hand on the hook by which accelerate moves a layer's inputs to its device."""
-    if new is not old and (hook := getattr(old, "_hf_hook", None)):
-        add_hook_to_module(new, hook)
+    if new is not old and hasattr(old, "_hf_hook"):
+        add_hook_to_module(new, old._hf_hook)
     return new
 
 
@@ -78,7 +78,8 @@ def can_merge(*modules: Any) -> bool:
 def merge(*modules: Any) -> Linear:
     """One layer that gives the outputs of these side by side."""
     layers = [as_linear(module) for module in modules]
-    first, bias = layers[0], None
+    first = layers[0]
+    bias = None
     tensors = [*map(_join, zip(*(layer.matrix.parameters() for layer in layers), strict=True))]
     if any(layer.bias is not None for layer in layers):
         zeros = tensors[0].new_zeros(1, dtype=first.dtype)
@@ -94,10 +95,14 @@ def merge(*modules: Any) -> Linear:
 
 
 def _merge_loras(layers: list[Linear]) -> LayerLoras | None:
-    starts = accumulate((layer.matrix.outputs for layer in layers), initial=0)
-    found = {start: it.loras for start, it in zip(starts, layers, strict=False) if it.loras}
-    parts = {start + at: part for start, it in found.items() for at, part in it.parts.items()}
-    return LayerLoras(parts, next(iter(found.values())).kernels) if found else None
+    merged = None
+    start = 0
+    for layer in layers:
+        if layer.loras:
+            merged = merged or LayerLoras({}, layer.loras.kernels)
+            merged.parts |= {start + offset: part for offset, part in layer.loras.parts.items()}
+        start += layer.matrix.outputs
+    return merged
 
 
 def _join(parts: tuple[Tensor, ...]) -> Tensor:

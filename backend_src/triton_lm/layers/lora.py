@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -35,16 +36,17 @@ def using_loras(
         _choice.reset(token)
 
 
+@dataclass
 class LayerLoras:
     """The `loras` of a layer. It is no module, so that accelerate does not try to offload it."""
 
-    def __init__(self, parts: dict[int, LowRank], kernels: Kernels) -> None:
-        """`parts` are by their first output. A merged layer has one for each that it replaces."""
-        self.parts, self.kernels = parts, kernels
+    parts: dict[int, LowRank]  # by first output. A merged layer has one for each that it replaces
+    kernels: Kernels
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         """y, the layer's result for x, with each token's update added in place."""
-        if (choice := _choice.get()) is None or not x.numel():
+        choice = _choice.get()
+        if choice is None or not x.numel():
             return y
         loras = choice.encoded_loras if x is choice.encoded else choice.loras
         x, y = x.reshape(-1, x.shape[-1]).to(y.device), y.contiguous()

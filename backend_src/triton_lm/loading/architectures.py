@@ -40,8 +40,9 @@ def remove_towers(model: Any) -> list[str]:
     """Remove the models inside it that read images or sound. Returns their names."""
     config = model.config
     others = [getattr(config, name, None) for name in ("vision_config", "audio_config")]
-    kinds, removed = tuple(type(each) for each in others if each is not None), []
-    for parent, name, module in submodules(model) if kinds else ():
+    kinds = tuple(type(other) for other in others if other is not None)
+    removed = []
+    for parent, name, module in submodules(model):
         if isinstance(module, transformers.PreTrainedModel) and isinstance(module.config, kinds):
             setattr(parent, name, nn.Module())
             removed.append(name)

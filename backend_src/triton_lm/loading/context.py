@@ -18,11 +18,12 @@ def choose_context(model: Any, asked: int) -> int:
     """`asked` is the setting max_model_len, or 0."""
     text = model.config.get_text_config(decoder=True)
     limits = (getattr(text, key, None) for key in _KEYS)
-    stated = next((each for each in limits if isinstance(each, int) and each > 0), 0)
+    stated = next((limit for limit in limits if isinstance(limit, int) and limit > 0), 0)
     for name, table in model.named_modules():  # RoBERTa's positions start after a padding row
         if name.endswith("position_embeddings") and getattr(table, "padding_idx", None):
             stated = min(stated, table.num_embeddings - table.padding_idx - 1)
-    if stated and asked > (limit := max(stated, _yarn_context(text))):
+    limit = max(stated, _yarn_context(text))
+    if stated and asked > limit:
         raise SetupError(
             f"max_model_len is {asked} and the checkpoint's limit is {limit}; lower it"
         )

@@ -11,7 +11,7 @@ def require_whole(report: dict[str, Any]) -> None:
     """transformers fills what it cannot load with random numbers, and the model then babbles."""
     for problem, names in (
         ("lacks", sorted(report["missing_keys"])),
-        ("has the wrong shape for", sorted(each[0] for each in report["mismatched_keys"])),
+        ("has the wrong shape for", sorted(key for key, *_ in report["mismatched_keys"])),
     ):
         if names:
             raise SetupError(

@@ -3,6 +3,7 @@
 import logging
 import sys
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -29,10 +30,10 @@ class LoadedModel:
     checked_lora: int = 0  # for the self-check: the LoRA that changes the most layers
     kernels: Kernels = field(default_factory=Kernels)
     fallbacks: list[str] = field(default_factory=list)
-    platform: Platform = field(init=False)
 
-    def __post_init__(self) -> None:
-        self.platform = PLATFORMS[self.device.type]
+    @cached_property
+    def platform(self) -> Platform:
+        return PLATFORMS[self.device.type]
 
     def fall_back(self, message: str) -> None:
         """Report a fast path that this model has to do without."""

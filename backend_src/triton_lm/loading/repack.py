@@ -22,7 +22,8 @@ def repack(loaded: LoadedModel, edits: Edits) -> None:
     for parent, name, module in submodules(loaded.model):
         if is_linear(module) and module not in done and name != "dt_proj":  # Mamba reads that one
             linear = as_linear(module)
-            if (packed := loaded.kernels.matmul(linear.matrix, linear.dtype)) is linear.matrix:
+            packed = loaded.kernels.matmul(linear.matrix, linear.dtype)
+            if packed is linear.matrix:
                 continue
             linear.matrix = packed
             setattr(parent, name, with_hook_of(module, linear))
@@ -40,7 +41,7 @@ def _share_embeddings(loaded: LoadedModel, edits: Edits) -> set[Linear]:
     table = loaded.model.get_input_embeddings()
     is_ours = isinstance(table, Embedding)
     weight: Any = table.matrix.values if is_ours else getattr(table, "weight", None)
-    users = [each for each in submodules(loaded.model) if _stores(each[2], weight)]
+    users = [place for place in submodules(loaded.model) if _stores(place[2], weight)]
     tables = [module for _, _, module in users if not is_linear(module)]
     if weight is None or not tables or not weight.is_cpu:
         return set()
@@ -62,14 +63,15 @@ def _share_embeddings(loaded: LoadedModel, edits: Edits) -> set[Linear]:
         expected, got = table(ids), replacements[table](ids)
         if expected.dtype != got.dtype or (got - expected).norm() > _ROUNDING * expected.norm():
             return set()
+    tied = set()
     for parent, name, module in users:
-        new = replacements.get(module) or Linear(matrix, module.bias, loaded.dtype)
-        edits.set(parent, name, new)
-    return {
-        layer for parent, name, _ in users if isinstance(layer := getattr(parent, name), Linear)
-    }
+        if module not in replacements:
+            replacements[module] = layer = Linear(matrix, module.bias, loaded.dtype)
+            tied.add(layer)
+        edits.set(parent, name, replacements[module])
+    return tied
 
 
 def _stores(module: nn.Module, weight: Tensor | None) -> bool:
     holds = isinstance(module, nn.Embedding | Embedding) or is_linear(module)
-    return holds and any(each is weight for each in module.parameters())
+    return holds and any(held is weight for held in module.parameters())

@@ -59,7 +59,8 @@ class SelfCheck:
 
     def require(self, forward: Forward) -> None:
         """Raise Unsupported unless `forward` gives the expected logits."""
-        if (error := relative_error(forward(self._sequences), self._expected)) > self.tolerance:
+        error = relative_error(forward(self._sequences), self._expected)
+        if error > self.tolerance:
             raise Unsupported(
                 f"the logits differ from the stock model's by {error:.2g} of their spread, "
                 f"where rounding explains {self.tolerance:.2g}"

@@ -24,7 +24,8 @@ def upcast(loaded: LoadedModel, half: torch.dtype, edits: Edits) -> None:
     edits.set(loaded, "dtype", torch.float32)
     for parent, name, module in [(loaded.model, "", loaded.model), *submodules(loaded.model)]:
         own = chain(module.parameters(recurse=False), module.buffers(recurse=False))
-        if not (narrow := [tensor for tensor in own if tensor.dtype == half]):
+        narrow = [tensor for tensor in own if tensor.dtype == half]
+        if not narrow:
             continue
         if is_stock_linear(module):
             edits.set(parent, name, as_linear(module, torch.float32))

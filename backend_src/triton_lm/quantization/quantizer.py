@@ -13,10 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers.quantizers.auto import register_quantization_config, register_quantizer
-from transformers.quantizers.base import HfQuantizer, get_keys_to_not_convert
+from transformers.quantizers.base import get_keys_to_not_convert
 from transformers.quantizers.quantizers_utils import should_convert_module
-from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..kernels.reference.matrix import Matrix, frozen
 from ..layers.edits import after_init, submodules
@@ -24,10 +22,9 @@ from ..layers.expert_stacks import expert_weights, matrices_of, stack_names
 from ..layers.experts import Experts
 from ..layers.linear import Linear, is_stock_linear, matrix_of, with_hook_of
 from .precision import Precision
+from .sizes import QuantizedSizes
 
 log = logging.getLogger("triton_lm")
-
-_METHOD = "triton_lm_rounded"
 
 
 class Quantizer:
@@ -94,7 +91,7 @@ class Quantizer:
         if self._uses_library:
             config = self._precision.bitsandbytes_config()
         elif widths:
-            config = _Config(_METHOD, widths)
+            config = QuantizedSizes(widths)
         with (
             after_init(type(self._skeleton), find_weights),
             register_module_parameter_registration_hook(round_weight),  # type: ignore[arg-type]
@@ -166,24 +163,3 @@ def _stock_linears(model: nn.Module, skipped: list[str]) -> list[str]:
         for path, module in model.named_modules(remove_duplicate=False)
         if is_stock_linear(module) and should_convert_module(path, skipped)
     ]
-
-
-@register_quantization_config(_METHOD)
-class _Config(QuantizationConfigMixin):
-    def __init__(self, quant_method: Any, widths: dict[str, float]) -> None:
-        self.quant_method = quant_method
-        self.widths = widths
-
-
-@register_quantizer(_METHOD)
-class _RoundedSizes(HfQuantizer):
-    """With this, transformers reads one weight at a time, and places layers by rounded size."""
-
-    is_trainable = False
-    quantization_config: _Config
-
-    def is_serializable(self) -> bool:
-        return False
-
-    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
-        return self.quantization_config.widths.get(param_name, param.element_size())

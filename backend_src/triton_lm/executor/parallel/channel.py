@@ -46,7 +46,8 @@ class Channel:
     def receive(self) -> ForwardInput | Resize:
         data = self._broadcast(np.empty(self._size, np.uint8))
         length, num_blocks = _HEADER.unpack_from(data)
-        if (missing := _HEADER.size + length - len(data)) > 0:
+        missing = _HEADER.size + length - len(data)
+        if missing > 0:
             data += self._broadcast(np.empty(missing, np.uint8))
         self._size = _size_after(length)
         if num_blocks:
@@ -54,7 +55,8 @@ class Channel:
         return from_bytes(ForwardInput, data[_HEADER.size : _HEADER.size + length])
 
     def _broadcast(self, array: np.ndarray[tuple[int], np.dtype[np.uint8]]) -> bytes:
-        note("broadcast", tensor := torch.from_numpy(array))
+        tensor = torch.from_numpy(array)
+        note("broadcast", tensor)
         dist.broadcast(tensor, 0, self._group)
         return array.tobytes()
 

@@ -77,7 +77,8 @@ def open_shard(
 
 
 def require_devices(settings: Settings, member: Member) -> None:
-    if 0 < (count := len(gpus_for(settings))) < member.num_local:
+    count = len(gpus_for(settings))
+    if 0 < count < member.num_local:
         raise SetupError(
             f"{member.num_local} ranks need a GPU each, and this machine has {count}; "
             "lower --tensor-parallel or --local-ranks"
@@ -113,8 +114,8 @@ def abort_collectives() -> None:
     Its abort ends the running collectives at once, but returns only when every graph that holds one
     has been destroyed. That is up to the engine's thread, so nobody may wait for the abort.
     """
-    if (world := dist.group.WORLD) is not None and dist.get_backend() == "nccl":
-        threading.Thread(target=world.abort, daemon=True).start()
+    if dist.group.WORLD is not None and dist.get_backend() == "nccl":
+        threading.Thread(target=dist.group.WORLD.abort, daemon=True).start()
 
 
 def _interface_towards(host: str, port: int) -> str:
@@ -122,5 +123,5 @@ def _interface_towards(host: str, port: int) -> str:
     with socket.socket(family, kind) as probe:
         probe.connect(address)  # sends nothing, and only chooses a route
         own = probe.getsockname()[0]
-    interfaces = psutil.net_if_addrs().items()
-    return next(name for name, each in interfaces if any(it.address == own for it in each))
+    interfaces = psutil.net_if_addrs()
+    return next(name for name in interfaces if own in (entry.address for entry in interfaces[name]))

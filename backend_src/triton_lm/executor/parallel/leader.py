@@ -75,7 +75,8 @@ def open_parallel_executor(
 ) -> Iterator[Executor]:
     """As `open_executor`. Leaving it ends every rank."""
     supervisor = Supervisor(settings)
-    require_devices(settings, member := supervisor.member)
+    member = supervisor.member
+    require_devices(settings, member)
     with ExitStack() as resources:
         try:
             store = supervisor.start(model_dir)

@@ -74,7 +74,8 @@ class Supervisor:
                 )
             time.sleep(0.1)
         for rank in self._followers:
-            if (theirs := store.get(JOINED.format(rank)).decode()) != ours:
+            theirs = store.get(JOINED.format(rank)).decode()
+            if theirs != ours:
                 raise SetupError(
                     f"rank {rank} runs {theirs}, and rank 0 runs {ours}; make them equal"
                 )
@@ -124,13 +125,14 @@ class Supervisor:
         progress = {0: collectives.total()}
         limit = _LOADING_HANG_SECONDS if self._is_loading else _HANG_SECONDS
         for rank, child in self._children.items():  # first, as a death makes the others fail too
-            if (status := child.poll()) is not None and not store.check([ERROR.format(rank)]):
-                return f"rank {rank} has ended with the status {status}"
+            if child.poll() is not None and not store.check([ERROR.format(rank)]):
+                return f"rank {rank} has ended with the status {child.returncode}"
         for rank in self._followers:
             if store.check([ERROR.format(rank)]):
                 return f"rank {rank} has failed: {store.get(ERROR.format(rank)).decode()}"
             if store.check([BEAT.format(rank)]):
-                progress[rank] = int((beat := store.get(BEAT.format(rank))).split()[0])
+                beat = store.get(BEAT.format(rank))
+                progress[rank] = int(beat.split()[0])
                 if self._unchanged_for(rank, beat) > limit:
                     return f"rank {rank} has not answered for {limit} seconds"
         if self._is_loading:

@@ -43,7 +43,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layer: AttentionLayer, batch: Packed
     sizes = (getattr(layer, name) for name in _SIZES)
     c_layer = _Layer(*pools, FLOAT_KINDS[layer.dtype], *sizes, layer.scale, layer.softcap)
     c_batch = _Batch(*(address(getattr(batch, n)) for n in _ARRAYS), batch.num_sequences, tokens)
-    strided = (each for x in heads for each in (x.data_ptr(), x.stride(1), x.stride(2)))
+    strided = (value for x in heads for value in (x.data_ptr(), x.stride(1), x.stride(2)))
     structs = (c_layer, c_batch)
     call(Kernel.ATTEND, *map(ctypes.addressof, structs), *strided, out.data_ptr(), keep=structs)
     return out.to(q.dtype)

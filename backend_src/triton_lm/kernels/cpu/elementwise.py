@@ -36,7 +36,7 @@ def norm(
     if size % 8 or (addend is not None and addend.shape != x.shape):
         return reference.norm(x, addend, weight, bias, epsilon, centered)
     x, weight = dense(x, size), dense(weight, size)
-    addend, bias = (None if each is None else dense(each, size) for each in (addend, bias))
+    addend, bias = (None if term is None else dense(term, size) for term in (addend, bias))
     total, y = x if addend is None else torch.empty_like(x), torch.empty_like(x)
     addresses = map(address, (x, addend, total, weight, bias, y))
     call(Kernel.NORM, *addresses, x.numel() // size, size, float(epsilon), centered)

@@ -13,7 +13,7 @@ class InstructionSet(NamedTuple):
     @property
     def flags(self) -> list[str]:
         """For gcc."""
-        return ["-m" + each.replace("_", "").replace("fma3", "fma") for each in self.features]
+        return ["-m" + name.replace("_", "").replace("fma3", "fma") for name in self.features]
 
     @property
     def has_bf16(self) -> bool:
@@ -37,8 +37,5 @@ def usable() -> list[InstructionSet]:
     """Those of this CPU. Like torch's own kernels, they obey ATEN_CPU_CAPABILITY."""
     widest = {"AVX2": 16, "AVX512": 32}.get(torch.backends.cpu.get_cpu_capability(), 0)
     present = torch.cpu.get_capabilities()
-    return [
-        each
-        for each in INSTRUCTION_SETS
-        if each.panel <= widest and all(map(present.get, each.features))
-    ]
+    narrow_enough = (candidate for candidate in INSTRUCTION_SETS if candidate.panel <= widest)
+    return [candidate for candidate in narrow_enough if all(map(present.get, candidate.features))]

@@ -88,7 +88,7 @@ def dense(x: Tensor, width: int) -> Tensor:
 
 def encode_call(kernel: Kernel, *arguments: float) -> bytes:
     """The struct Call of kernels.c. Addresses are integers, and floats have the type float."""
-    kinds = "".join(["d" if type(each) is float else "q" for each in arguments])
+    kinds = "".join(["d" if type(value) is float else "q" for value in arguments])
     return struct.pack(f"q{kinds}", kernel, *arguments).ljust(_CALL_BYTES, b"\0")
 
 
@@ -104,7 +104,8 @@ def play(calls: bytes) -> None:
 
 def call(kernel: Kernel, *arguments: float, keep: object = None) -> None:
     """Run a kernel, and tell the tape if one is recording. `keep` owns memory that it reads."""
-    play(packed := encode_call(kernel, *arguments))
+    packed = encode_call(kernel, *arguments)
+    play(packed)
     if note := recording.get():
         note(packed, keep)
 

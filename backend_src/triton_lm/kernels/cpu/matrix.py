@@ -27,13 +27,12 @@ class PanelMatrix(Matrix):
     """Weights in the layout of linear.h. Their kind decides the arithmetic of the product."""
 
     def __init__(self, plain: Matrix, products: Products = "fp32") -> None:
-        super().__init__()
-        self.outputs, self.inputs = plain.outputs, plain.inputs
+        super().__init__(plain.outputs, plain.inputs)
         scales: Tensor | None  # [outputs, groups]
         if isinstance(plain, Int8Matrix):
             self.kind, self._stored_dtype = Kind.INT8, torch.int8
-            codes, scales = plain.codes.flatten(1), plain.scales[..., 0]
-            self._weights = self._panels(torch.int8).fill(codes.__getitem__)
+            scales = plain.scales[..., 0]
+            self._weights = self._panels(torch.int8).fill(plain.codes.flatten(1).__getitem__)
         else:
             values = plain.get_parameter("values").detach()
             self._stored_dtype = values.dtype
@@ -54,7 +53,8 @@ class PanelMatrix(Matrix):
             self.kind = Kind.BF16_PAIRS
             return self._panels(torch.bfloat16).fill(values.__getitem__), None
         if products == "fp32":
-            self.kind = FLOAT_KINDS[dtype := narrowest(values)]
+            dtype = narrowest(values)
+            self.kind = FLOAT_KINDS[dtype]
             return self._panels(dtype).fill(values.__getitem__), None
         self.kind = Kind.INT16
         scales = torch.cat([_int16_scales(values[rows]) for rows in row_slices(*values.shape)])
@@ -105,22 +105,6 @@ def _int16_scales(rows: Tensor) -> Tensor:
     return longest.clamp(min=1e-18) / 32767
 
 
-class OneDnnMatrix(Matrix):
-    """fp32 weights in oneDNN's own layout, for CPUs where our kernels cannot run."""
-
-    def __init__(self, values: Tensor) -> None:
-        super().__init__()
-        self.outputs, self.inputs = values.shape
-        self.values = nn.Buffer(torch.ops.mkldnn._reorder_linear_weight(values.contiguous(), 16))
-
-    def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self.values, bias, "none", [], "")
-        return y
-
-    def unpack(self) -> Matrix:
-        return FloatMatrix(self.values.to_dense())
-
-
 def pack(matrix: Matrix, dtype: torch.dtype, products: Products = "fp32") -> Matrix:
     """The product is checked while the old weights still exist, since INT16 rounds them."""
     if not isinstance(matrix, FloatMatrix | Int8Matrix):
@@ -132,9 +116,3 @@ def pack(matrix: Matrix, dtype: torch.dtype, products: Products = "fp32") -> Mat
     if not (packed(x, None)[:, sample] - expected).norm() <= _TOLERANCE * expected.norm():
         raise ValueError("its product differs from the reference")
     return packed
-
-
-def pack_for_onednn(matrix: Matrix, dtype: torch.dtype) -> Matrix:
-    fits = isinstance(matrix, FloatMatrix) and matrix.values.dtype == dtype == torch.float32
-    usable = fits and torch.backends.mkldnn.is_available()
-    return OneDnnMatrix(matrix.dense(dtype)) if usable else matrix

@@ -44,7 +44,8 @@ class Workspace:
         """A copy of a new tensor, in a buffer that stays lent while it or any view of it lives."""
         size = -(-max(1, tensor.untyped_storage().nbytes()) // 64) * 64
         free = (b for home, b in self._buffers.items() if home not in self._lent and len(b) >= size)
-        if (buffer := min(free, key=len, default=None)) is None:
+        buffer = min(free, key=len, default=None)
+        if buffer is None:
             buffer = torch.empty(size, dtype=torch.uint8)
             self._buffers[_home(buffer)] = buffer
         lease = self._lent[_home(buffer)] = np.asarray(buffer).view()
@@ -83,16 +84,14 @@ class _Recorder(TorchDispatchMode):
 
     def __init__(self, workspace: Workspace) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.actions: list[
-            bytes | Callable[[], object]
-        ] = []  # runs of kernel calls, and torch's ops
+        self.actions: list[bytes | Callable[[], object]] = []  # runs of kernel calls, and operators
         self.kept: list[object] = []
         self._workspace = workspace
 
     def note(self, call: bytes, keep: object = None) -> None:
         self.kept.append(keep)
-        if self.actions and isinstance(last := self.actions[-1], bytes):
-            self.actions[-1] = last + call
+        if self.actions and isinstance(self.actions[-1], bytes):
+            self.actions[-1] += call
         else:
             self.actions.append(call)
 

@@ -32,10 +32,8 @@ def write_cache(
     heads, slot = heads[:, None], tl.load(slot_mapping + token)
     block, offset = slot // BLOCK * KV_HEADS + heads, slot % BLOCK
     key_dims, value_dims = tl.arange(0, KEY_PAD)[None, :], tl.arange(0, VALUE_PAD)[None, :]
-    k_mask, v_mask = (
-        (heads < KV_HEADS) & (key_dims < KEY),
-        (heads < KV_HEADS) & (value_dims < VALUE),
-    )
+    k_mask = (heads < KV_HEADS) & (key_dims < KEY)
+    v_mask = (heads < KV_HEADS) & (value_dims < VALUE)
     key = tl.load(k + token * k_token + heads * k_head + key_dims, mask=k_mask)
     value = tl.load(v + token * v_token + heads * v_head + value_dims, mask=v_mask)
     tl.store(keys + block * (BLOCK * KEY) + offset * KEY_SLOT + key_dims * KEY_DIM, key, k_mask)
@@ -146,10 +144,8 @@ def merge_splits(
 ) -> None:  # fmt: skip
     """One program takes TILE values of one (token, head) pair. Splits weigh by their sums."""
     wait_for_inputs(PDL)
-    splits, dims = (
-        tl.arange(0, SPLITS)[:, None],
-        tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :],
-    )
+    splits = tl.arange(0, SPLITS)[:, None]
+    dims = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
     rows, live = splits * tl.num_programs(0) + tl.program_id(0), splits < num_splits
     logs = tl.load(log_sums + rows, mask=live, other=float("-inf"))
     part = tl.load(parts + rows * VALUE + dims, mask=live & (dims < VALUE), other=0.0)

@@ -51,10 +51,8 @@ def _load_scores(row: tl.tensor, tokens: tl.tensor, vocab: tl.tensor) -> tl.tens
 def _split_at(row: tl.tensor, vocab: tl.tensor, pivot: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
     """How many scores are above the pivot, the least of those, and the greatest of the others."""
     count = tl.zeros([TILE], tl.int32)
-    least, greatest = (
-        tl.full([TILE], _INFINITY, tl.float32),
-        tl.full([TILE], -_INFINITY, tl.float32),
-    )
+    least = tl.full([TILE], _INFINITY, tl.float32)
+    greatest = tl.full([TILE], -_INFINITY, tl.float32)
     for start in range(0, vocab, TILE):
         scores = _load_scores(row, start + tl.arange(0, TILE), vocab)
         count += (scores > pivot).to(tl.int32)
@@ -103,11 +101,9 @@ def draw_kernel(
     wait_for_inputs(PDL)
     index = tl.program_id(0)
     row, seed = all_scores + tl.load(rows + index) * vocab, tl.load(seeds + index)
-    sharpness, k, p = (
-        1 / tl.load(temperature + index),
-        tl.load(top_k + index),
-        tl.load(top_p + index),
-    )
+    sharpness = 1 / tl.load(temperature + index)
+    k = tl.load(top_k + index)
+    p = tl.load(top_p + index)
     least_log_ratio = tl.log(tl.maximum(tl.load(min_p + index), 1e-37))
 
     _, _, best = _split_at(row, vocab, _INFINITY, TILE)

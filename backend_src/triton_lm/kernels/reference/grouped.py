@@ -25,12 +25,12 @@ class GroupedMatrix(Matrix):
         Codes are int8, FP8, or uint8 values below 16, which are stored two to a byte. `columns`
         says where each input's code is, if the groups are not runs of neighbouring inputs.
         """
-        super().__init__()
-        self.outputs, self.inputs = len(codes), inputs
+        super().__init__(len(codes), inputs)
         if codes.dtype == torch.uint8:
             low, high = codes.chunk(2, -1)
             codes = low | high << 4
-        self.codes, self.scales = frozen(codes), frozen(scales)
+        self.codes = frozen(codes)
+        self.scales = frozen(scales)
         self.zeros = None if zeros is None else frozen(zeros)
         self.columns = None if columns is None else nn.Buffer(columns)
 

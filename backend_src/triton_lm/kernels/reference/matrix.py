@@ -23,8 +23,10 @@ def frozen(tensor: Tensor) -> nn.Parameter:
 class Matrix(nn.Module):
     """The base of every format. A kernel's own layout is a subclass beside that kernel."""
 
-    outputs: int
-    inputs: int
+    def __init__(self, outputs: int, inputs: int) -> None:
+        super().__init__()
+        self.outputs = outputs
+        self.inputs = inputs
 
     def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """x [..., inputs] -> [..., outputs]. The result and the bias have the dtype of x."""
@@ -53,9 +55,8 @@ class FloatMatrix(Matrix):
     """Floats, which may be narrower than the activations."""
 
     def __init__(self, values: Tensor) -> None:
-        super().__init__()
+        super().__init__(*values.shape)
         self.values = frozen(values)
-        self.outputs, self.inputs = values.shape
 
     def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if x.dtype == self.values.dtype:
@@ -77,12 +78,13 @@ class Int8Matrix(Matrix):
     """
 
     def __init__(self, codes: Tensor, scales: Tensor, inputs: int) -> None:
-        super().__init__()
-        self.codes, self.scales = frozen(codes), frozen(scales)
-        self.outputs, self.inputs = len(codes), inputs
+        super().__init__(len(codes), inputs)
+        self.codes = frozen(codes)
+        self.scales = frozen(scales)
 
     def dense(self, dtype: torch.dtype, rows: slice = ALL_ROWS) -> Tensor:
-        values = torch.empty_like(codes := self.codes[rows], dtype=dtype)
+        codes = self.codes[rows]
+        values = torch.empty_like(codes, dtype=dtype)
         return torch.mul(codes, self.scales[rows], out=values).flatten(1)[:, : self.inputs]
 
 

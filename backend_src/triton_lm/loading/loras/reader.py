@@ -50,7 +50,8 @@ def read_lora(name: str, folder: str, config: Any, trust_remote_code: bool) -> d
 
 def _require_plain(values: dict[str, Any]) -> None:
     """Any other key that is set counts as a variant, so that a new one of PEFT's cannot slip by."""
-    if (kind := values.get("peft_type")) != "LORA":
+    kind = values.get("peft_type")
+    if kind != "LORA":
         raise SetupError(f"its peft_type is {brief(kind)}, and only LORA can be served")
     for key, value in values.items():
         if value and key not in _PLAIN_KEYS and value not in _PLAIN_VALUES.get(key, ()):
@@ -70,7 +71,8 @@ def _factors(folder: str, model: Any) -> dict[str, Factors]:
     from peft import LoraConfig, PeftModel, load_peft_weights, set_peft_model_state_dict
     from peft.tuners.lora import Linear, LoraLayer
 
-    weights, head = load_peft_weights(folder, device="cpu"), model.get_output_embeddings()
+    weights = load_peft_weights(folder, device="cpu")
+    head = model.get_output_embeddings()
     adapted = PeftModel(model, LoraConfig.from_pretrained(folder))
     layers: dict[str, Any] = {p: m for p, m in model.named_modules() if isinstance(m, LoraLayer)}
     for path, layer in layers.items():

@@ -93,7 +93,8 @@ def require_working_shard(skeleton: Any, splits: dict[str, Split], num_ranks: in
     if not runs():  # it reads values, so only a load can tell
         return
     for path, split in splits.items():
-        if type(layer := skeleton.get_submodule(path)) is nn.Linear and not split.has_whole_edge:
+        layer = skeleton.get_submodule(path)
+        if type(layer) is nn.Linear and not split.has_whole_edge:
             shape = [*layer.weight.shape]
             shape[split.dim] //= num_ranks
             part = nn.Linear(shape[1], shape[0], device="meta", dtype=layer.weight.dtype)

@@ -40,8 +40,8 @@ def is_readable(config: Config) -> bool:
         return config.get("bits") in (4, 8) and _gptq_format(config) in ("gptq", "gptq_v2")
     if method == "compressed-tensors":
         schemes = list(config.get("config_groups", {}).values())
-        formats = {each.get("format") or config.get("format") for each in schemes}
-        bits = {each["weights"]["num_bits"] for each in schemes if each.get("weights")}
+        formats = {scheme.get("format") or config.get("format") for scheme in schemes}
+        bits = {scheme["weights"]["num_bits"] for scheme in schemes if scheme.get("weights")}
         is_dense = (config.get("sparsity_config") or {}).get("format", "dense") == "dense"
         is_plain = is_dense and not config.get("transform_config") and formats <= set(_COMPRESSED)
         return is_plain and bool(bits) and bits <= {4, 8}
@@ -70,8 +70,8 @@ def as_matrix(layer: Codes) -> Matrix:
     if not torch.equal(groups[order], torch.arange(inputs) // size):
         raise ValueError("a layer's groups have different sizes")
     is_ordered = torch.equal(order, torch.arange(inputs))
-    has_zeros, scales = bool(zeros.any()), scales.float()[..., None]
-    if codes.dtype == torch.int8 and is_ordered and not has_zeros:
+    scales = scales.float()[..., None]
+    if codes.dtype == torch.int8 and is_ordered and not zeros.any():
         if size == inputs:
             return Int8Matrix(codes[:, None].contiguous(), scales.contiguous(), inputs)
         if size % INT8_GROUP == 0 and inputs % size == 0:
@@ -82,7 +82,7 @@ def as_matrix(layer: Codes) -> Matrix:
     return GroupedMatrix(
         raw.view(len(codes), -1, size).view(codes.dtype),
         scales.contiguous(),
-        zeros.to(torch.int8)[..., None].contiguous() if has_zeros else None,
+        zeros.to(torch.int8)[..., None].contiguous() if zeros.any() else None,
         inputs,
         None if is_ordered else order.argsort(),
     )
@@ -125,12 +125,13 @@ def _scaled(parts: Parts, config: Config) -> Codes:
     # A scale of one byte is an exponent, in the format E8M0.
     scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
     zeros = parts.get("weight_zero_point")
-    if (packed := parts.get("weight_packed")) is None:
+    if "weight_packed" not in parts:
         codes, bits = parts["weight"], 0
         zeros = torch.zeros_like(scales) if zeros is None else zeros.float()
     else:  # signed numbers, stored with half their range added
         inputs = int(parts["weight_shape"][1])
-        codes = _fields(packed, bits := 32 * packed.shape[1] // inputs)[:, :inputs]
+        bits = 32 * parts["weight_packed"].shape[1] // inputs
+        codes = _fields(parts["weight_packed"], bits)[:, :inputs]
         if zeros is None:
             zeros = torch.full_like(scales, 2 ** (bits - 1))
         elif zeros.dtype == torch.int32:

@@ -10,26 +10,23 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
-from transformers.quantizers.auto import register_quantization_config, register_quantizer
-from transformers.quantizers.base import HfQuantizer
-from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ...checkpoint.files import files_of
 from ...kernels.reference.matrix import Matrix
 from ...layers.edits import submodules
 from ...layers.expert_stacks import stack_names
 from ...layers.experts import Experts
-from ...layers.linear import Linear, is_stock_linear, with_hook_of
+from ...layers.linear import Linear, is_stock_linear, matrix_of, with_hook_of
+from ..sizes import QuantizedSizes
 from .layouts import PART_NAMES, Codes, Config, as_matrix, count_outputs, is_readable, unpack
 
-_METHOD = "triton_lm_row_numbers"
 _ROWS = 1 << 32  # a row's number is its layer's number times this, plus its place in the layer
 
 
@@ -49,19 +46,18 @@ def can_read(config: Any, folder: Path) -> bool:
 def loaded_bytes(folder: Path, dtype: torch.dtype) -> int:
     """About the memory of the weights, where those that are not quantized become `dtype`."""
     with _opened(folder) as tensors:
-        parts = [
-            each for layer in _take_quantized_layers(tensors).values() for each in layer.values()
-        ]
-        floats = sum(math.prod(each.get_shape()) for each in tensors.values())
-        return floats * dtype.itemsize + sum(each[...].nbytes for each in parts)
+        layers = _take_quantized_layers(tensors).values()
+        codes = sum(part[...].nbytes for parts in layers for part in parts.values())
+        floats = sum(math.prod(tensor.get_shape()) for tensor in tensors.values())
+        return codes + floats * dtype.itemsize
 
 
 @contextmanager
 def _opened(folder: Path) -> Iterator[dict[str, Any]]:
     """Each tensor of the checkpoint, by name. Indexing one reads it."""
     with ExitStack() as stack:
-        paths = (each for each in files_of(folder) if each.suffix == ".safetensors")
-        files = [stack.enter_context(safe_open(each, "pt")) for each in paths]
+        paths = (path for path in files_of(folder) if path.suffix == ".safetensors")
+        files = [stack.enter_context(safe_open(path, "pt")) for path in paths]
         yield {name: file.get_slice(name) for file in files for name in file.keys()}  # noqa: SIM118
 
 
@@ -69,7 +65,12 @@ def read_quantized(skeleton: Any, stored: Config, folder: Path, **arguments: Any
     """As from_pretrained with `output_loading_info`, for a model like `skeleton`."""
     config = copy.deepcopy(skeleton.config)
     width = loaded_bytes(folder, arguments["dtype"]) / skeleton.num_parameters()
-    config.quantization_config = {"quant_method": _METHOD, "bytes_per_weight": width}
+    keys = (
+        f"{path}.{name}"
+        for path, module in skeleton.named_modules(remove_duplicate=False)
+        for name in ("weight", *stack_names(module))
+    )
+    config.quantization_config = QuantizedSizes(dict.fromkeys(keys, width)).to_dict()
     with _opened(folder) as tensors:
         layers = _take_quantized_layers(tensors)
         for number, (path, parts) in enumerate(layers.items()):
@@ -100,33 +101,34 @@ def _take_quantized_layers(tensors: dict[str, Any]) -> dict[str, dict[str, Any]]
     return layers
 
 
+@dataclass
 class _Rows:
     """The rows of the checkpoint's quantized layers, by their numbers."""
 
-    def __init__(self, layers: list[dict[str, Any]], stored: Config) -> None:
-        self._layers, self._stored = layers, stored
+    layers: list[dict[str, Any]]
+    stored: Config
 
     def put_into(self, model: Any, skeleton: Any, dtype: torch.dtype) -> None:
         """`skeleton` has the shapes that the weights must have."""
         paths = {module: path for path, module in model.named_modules()}
         for parent, name, module in submodules(model):
             names = ("weight",) if is_stock_linear(module) else stack_names(module)
-            if not names or not all(_is_numbers(getattr(module, each)) for each in names):
+            if not names or not all(_is_numbers(getattr(module, key)) for key in names):
                 continue
             expected = skeleton.get_submodule(paths[module])
             new: nn.Module
             if is_stock_linear(module):
-                shape = (expected.weight.T if type(module) is Conv1D else expected.weight).shape
+                shape = matrix_of(module, expected.weight).shape
                 new = Linear(self._matrix(module.weight, shape), module.bias, dtype)
             else:
-                shapes = {each: getattr(expected, each).shape[1:] for each in names}
+                shapes = {key: getattr(expected, key).shape[1:] for key in names}
                 matrices = {
-                    each: [self._matrix(rows, shape) for rows in getattr(module, each)]
-                    for each, shape in shapes.items()
+                    key: [self._matrix(rows, shapes[key]) for rows in getattr(module, key)]
+                    for key in names
                 }
                 new = Experts(module, matrices, dtype)
             setattr(parent, name, with_hook_of(module, new))
-        shapes = {path: each.shape for path, each in skeleton.named_parameters()}
+        shapes = {path: weight.shape for path, weight in skeleton.named_parameters()}
         for path, weight in model.named_parameters():
             if _is_numbers(weight):  # a router or an embedding, which needs floats
                 weight.data = self._matrix(weight, shapes[path]).dense(dtype)
@@ -137,13 +139,14 @@ class _Rows:
         """`numbers` is [outputs, 1], on the device where the matrix belongs."""
         if numbers.is_meta:
             raise ValueError("quantized weights cannot be offloaded; change --device-map")
-        flat, pieces = numbers.flatten().cpu(), list[Codes]()
+        flat = numbers.flatten().cpu()
+        pieces = []
         layers, counts = (flat // _ROWS).unique_consecutive(return_counts=True)
         for layer, rows in zip(layers.tolist(), (flat % _ROWS).split(counts.tolist()), strict=True):
-            parts = {name: part[...] for name, part in self._layers[layer].items()}
-            codes, scales, zeros, groups = unpack(parts, self._stored)
+            parts = {name: part[...] for name, part in self.layers[layer].items()}
+            codes, scales, zeros, groups = unpack(parts, self.stored)
             pieces.append(Codes(codes[rows], scales[rows], zeros[rows], groups))
-        if not all(torch.equal(each.groups, pieces[0].groups) for each in pieces):
+        if not all(torch.equal(piece.groups, pieces[0].groups) for piece in pieces):
             raise ValueError("layers that transformers joins have different groups")
         codes, scales, zeros, _ = map(torch.cat, zip(*pieces, strict=True))
         if codes.shape != shape:
@@ -153,29 +156,3 @@ class _Rows:
 
 def _is_numbers(weight: Tensor) -> bool:
     return weight.dtype == torch.int64 and weight.shape[-1:] == (1,)
-
-
-@register_quantization_config(_METHOD)
-class _Config(QuantizationConfigMixin):
-    def __init__(self, quant_method: Any, bytes_per_weight: float) -> None:
-        self.quant_method, self.bytes_per_weight = quant_method, bytes_per_weight
-
-
-@register_quantizer(_METHOD)
-class _Quantizer(HfQuantizer):
-    """With a quantizer, transformers keeps the integers, and leaves their shapes to us."""
-
-    is_trainable = False
-    quantization_config: _Config
-
-    @property
-    def quantized_element_size(self) -> float:
-        """For an automatic device map."""
-        return self.quantization_config.bytes_per_weight
-
-    def is_serializable(self) -> bool:
-        return False
-
-    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
-        path, _, name = param_name.rpartition(".")
-        return name in ("weight", *stack_names(model.get_submodule(path)))
