@@ -5,8 +5,7 @@ import statistics
 
 from triton_lm.api.request import Request
 from triton_lm.api.settings import Settings
-from triton_lm.engine.loop import Engine
-from triton_lm.engine.startup import complete, open_engine
+from triton_lm.frontend.engine import Engine, complete, open_engine
 
 from .common import MODEL, spread, timed
 
@@ -69,7 +68,7 @@ def main() -> None:
             open_engine(Settings(**common)) as plain,
             open_engine(Settings(**common, **draft)) as drafted,
         ):
-            drafter = drafted.speculation.proposers[-1]
+            drafter = drafted.core.speculation.proposers[-1]
             for text, prompts in TASKS.items():
                 rates, ratios, drafter.accepted, drafter.rejected = [], [], 0, 0
                 for _ in range(args.rounds):

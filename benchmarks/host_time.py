@@ -1,4 +1,4 @@
-"""The time that a decode step spends outside the model, on a tiny random Llama."""
+"""The time that the engine's decode step spends outside the model, on a tiny random Llama."""
 
 import argparse
 import statistics
@@ -14,8 +14,7 @@ import torch
 
 from triton_lm.api.request import Request
 from triton_lm.api.settings import Settings
-from triton_lm.engine.loop import Engine
-from triton_lm.engine.startup import open_engine
+from triton_lm.frontend.engine import Engine, open_engine
 
 from .common import spread, timed
 from .gpu.checkpoints import save_random
@@ -37,38 +36,34 @@ def tiny_engine(folder: str, **settings: Any) -> Iterator[Engine]:
 
 def skip_the_model(engine: Any) -> None:
     """Everything runs but transformers' forward, which is the part that a GPU would do."""
-    runner, logits = engine.executor.runner, torch.randn(512, engine.planner.vocab_size)
+    runner, logits = engine.core.executor.runner, torch.randn(512, engine.inputs.vocab_size)
     runner.graphs, runner.call_model = {}, lambda batch: logits[: len(batch.logit_rows)]
 
 
 def add_device_time(engine: Any, seconds: float) -> None:
     """Each result arrives only after a pretend device has worked for this long on the step."""
-    submit, device = engine.executor.submit, ThreadPoolExecutor(1)
+    submit, device = engine.core.executor.submit, ThreadPoolExecutor(1)
 
     def queue(step: Any) -> Future[Any]:
         done = submit(step)
         return device.submit(lambda: time.sleep(seconds) or done.result())
 
-    engine.executor.submit = queue
+    engine.core.executor.submit = queue
 
 
 def step_ms(engine: Engine, sequences: int, length: int, style: dict[str, Any]) -> float:
     """The median over STEPS decode steps. The sequences share all but the end of their prompt."""
     generator = torch.Generator().manual_seed(0)
     stem = torch.randint(3, 500, (length - 1,), generator=generator).tolist()
-    plans = [
-        engine.planner.plan(
-            Request(input_ids=(*stem, 3 + i), max_tokens=999, ignore_eos=True, **style)
-        )
+    generations = [
+        engine.add(Request(input_ids=(*stem, 3 + i), max_tokens=999, ignore_eos=True, **style))
         for i in range(sequences)
     ]
-    for plan in plans:
-        engine.add(plan)
-    while len(engine.step()) < sequences:
+    while len(engine.core.step().sequences) < sequences:
         pass
-    median = statistics.median(timed(engine.step) for _ in range(STEPS))
-    for plan in plans:
-        engine.abort(plan)
+    median = statistics.median(timed(engine.core.step) for _ in range(STEPS))
+    for generation in generations:
+        engine.outputs.remove(generation)
     return 1000 * median
 
 

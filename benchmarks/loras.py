@@ -12,8 +12,7 @@ from transformers import AutoModelForCausalLM
 from triton_lm.api.loras import Lora
 from triton_lm.api.request import Request
 from triton_lm.api.settings import Settings
-from triton_lm.engine.loop import Engine
-from triton_lm.engine.startup import complete, open_engine
+from triton_lm.frontend.engine import Engine, complete, open_engine
 
 from .common import MODEL, PROSE, spread, timed
 
@@ -35,7 +34,7 @@ def save_loras(checkpoint: str, folder: Path, targets: list[str] | str) -> tuple
 
 
 def rate(engine: Engine, names: list[str]) -> float:
-    ids = engine.planner.prompts.encode(Request(text_input=PROSE[:8000])).ids
+    ids = engine.inputs.prompts.encode(Request(text_input=PROSE[:8000])).ids
     requests = [
         Request(
             input_ids=tuple(ids[n * PROMPT_TOKENS :][:PROMPT_TOKENS]),

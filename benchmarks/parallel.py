@@ -4,7 +4,7 @@ import argparse
 
 from triton_lm.api.request import Request
 from triton_lm.api.settings import Settings
-from triton_lm.engine.startup import open_engine
+from triton_lm.frontend.engine import open_engine
 from triton_lm.layers.collectives import collective_bytes, collectives
 
 from .common import timed
@@ -24,13 +24,11 @@ def main() -> None:
         fixed = {"speculative_tokens": 0, "prefix_cache": False, "max_batch_tokens": 2048}
         settings = Settings(args.model, precision=args.precision, tensor_parallel=ranks, **fixed)
         with open_engine(settings) as engine:
-            size = engine.executor.runner.loaded.model.get_memory_footprint() / 2**20
+            size = engine.core.executor.runner.loaded.model.get_memory_footprint() / 2**20
             for count in (1, 16):
                 prompt = tuple(range(100, 100 + PROMPT_TOKENS))
                 request = Request(input_ids=prompt, max_tokens=2 * STEPS, ignore_eos=True)
-                plans = [engine.planner.plan(request) for _ in range(count)]
-                for plan in plans:
-                    engine.add(plan)
+                generations = [engine.add(request) for _ in range(count)]
                 for _ in range(3):  # the prefill, and the steps whose broadcast is sized by it
                     engine.step()
                 calls, sent = collectives.copy(), collective_bytes.copy()
@@ -41,8 +39,8 @@ def main() -> None:
                     for kind in sorted(calls)
                 )
                 print(f"| {ranks} | {size:.0f} | {count} | {seconds * 1000:.1f} | {traffic} |")
-                for plan in plans:
-                    engine.abort(plan)
+                for generation in generations:
+                    engine.outputs.remove(generation)
 
 
 if __name__ == "__main__":

@@ -8,8 +8,7 @@ from contextlib import ExitStack
 
 from triton_lm.api.request import Request
 from triton_lm.api.settings import PRECISIONS, Settings
-from triton_lm.engine.loop import Engine
-from triton_lm.engine.startup import complete, open_engine
+from triton_lm.frontend.engine import Engine, complete, open_engine
 
 from .common import CODE, MODEL, PROSE
 
@@ -18,7 +17,7 @@ PROMPT_TOKENS = 64
 
 
 def perplexity(engine: Engine) -> float:
-    windows = [engine.planner.prompts.plain(text)[:256] for text in (PROSE, CODE)]
+    windows = [engine.inputs.prompts.plain(text)[:256] for text in (PROSE, CODE)]
     rows = complete(engine, [Request(input_ids=tuple(ids), max_tokens=0) for ids in windows])
     scores = [token.log_prob for (output,) in rows for token in output.prompt[1:]]
     return math.exp(-statistics.mean(scores))
@@ -26,24 +25,18 @@ def perplexity(engine: Engine) -> float:
 
 def decoding_rate(engine: Engine, batch: int, steps: int) -> float:
     """Tokens a second over `steps` steps, once every request is past its prompt."""
-    text = engine.planner.prompts.plain(PROSE)
+    text = engine.inputs.prompts.plain(PROSE)
     prompts = [tuple(text[i * PROMPT_TOKENS :][:PROMPT_TOKENS]) for i in range(batch)]
-    plans = [
-        engine.planner.plan(
-            Request(input_ids=ids, max_tokens=steps + 32, temperature=0, ignore_eos=True)
-        )
-        for ids in prompts
-    ]
-    for plan in plans:
-        engine.add(plan)
-    while len(engine.step()) < batch:
+    limits = {"max_tokens": steps + 32, "temperature": 0, "ignore_eos": True}
+    generations = [engine.add(Request(input_ids=ids, **limits)) for ids in prompts]
+    while len(engine.core.step().sequences) < batch:
         pass
     start = time.perf_counter()
     for _ in range(steps):
         engine.step()
     seconds = time.perf_counter() - start
-    for plan in plans:
-        engine.abort(plan)
+    for generation in generations:
+        engine.outputs.remove(generation)
     return batch * steps / seconds
 
 
@@ -73,7 +66,7 @@ def main() -> None:
         for name, engine in engines.items():
             cells = [
                 f"`{name}`",
-                f"{engine.executor.runner.loaded.model.get_memory_footprint() / 2**20:.0f}",
+                f"{engine.core.executor.runner.loaded.model.get_memory_footprint() / 2**20:.0f}",
             ]
             for batch in BATCHES:
                 ours = rates[name, batch]

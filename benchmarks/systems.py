@@ -202,21 +202,16 @@ def openvino_generate(folder: str, resources: ExitStack) -> Generate:
 def bare_engine(checkpoint: str, resources: ExitStack) -> Generate:
     from triton_lm.api.request import Request
     from triton_lm.api.settings import Settings
-    from triton_lm.engine.startup import open_engine
+    from triton_lm.frontend.engine import open_engine
 
     settings = Settings(checkpoint=checkpoint, prefix_cache=False, speculative_tokens=0)
     engine = resources.enter_context(open_engine(settings))
 
     def generate(prompts: list[Ids], count: int, tick: Tick) -> None:
         for prompt in prompts:
-            engine.add(
-                engine.planner.plan(
-                    Request(
-                        input_ids=tuple(prompt), max_tokens=count, temperature=0, ignore_eos=True
-                    )
-                )
-            )
-        while engine.busy:
+            limits = {"max_tokens": count, "temperature": 0, "ignore_eos": True}
+            engine.add(Request(input_ids=tuple(prompt), stream=True, **limits))
+        while engine.core.busy:
             if engine.step():
                 tick()
 

@@ -27,7 +27,7 @@ from tests.support.tiny import ROOT, byte_level_tokenizer, randomized, tiny_conf
 from triton_lm.api.errors import SetupError, first_line
 from triton_lm.api.request import Request
 from triton_lm.api.settings import Settings
-from triton_lm.engine.startup import complete, open_engine
+from triton_lm.frontend.engine import complete, open_engine
 
 BATCHED, ALONE, REFUSED = "Batched", "One at a time", "Refused"
 UNBUILT, WRONG = "Could not be built", "Wrong"
@@ -118,7 +118,7 @@ def examine(name):
         ]
         try:
             with open_engine(settings) as engine:
-                rows, executor = complete(engine, requests), engine.executor
+                rows, executor = complete(engine, requests), engine.core.executor
             worst = max(error_of(reference, p, o) for p, (o,) in zip(PROMPTS, rows, strict=True))
         except SetupError as error:
             return name, REFUSED, first_line(error)

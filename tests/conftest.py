@@ -7,7 +7,7 @@ from hypothesis import settings as hypothesis_settings
 from tests.support.steps import Delayed
 from tests.support.tiny import save_tiny
 from triton_lm.api.settings import Settings
-from triton_lm.engine.startup import open_engine
+from triton_lm.frontend.engine import open_engine
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
@@ -44,7 +44,7 @@ def start_engine():
                 open_engine(Settings(checkpoint=str(checkpoint), **settings))
             )
             if settings.get("overlap") == "on":
-                engine.executor = Delayed(engine.executor)
+                engine.core.executor = Delayed(engine.core.executor)
             return engine
 
         yield start

@@ -56,7 +56,11 @@ TINY = {
     "llama-tiny": _llama(64, 128, 2, 512) | _LARGE_WEIGHTS,
     "codegen-tiny": _codegen(64, 4, 2, 512) | _LARGE_WEIGHTS,
 }
-_CONFIGS = SHAPES | TINY | {"codegen-350m": _codegen(1024, 16, 20)}
+_CONFIGS = (
+    SHAPES
+    | TINY
+    | {"codegen-350m": _codegen(1024, 16, 20), "llama-instant": _llama(32, 64, 1, 1024)}
+)
 DTYPES = {"bf16": torch.bfloat16, **dict.fromkeys(("fp16", "int8", "int8-weights"), torch.float16)}
 _CHAT_TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}</s>{% endfor %}"

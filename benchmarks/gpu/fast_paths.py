@@ -12,8 +12,7 @@ from logging.handlers import BufferingHandler
 from typing import Any
 
 from triton_lm.api.settings import Settings
-from triton_lm.engine.loop import Engine
-from triton_lm.engine.startup import open_engine
+from triton_lm.frontend.engine import Engine, open_engine
 from triton_lm.kernels.table import Kernels
 
 from .reference import DEVICE
@@ -47,14 +46,14 @@ def watched_engine(settings: Settings) -> Iterator[tuple[Engine, list[str]]]:
     try:
         with open_engine(settings) as engine:
             messages = [record.getMessage() for record in handler.buffer]
-            lost = engine.executor.info.fallbacks + losses(messages)
+            lost = engine.core.executor.info.fallbacks + losses(messages)
             yield engine, list(dict.fromkeys(lost))
     finally:
         logger.removeHandler(handler)
 
 
 def in_use(engine: Any) -> str:
-    runner = engine.executor.runner
+    runner = engine.core.executor.runner
     table = vars(runner.loaded.kernels)
     kernels = sum(kernel is not getattr(Kernels, name) for name, kernel in table.items())
     limits = [str(graphs.buckets[-1]) for graphs in runner.graphs.values()]

@@ -22,7 +22,7 @@ from triton_lm.api.request import Request
 from triton_lm.api.settings import Settings
 from triton_lm.devices.machine import give_back_memory
 from triton_lm.engine.drafts.policy import DraftPolicy
-from triton_lm.engine.startup import complete
+from triton_lm.frontend.engine import complete
 from triton_lm.quantization.precision import TRAITS
 
 from .fast_paths import in_use, watched_engine
@@ -201,7 +201,7 @@ def check_path(workspace: Workspace, path: str, name: str) -> Row:
             _always_draft(engine, patches)
         outputs = complete(engine, requests)
         found = in_use(engine)
-        drafts_accepted = engine.speculation.accepted
+        drafts_accepted = engine.core.speculation.accepted
 
     errors = []
     for request, (output,) in zip(requests, outputs, strict=True):
@@ -225,7 +225,7 @@ def check_path(workspace: Workspace, path: str, name: str) -> Row:
 
 def _always_draft(engine: Any, patches: ExitStack) -> None:
     """The policy reads the clock, and would find a draft model of the same size not worth it."""
-    del engine.speculation.proposers[:-1]  # prompt lookup
+    del engine.core.speculation.proposers[:-1]  # prompt lookup
     is_worth = patch.object(DraftPolicy, "is_worth", lambda self, _: self._timer.seconds > 0)
     patches.enter_context(is_worth)
     patches.enter_context(patch.object(DraftPolicy, "may_prefill", lambda *_: True))

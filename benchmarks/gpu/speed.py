@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from triton_lm.api.errors import RequestError
 from triton_lm.api.request import Request
 from triton_lm.api.settings import Settings
-from triton_lm.engine.loop import Engine
+from triton_lm.frontend.engine import Engine
 
 from .checks import require
 from .client import timed_streams
@@ -118,19 +117,16 @@ def _on_engine(engine: Engine, crowd: list[Job]) -> list[_Stream]:
     times = {}
     for job in crowd:
         limits = {"max_tokens": job.num_tokens, "ignore_eos": True}
-        plan = engine.planner.plan(Request(input_ids=tuple(job.prompt), stream=True, **limits))
-        engine.add(plan)
-        times[plan] = []
+        times[engine.add(Request(input_ids=tuple(job.prompt), stream=True, **limits))] = []
     counts = dict.fromkeys(times, 0)
-    while engine.busy:
-        outputs = engine.step()
+    while engine.core.busy:
+        updated = engine.step()
         now = time.perf_counter() - start
-        for plan, _, output in outputs:
-            if isinstance(output, RequestError):
-                raise output
-            times[plan].append(now)
-            counts[plan] += len(output.tokens)
-    return [_Stream(times[plan], counts[plan]) for plan in times]
+        for generation in updated:
+            ((output,),) = generation.take().grid
+            times[generation].append(now)
+            counts[generation] += len(output.tokens)
+    return [_Stream(times[generation], counts[generation]) for generation in times]
 
 
 def _through_triton(server: Server, model: str, crowd: list[Job]) -> list[_Stream]:

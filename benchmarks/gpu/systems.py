@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
-from triton_lm.api.errors import RequestError
 from triton_lm.api.request import Request
-from triton_lm.engine.loop import Engine
+from triton_lm.frontend.engine import Engine
 from triton_lm.quantization.precision import Precision
 
 from .checkpoints import CONTEXT, DTYPES
@@ -51,17 +50,10 @@ class System(NamedTuple):
 def ours(engine: Engine, **sampling: Any) -> System:
     def add(job: Job) -> Hashable:
         limits = {"max_tokens": job.num_tokens, "ignore_eos": True}
-        engine.add(
-            plan := engine.planner.plan(Request(input_ids=tuple(job.prompt), **limits, **sampling))
-        )
-        return plan
+        return engine.add(Request(input_ids=tuple(job.prompt), **limits, **sampling))
 
-    def step() -> Iterator[Hashable]:
-        for plan, _, output in engine.step():
-            if isinstance(output, RequestError):
-                raise output
-            if output.finish_reason:
-                yield plan
+    def step() -> list[Hashable]:
+        return [generation for generation in engine.step() if generation.take().final]
 
     return System(add, step)
 

@@ -15,8 +15,7 @@ import triton
 from triton_lm.api.request import Request
 from triton_lm.api.settings import Settings
 from triton_lm.devices.machine import give_back_memory
-from triton_lm.engine.loop import Engine
-from triton_lm.engine.startup import complete
+from triton_lm.frontend.engine import Engine, complete
 from triton_lm.quantization.precision import TRAITS
 
 from .checkpoints import FORCED, PROMPT, save_random
@@ -135,7 +134,7 @@ def measure(workspace: Workspace, shape: str, precision: str, system: str) -> Ro
         error = _log_prob_error(engine, expected)
         if error > limit:
             problems.append(f"the error is over {limit}")
-        model = engine.executor.runner.loaded.model
+        model = engine.core.executor.runner.loaded.model
         size = model.get_memory_footprint()
         step_bytes = size - model.get_input_embeddings().weight.nbytes
         cells |= {

@@ -12,8 +12,9 @@ from tests.support.platforms import add_kernels, change_platform
 from tests.support.reference import Reference
 from tests.support.tiny import save_tiny
 from triton_lm.api.request import Request
-from triton_lm.engine.startup import complete
+from triton_lm.frontend.engine import complete
 from triton_lm.executor.startup.fast_paths import compile_attention
+from triton_lm.frontend.engine import complete
 from triton_lm.kernels import table
 from triton_lm.kernels.cuda import attention, int8, matvec, sampling
 from triton_lm.quantization.precision import TRAITS
@@ -43,7 +44,7 @@ def test_the_kernels_drive_a_whole_model_to_the_same_tokens(
 ):
     checkpoint = save_tiny(tmp_path, name, **ONE_LAYER[name])
     engine = start_engine(checkpoint, max_batch_tokens=32)
-    runner = engine.executor.runner
+    runner = engine.core.executor.runner
     compile_attention(runner, runner.cache)
     assert runner.loaded.fallbacks == []
     assert runner.loaded.kernels == table.Kernels(**table.cuda_kernels())
@@ -59,7 +60,7 @@ def test_the_kernels_drive_a_whole_model_to_the_same_tokens(
 def test_a_wrong_sampler_kernel_is_dropped_and_the_other_stays(tiny, start_engine, monkeypatch):
     kernels = {"draw": lambda scores, draws: scores.argmax(-1), "penalize": sampling.penalize}
     add_kernels(monkeypatch, DEVICE, **kernels)
-    loaded = start_engine(tiny).executor.runner.loaded
+    loaded = start_engine(tiny).core.executor.runner.loaded
     (reason,) = loaded.fallbacks
     assert reason.startswith("serving without the draw kernel")
     assert (loaded.kernels.draw, loaded.kernels.penalize) == (table.Kernels.draw, sampling.penalize)
@@ -71,7 +72,7 @@ def test_mixed_graphs_give_the_same_tokens(name, tmp_path, start_engine, monkeyp
     expected = ids(complete(start_engine(checkpoint, eager=True, **settings), mixed_requests()))
     change_platform(monkeypatch, DEVICE, mixed_buckets=(8, 24, 40, 64))
     engine = start_engine(checkpoint, **settings)
-    graphs, used = engine.executor.runner.graphs["mixed"], set()
+    graphs, used = engine.core.executor.runner.graphs["mixed"], set()
     replay = graphs.replay
     monkeypatch.setattr(graphs, "replay", lambda size, flat: used.add(size) or replay(size, flat))
     assert ids(complete(engine, mixed_requests())) == expected
@@ -87,7 +88,7 @@ if DEVICE == "cuda":
     ):
         checkpoint, rng, compiled = save_tiny(tmp_path, name), random.Random(0), []
         engine = start_engine(checkpoint, precision=precision)
-        runner = engine.executor.runner
+        runner = engine.core.executor.runner
         graphs = [] if name == "mixtral" and "int8" in precision else ["decode", "mixed"]
         assert (runner.loaded.fallbacks, list(runner.graphs)) == ([], graphs)
         kinds = set(map(type, runner.loaded.model.modules()))

@@ -61,7 +61,7 @@ def on_meta(start_engine, monkeypatch):
 
     def start(checkpoint, precision, **settings):
         engine = start_engine(checkpoint, precision=precision, device_map="cpu", **settings)
-        runner = engine.executor.runner
+        runner = engine.core.executor.runner
         assert runner.name == "packed"
         assert runner.loaded.fallbacks == [
             "serving on the reference attention: no kernel covers it here"
@@ -145,7 +145,9 @@ def test_any_number_of_loras_adds_two_launches_to_a_matrix(precision, tiny, tmp_
 
 
 def test_large_experts_are_recorded_for_small_steps_only(tmp_path, start_engine, monkeypatch):
-    model = start_engine(save_tiny(tmp_path, "mixtral"), eager=True).executor.runner.loaded.model
+    model = start_engine(
+        save_tiny(tmp_path, "mixtral"), eager=True
+    ).core.executor.runner.loaded.model
     stock, one_expert = model.config._experts_implementation, 2 * 96 * 64 * 4
     monkeypatch.setattr("triton_lm.layers.expert_stacks._GATHERED", 16 * one_expert)
     with recordable_experts(model, [1, 2, 4, 8]) as buckets:

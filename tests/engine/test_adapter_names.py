@@ -10,7 +10,7 @@ from tests.support.reference import Reference
 from tests.support.tiny import save_tiny
 from triton_lm.api.errors import SetupError
 from triton_lm.api.request import Request
-from triton_lm.engine.startup import complete
+from triton_lm.frontend.engine import complete
 
 
 @pytest.fixture(scope="module")

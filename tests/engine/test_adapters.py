@@ -16,7 +16,7 @@ from tests.support.tiny import VOCAB, byte_level_tokenizer, save_tiny
 from triton_lm.api.errors import SetupError
 from triton_lm.api.request import Request
 from triton_lm.cli.verify import measure
-from triton_lm.engine.startup import complete
+from triton_lm.frontend.engine import complete
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 PROMPT = list(range(30, 50))
@@ -83,7 +83,7 @@ def chat_prompt(engine):
 def test_a_merge_equals_peft_on_a_model_with_tied_weights(tied, tmp_path, start_engine, options):
     adapted = adapt(tied, tmp_path, **options)
     engine = start_engine(tied, adapter=str(tmp_path))
-    assert engine.executor.runner.loaded.fallbacks == []
+    assert engine.core.executor.runner.loaded.fallbacks == []
     assert largest_error(engine, adapted) < 1e-4
     assert largest_error(engine, AutoModelForCausalLM.from_pretrained(tied)) > 0.01
 
@@ -92,7 +92,7 @@ def test_a_merge_equals_peft_on_a_model_with_tied_weights(tied, tmp_path, start_
 def test_a_merge_holds_in_narrow_precisions(tied, tmp_path, start_engine, precision):
     adapted = adapt(tied, tmp_path, target_modules=["q_proj", "up_proj", "lm_head"])
     engine = start_engine(tied, adapter=str(tmp_path), precision=precision)
-    assert engine.executor.runner.loaded.fallbacks == []
+    assert engine.core.executor.runner.loaded.fallbacks == []
     base = AutoModelForCausalLM.from_pretrained(tied)
     assert largest_error(engine, adapted) < 0.1 * largest_error(engine, base)
 
@@ -114,7 +114,7 @@ def test_a_change_below_one_quantization_step_is_kept(
             if codes.dtype == torch.int8:
                 base.get_parameter(name).data = codes.data * codes.SCB[:, None] / 127
     engine = start_engine(tiny, adapter=str(tmp_path), precision=precision, device_map="cpu")
-    assert engine.executor.info.fallbacks == []
+    assert engine.core.executor.info.fallbacks == []
     without = largest_error(engine, base)
     assert largest_error(engine, PeftModel.from_pretrained(base, tmp_path)) < 0.05 * without
 
@@ -123,7 +123,7 @@ def test_a_dora_on_layers_with_biases_holds_in_int8(tmp_path, start_engine):
     checkpoint = save_tiny(tmp_path / "base", attention_bias=True, mlp_bias=True)
     adapted = adapt(checkpoint, tmp_path / "dora", use_dora=True)
     engine = start_engine(checkpoint, adapter=str(tmp_path / "dora"), precision="int8")
-    assert engine.executor.info.fallbacks == []
+    assert engine.core.executor.info.fallbacks == []
     base = AutoModelForCausalLM.from_pretrained(checkpoint)
     assert largest_error(engine, adapted) < 0.1 * largest_error(engine, base)
 

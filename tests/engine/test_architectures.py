@@ -11,7 +11,7 @@ import torch
 from tests.support.reference import Reference
 from tests.support.tiny import ROOT, save_tiny
 from triton_lm.api.request import Request
-from triton_lm.engine.startup import complete
+from triton_lm.frontend.engine import complete
 from triton_lm.fusions import FUSIONS
 
 SLIDING = ["sliding_attention", "full_attention"]
@@ -103,7 +103,7 @@ def test_tokens_and_log_probs_equal_transformers(
     checkpoint = save_tiny(tmp_path, name.split("+")[0], **ARCHITECTURES[name])
     reference, rng = Reference(checkpoint), random.Random(0)
     engine = start_engine(checkpoint, max_batch_tokens=24, max_model_len=128)
-    assert engine.executor.runner.name == ("fallback" if name in FALLBACK else "packed")
+    assert engine.core.executor.runner.name == ("fallback" if name in FALLBACK else "packed")
     assert "serving without" not in caplog.text
     assert fusions_made == {fusion for fusion in FUSIONS if name in FUSED[fusion].split()}
     prompts = [[rng.randrange(6, 500) for _ in range(length)] for length in (9, 41, 19)]
@@ -132,7 +132,7 @@ def test_a_forced_first_token_starts_the_decoder(tmp_path, start_engine):
 
 def test_longrope_is_packed_within_its_original_length(tmp_path, start_engine):
     checkpoint = save_tiny(tmp_path, "phi3", **FALLBACK["phi3+longrope"])
-    assert start_engine(checkpoint, max_model_len=24).executor.runner.name == "packed"
+    assert start_engine(checkpoint, max_model_len=24).core.executor.runner.name == "packed"
 
 
 def test_a_window_longer_than_the_self_check_is_not_missed(tmp_path, start_engine):

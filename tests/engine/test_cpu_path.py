@@ -46,7 +46,7 @@ def dtypes_as_read(monkeypatch):
 def test_the_widest_instruction_set_passes_the_self_check(tiny, start_engine, precision):
     with running_on(INSTRUCTION_SETS[0]):
         engine = start_engine(tiny, precision=precision, device_map="cpu", max_batch_tokens=9)
-        assert engine.executor.info.fallbacks == []
+        assert engine.core.executor.info.fallbacks == []
         assert errors(engine, Reference(tiny)).mean() < TRAITS[precision].bounds[0]
 
 
@@ -78,7 +78,7 @@ def test_fp32_is_exact_on_a_checkpoint_that_is_read_in_16_bits(
     assert torch.bfloat16 in dtypes_as_read
     # OPT's positions, Gemma's scaled embedding and Mixtral's router are classes of their own.
     assert (torch.float32 in dtypes_as_read) == (name in ("opt", "gemma2", "mixtral"))
-    assert len(engine.executor.info.fallbacks) == (name in FALLBACK)
+    assert len(engine.core.executor.info.fallbacks) == (name in FALLBACK)
     if name == "t5":  # its prompt cannot be scored
         assert greedy(engine) == reference.greedy(PROMPT, 8)
     else:
@@ -104,7 +104,7 @@ def test_a_pickled_checkpoint_may_hold_more_than_tensors(tmp_path, start_engine)
 def test_a_token_table_that_was_read_in_fp32_goes_back_to_16_bits(name, tmp_path, start_engine):
     checkpoint = save(tiny_model(name).bfloat16(), tmp_path)
     engine = start_engine(checkpoint, precision="int8-weights", device_map="cpu")
-    table = engine.executor.runner.loaded.model.get_input_embeddings()
+    table = engine.core.executor.runner.loaded.model.get_input_embeddings()
     assert table.matrix.values.dtype == torch.bfloat16
     assert errors(engine, Reference(checkpoint)).mean() < TRAITS["int8-weights"].bounds[0]
 
@@ -125,7 +125,7 @@ def test_no_precision_holds_an_fp32_copy_or_the_checkpoints_file(
     engine = start_engine(checkpoint, precision=precision, device_map="cpu")
     assert dtypes_as_read == {torch.float16}
     assert checkpoint not in Path("/proc/self/maps").read_text("utf-8")
-    runner = engine.executor.runner
+    runner = engine.core.executor.runner
     assert runner.loaded.fallbacks == []
     assert isinstance(runner.loaded.model.lm_head.matrix, PanelMatrix)
     cache = torch.float16 if precision == "fp16" else torch.float32

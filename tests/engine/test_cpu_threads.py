@@ -9,7 +9,7 @@ import torch
 from tests.engine.test_architectures import ARCHITECTURES
 from tests.support.tiny import save_tiny
 from triton_lm.api.request import Request
-from triton_lm.engine.startup import complete
+from triton_lm.frontend.engine import complete
 from triton_lm.kernels.cpu import library, threads
 from triton_lm.kernels.cpu.share import Share
 from triton_lm.kernels.cpu.usage import Reading, Window
@@ -80,7 +80,7 @@ def test_a_load_gives_up_threads_and_leaves_the_limit_for_the_next(
 def test_without_our_kernels_the_count_changes_before_each_layer(tiny, start_engine, machine):
     engine = start_engine(tiny, device_map="cpu", eager=True)
     counts = []
-    for layer in engine.executor.runner.loaded.model.model.layers:
+    for layer in engine.core.executor.runner.loaded.model.model.layers:
         layer.mlp.register_forward_hook(lambda *_: counts.append(torch.get_num_threads()))
     machine.free_cores = itertools.chain([8, 2], itertools.repeat(1))  # the step, then its layers
     complete(engine, [Request(input_ids=(30, 31), max_tokens=1)])

@@ -11,7 +11,7 @@ from tests.support.tiny import byte_level_tokenizer, save_tiny, sentencepiece_to
 from triton_lm.api.errors import SetupError
 from triton_lm.api.request import Request
 from triton_lm.engine.drafts.policy import DraftPolicy
-from triton_lm.engine.startup import complete
+from triton_lm.frontend.engine import complete
 
 SHAPINGS = [
     {},
@@ -43,7 +43,7 @@ def always(monkeypatch):
 
 
 def drafter(engine):
-    return engine.speculation.proposers[-1]
+    return engine.core.speculation.proposers[-1]
 
 
 def tokens(engine, requests):
@@ -95,7 +95,7 @@ def test_with_overlap_it_drafts_only_while_no_step_runs(tiny, start_engine, alwa
     submit = drafter(engine).executor.submit
 
     def noting(step):
-        running.append(len(engine.executor.queue))
+        running.append(len(engine.core.executor.queue))
         return submit(step)
 
     monkeypatch.setattr(drafter(engine).executor, "submit", noting)
@@ -104,9 +104,9 @@ def test_with_overlap_it_drafts_only_while_no_step_runs(tiny, start_engine, alwa
     assert set(running) == {0}
     assert drafter(engine).accepted > 30
     monkeypatch.setattr(DraftPolicy, "is_worth", lambda *_: False)
-    before = engine.executor.overlapped
+    before = engine.core.executor.overlapped
     complete(engine, [request])
-    assert engine.executor.overlapped - before > 30
+    assert engine.core.executor.overlapped - before > 30
 
 
 def range_of(length):
@@ -116,7 +116,7 @@ def range_of(length):
 def test_prompt_lookup_goes_first(tiny, similar, start_engine, always):
     engine = start_engine(tiny, draft_model=similar)
     complete(engine, [Request(input_ids=(7,) * 20, max_tokens=40, logit_bias={7: 100})])
-    assert engine.speculation.accepted > 30
+    assert engine.core.speculation.accepted > 30
     assert drafter(engine).accepted == drafter(engine).rejected == 0
 
 

@@ -8,7 +8,7 @@ from tests.support.reference import Reference
 from tests.support.tiny import save_tiny
 from triton_lm.api.errors import SetupError
 from triton_lm.api.request import Request
-from triton_lm.engine.startup import complete
+from triton_lm.frontend.engine import complete
 from triton_lm.layers.expert_stacks import expert_weights
 from triton_lm.layers.experts import Experts
 from triton_lm.quantization.precision import TRAITS
@@ -18,7 +18,7 @@ WIDE = {"intermediate_size": 128, "moe_intermediate_size": 64}  # so that no mat
 
 
 def experts_of(engine):
-    return [m for m in engine.executor.runner.loaded.model.modules() if isinstance(m, Experts)]
+    return [m for m in engine.core.executor.runner.loaded.model.modules() if isinstance(m, Experts)]
 
 
 @pytest.mark.parametrize("precision", ["int8", "int8-weights"])
@@ -35,7 +35,7 @@ def test_int8_halves_the_experts_as_they_are_read(
 
     monkeypatch.setattr(Quantizer, "finish", watched)
     engine, reference = start_engine(checkpoint, precision=precision), Reference(checkpoint)
-    assert (engine.executor.info.fallbacks, set(left)) == ([], {0})
+    assert (engine.core.executor.info.fallbacks, set(left)) == ([], {0})
     matrices = [layer.matrix for each in experts_of(engine) for layer in (*each.up, *each.down)]
     held = sum(x.nbytes for matrix in matrices for x in matrix.state_dict().values())
     in_16_bits = 2 * sum(stack.numel() for stack in expert_weights(reference.model))
@@ -60,7 +60,7 @@ def test_a_step_multiplies_only_the_chosen_experts(tmp_path, start_engine, monke
         monkeypatch.setattr(layer, "forward", watched)
     complete(engine, [Request(input_ids=(7,), max_tokens=3, ignore_eos=True)])
     assert used == [1, 1] * 3  # two experts for each token
-    assert "decode" in engine.executor.runner.graphs
+    assert "decode" in engine.core.executor.runner.graphs
 
 
 def test_experts_that_stay_unquantized_are_reported(tmp_path, start_engine, caplog):

@@ -12,7 +12,7 @@ from tests.support.instruction_sets import use_torchs_products
 from tests.support.reference import Reference
 from tests.support.tiny import save_tiny
 from triton_lm.api.request import Request
-from triton_lm.engine.startup import complete
+from triton_lm.frontend.engine import complete
 from triton_lm.fusions import FUSIONS
 from triton_lm.fusions.mlps import GatedMlp
 from triton_lm.fusions.norms import Norm
@@ -63,7 +63,7 @@ def test_a_wrong_fast_path_is_dropped_and_the_others_stay(
     monkeypatch.setattr(CheckpointLoader, "load", lambda *args: loads.append(1) or load(*args))
     engine = start_engine(tiny, device_map="cpu")
     monkeypatch.undo()
-    runner = engine.executor.runner
+    runner = engine.core.executor.runner
     (reason,) = runner.loaded.fallbacks
     cause = "its product differs" if target is PanelMatrix else "the logits differ"
     assert reason.startswith(f"serving without {path}: {cause}")
@@ -84,7 +84,9 @@ def test_weights_come_back_whole_from_a_kernel_that_fails(
     monkeypatch.setattr(matrix, "pack", lambda plain, dtype, products: PanelMatrix(plain, products))
     monkeypatch.setattr(PanelMatrix, "forward", lambda self, x, bias: 1 / 0)
     engine = start_engine(checkpoint, precision=precision, device_map="cpu")
-    assert engine.executor.info.fallbacks == ["serving without the matmul kernel: division by zero"]
+    assert engine.core.executor.info.fallbacks == [
+        "serving without the matmul kernel: division by zero"
+    ]
     assert ids(complete(engine, mixed_requests(4))) == expected
 
 
@@ -95,8 +97,8 @@ def test_a_fusion_that_raises_halfway_leaves_nothing_behind(tiny, start_engine, 
 
     monkeypatch.setitem(FUSIONS, "fused norms", halfway)
     engine = start_engine(tiny, device_map="cpu")
-    assert engine.executor.info.fallbacks == ["serving without fused norms: a bug"]
-    assert paths_in_use(engine.executor.runner.loaded) == EVERYTHING - {"fused norms"}
+    assert engine.core.executor.info.fallbacks == ["serving without fused norms: a bug"]
+    assert paths_in_use(engine.core.executor.runner.loaded) == EVERYTHING - {"fused norms"}
     assert_right(engine, tiny)
 
 
@@ -109,7 +111,7 @@ def test_a_wrong_graph_is_caught_at_load(tiny, start_engine, monkeypatch, caplog
 def test_two_models_in_one_process_keep_their_own_kernels(tiny, start_engine):
     stock, calls = modeling_llama.apply_rotary_pos_emb, []
     first, second = start_engine(tiny), start_engine(tiny)
-    kernels = first.executor.runner.loaded.kernels
+    kernels = first.core.executor.runner.loaded.kernels
     real, kernels.rotary = kernels.rotary, lambda *args: calls.append(1) or real(*args)
     assert modeling_llama.apply_rotary_pos_emb is stock
     assert_right(second, tiny)

@@ -16,8 +16,8 @@ from tests.support.tiny import CONTEXT, VOCAB, byte_level_tokenizer, save_tiny
 from triton_lm.api.errors import RequestError, SetupError
 from triton_lm.api.request import WHOLE_CONFIG, Request
 from triton_lm.api.settings import Settings
-from triton_lm.engine.startup import complete, open_engine
-from triton_lm.text.planner import Planner
+from triton_lm.frontend.engine import Engine, complete, open_engine
+from triton_lm.frontend.input_processor import InputProcessor
 
 pytestmark = pytest.mark.filterwarnings("ignore:Unfeasible length constraints")
 
@@ -54,17 +54,18 @@ class Served:
     def __init__(self, checkpoint, stack):
         settings = Settings(checkpoint, precision="fp32", kv_cache_memory="64MiB", overlap="on")
         self.engine = stack.enter_context(open_engine(settings))
-        self.engine.executor = Delayed(self.engine.executor)
+        self.engine.core.executor = Delayed(self.engine.core.executor)
         self.reference = Reference(checkpoint)
 
     def outputs(self, config, prompts=PROMPTS, **asked):
         two_stacks = self.reference.two_stacks
         tokenizer = byte_level_tokenizer()
-        self.engine.planner = Planner(tokenizer, BASE | config, VOCAB, CONTEXT, two_stacks)
+        inputs = InputProcessor(tokenizer, BASE | config, VOCAB, CONTEXT, two_stacks)
+        self.engine = Engine(inputs, self.engine.core)
         rows = [{"text_input" if isinstance(p, str) else "input_ids": p} for p in prompts]
         requests = [Request.of({"inherits": WHOLE_CONFIG, **row, **asked}) for row in rows]
         outputs = complete(self.engine, requests)
-        assert self.engine.scheduler.blocks.in_use == 0
+        assert self.engine.core.scheduler.cache.blocks.in_use == 0
         return outputs
 
     def ours(self, config, prompts=PROMPTS, **asked):
@@ -157,7 +158,7 @@ def test_stop_strings_end_the_text_unless_the_request_has_its_own(models):
 def test_drafts_are_checked_against_the_rules(models):
     served = models("llama")
     config = LOOPS | {"no_repeat_ngram_size": 7, "max_new_tokens": 60, "forced_eos_token_id": EOS}
-    speculation = served.engine.speculation
+    speculation = served.engine.core.speculation
     proposed, accepted = speculation.proposed, speculation.accepted
     for prompt in PROMPTS:
         assert served.ours(config, [prompt]) == served.theirs(config, [prompt])
@@ -167,9 +168,9 @@ def test_drafts_are_checked_against_the_rules(models):
 def test_rules_that_need_only_a_position_keep_the_overlap(models):
     served = models("bart")
     config = ENDS | {"min_length": 99, "forced_bos_token_id": 1, "forced_eos_token_id": EOS}
-    before = served.engine.executor.overlapped
+    before = served.engine.core.executor.overlapped
     assert served.ours(config) == served.theirs(config)
-    assert served.engine.executor.overlapped - before >= 10
+    assert served.engine.core.executor.overlapped - before >= 10
 
 
 @pytest.mark.parametrize(

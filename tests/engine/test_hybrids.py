@@ -11,9 +11,9 @@ from tests.support.reference import Reference
 from tests.support.tiny import save_tiny
 from triton_lm.api.errors import SetupError
 from triton_lm.api.request import Request
-from triton_lm.engine.startup import complete
 from triton_lm.executor.runners.mixers import is_mixer
 from triton_lm.executor.startup import selection
+from triton_lm.frontend.engine import complete
 from triton_lm.quantization.precision import TRAITS
 
 QWEN = "qwen3_5_text"
@@ -32,15 +32,18 @@ def test_each_request_equals_its_solo_run_on_transformers_cache(
     with monkeypatch.context() as patch:
         patch.setattr(selection, "_packed", lambda loaded, check: 1 / 0)
         stock = start_engine(checkpoint, eager=True, max_model_len=128)
-    assert stock.executor.runner.name == "fallback"
+    assert stock.core.executor.runner.name == "fallback"
     expected = [ids(complete(stock, [request]))[0] for request in requests]
     for settings in ({"max_batch_tokens": 21}, {"kv_cache_memory": tight, "overlap": "on"}):
         engine = start_engine(checkpoint, max_model_len=128, **settings)
-        assert engine.executor.info.fallbacks == []
+        assert engine.core.executor.info.fallbacks == []
         for _ in range(2):  # the second time, there are snapshots to go on from
             assert ids(complete(engine, requests)) == expected
-        assert engine.scheduler.blocks.in_use == 0
-    assert engine.scheduler.preemptions or 0 < engine.executor.info.cache.num_states < len(requests)
+        assert engine.core.scheduler.cache.blocks.in_use == 0
+    assert (
+        engine.core.scheduler.preemptions
+        or 0 < engine.core.executor.info.cache.num_states < len(requests)
+    )
 
 
 @pytest.mark.parametrize("overlap", ["off", "on"])
@@ -54,12 +57,12 @@ def test_a_second_turn_does_not_recompute_the_first(name, overlap, tmp_path, sta
     for salt, reused in (("another", 0), ("", 64)):
         request = Request(input_ids=second, max_tokens=8, cache_salt=salt)
         assert ids(complete(engine, [request])) == expected
-        assert engine.scheduler.blocks.reused_tokens == reused
+        assert engine.core.scheduler.reused_tokens == reused
 
 
 def test_decoding_sequences_share_one_call_of_each_mixer(tmp_path, start_engine):
     engine, shapes = start_engine(save(tmp_path, QWEN)), []
-    (mixer,) = filter(is_mixer, engine.executor.runner.loaded.model.modules())
+    (mixer,) = filter(is_mixer, engine.core.executor.runner.loaded.model.modules())
     mixer.out_proj.register_forward_hook(lambda _, inputs, y: shapes.append(y.shape[:2]))
     complete(engine, [Request(input_ids=[7] * n, max_tokens=2, ignore_eos=True) for n in (3, 5, 9)])
     assert shapes == [(1, 3), (1, 5), (1, 9), (3, 1)]
@@ -67,7 +70,7 @@ def test_decoding_sequences_share_one_call_of_each_mixer(tmp_path, start_engine)
 
 def test_the_encoder_reads_each_prompt_once(tmp_path, start_engine):
     engine, lengths = start_engine(save(tmp_path, "t5")), []
-    encoder = engine.executor.runner.loaded.model.get_encoder()
+    encoder = engine.core.executor.runner.loaded.model.get_encoder()
     encoder.register_forward_hook(lambda _, inputs, y: lengths.append(y[0].shape[1]))
     requests = [Request(input_ids=[7] * n, max_tokens=6, beam_width=2) for n in (3, 9)]
     complete(engine, requests)
@@ -77,7 +80,7 @@ def test_the_encoder_reads_each_prompt_once(tmp_path, start_engine):
 @pytest.mark.parametrize("name", [QWEN, "mamba"])
 def test_states_and_snapshots_count_against_the_caches_memory(name, tmp_path, start_engine):
     checkpoint = save(tmp_path, name)
-    executor = start_engine(checkpoint, kv_cache_memory="1MiB").executor
+    executor = start_engine(checkpoint, kv_cache_memory="1MiB").core.executor
     pools = [pool for mixer in executor.runner._mixers for pool in mixer._pools.values()]
     pools += [x[1:] for layer in executor.runner.cache.layers for x in (layer.keys, layer.values)]
     assert 0.95 * 2**20 < sum(pool.nbytes for pool in pools) == executor.info.cache.size <= 2**20
@@ -92,5 +95,5 @@ def test_a_hybrid_keeps_its_fast_paths_in_narrow_precisions(
     name, precision, tmp_path, start_engine
 ):
     engine = start_engine(checkpoint := save(tmp_path, name), precision=precision)
-    assert engine.executor.info.fallbacks == []
+    assert engine.core.executor.info.fallbacks == []
     assert errors(engine, Reference(checkpoint)).mean() < TRAITS[precision].bounds[0]

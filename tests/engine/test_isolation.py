@@ -2,13 +2,13 @@
 
 import pytest
 
-from tests.engine.test_loop import ids, run
+from tests.engine.test_loop import ids, run, tokens_of
 from tests.support.reference import Reference
 from tests.support.tiny import save_tiny
 from triton_lm.api.request import Request
-from triton_lm.engine import step_input
+from triton_lm.engine import input_batch
 from triton_lm.engine.drafts.lookup import PromptLookup
-from triton_lm.engine.startup import complete
+from triton_lm.frontend.engine import complete
 from triton_lm.text.completion import Completion
 
 
@@ -18,15 +18,15 @@ class PanicException(BaseException):
 
 def batches_of(engine, monkeypatch, overlap=False):
     """For each forward from now on: its sequences, and its tokens with the encoder's."""
-    forward, seen = engine.executor.runner.forward, []
+    forward, seen = engine.core.executor.runner.forward, []
 
     def recording(inputs, sampled):
-        assert overlap or len(inputs.starts) <= len(engine.scheduler.running)
+        assert overlap or len(inputs.starts) <= len(engine.core.scheduler.running)
         tokens = len(inputs.token_ids) + len(inputs.encoder_token_ids)
-        seen.append((len(engine.scheduler.running), tokens))
+        seen.append((len(engine.core.scheduler.running), tokens))
         return forward(inputs, sampled)
 
-    monkeypatch.setattr(engine.executor.runner, "forward", recording)
+    monkeypatch.setattr(engine.core.executor.runner, "forward", recording)
     return seen
 
 
@@ -42,19 +42,17 @@ def test_a_small_request_passes_one_with_256_sequences_and_neither_changes(tiny,
     )
     prompt = tuple(range(10, 110))
     (expected,) = ids(complete(engine, [wide]))
-    engine.add(first := engine.planner.plan(wide))
-    events = [event for _ in range(9) for event in engine.step()]
-    assert len(engine.scheduler.running) == 256
-    engine.add(second := engine.planner.plan(Request(input_ids=prompt, max_tokens=4)))
-    events += [event for _ in range(5) for event in engine.step()]
-    small = [token.id for plan, _, output in events if plan is second for token in output.tokens]
-    assert small == Reference(tiny).greedy(prompt, 4)
-    while engine.busy:
-        events += engine.step()
-    tokens = [[] for _ in expected]
-    for plan, index, output in events:
-        tokens[index] += [token.id for token in output.tokens if plan is first]
-    assert tokens == expected
+    first = engine.add(wide)
+    for _ in range(9):
+        engine.step()
+    assert len(engine.core.scheduler.running) == 256
+    second = engine.add(Request(input_ids=prompt, max_tokens=4))
+    for _ in range(5):
+        engine.step()
+    assert tokens_of(second) == Reference(tiny).greedy(prompt, 4)
+    while engine.core.busy:
+        engine.step()
+    assert ids(first.take().grid) == [expected]
 
 
 def test_an_encoders_prompt_counts_against_the_budget(tmp_path, start_engine, monkeypatch):
@@ -83,7 +81,7 @@ def test_beams_keep_to_max_sequences(model_type, most, tmp_path, start_engine, m
         for prompt, n in cases
     ]
     assert max(running for running, _ in seen) <= most
-    assert engine.scheduler.blocks.in_use == 0
+    assert engine.core.scheduler.cache.blocks.in_use == 0
 
 
 @pytest.mark.parametrize("overlap", ["off", "on"])
@@ -98,18 +96,18 @@ def test_an_unexpected_exception_fails_only_its_request(
         return 499 in tokens[:33] and len(tokens) > 35
 
     def computes_a_cursed_token(inputs, sampled):
-        cursed = {each.slot for each in engine.scheduler.running if 499 in each.tokens[:33]}
+        cursed = {each.slot for each in engine.core.scheduler.running if 499 in each.tokens[:33]}
         ends = inputs.starts + inputs.num_tokens
         return any(i in cursed and end > 35 for i, end in zip(inputs.slots, ends, strict=True))
 
     target, name, raises = {
-        "forward": (engine.executor.runner, "forward", computes_a_cursed_token),
+        "forward": (engine.core.executor.runner, "forward", computes_a_cursed_token),
         "sampler": (
-            step_input,
-            "_biases",
+            input_batch,
+            "bias_input",
             lambda rows: any(is_cursed(each.tokens) for _, each, _ in rows),
         ),
-        "text": (Completion, "push", lambda self, _: 499 in self._plan.prompt and self.count),
+        "text": (Completion, "push", lambda self, _: 499 in self._options.prompt and self.count),
         "drafts": (
             PromptLookup,
             "propose",

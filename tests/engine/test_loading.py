@@ -18,7 +18,7 @@ from triton_lm.api.errors import SetupError
 from triton_lm.api.request import Request
 from triton_lm.checkpoint.hub import fetch
 from triton_lm.cli.main import main
-from triton_lm.engine.startup import complete
+from triton_lm.frontend.engine import complete
 from triton_lm.kernels.cpu import library
 
 PROMPT = tuple(range(30, 50))
@@ -133,7 +133,10 @@ def test_a_prequantized_checkpoint_loads_as_it_is(tiny, tmp_path, start_engine, 
     model.save_pretrained(tmp_path)
     byte_level_tokenizer().save_pretrained(tmp_path)
     engine = start_engine(tmp_path, precision="auto", device_map="cpu", eager=True)
-    assert (engine.executor.runner.loaded.precision.name, engine.executor.runner.name) == (
+    assert (
+        engine.core.executor.runner.loaded.precision.name,
+        engine.core.executor.runner.name,
+    ) == (
         precision,
         "packed",
     )
@@ -190,7 +193,7 @@ def test_settings_that_cannot_be_honoured_say_why(tiny, start_engine, settings, 
 def test_the_context_ends_where_the_position_table_does(tmp_path, start_engine):
     engine = start_engine(save_tiny(tmp_path, "roberta", is_decoder=True, pad_token_id=1))
     ((output,),) = complete(engine, [Request(input_ids=(9,) * 120, ignore_eos=True)])
-    assert (engine.planner.context, len(output.tokens)) == (126, 6)
+    assert (engine.inputs.context, len(output.tokens)) == (126, 6)
 
 
 def test_missing_parts_are_named(tiny, tmp_path, start_engine):
@@ -221,7 +224,7 @@ def test_tied_weights_are_held_once_at_their_stored_width(tmp_path, start_engine
     model.save_pretrained(tmp_path)
     byte_level_tokenizer().save_pretrained(tmp_path)
     engine = start_engine(tmp_path, device_map="cpu", precision=precision)
-    ours = engine.executor.runner.loaded.model
+    ours = engine.core.executor.runner.loaded.model
     # int16 products add a scale to each row of weights, which is 3% of a row as short as these.
     scales = sum(each.nbytes for name, each in ours.named_buffers() if name.endswith(".scales"))
     held = ours.get_memory_footprint() - scales

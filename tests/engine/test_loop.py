@@ -9,11 +9,10 @@ from tests.support.platforms import change_platform
 from tests.support.reference import Reference
 from tests.support.steps import chunk, packed
 from tests.support.tiny import save_tiny
-from triton_lm.api.errors import RequestError
 from triton_lm.api.request import Request
 from triton_lm.devices.platform import PLATFORMS
 from triton_lm.devices.recorder import host_reads
-from triton_lm.engine.startup import complete
+from triton_lm.frontend.engine import complete
 from triton_lm.executor.startup.capacity import largest_step
 
 TIGHT = "48KiB"  # six blocks
@@ -48,19 +47,16 @@ def ids(rows):
 
 def run(engine, requests):
     """Each request's tokens, or its error."""
-    results = {engine.planner.plan(request): [] for request in requests}
-    for plan in results:
-        engine.add(plan)
-    while engine.busy:
-        for plan, _, output in engine.step():
-            results[plan] = (
-                output if isinstance(output, RequestError) else results[plan] + output.tokens
-            )
-    assert engine.scheduler.blocks.in_use == 0
-    return [
-        it if isinstance(it, RequestError) else [token.id for token in it]
-        for it in results.values()
-    ]
+    generations = [engine.add(request) for request in requests]
+    while engine.core.busy:
+        engine.step()
+    assert engine.core.scheduler.cache.blocks.in_use == 0
+    return [generation.error or tokens_of(generation) for generation in generations]
+
+
+def tokens_of(generation):
+    """Of all its sequences, since the last time."""
+    return [token.id for output in generation.take().grid[0] for token in output.tokens]
 
 
 @pytest.mark.parametrize(
@@ -82,10 +78,10 @@ def test_each_request_equals_its_plain_solo_run(tiny, start_engine, settings):
     engine = start_engine(tiny, **settings)
     assert ids(complete(engine, mixed_requests())) == expected
     assert [ids(complete(engine, [request]))[0] for request in mixed_requests()] == expected
-    assert engine.scheduler.blocks.in_use == 0
-    assert 0 < engine.speculation.accepted < engine.speculation.proposed
-    assert bool(engine.scheduler.preemptions) == ("kv_cache_memory" in settings)
-    assert plain.speculation.proposed == 0
+    assert engine.core.scheduler.cache.blocks.in_use == 0
+    assert 0 < engine.core.speculation.accepted < engine.core.speculation.proposed
+    assert bool(engine.core.scheduler.preemptions) == ("kv_cache_memory" in settings)
+    assert plain.core.speculation.proposed == 0
 
 
 @pytest.mark.parametrize("overlap", ["off", "on"])
@@ -95,8 +91,8 @@ def test_the_fallback_runner_preempts_forks_and_samples_alike(tmp_path, start_en
     tight = start_engine(checkpoint, kv_cache_memory="96KiB", overlap=overlap)
     expected = [ids(complete(roomy, [request]))[0] for request in mixed_requests(8)]
     assert ids(complete(tight, mixed_requests(8))) == expected
-    assert tight.scheduler.preemptions
-    assert not tight.executor.runner._states
+    assert tight.core.scheduler.preemptions
+    assert not tight.core.executor.runner._states
 
 
 @pytest.mark.parametrize("prefix_cache", [True, False])
@@ -104,9 +100,9 @@ def test_a_prefix_is_computed_once(tiny, start_engine, prefix_cache):
     engine = start_engine(tiny, prefix_cache=prefix_cache)
 
     def reused(**more):
-        before = engine.scheduler.blocks.reused_tokens
+        before = engine.core.scheduler.reused_tokens
         complete(engine, [Request(input_ids=tuple(range(50, 100)), max_tokens=2, **more)])
-        return engine.scheduler.blocks.reused_tokens - before
+        return engine.core.scheduler.reused_tokens - before
 
     assert reused(num_return_sequences=4) == 3 * 48
     assert reused() == 48 * prefix_cache
@@ -147,7 +143,7 @@ def test_a_request_that_bans_everything_fails_alone(tiny, start_engine):
 @pytest.mark.parametrize("overlap", ["off", "on"])
 def test_non_finite_logits_fail_their_row_and_poison_no_blocks(tiny, start_engine, overlap):
     engine, stem = start_engine(tiny, overlap=overlap), tuple(range(100, 118))
-    engine.executor.runner.loaded.model.get_input_embeddings().register_forward_hook(
+    engine.core.executor.runner.loaded.model.get_input_embeddings().register_forward_hook(
         lambda table, inputs, rows: rows.masked_fill(inputs[0][..., None] == 499, torch.nan)
     )
     error, neighbour = run(
@@ -167,14 +163,14 @@ def test_out_of_memory_shrinks_the_step_and_fails_only_what_cannot_fit(
     tiny, start_engine, monkeypatch, overlap
 ):
     engine = start_engine(tiny, overlap=overlap)
-    forward = engine.executor.runner.forward
+    forward = engine.core.executor.runner.forward
 
     def cramped(inputs, sampled):
         if len(inputs.token_ids) > 10 or max(inputs.starts + inputs.num_tokens) > 60:
             torch.empty(1 << 60, dtype=torch.uint8)
         return forward(inputs, sampled)
 
-    monkeypatch.setattr(engine.executor.runner, "forward", cramped)
+    monkeypatch.setattr(engine.core.executor.runner, "forward", cramped)
     prompts = [tuple(range(50, 50 + length)) for length in (40, 100, 35)]
     first, error, last = run(
         engine, [Request(input_ids=prompt, max_tokens=5) for prompt in prompts]
@@ -186,7 +182,7 @@ def test_out_of_memory_shrinks_the_step_and_fails_only_what_cannot_fit(
 @pytest.mark.kernel
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "codegen", "gemma2", "gpt_neox"])
 def test_a_decode_forward_reads_nothing_on_the_host(model_type, tmp_path, start_engine):
-    runner = start_engine(save_tiny(tmp_path, model_type)).executor.runner
+    runner = start_engine(save_tiny(tmp_path, model_type)).core.executor.runner
     batch = packed([chunk(0, 1, 1, [0])], runner.loaded.device, 4, runner.cache.scratch_block)
     assert host_reads(lambda: runner.call_model(batch)) == set()
     assert "decode" in runner.graphs
@@ -198,9 +194,9 @@ def test_padded_buckets_give_the_same_tokens(tiny, start_engine, monkeypatch):
     expected = ids(complete(start_engine(tiny, eager=True), mixed_requests()))
     change_platform(monkeypatch, "cpu", decode_buckets=PLATFORMS["cuda"].decode_buckets[2:8])
     engine = start_engine(tiny)
-    replay, used = engine.executor.runner.graphs["decode"].replay, set()
+    replay, used = engine.core.executor.runner.graphs["decode"].replay, set()
     monkeypatch.setattr(
-        engine.executor.runner.graphs["decode"],
+        engine.core.executor.runner.graphs["decode"],
         "replay",
         lambda bucket, flat: used.add(bucket) or replay(bucket, flat),
     )
@@ -209,6 +205,6 @@ def test_padded_buckets_give_the_same_tokens(tiny, start_engine, monkeypatch):
 
 
 def test_the_step_that_sizes_a_gpus_cache_runs(tiny, start_engine):
-    runner, inputs = start_engine(tiny).executor.runner, largest_step(300, 140, 128)
+    runner, inputs = start_engine(tiny).core.executor.runner, largest_step(300, 140, 128)
     with torch.no_grad():
         assert (len(inputs.token_ids), len(runner.forward(inputs))) == (300, 140)

@@ -12,7 +12,7 @@ from tests.support.reference import stock_model
 from tests.support.tiny import save_tiny
 from triton_lm.api.errors import RequestError, SetupError
 from triton_lm.api.request import Request
-from triton_lm.engine.startup import complete
+from triton_lm.frontend.engine import complete
 
 PROMPT = tuple(range(30, 70))
 
@@ -60,8 +60,8 @@ def require_peft(engine, base, loras, **asked):
 @pytest.mark.parametrize("settings", [{}, {"eager": True}, {"overlap": "on"}], ids=str)
 def test_each_row_of_a_mixed_batch_equals_peft(tiny, loras, start_engine, settings):
     engine = start_engine(tiny, lora=loras, max_batch_tokens=32, **settings)
-    assert engine.executor.info.fallbacks == []
-    assert bool(engine.executor.runner.graphs) != ("eager" in settings)
+    assert engine.core.executor.info.fallbacks == []
+    assert bool(engine.core.executor.runner.graphs) != ("eager" in settings)
     require_peft(engine, tiny, loras)
     require_peft(engine, tiny, loras, beam_width=2, num_return_sequences=1)
 
@@ -85,22 +85,22 @@ def test_other_architectures_equal_peft(name, targets, tmp_path, start_engine):
         for n, r in (("a", 2), ("b", 5))
     )
     engine = start_engine(base, lora=loras, max_batch_tokens=24, max_model_len=128)
-    assert len(engine.executor.info.fallbacks) == (name in FALLBACK)
+    assert len(engine.core.executor.info.fallbacks) == (name in FALLBACK)
     require_peft(engine, base, loras)
 
 
 def test_an_offloaded_model_equals_peft(tiny, loras, tmp_path, start_engine):
     engine = start_engine(tiny, lora=loras, offload_folder=str(tmp_path), max_memory="cpu=300KB")
-    assert "disk" in engine.executor.runner.loaded.places
+    assert "disk" in engine.core.executor.runner.loaded.places
     require_peft(engine, tiny, loras)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16", "int8", "int8-weights", "nf4"])
 def test_every_precision_keeps_its_graphs_and_its_rows_apart(tiny, loras, start_engine, precision):
     engine = start_engine(tiny, lora=loras, precision=precision, device_map="cpu")
-    plain = start_engine(tiny, precision=precision, device_map="cpu").executor
-    assert engine.executor.info.fallbacks == plain.info.fallbacks
-    assert engine.executor.runner.graphs.keys() == plain.runner.graphs.keys()
+    plain = start_engine(tiny, precision=precision, device_map="cpu").core.executor
+    assert engine.core.executor.info.fallbacks == plain.info.fallbacks
+    assert engine.core.executor.runner.graphs.keys() == plain.runner.graphs.keys()
     nf4 = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")}
     choices = [None, *loras]
     references = [
@@ -123,16 +123,16 @@ def test_a_cached_prefix_serves_only_its_own_lora(tiny, loras, start_engine):
     engine = start_engine(tiny, lora=loras)
 
     def reused(name, salt=""):
-        before = engine.scheduler.blocks.reused_tokens
+        before = engine.core.scheduler.reused_tokens
         complete(engine, [Request(input_ids=PROMPT, lora_name=name, cache_salt=salt, max_tokens=1)])
-        return engine.scheduler.blocks.reused_tokens - before
+        return engine.core.scheduler.reused_tokens - before
 
     assert [reused(name) for name in ("rs", "", "few", "rs", "")] == [0, 0, 0, 32, 32]
     assert [reused("", salt) for salt in ("1", "1:", "2:", "rs")] == [0] * 4
 
 
 def test_each_lora_takes_only_its_own_size(tiny, loras, start_engine):
-    model = start_engine(tiny, lora=loras).executor.runner.loaded.model
+    model = start_engine(tiny, lora=loras).core.executor.runner.loaded.model
     layers = [it.loras for it in model.modules() if getattr(it, "loras", None)]
     held = sum(it.down.numel() + it.up.numel() for each in layers for it in each.parts.values())
     weights = [peft_reference(tiny, lora).model.named_parameters() for lora in loras]
@@ -140,12 +140,12 @@ def test_each_lora_takes_only_its_own_size(tiny, loras, start_engine):
 
 
 def test_an_unknown_name_is_refused_with_the_known_ones(tiny, loras, start_engine):
-    planner = start_engine(tiny, lora=loras).planner
+    processor = start_engine(tiny, lora=loras).processor
     for name in ("sql", loras[0].source):
         with pytest.raises(RequestError, match=r"lora_name: .* its LoRAs are few, rs, patterns$"):
-            planner.plan(Request(input_ids=PROMPT, lora_name=name))
+            processor.process(Request(input_ids=PROMPT, lora_name=name))
     with pytest.raises(RequestError, match="it has none; stamp it with --lora"):
-        start_engine(tiny).planner.plan(Request(input_ids=PROMPT, lora_name="sql"))
+        start_engine(tiny).processor.process(Request(input_ids=PROMPT, lora_name="sql"))
 
 
 def test_the_load_also_refuses_a_variant(tiny, tmp_path, start_engine):
@@ -162,17 +162,17 @@ def test_a_chat_is_written_as_its_lora_was_taught(tiny, tmp_path, start_engine, 
     tokenizer.save_pretrained(taught.source, save_jinja_files=as_file)
     messages = ({"role": "user", "content": "the Work"},)
 
-    def plan(engine, lora):
-        return engine.planner.plan(Request(messages=messages, lora_name=lora))
+    def process(engine, lora):
+        return engine.inputs.process(Request(messages=messages, lora_name=lora)).engine
 
     engine = start_engine(tiny, lora=(taught, plain))
-    assert plan(engine, "taught").prompt == tokenizer.apply_chat_template(messages)["input_ids"]
-    assert tokenizer.eos_token_id in plan(engine, "taught").eos_ids
+    assert process(engine, "taught").prompt == tokenizer.apply_chat_template(messages)["input_ids"]
+    assert tokenizer.eos_token_id in process(engine, "taught").eos_ids
     with pytest.raises(RequestError, match="has no chat template"):
-        plan(engine, "plain")
+        process(engine, "plain")
 
     (tmp_path / "all.jinja").write_text("{{ messages[0].content }}")
     engine = start_engine(tiny, lora=(taught, plain), chat_template=str(tmp_path / "all.jinja"))
-    assert plan(engine, "taught").prompt == plan(engine, "plain").prompt
-    assert plan(engine, "plain").prompt == tokenizer.encode("the Work")
-    assert tokenizer.eos_token_id not in plan(engine, "plain").eos_ids
+    assert process(engine, "taught").prompt == process(engine, "plain").prompt
+    assert process(engine, "plain").prompt == tokenizer.encode("the Work")
+    assert tokenizer.eos_token_id not in process(engine, "plain").eos_ids

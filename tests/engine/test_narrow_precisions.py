@@ -14,7 +14,7 @@ from tests.support.reference import SMOL, Reference, auto_model
 from tests.support.tiny import byte_level_tokenizer, save_tiny, tiny_model
 from triton_lm.api.errors import SetupError
 from triton_lm.api.request import Request
-from triton_lm.engine.startup import complete
+from triton_lm.frontend.engine import complete
 from triton_lm.executor.startup import build
 from triton_lm.fusions import FUSIONS
 from triton_lm.fusions.mlps import GatedMlp
@@ -68,7 +68,7 @@ def test_the_whole_tuned_path_is_used_and_rows_are_independent(
 ):
     checkpoint = save_tiny(tmp_path, name)
     engine = start_engine(checkpoint, precision=precision, device_map="cpu", prefix_cache=False)
-    runner = engine.executor.runner
+    runner = engine.core.executor.runner
     assert (runner.name, runner.loaded.fallbacks) == ("packed", [])
     assert runner.graphs
     assert runner.cache.attention_functions == {cpu.attend}
@@ -88,17 +88,19 @@ def test_half_precision_keeps_embeddings_and_experts_in_16_bits(name, tmp_path, 
     sizes = {"intermediate_size": 128, "moe_intermediate_size": 64}
     checkpoint = save_tiny(tmp_path, name, **PACKED[name] | sizes)
     engine = start_engine(checkpoint, precision="fp16", device_map="cpu")
-    assert engine.executor.runner.loaded.fallbacks == []
+    assert engine.core.executor.runner.loaded.fallbacks == []
     assert errors(engine, Reference(checkpoint)).mean() < 0.02
     whole = Reference(checkpoint).model.get_memory_footprint()
-    assert engine.executor.runner.loaded.model.get_memory_footprint() < 0.6 * whole
+    assert engine.core.executor.runner.loaded.model.get_memory_footprint() < 0.6 * whole
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_a_half_precision_cache_holds_twice_the_tokens(tiny, start_engine, precision):
     wide, half = (start_engine(tiny, precision=p, device_map="cpu") for p in ("fp32", precision))
-    assert half.executor.runner.cache.num_blocks == 2 * wide.executor.runner.cache.num_blocks
-    assert {layer.keys.dtype for layer in half.executor.runner.cache.layers} == {
+    assert (
+        half.core.executor.runner.cache.num_blocks == 2 * wide.core.executor.runner.cache.num_blocks
+    )
+    assert {layer.keys.dtype for layer in half.core.executor.runner.cache.layers} == {
         TRAITS[precision].dtype
     }
 
@@ -107,10 +109,10 @@ def test_a_half_precision_cache_holds_twice_the_tokens(tiny, start_engine, preci
 def test_a_fallback_model_keeps_16_bits_and_is_reported(name, tmp_path, start_engine, caplog):
     checkpoint = save_tiny(tmp_path, name, **FALLBACK[name])
     engine = start_engine(checkpoint, precision="fp16", device_map="cpu")
-    (reason,) = engine.executor.runner.loaded.fallbacks
+    (reason,) = engine.core.executor.runner.loaded.fallbacks
     assert reason.startswith(f"using the fallback runner, one request at a time, for {name}: ")
     assert ("triton_lm", logging.WARNING, reason) in caplog.record_tuples
-    assert {each.dtype for each in engine.executor.runner.loaded.model.parameters()} == {
+    assert {each.dtype for each in engine.core.executor.runner.loaded.model.parameters()} == {
         torch.float16
     }
     assert errors(engine, Reference(checkpoint)).mean() < TRAITS["fp16"].bounds[0]
@@ -145,7 +147,7 @@ def test_int8_rounds_the_layers_that_bitsandbytes_does_and_no_worse(
     monkeypatch.setattr(build, "add_fast_paths", lambda runner, check: None)
     checkpoint = save_tiny(tmp_path, name, **ARCHITECTURES[name])
     engine = start_engine(checkpoint, precision="int8", device_map="cpu")
-    modules = engine.executor.runner.loaded.model.named_modules()
+    modules = engine.core.executor.runner.loaded.model.named_modules()
     ours = {path.removesuffix(".matrix"): m for path, m in modules if type(m) is Int8Matrix}
     weights = llm_int8(checkpoint).named_parameters()
     theirs = {key.removesuffix(".weight"): w for key, w in weights if w.dtype == torch.int8}
@@ -193,7 +195,7 @@ def test_int8_weights_load_on_a_split_map(tiny, tmp_path, start_engine):
         device_map=f'{{{places}, "model.layers.1": "disk"}}',
         offload_folder=str(tmp_path),
     )
-    assert count(engine.executor.runner.loaded.model, Int8Matrix) == 7 + 1
+    assert count(engine.core.executor.runner.loaded.model, Int8Matrix) == 7 + 1
     assert errors(engine, Reference(tiny)).mean() < TRAITS["int8-weights"].bounds[0]
 
 
@@ -201,7 +203,7 @@ def test_int8_weights_need_room_only_for_the_quantized_model(tiny, start_engine)
     with pytest.raises(SetupError, match="too little"):
         start_engine(tiny, max_memory="cpu=400KiB")
     engine = start_engine(tiny, precision="int8-weights", max_memory="cpu=400KiB")
-    assert engine.executor.runner.loaded.places == ["cpu"]
+    assert engine.core.executor.runner.loaded.places == ["cpu"]
 
 
 def test_the_check_allows_the_rounding_that_the_stock_cache_shows(start_engine, monkeypatch):
@@ -209,7 +211,7 @@ def test_the_check_allows_the_rounding_that_the_stock_cache_shows(start_engine, 
     monkeypatch.setattr(self_check, "_LLM_INT8_NOISE", 0.04)
     # The same integers. Without VNNI instructions, torch's own product takes half a minute here.
     monkeypatch.setattr(torch, "_int_mm", lambda a, b: (a.double() @ b.double()).int())
-    runner = start_engine(SMOL, precision="int8", eager=True).executor.runner
+    runner = start_engine(SMOL, precision="int8", eager=True).core.executor.runner
     assert (runner.name, runner.loaded.fallbacks) == ("packed", [])
 
 
@@ -219,7 +221,7 @@ def test_rounding_excuses_neither_a_wrong_kernel_nor_a_model_that_is_not_causal(
     with pytest.raises(SetupError, match="not causal"):
         start_engine(save_tiny(tmp_path, "bert"), precision="fp16", eager=True)
     monkeypatch.setattr(cpu, "attend", lambda *a: reference.attend(*a) / 2)
-    runner = start_engine(tiny, precision="bf16", device_map="cpu").executor.runner
+    runner = start_engine(tiny, precision="bf16", device_map="cpu").core.executor.runner
     (reason,) = runner.loaded.fallbacks
     assert "without the attention kernel: the logits differ from the stock model's" in reason
     assert runner.cache.attention_functions == {reference.attend}

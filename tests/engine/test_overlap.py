@@ -14,16 +14,16 @@ from tests.engine.test_loop import TIGHT, run
 from tests.support.reference import Reference
 from triton_lm.api.request import Request
 from triton_lm.api.settings import Settings
-from triton_lm.engine.startup import complete
 from triton_lm.executor.startup.build import open_executor
 from triton_lm.executor.step import StepInput, StepOutput, flatten, from_bytes, to_bytes
+from triton_lm.frontend.engine import complete
 
 PROMPT = tuple(range(100, 114))
 
 
 def outputs(engine, requests):
     rows = complete(engine, requests)
-    assert engine.scheduler.blocks.in_use == 0
+    assert engine.core.scheduler.cache.blocks.in_use == 0
     return rows
 
 
@@ -68,29 +68,26 @@ def test_random_traffic_gets_the_output_that_it_gets_without_overlap(tiny, start
     plain = start_engine(tiny, overlap="off", speculative_tokens=0)
     engine = start_engine(tiny, overlap="on", **settings)
     for seed in range(15):
-        rng, got = random.Random(seed), {}
+        rng, asked = random.Random(seed), {}
         arriving = [random_request(rng) for _ in range(rng.choice([2, 8]))]
         aborted = set()
-        while arriving or engine.busy:
+        while arriving or engine.core.busy:
             if arriving and rng.random() < 0.3:
-                engine.add(plan := engine.planner.plan(arriving.pop()))
-                got[plan] = [plan.blank() for _ in range(plan.request.num_outputs)]
-            if got and rng.random() < 0.02:
-                engine.abort(plan := rng.choice([*got]))
-                aborted.add(plan)
-            for plan, index, output in engine.step():
-                assert plan not in aborted
-                assert not got[plan][index].finish_reason
-                got[plan][index].extend(output)
-        assert engine.scheduler.blocks.in_use == 0
-        for plan in [plan for plan in got if plan not in aborted]:
-            (expected,) = outputs(plain, [plan.request])
-            for ours, theirs in zip(got[plan], expected, strict=True):
+                request = arriving.pop()
+                asked[engine.add(request)] = request
+            if asked and rng.random() < 0.02:
+                engine.outputs.remove(generation := rng.choice([*asked]))
+                aborted.add(generation)
+            assert aborted.isdisjoint(engine.step())
+        assert engine.core.scheduler.cache.blocks.in_use == 0
+        for generation in asked.keys() - aborted:
+            (expected,), (got,) = outputs(plain, [asked[generation]]), generation.take().grid
+            for ours, theirs in zip(got, expected, strict=True):
                 assert (ours.text, ours.finish_reason) == (theirs.text, theirs.finish_reason)
                 pairs = zip(ours.prompt + ours.tokens, theirs.prompt + theirs.tokens, strict=True)
                 assert all(a.id == b.id and abs(a.log_prob - b.log_prob) < 1e-4 for a, b in pairs)
-    assert engine.executor.overlapped > len(engine.executor.steps) / 3
-    assert engine.speculation.accepted > 0
+    assert engine.core.executor.overlapped > len(engine.core.executor.steps) / 3
+    assert engine.core.speculation.accepted > 0
 
 
 def test_a_token_computed_past_a_stop_leaves_no_trace(tiny, start_engine):
@@ -98,15 +95,15 @@ def test_a_token_computed_past_a_stop_leaves_no_trace(tiny, start_engine):
     first, stop, beyond = Reference(tiny).greedy(PROMPT, 3)
     ((output,),) = outputs(engine, [Request(input_ids=PROMPT, stop_token_ids=[stop])])
     # The stop is the 16th token, so the step that ran ahead of it filled a block.
-    assert engine.executor.steps[-1].forward.starts.tolist() == [15]
+    assert engine.core.executor.steps[-1].forward.starts.tolist() == [15]
     assert [token.id for token in output.tokens] == [first, stop]
     assert output.text == Reference(tiny).decode([first]).rstrip("\ufffd")
     assert output.cum_log_prob == pytest.approx(
         sum(Reference(tiny).chosen(PROMPT, [first, stop])), abs=1e-4
     )
-    before = engine.scheduler.blocks.reused_tokens
+    before = engine.core.scheduler.reused_tokens
     outputs(engine, [Request(input_ids=(*PROMPT, first, stop, beyond), max_tokens=1)])
-    assert engine.scheduler.blocks.reused_tokens == before
+    assert engine.core.scheduler.reused_tokens == before
 
 
 def test_every_decode_step_overlaps_and_none_runs_past_max_tokens(tiny, start_engine):
@@ -115,7 +112,7 @@ def test_every_decode_step_overlaps_and_none_runs_past_max_tokens(tiny, start_en
     assert run(engine, [asked]) == [
         Reference(tiny).greedy(PROMPT, asked.max_tokens, eos_token_id=None)
     ]
-    assert (len(engine.executor.steps), engine.executor.overlapped) == (114, 113)
+    assert (len(engine.core.executor.steps), engine.core.executor.overlapped) == (114, 113)
 
 
 @pytest.mark.parametrize(
@@ -130,12 +127,12 @@ def test_every_decode_step_overlaps_and_none_runs_past_max_tokens(tiny, start_en
 def test_a_request_that_needs_its_last_token_is_waited_for(tiny, start_engine, style):
     engine = start_engine(tiny, overlap="on")
     outputs(engine, [Request(input_ids=PROMPT, max_tokens=8, **style)])
-    assert engine.executor.overlapped == 0
+    assert engine.core.executor.overlapped == 0
 
 
 def test_overlap_is_off_by_default_on_a_cpu(tiny, start_engine):
     engine = start_engine(tiny, device_map="cpu")
-    engine.add(engine.planner.plan(Request(input_ids=PROMPT)))
+    engine.add(Request(input_ids=PROMPT, stream=True))
     assert len(engine.step()) == 1
 
 
@@ -143,7 +140,7 @@ def test_results_can_come_from_the_thread_that_waits_for_a_gpu(tiny, start_engin
     chosen = []
     monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
     engine = start_engine(tiny, device_map="cpu", overlap="on")
-    engine.executor = executor = engine.executor.executor
+    engine.core.executor = executor = engine.core.executor.executor
     executor.info = replace(executor.info, asynchronous=True)
     (tokens,) = run(engine, [Request(input_ids=PROMPT, max_tokens=9)])
     assert (tokens, chosen) == (Reference(tiny).greedy(PROMPT, 9), [torch.device("cpu")])
@@ -155,7 +152,7 @@ def test_penalties_send_only_the_newest_token(tiny, start_engine):
     assert run(engine, [asked]) == [
         Reference(tiny).greedy(PROMPT, 40, repetition_penalty=1.5, eos_token_id=None)
     ]
-    sent = [step.sampling.penalties for step in engine.executor.steps]
+    sent = [step.sampling.penalties for step in engine.core.executor.steps]
     assert [len(each.prompt_tokens) + len(each.output_tokens) for each in sent] == [14] + [1] * 39
 
 
@@ -182,7 +179,7 @@ def test_another_process_can_run_the_steps_from_their_bytes(tiny, start_engine, 
     rng = random.Random(0)
     requests = [random_request(rng) for _ in range(30)]
     expected, engine = run(start_engine(tiny), requests), start_engine(tiny, overlap="on")
-    monkeypatch.setattr(engine.executor, "submit", submit)
+    monkeypatch.setattr(engine.core.executor, "submit", submit)
     assert run(engine, requests) == expected
     pipe.send_bytes(b"")
     process.join()

@@ -116,7 +116,7 @@ def save(
 
 
 def quantized_matrices(engine):
-    model = engine.executor.runner.loaded.model
+    model = engine.core.executor.runner.loaded.model
     return [m.matrix for path, m in model.named_modules() if type(m) is Linear and "layers" in path]
 
 
@@ -128,7 +128,7 @@ def test_each_format_gives_its_own_weights_and_stays_quantized(
         tmp_path, "qwen2", form, intermediate_size=128, num_key_value_heads=4
     )
     engine = start_engine(tmp_path, precision="auto", device_map="cpu")
-    info, (_, config, bits) = engine.executor.info, FORMATS[form]
+    info, (_, config, bits) = engine.core.executor.info, FORMATS[form]
     assert (info.precision, info.fallbacks) == (config["quant_method"], [])
     matrices, has_kernel = quantized_matrices(engine), "int8" in form
     assert {type(each) for each in matrices} == {PanelMatrix if has_kernel else GroupedMatrix}
@@ -146,7 +146,7 @@ def test_experts_and_renamed_layers_find_their_rows(
 ):
     reference = save_quantized(tmp_path, name, form, **VISION_LANGUAGE.get(name, {}))
     engine = start_engine(tmp_path, precision="auto", device_map="cpu")
-    assert engine.executor.info.fallbacks == []
+    assert engine.core.executor.info.fallbacks == []
     assert {type(each) for each in quantized_matrices(engine)} == {GroupedMatrix}
     assert errors(engine, reference).max() < 1e-4
 

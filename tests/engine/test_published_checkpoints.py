@@ -10,7 +10,7 @@ from tests.support.reference import Reference
 from tests.support.tiny import CONTEXT, save_tiny
 from triton_lm.api.errors import RequestError, SetupError
 from triton_lm.api.request import Request
-from triton_lm.engine.startup import complete
+from triton_lm.frontend.engine import complete
 
 MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
 VISION_LANGUAGE = {
@@ -32,10 +32,13 @@ PARTS_ONLY = (
 def test_a_vision_language_model_serves_its_text_without_its_tower(name, tmp_path, start_engine):
     checkpoint = save_tiny(tmp_path, name, **VISION_LANGUAGE[name])
     engine, reference = start_engine(checkpoint), Reference(checkpoint)
-    assert engine.executor.info.fallbacks == []
+    assert engine.core.executor.info.fallbacks == []
     assert greedy(engine) == reference.greedy(PROMPT, 8)
     towers = {"vision_tower", "vision_model", "visual"}
-    for model, has_one in ((reference.model, True), (engine.executor.runner.loaded.model, False)):
+    for model, has_one in (
+        (reference.model, True),
+        (engine.core.executor.runner.loaded.model, False),
+    ):
         assert any(towers & set(key.split(".")) for key in model.state_dict()) == has_one
 
 
@@ -43,8 +46,8 @@ def test_a_processors_template_is_used_and_an_image_is_refused_by_name(tmp_path,
     checkpoint = save_tiny(tmp_path)
     template = json.dumps({"chat_template": PARTS_ONLY})
     (tmp_path / "chat_template.json").write_text(template, "utf-8-sig")
-    planner, tokenizer = start_engine(checkpoint).planner, Reference(checkpoint).tokenizer
-    plan = planner.plan(Request.of({"messages": [{"role": "user", "content": "the work"}]}))
+    processor, tokenizer = start_engine(checkpoint).processor, Reference(checkpoint).tokenizer
+    plan = processor.process(Request.of({"messages": [{"role": "user", "content": "the work"}]}))
     assert plan.prompt == tokenizer.encode("user:the work</s>")
     image = {"image_url": {"url": "data:" + "A" * 999}, "type": "image_url"}
     with pytest.raises(RequestError, match=r"only text parts are supported, got .image_url.$"):

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.engine.test_loop import tokens_of
 from tests.support.card import pretend
 from tests.support.reference import Reference
 from tests.support.steps import Delayed
@@ -18,8 +19,8 @@ from triton_lm.devices.memory import driver
 from triton_lm.devices.memory.ledger import Ledger
 from triton_lm.devices.memory.plan import Holder
 from triton_lm.engine import resizing
-from triton_lm.engine.startup import complete, open_engine
 from triton_lm.executor.startup import capacity
+from triton_lm.frontend.engine import complete, open_engine
 from triton_lm.kernels.paged import AttentionLayer
 
 CARD = 64 << 20
@@ -30,31 +31,25 @@ class Sharing:
     """An engine on a pretend card, and a neighbour that the test plays."""
 
     def __init__(self, engine):
-        self.engine, self._resizer, self.outputs = engine, resizing.CacheResizer(engine), {}
+        self.engine, self._resizer = engine, resizing.CacheResizer(engine.core, lambda: None)
         self.neighbour = Ledger("pretend", "neighbour")
         ((self._key, self.holder),) = self.neighbour.read().items()
 
     @property
     def size(self):
-        return self.engine.executor.info.cache.size
+        return self.engine.core.executor.info.cache.size
 
     def ask(self, size):
         """The neighbour takes the rest of the card."""
         self.neighbour.write(Holder("neighbour", 0, working=CARD, asks={self._key: size}))
 
     def add(self, prompt, **fields):
-        plan = self.engine.planner.plan(Request(input_ids=prompt, ignore_eos=True, **fields))
-        self.engine.add(plan)
-        self.outputs[plan] = plan.blank()
-        return plan
+        return self.engine.add(Request(input_ids=prompt, ignore_eos=True, **fields))
 
     def run(self, steps):
         for _ in range(steps):
-            for plan, _, output in self._resizer.poll() + self.engine.step():
-                self.outputs[plan].extend(output)
-
-    def ids(self, plan):
-        return [token.id for token in self.outputs[plan].tokens]
+            self._resizer.poll()
+            self.engine.step()
 
 
 @pytest.fixture
@@ -68,7 +63,7 @@ def share(monkeypatch, tmp_path):
             settings = Settings(checkpoint=checkpoint, max_sequences=8, **settings)
             engine = stack.enter_context(open_engine(settings, served_as="first"))
             if settings.overlap == "on":
-                engine.executor = Delayed(engine.executor)
+                engine.core.executor = Delayed(engine.core.executor)
             return Sharing(engine)
 
         yield start
@@ -85,11 +80,11 @@ def test_running_requests_equal_transformers(model_type, overlap, share, tmp_pat
     }
     checkpoint = save_tiny(tmp_path / "model", model_type, **overrides.get(model_type, {}))
     shared = share(checkpoint, overlap=overlap, max_model_len=128)
-    whole, runner = shared.size, shared.engine.executor.runner
+    whole, runner = shared.size, shared.engine.core.executor.runner
     graphs = list(getattr(runner, "graphs", ()))
     asked = [({}, {}), ({}, {}), ({"beam_width": 3, "num_return_sequences": 1}, {"num_beams": 3})]
     asked.append(({"repetition_penalty": 1.4},) * 2)
-    plans = [
+    generations = [
         shared.add(prompt, max_tokens=24, **ours)
         for prompt, (ours, _) in zip(PROMPTS, asked, strict=True)
     ]
@@ -97,21 +92,22 @@ def test_running_requests_equal_transformers(model_type, overlap, share, tmp_pat
     shared.ask(shared.holder.wants.least)
     shared.run(5)
     assert shared.size <= shared.holder.wants.least < whole
-    assert shared.engine.busy
+    assert shared.engine.core.busy
     shared.neighbour.close()
     shared.run(60)
-    assert (shared.size, shared.engine.planner.context) == (whole, 128)
+    assert (shared.size, shared.engine.core.context) == (whole, 128)
     assert list(getattr(runner, "graphs", ())) == graphs
     reference = Reference(checkpoint)
-    for plan, prompt, (_, theirs) in zip(plans, PROMPTS, asked, strict=True):
-        assert shared.ids(plan) == reference.greedy(prompt, 24, eos_token_id=None, **theirs)
+    for generation, prompt, (_, theirs) in zip(generations, PROMPTS, asked, strict=True):
+        assert tokens_of(generation) == reference.greedy(prompt, 24, eos_token_id=None, **theirs)
 
 
 def test_a_request_that_is_too_long_for_the_new_size_finishes_first(tiny, share):
     shared = share(tiny, speculative_tokens=0)
     whole, engine = shared.size, shared.engine
     long = shared.add(PROMPTS[0], max_tokens=80)
-    late = engine.planner.plan(Request(input_ids=PROMPTS[1], fill_context=True))
+    late = engine.inputs.process(Request(input_ids=PROMPTS[1], fill_context=True)).engine
+    too_long = engine.inputs.process(Request(input_ids=PROMPTS[1], max_tokens=80)).engine
     shared.ask(shared.holder.wants.least)
     shared.run(70)
     assert shared.size == whole
@@ -119,8 +115,10 @@ def test_a_request_that_is_too_long_for_the_new_size_finishes_first(tiny, share)
         shared.add(PROMPTS[0], max_tokens=80)
     shared.run(15)
     assert shared.size == shared.holder.wants.least
-    assert shared.ids(long) == Reference(tiny).greedy(PROMPTS[0], 80, eos_token_id=None)
-    engine.add(late)
+    assert tokens_of(long) == Reference(tiny).greedy(PROMPTS[0], 80, eos_token_id=None)
+    with pytest.raises(RequestError, match="100 tokens exceed the context of 48"):
+        engine.core.add(too_long)
+    engine.core.add(late)
     assert late.max_tokens == 48 - len(PROMPTS[1])
 
 
@@ -139,7 +137,7 @@ def test_a_busy_engine_does_not_pause_for_memory_that_it_has_no_use_for(tiny, sh
 
 def test_growing_into_memory_that_another_program_took_harms_nothing(tiny, share, monkeypatch):
     shared = share(tiny)
-    half = shared.engine.executor.info.cache.num_blocks // 2
+    half = shared.engine.core.executor.info.cache.num_blocks // 2
     shared.ask(shared.size // 2)
     shared.run(1)
 
@@ -151,10 +149,10 @@ def test_growing_into_memory_that_another_program_took_harms_nothing(tiny, share
     monkeypatch.setattr(AttentionLayer, "allocate", allocate)
     shared.neighbour.close()
     shared.run(1)
-    blocks = shared.engine.scheduler.blocks
+    blocks = shared.engine.core.scheduler.cache.blocks
     assert blocks.size == half
     shared.run(3)
-    assert shared.engine.scheduler.blocks is blocks  # it does not try again
+    assert shared.engine.core.scheduler.cache.blocks is blocks  # it does not try again
     ((output,),) = complete(shared.engine, [Request(input_ids=PROMPTS[0], max_tokens=8)])
     assert [token.id for token in output.tokens] == Reference(tiny).greedy(PROMPTS[0], 8)
 
@@ -171,9 +169,9 @@ def test_a_model_serves_on_when_the_ledger_is_removed(tiny, share, tmp_path):
     shared = share(tiny)
     shutil.rmtree(*tmp_path.glob("triton-lm-gpus-*"))
     shared.run(1)
-    plan = shared.add(PROMPTS[0], max_tokens=4)
+    generation = shared.add(PROMPTS[0], max_tokens=4)
     shared.run(5)
-    assert shared.ids(plan) == Reference(tiny).greedy(PROMPTS[0], 4, eos_token_id=None)
+    assert tokens_of(generation) == Reference(tiny).greedy(PROMPTS[0], 4, eos_token_id=None)
 
 
 def test_a_size_that_the_user_chose_is_kept(tiny, share):
@@ -186,7 +184,7 @@ def test_a_size_that_the_user_chose_is_kept(tiny, share):
 
 def test_a_closed_executor_holds_no_cache_and_no_graphs(tiny, share):
     shared = share(tiny)
-    executor = shared.engine.executor
+    executor = shared.engine.core.executor
     assert executor.runner.graphs
     executor.close()
     assert not executor.runner.graphs

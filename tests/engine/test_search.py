@@ -10,7 +10,7 @@ from tests.support.reference import DISTILGPT2, GPT2, Reference, reference
 from tests.support.tiny import save_tiny
 from triton_lm.api.errors import RequestError
 from triton_lm.api.request import Request
-from triton_lm.engine.startup import complete
+from triton_lm.frontend.engine import complete
 
 
 def check_beams(engine, expected, cases, eos):
@@ -39,7 +39,7 @@ def check_beams(engine, expected, cases, eos):
         )
         trimmed = [beam[: beam.index(eos) + 1] if eos in beam else beam for beam in beams]
         assert [[token.id for token in output.tokens] for output in row] == trimmed
-    assert engine.scheduler.blocks.in_use == 0
+    assert engine.core.scheduler.cache.blocks.in_use == 0
 
 
 CASES = [
@@ -66,13 +66,11 @@ def test_beams_equal_transformers_on_the_other_runners(model_type, more, tmp_pat
 
 def test_beams_share_their_prompts_blocks(tiny, start_engine):
     engine = start_engine(tiny)
-    engine.add(
-        engine.planner.plan(Request(input_ids=tuple(range(10, 110)), max_tokens=8, beam_width=8))
-    )
+    engine.add(Request(input_ids=tuple(range(10, 110)), max_tokens=8, beam_width=8))
     peak = 0
-    while engine.busy:
+    while engine.core.busy:
         engine.step()
-        peak = max(peak, engine.scheduler.blocks.in_use)
+        peak = max(peak, engine.core.scheduler.cache.blocks.in_use)
     assert 6 < peak <= 6 + 8
 
 
@@ -154,7 +152,7 @@ def test_every_guided_generation_that_stops_is_valid(start_engine):
 )
 def test_a_bad_guide_is_refused_before_the_engine_sees_it(tiny, start_engine, kind, guide):
     with pytest.raises(RequestError, match=r"^guided_decoding_guide: ") as refusal:
-        start_engine(tiny).planner.plan(guided(kind, guide, 0))
+        start_engine(tiny).processor.process(guided(kind, guide, 0))
     assert not any(dump in str(refusal.value) for dump in ("<state>", "| start:"))
 
 
@@ -169,11 +167,11 @@ def test_a_guide_that_would_take_seconds_to_compile_is_refused_by_its_limit(tiny
 
     engine = start_engine(tiny)
     with pytest.raises(RequestError, match="has 3000 GBNF rules; the limit is 1000"):
-        engine.planner.plan(guided(*chain(3000), 0))
+        engine.inputs.process(guided(*chain(3000), 0))
     with pytest.raises(RequestError, match="has 4000 properties in all; the limit is 2000"):
-        engine.planner.plan(guided(*nested(4000), 0))
+        engine.inputs.process(guided(*nested(4000), 0))
     overlapping = {"properties": {"0": {}, "a": {}}, "required": [str(i) for i in range(2000)]}
     with pytest.raises(RequestError, match="has 2001 properties in all; the limit is 2000"):
-        engine.planner.plan(guided("json_schema", json.dumps(overlapping), 0))
-    assert engine.planner.plan(guided(*chain(1000), 0)).guide
-    assert engine.planner.plan(guided(*nested(2000), 0)).guide
+        engine.inputs.process(guided("json_schema", json.dumps(overlapping), 0))
+    assert engine.inputs.process(guided(*chain(1000), 0)).guide
+    assert engine.inputs.process(guided(*nested(2000), 0)).guide

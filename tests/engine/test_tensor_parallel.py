@@ -13,7 +13,7 @@ from triton_lm.api.request import Request
 from triton_lm.api.settings import Settings
 from triton_lm.cli.main import main
 from triton_lm.engine.drafts.policy import DraftPolicy
-from triton_lm.engine.startup import complete, open_engine
+from triton_lm.frontend.engine import complete, open_engine
 from triton_lm.fusions.mlps import GatedMlp
 from triton_lm.fusions.projections import Columns
 from triton_lm.layers.collectives import collectives
@@ -35,8 +35,8 @@ def test_a_rank_holds_half_and_keeps_every_fast_path(tmp_path, start_engine, mon
     monkeypatch.setattr(DraftPolicy, "is_worth", lambda self, _: self._timer.seconds > 0)
     checkpoint = save_tiny(tmp_path, num_hidden_layers=4, intermediate_size=512)
     settings = {"tensor_parallel": 2, "overlap": "on", "draft_model": checkpoint}
-    engine, whole = start_engine(checkpoint, **settings), start_engine(checkpoint).executor
-    parallel = engine.executor.executor
+    engine, whole = start_engine(checkpoint, **settings), start_engine(checkpoint).core.executor
+    parallel = engine.core.executor.executor
     runner = parallel.runner
     assert (parallel.info.fallbacks, list(runner.graphs)) == ([], ["decode"])
     assert {GatedMlp, Columns} < set(map(type, runner.loaded.model.modules()))
@@ -44,13 +44,13 @@ def test_a_rank_holds_half_and_keeps_every_fast_path(tmp_path, start_engine, mon
     assert sizes[0] < 0.6 * sizes[1]
     assert [layer.kv_heads for layer in runner.cache.layers] == [1] * 4
 
-    before, steps = collectives.copy(), len(engine.executor.steps)
+    before, steps = collectives.copy(), len(engine.core.executor.steps)
     require_transformers(engine, checkpoint)
-    steps = len(engine.executor.steps) - steps
+    steps = len(engine.core.executor.steps) - steps
     assert collectives - before == {"all-reduce": 2 * 4 * steps, "broadcast": steps}
     require_transformers(engine, checkpoint, beam_width=2)
-    assert min(engine.scheduler.blocks.reused_tokens, engine.speculation.accepted) > 0
-    assert engine.executor.overlapped > 0
+    assert min(engine.core.scheduler.reused_tokens, engine.core.speculation.accepted) > 0
+    assert engine.core.executor.overlapped > 0
     # Steps this large need a second broadcast.
     many = [Request(input_ids=(7 + n, 8, 9), max_tokens=2) for n in range(200)]
     expected = complete(start_engine(checkpoint), many)
@@ -81,11 +81,11 @@ def test_a_narrow_precision_is_as_close_as_on_one_rank(name, precision, tmp_path
     errors, sizes = [], []
     for ranks in (1, 2):
         engine = start_engine(checkpoint, tensor_parallel=ranks, precision=precision)
-        assert engine.executor.info.fallbacks == []
+        assert engine.core.executor.info.fallbacks == []
         ((output,),) = complete(engine, [Request(input_ids=PROMPTS[1], max_tokens=0)])
         got = torch.tensor([token.log_prob for token in output.prompt[1:]])
         errors.append((got - expected).abs().median())
-        sizes.append(engine.executor.runner.loaded.model.get_memory_footprint())
+        sizes.append(engine.core.executor.runner.loaded.model.get_memory_footprint())
     assert errors[1] < 2 * errors[0]
     assert sizes[1] < sizes[0]
 

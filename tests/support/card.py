@@ -53,7 +53,8 @@ def used(folder):
 
 def put_on_card(model_dir, folder, total):
     """For a stamp."""
-    shutil.copy(__file__, model_dir / "1")
-    with (model_dir / "1/model.py").open("a") as file:
+    engine = model_dir / "1/triton_lm/engine"
+    shutil.copy(__file__, engine)
+    with (engine / "startup.py").open("a") as file:  # which only the engine's process imports
         file.write("from .card import pretend\n")
-        file.write(f"pretend(__package__ + '.triton_lm', {str(folder)!r}, {total})\n")
+        file.write(f"pretend(__package__.removesuffix('.engine'), {str(folder)!r}, {total})\n")

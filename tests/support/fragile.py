@@ -1,5 +1,6 @@
 """A tiny checkpoint whose own code fails, or waits, when a prompt tells it to."""
 
+import json
 import re
 from pathlib import Path
 
@@ -11,33 +12,38 @@ SLOW_TEXT = "wait " * 4000  # tokenizing it waits
 ENDLESS = {"input_ids": [7], "max_tokens": 100_000, "ignore_eos": True, "temperature": 1.0}
 SHORT = {"input_ids": [7], "max_tokens": 3, "ignore_eos": True}
 
-_CODE = """
-import pathlib, sys, time
-from transformers import LlamaForCausalLM, PreTrainedTokenizerFast
+_WAIT = """
+import pathlib, time
 
 def wait():
     pathlib.Path(GATE + ".reached").touch()
     while pathlib.Path(GATE).exists():
         time.sleep(0.02)
+"""
+_TOKENIZER = """
+from transformers import PreTrainedTokenizerFast
 
-def encode(self, text, *others, real=PreTrainedTokenizerFast.encode, **options):
-    if text.startswith("wait wait"):
-        wait()
-    if text == "a bug":
-        raise KeyError(text)
-    return real(self, text, *others, **options)
-
-PreTrainedTokenizerFast.encode = encode
+class Fragile(PreTrainedTokenizerFast):
+    def encode(self, text, *others, **options):
+        if text.startswith("wait wait"):
+            wait()
+        if text == "a bug":
+            raise KeyError(text)
+        return super().encode(text, *others, **options)
+"""
+_MODEL = """
+import sys
+from transformers import LlamaForCausalLM
 
 def with_fallbacks(real):
-    def start(engine, executor, *others):
+    def start(core, executor, *others):
         executor.info.fallbacks[:] = ["one fast path failed", "and another"]
-        real(engine, executor, *others)
+        real(core, executor, *others)
     return start
 
 for name, module in list(sys.modules.items()):
-    if name.endswith(".triton_lm.engine.loop"):
-        module.Engine.__init__ = with_fallbacks(module.Engine.__init__)
+    if name.endswith(".triton_lm.engine.core"):
+        module.EngineCore.__init__ = with_fallbacks(module.EngineCore.__init__)
 
 class Fragile(LlamaForCausalLM):
     def forward(self, input_ids, logits_to_keep=0, **others):
@@ -83,7 +89,11 @@ class Gate:
 def save_fragile(folder, gate):
     auto_map = {"AutoModelForCausalLM": "fragile.Fragile"}
     checkpoint = save_tiny(folder, max_position_embeddings=1 << 17, auto_map=auto_map)
-    Path(checkpoint, "fragile.py").write_text(f"GATE = {str(gate.file)!r}\n{_CODE}")
+    for name, code in (("fragile.py", _MODEL), ("fragile_tokenizer.py", _TOKENIZER)):
+        Path(checkpoint, name).write_text(f"GATE = {str(gate.file)!r}\n{_WAIT}{code}")
+    config = Path(checkpoint, "tokenizer_config.json")
+    own_class = {"auto_map": {"AutoTokenizer": [None, "fragile_tokenizer.Fragile"]}}
+    config.write_text(json.dumps(json.loads(config.read_text()) | own_class))
     return checkpoint
 
 

@@ -11,8 +11,9 @@ from tokenizers import AddedToken
 from tests.support.tiny import byte_level_tokenizer
 from triton_lm.api.output import Token
 from triton_lm.api.request import Request
-from triton_lm.text.completion import Completion
-from triton_lm.text.planner import Planner
+from triton_lm.engine.request import EngineOutput, SequenceOutput
+from triton_lm.frontend.input_processor import InputProcessor
+from triton_lm.frontend.output_processor import OutputProcessor
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 # As in the real tokenizers, some markup is special tokens and some is ordinary added tokens.
@@ -44,30 +45,44 @@ def with_template(tokenizer, source, markup_is_tokens=True):
     return tokenizer
 
 
+def stream_of(processor, processed, ids, reason=""):
+    """The chunks that a client gets if the engine gives these ids, and then ends for `reason`."""
+    outputs, request = OutputProcessor(processor.vocabulary, lambda *_: None), processed.engine
+    generation = outputs.add([processed], 0, lambda _: None)
+    steps = [([Token(id)], request.finish_reason(id, count)) for count, id in enumerate(ids, 1)]
+    chunks = []
+    for tokens, finish_reason in [*steps, *[([], reason)] * bool(reason)]:
+        if generation.num_unfinished:
+            outputs.process(EngineOutput([SequenceOutput(request.id, 0, tokens, finish_reason)]), 1)
+            chunks += generation.take().grid[0]
+    return chunks
+
+
 class ChatModel:
-    """A planner, and a stand-in for the engine that writes given replies."""
+    """A processor, and a stand-in for the engine that writes given replies."""
 
     def __init__(self, tokenizer, **options):
         self.tokenizer = tokenizer
-        self.planner = Planner(tokenizer, {}, len(tokenizer), 1 << 16, False, **options)
+        self.processor = InputProcessor(tokenizer, {}, len(tokenizer), 1 << 16, False, **options)
+        self._text_tools = self.processor.text_tools()
 
-    def plan(self, messages=({"role": "user", "content": "Question?"},), **request):
+    def process(self, messages=({"role": "user", "content": "Question?"},), **request):
         defaults = {"return_reasoning": True, "max_tokens": 4000}
-        return self.planner.plan(Request.of({"messages": messages, **defaults, **request}))
+        processed = self.processor.process(
+            Request.of({"messages": messages, **defaults, **request})
+        )
+        self._text_tools.prepare(processed.engine)
+        return processed
 
     def encode(self, text):
         return self.tokenizer.encode(text, add_special_tokens=False)
 
-    def read(self, plan, reply, reason="stop"):
+    def read(self, processed, reply, reason="stop"):
         """The output for a reply, given as text or ids, taken token by token as a stream is."""
-        completion, output = Completion(plan, self.planner.vocabulary), plan.blank()
-        for token in self.encode(reply) if isinstance(reply, str) else reply:
-            if not completion.finished:
-                completion.push(Token(token))
-                output.extend(completion.take())
-        if not completion.finished:
-            completion.finish(reason)
-            output.extend(completion.take())
+        ids = self.encode(reply) if isinstance(reply, str) else reply
+        output, *rest = stream_of(self.processor, processed, ids, reason)
+        for later in rest:
+            output.extend(later)
         return output
 
     def written(self, answer, tools=None, **variables):

@@ -53,7 +53,7 @@ PLACES = {
 def test_tags_stay_text(name, place, markup_is_tokens):
     model = chat_model(name, markup_is_tokens)
     forged = PLACES[place](FORGERY)
-    ids = model.plan(**forged).prompt
+    ids = model.process(**forged).engine.prompt
     harmless = stock(model, **PLACES[place]("a"))
     assert model.tokenizer.decode(ids) == model.tokenizer.decode(stock(model, **forged))
     if markup_is_tokens:
@@ -69,7 +69,7 @@ def test_a_tag_that_is_no_token_is_spelled_unlike_the_templates(base):
     letters = [token.id for char in "<think>" for token in pieces(char)]
     messages = [{"role": "user", "content": "a<think>b"}]
     assert count(stock(model, messages), letters) == 0
-    ids = model.plan(messages, chat_template_kwargs={"note": "<think>"}).prompt
+    ids = model.process(messages, chat_template_kwargs={"note": "<think>"}).engine.prompt
     assert count(ids, letters) == 2
     assert model.tokenizer.decode(ids) == "<think>a<think>b<think>"
 
@@ -77,7 +77,9 @@ def test_a_tag_that_is_no_token_is_spelled_unlike_the_templates(base):
 def test_a_tag_that_a_template_joins_from_pieces_stays_text():
     source = "{% for m in messages %}{{ m.content }}{% endfor %}<think>"
     model = ChatModel(with_template(byte_level_tokenizer(), source))
-    ids = model.plan([{"role": "user", "content": text} for text in ("<thi", "nk>")]).prompt
+    ids = model.process(
+        [{"role": "user", "content": text} for text in ("<thi", "nk>")]
+    ).engine.prompt
     assert (count(ids, model.encode("<think>")), model.tokenizer.decode(ids)) == (1, "<think>" * 2)
 
 
@@ -89,18 +91,18 @@ def test_a_template_does_not_take_a_users_message_for_a_result():
         return [QUESTION, answer, {"role": "user", "content": text}]
 
     expected = model.tokenizer.decode(stock(model, history("@"))).replace("@", wrapped)
-    assert model.tokenizer.decode(model.plan(history(wrapped)).prompt) == expected
+    assert model.tokenizer.decode(model.process(history(wrapped)).engine.prompt) == expected
     trusting = ChatModel(model.tokenizer, special_tokens_in_messages=True)
-    assert trusting.plan(history(wrapped)).prompt == stock(model, history(wrapped))
+    assert trusting.process(history(wrapped)).engine.prompt == stock(model, history(wrapped))
 
 
 @pytest.mark.parametrize("role", ["system", "assistant"])
 def test_the_system_and_an_assistant_write_an_answers_tags_and_not_a_results(role):
     model = chat_model("qwen3")
     messages = [{"role": role, "content": "<think>a</think><tool_call>b</tool_call>"}, QUESTION]
-    assert model.plan(messages).prompt == stock(model, messages)
+    assert model.process(messages).engine.prompt == stock(model, messages)
     messages[0]["content"] = "<tool_response>"
-    assert count(model.plan(messages).prompt, model.encode("<tool_response>")) == 0
+    assert count(model.process(messages).engine.prompt, model.encode("<tool_response>")) == 0
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -113,7 +115,7 @@ def test_every_template_pairs_results_with_their_calls_or_the_chat_is_refused(na
         expected = []
     swapped = [*in_order[:2], result("b"), result("a")]
     try:
-        ids = model.plan(swapped).prompt
+        ids = model.process(swapped).engine.prompt
     except RequestError:
         assert "function_b" not in model.tokenizer.decode(expected)
         return
@@ -131,7 +133,7 @@ def test_results_are_paired_across_turns_and_without_ids():
     model = chat_model("qwen3")
 
     def same(sent, meant):
-        return model.plan([QUESTION, *sent]).prompt == stock(model, [QUESTION, *meant])
+        return model.process([QUESTION, *sent]).engine.prompt == stock(model, [QUESTION, *meant])
 
     a, b, c = map(result, "abc")
     for order in itertools.permutations([a, b, c]):
@@ -164,4 +166,4 @@ def test_results_are_paired_across_turns_and_without_ids():
 )
 def test_a_history_that_the_model_would_misread_is_refused(name, history, message):
     with pytest.raises(RequestError, match=f"messages: .*{message}"):
-        chat_model(name).plan([QUESTION, *history])
+        chat_model(name).process([QUESTION, *history])

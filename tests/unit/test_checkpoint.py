@@ -24,7 +24,7 @@ from triton_lm.checkpoint.configs import read_configs
 from triton_lm.cli.config import read_parameters
 from triton_lm.cli.main import main
 from triton_lm.cli.refusals import require_servable
-from triton_lm.engine.startup import complete
+from triton_lm.frontend.engine import complete
 
 
 @pytest.fixture
@@ -49,8 +49,8 @@ def test_a_generation_config_with_a_bom_keeps_its_eos_ids(checkpoint, start_engi
     text = '{\r\n  "eos_token_id": [2, 77],\r\n  "repetition_penalty": 1.5\r\n}'
     (checkpoint / "generation_config.json").write_text(text, "utf-8-sig")
     build(checkpoint.parent / "out", checkpoint)
-    plan = start_engine(checkpoint, eager=True).planner.plan(Request(text_input="a"))
-    assert (plan.eos_ids, plan.penalties[0]) == ({2, 77}, 1.5)
+    request = start_engine(checkpoint, eager=True).inputs.process(Request(text_input="a")).engine
+    assert (request.eos_ids, plan.penalties[0]) == ({2, 77}, 1.5)
 
 
 @pytest.mark.parametrize(

@@ -17,15 +17,15 @@ from triton_lm.api.output import Token, Update
 from triton_lm.api.request import WHOLE_CONFIG, Request
 from triton_lm.contracts import CONTRACTS, relay
 from triton_lm.contracts.base import DTYPES, Message
+from triton_lm.frontend.input_processor import InputProcessor
 from triton_lm.gateway.app import ROUTES
 from triton_lm.text.completion import Completion
-from triton_lm.text.planner import Planner
 
-PLANNER = Planner(byte_level_tokenizer(), {}, VOCAB, 64, False)
+PROCESSOR = InputProcessor(byte_level_tokenizer(), {}, VOCAB, 64, False)
 NATIVE = CONTRACTS["native"]
 CHAT_TOKENIZER = copy.deepcopy(byte_level_tokenizer())
 CHAT_TOKENIZER.chat_template = "{% for each in messages %}{{ each.content }}{% endfor %}"
-CHAT_PLANNER = Planner(CHAT_TOKENIZER, {}, VOCAB, 64, False)
+CHAT_PROCESSOR = InputProcessor(CHAT_TOKENIZER, {}, VOCAB, 64, False)
 
 
 def decode_native(parameters=None, **values):
@@ -34,7 +34,7 @@ def decode_native(parameters=None, **values):
     tensors = {name: np.array(value, dtypes[name], ndmin=2) for name, value in values.items()}
     requests = NATIVE.decode(Message(tensors, parameters or {})).requests
     for request in requests:
-        PLANNER.plan(request)
+        PROCESSOR.process(request)
     return requests
 
 
@@ -220,9 +220,9 @@ def test_a_message_that_json_cannot_carry_is_refused_by_its_own_field(message):
 
 def test_the_relay_carries_the_deepest_messages_and_names_a_field_that_is_too_large():
     deep = Request(messages='[{"role": "user", "content": "", "x": ' + "[" * 62 + "]" * 62 + "}]")
-    assert relay.unpack_call(relay.pack_call("t", [deep])) == ("t", [deep])
+    assert relay.unpack_call(relay.pack_call(relay.Call([deep]))).requests == [deep]
     with pytest.raises(RequestError, match=r"^text_input: is too large: .* the limit is 25165824"):
-        relay.pack_call("t", [Request(text_input="\x01" * 5_000_000, stop_words=("a",))])
+        relay.pack_call(relay.Call([Request(text_input="\x01" * 5_000_000, stop_words=("a",))]))
 
 
 @given(st.recursive(st.text('[{"\\a'), lambda inner: st.lists(inner, max_size=3)))
@@ -275,26 +275,27 @@ def test_a_body_is_refused_by_its_field(route, body, field):
 
 def test_openais_smallest_nucleus_is_greedy():
     (request,) = translate({"prompt": "a", "top_p": 0, "temperature": 1}, chat=False).requests
-    assert PLANNER.plan(request).sampling.temperature == 0
+    assert PROCESSOR.process(request).engine.sampling.temperature == 0
 
 
 def answer(requests, rng):
     """A grid such as the engine would give."""
     grid = []
-    for plan in map(CHAT_PLANNER.plan, requests):
+    for processed in map(CHAT_PROCESSOR.process, requests):
         grid.append([])
-        if plan.request.tokenize_only:
-            grid[-1].append(PLANNER.tokenize(plan.request))
+        if processed.request.tokenize_only:
+            grid[-1].append(PROCESSOR.tokenize(processed.request))
             continue
-        for _ in range(plan.request.num_outputs):
+        for _ in range(processed.request.num_outputs):
             completion, top = (
-                Completion(plan, PLANNER.vocabulary),
-                ((7, -1.0),) * plan.request.num_top_log_probs,
+                Completion(processed.text, PROCESSOR.vocabulary),
+                ((7, -1.0),) * processed.request.num_top_log_probs,
             )
-            for token in plan.prompt[1:] if plan.score_prompt else ():
-                completion.score(Token(token, -2.0, top))
-            for _ in range(min(plan.max_tokens, rng.randrange(4))):
+            if processed.engine.scores_prompt:
+                completion.score([Token(token, -2.0, top) for token in processed.engine.prompt[1:]])
+            for _ in range(min(processed.engine.max_tokens, rng.randrange(4))):
                 completion.push(Token(rng.randrange(VOCAB), -1.0, top))
+            completion.finish("length")
             grid[-1].append(completion.take())
     return grid
 
@@ -390,11 +391,10 @@ def test_fuzzed_tensors_yield_only_results_or_request_errors(name):
             continue
         endings["result"] += 1
         if grid:
-            assert relay.unpack_call(relay.pack_call("t", decoded.requests)) == (
-                "t",
-                decoded.requests,
-            )
-            assert relay.unpack_reply(relay.pack_reply(Update(grid, True))) == Update(grid, True)
+            call = relay.Call(decoded.requests, "session", "ticket")
+            assert relay.unpack_call(relay.pack_call(call)) == call
+            replies = [relay.Reply("ticket", 1, Update(grid, True))]
+            assert relay.unpack_replies(relay.pack_replies(replies)) == replies
         for output, array in contract.arrays(decoded.encode(grid)).items():
             assert array.ndim == len(declared[output].dims) + contract.batched
             assert array.dtype == DTYPES[declared[output].dtype]
@@ -420,8 +420,8 @@ def test_fuzzed_json_yields_only_results_or_request_errors(route):
         values = LEAST_BODIES[route] | random_object(rng)
         try:
             if route == "relay":
-                call = json.dumps({"ticket": "", "requests": [values]}).encode()
-                answer(relay.unpack_call(call)[1], rng)
+                call = json.dumps({"session": "", "ticket": "", "requests": [values]}).encode()
+                answer(relay.unpack_call(call).requests, rng)
             else:
                 if rng.random() < 0.5:
                     own = rng.choice([*ROUTES[route].model_fields])

@@ -20,9 +20,9 @@ from triton_lm.cli.config import read_parameters
 from triton_lm.cli.main import main
 from triton_lm.contracts import CONTRACTS, relay
 from triton_lm.contracts.base import DTYPES, Message
+from triton_lm.engine.token_rules import Ngrams, TokenRules
+from triton_lm.frontend.input_processor import InputProcessor
 from triton_lm.gateway.protocols.completions import CompletionBody
-from triton_lm.text.planner import Planner
-from triton_lm.text.token_rules import Ngrams, TokenRules
 
 SEARCHES = {"num_beams": 4, "max_new_tokens": 9, "min_new_tokens": 5, "no_repeat_ngram_size": 3}
 
@@ -85,18 +85,23 @@ def decoded(contract, **values):
     return contract.decode(Message(tensors)).requests
 
 
-def planned(config, requests):
+def prepared(config, requests):
     """By way of the relay, as from a forwarding model or the gateway."""
-    planner = Planner(byte_level_tokenizer(), config, VOCAB, 512, False)
-    _, requests = relay.unpack_call(relay.pack_call("ticket", requests))
-    return [planner.plan(request) for request in planner.defaults.with_search(requests)]
+    processor = InputProcessor(byte_level_tokenizer(), config, VOCAB, 512, False)
+    requests = relay.unpack_call(relay.pack_call(relay.Call(requests))).requests
+    return [processor.process(request) for request in processor.defaults.with_search(requests)]
 
 
 def test_each_route_takes_its_part_of_the_config():
     def taken(requests):
-        (plan,) = planned(SEARCHES, requests)
-        rules = plan.rules or TokenRules()
-        return plan.request.beam_width, plan.max_tokens, rules.min_length, rules.lookback
+        (processed,) = prepared(SEARCHES, requests)
+        rules = processed.engine.rules or TokenRules()
+        return (
+            processed.request.beam_width,
+            processed.engine.max_tokens,
+            rules.min_length,
+            rules.lookback,
+        )
 
     assert taken(decoded("native", text_input=b"a")) == (4, 9, 6, 3)
     neutral = {"beam_width": 1, "min_length": 0, "no_repeat_ngram_size": 0}
@@ -108,23 +113,25 @@ def test_each_route_takes_its_part_of_the_config():
 
 def test_the_gateway_takes_the_inputs_for_ngrams_and_early_stopping():
     asked = {"beam_width": 2, "early_stopping": "never", "no_repeat_ngram_size": 5}
-    (plan,) = planned(SEARCHES, CompletionBody.read({"prompt": "a", **asked}).ask().requests)
-    assert (plan.request.early_stopping, plan.rules.no_repeat.size) == ("never", 5)
+    (processed,) = prepared(SEARCHES, CompletionBody.read({"prompt": "a", **asked}).ask().requests)
+    assert (processed.request.early_stopping, processed.engine.rules.no_repeat.size) == ("never", 5)
 
 
 def test_only_the_native_routes_add_transformers_top_k():
     config, native = {"do_sample": True}, decoded("native", text_input=b"a")
-    assert planned(config, native)[0].sampling == Sampling(1, 50)
-    assert planned(usable_config(config, "top_k"), native)[0].sampling == Sampling(1)
-    assert planned(config, decoded("native", text_input=b"a", top_k=0))[0].sampling == Sampling(1)
+    assert prepared(config, native)[0].sampling == Sampling(1, 50)
+    assert prepared(usable_config(config, "top_k"), native)[0].sampling == Sampling(1)
+    assert prepared(config, decoded("native", text_input=b"a", top_k=0))[0].sampling == Sampling(1)
     gateway = CompletionBody.read({"prompt": "a"}).ask().requests
-    assert planned(config, gateway)[0].sampling == Sampling(1)
+    assert prepared(config, gateway)[0].sampling == Sampling(1)
 
 
 def test_the_rows_of_a_call_keep_one_number_of_sequences():
     def sizes(config, temperatures):
         requests = decoded("native", text_input=[[b"a"]] * 2, temperature=temperatures)
-        return [(p.request.num_outputs, p.request.num_sequences) for p in planned(config, requests)]
+        return [
+            (p.request.num_outputs, p.request.num_sequences) for p in prepared(config, requests)
+        ]
 
     assert sizes({"num_beams": 4}, [[0], [1]]) == [(1, 4), (1, 1)]
     assert sizes({"num_beams": 4, "num_return_sequences": 2}, [[0], [1]]) == [(2, 4), (2, 2)]

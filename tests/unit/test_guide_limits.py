@@ -50,8 +50,8 @@ def guide(kind, text):
 def test_a_small_guide_that_is_costly_to_compile_is_refused_by_a_stated_limit(asked, message):
     model = chat_model("qwen2_5")
     with pytest.raises(RequestError, match=message):
-        model.plan(**asked, parallel_tool_calls=False)
-    assert model.plan(**guide("regex", "a+")).guide
+        model.process(**asked, parallel_tool_calls=False)
+    assert model.process(**guide("regex", "a+")).engine.guide
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_a_child_is_used_again_and_one_that_died_while_idle_is_replaced():
 
 
 def test_the_child_imports_nothing_heavy():
-    chat_model("qwen2_5").plan(tools=[tool("unseen")], tool_choice="required")
+    chat_model("qwen2_5").process(tools=[tool("unseen")], tool_choice="required")
     modules = sandbox.run(partial(eval, "list(__import__('sys').modules)"), "field", "asking")
     assert "triton_lm.text.replies.grammar" in modules
     assert {"numpy", "torch", "transformers"}.isdisjoint(modules)

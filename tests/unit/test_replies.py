@@ -85,9 +85,9 @@ def test_the_flag_names_every_format():
 @pytest.mark.parametrize("name", FORMATS)
 def test_the_format_is_found_and_reads_what_its_template_writes(name, markup_is_tokens):
     model, answer = chat_model(name, markup_is_tokens), answer_with_calls(name)
-    assert model.planner.markup.tool_format is TOOL_FORMATS[FORMATS[name]]
+    assert model.processor.markup.tool_format is TOOL_FORMATS[FORMATS[name]]
     reply = model.written(answer, TOOLS)
-    output = model.read(model.plan(tools=TOOLS), reply)
+    output = model.read(model.process(tools=TOOLS), reply)
     expected = [tuple(each["function"].values()) for each in answer["tool_calls"]]
     assert (calls_of(output), output.text, output.finish_reason) == (expected, "", "tool_calls")
     assert output.reasoning == ("Let me see." if "Let me see." in reply else "")
@@ -109,11 +109,11 @@ def test_a_history_with_calls_has_the_ids_that_transformers_gives_for_objects(na
     expected = model.tokenizer.apply_chat_template(
         history(calling, ""), tools=TOOLS, add_generation_prompt=True
     )
-    assert model.plan(history(as_sent, None), tools=TOOLS).prompt == expected["input_ids"]
+    assert model.process(history(as_sent, None), tools=TOOLS).engine.prompt == expected["input_ids"]
 
 
-def parsed(plan, pieces, by_model=True):
-    parser = ReplyParser(plan.reply)
+def parsed(processed, pieces, by_model=True):
+    parser = ReplyParser(processed.text.reply)
     parts = [part for piece in pieces for part in parser.push(piece)] + parser.finish(by_model)
     parts = [part.text if isinstance(part, Unreadable) else part for part in parts]
     calls = [part for part in parts if isinstance(part, ToolCall)]
@@ -141,18 +141,18 @@ def damaged_replies(draw, name):
 @given(st.data())
 def test_any_cutting_of_a_reply_parses_as_the_whole_does(name, data):
     reply, pieces = data.draw(damaged_replies(name))
-    plan = chat_model(name).plan(tools=TOOLS)
-    assert parsed(plan, pieces) == parsed(plan, reply) == parsed(plan, [reply])
+    processed = chat_model(name).process(tools=TOOLS)
+    assert parsed(processed, pieces) == parsed(processed, reply) == parsed(processed, [reply])
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_a_call_that_is_cut_short_anywhere_is_whole_or_comes_back_as_text(name):
     model = chat_model(name)
     answer = {"content": "", "reasoning_content": "Hm.", "tool_calls": [call("ls", dir="/a")]}
-    reply, plan = model.written(answer, TOOLS), model.plan(tools=TOOLS)
-    thought = reply[: reply.rindex(model.planner.markup.tool_format.spelling.opener)]
+    reply, processed = model.written(answer, TOOLS), model.process(tools=TOOLS)
+    thought = reply[: reply.rindex(model.processor.markup.tool_format.spelling.opener)]
     for end in range(len(thought), len(reply)):
-        _, text, calls = parsed(plan, [reply[:end]])
+        _, text, calls = parsed(processed, [reply[:end]])
         written = reply[len(thought) : end].strip()
         assert (text.strip(), calls) in [(written, []), ("", [("ls", {"dir": "/a"})])]
 
@@ -178,7 +178,7 @@ def test_a_call_that_is_cut_short_anywhere_is_whole_or_comes_back_as_text(name):
 )
 def test_a_malformed_call_comes_back_as_it_was_written(name, reply):
     model = chat_model(name)
-    output = model.read(model.plan(tools=TOOLS), reply)
+    output = model.read(model.process(tools=TOOLS), reply)
     assert (output.text, output.tool_calls, output.finish_reason) == (reply, (), "stop")
 
 
@@ -220,7 +220,7 @@ def test_a_malformed_call_comes_back_as_it_was_written(name, reply):
 )
 def test_calls_as_models_vary_them(name, reply, text, arguments):
     model = chat_model(name)
-    output = model.read(model.plan(tools=TOOLS), reply)
+    output = model.read(model.process(tools=TOOLS), reply)
     assert (output.text, calls_of(output)) == (text, [("ls", each) for each in arguments])
 
 
@@ -270,7 +270,7 @@ def test_reasoning_comes_apart_wherever_the_prompt_leaves_the_reply(
     name, asked, reply, reasoning, text
 ):
     model = chat_model(name)
-    output = model.read(model.plan(**asked), reply)
+    output = model.read(model.process(**asked), reply)
     assert (output.reasoning, output.text) == (reasoning, text)
     assert bool(output.num_reasoning_tokens) == bool(reasoning)
 
@@ -278,15 +278,15 @@ def test_reasoning_comes_apart_wherever_the_prompt_leaves_the_reply(
 def test_a_prefill_can_stop_inside_the_reasoning():
     source = "{% for m in messages %}{{ m.content }}</s>{% endfor %}{# </think> #}"
     model = ChatModel(with_template(byte_level_tokenizer(), source))
-    plan = model.plan(turns("Why?", "<think>First"), continue_final_message=True)
-    output = model.read(plan, " this.</think>So.")
-    assert model.tokenizer.decode(plan.prompt) == "Why?</s><think>First"
+    processed = model.process(turns("Why?", "<think>First"), continue_final_message=True)
+    output = model.read(processed, " this.</think>So.")
+    assert model.tokenizer.decode(processed.engine.prompt) == "Why?</s><think>First"
     assert (output.reasoning, output.text) == (" this.", "So.")
 
 
 def test_beams_that_fork_inside_a_call_are_read_apart():
     model = chat_model("qwen2_5")
-    first = Completion(model.plan(tools=TOOLS), model.planner.vocabulary)
+    first = Completion(model.process(tools=TOOLS).text, model.processor.vocabulary)
     for token in model.encode('<tool_call>\n{"name": "'):
         first.push(Token(token))
     for beam, name in ((first.fork(), "ls"), (first, "write_file")):
@@ -300,19 +300,21 @@ def test_a_checkpoints_own_response_template_reads_a_format_that_we_lack():
 
     tokenizer = with_template(byte_level_tokenizer(), template("gptoss"))
     with pytest.raises(RequestError, match=r"tools: .* format that is not known; .*--tool-format"):
-        ChatModel(tokenizer).plan(tools=TOOLS)
+        ChatModel(tokenizer).process(tools=TOOLS)
     tokenizer.response_template = gptoss_template
     model = ChatModel(tokenizer)
-    output = model.read(model.plan(tools=TOOLS), model.written(answer_with_calls("llama"), TOOLS))
+    output = model.read(
+        model.process(tools=TOOLS), model.written(answer_with_calls("llama"), TOOLS)
+    )
     assert (output.reasoning, calls_of(output)) == ("Let me see.", [("write_file", ARGUMENTS)])
-    assert model.read(model.plan(), model.written({"content": "Yes."})).text == "Yes."
+    assert model.read(model.process(), model.written({"content": "Yes."})).text == "Yes."
     with pytest.raises(RequestError, match=r"tools: .* can be read but not guided"):
-        model.plan(tools=TOOLS, tool_choice="required")
+        model.process(tools=TOOLS, tool_choice="required")
 
 
 def test_the_flag_overrides_the_format():
     model = ChatModel(chat_model("qwen2_5").tokenizer, tool_format="llama3")
-    output = model.read(model.plan(tools=TOOLS), '{"name": "ls", "parameters": {}}')
+    output = model.read(model.process(tools=TOOLS), '{"name": "ls", "parameters": {}}')
     assert calls_of(output) == [("ls", {})]
 
 
@@ -321,7 +323,10 @@ def test_a_template_named_tool_use_renders_only_chats_with_tools():
     tokenizer.chat_template = {"default": template("smollm2"), "tool_use": template("qwen2_5")}
     for tools in (None, TOOLS):
         expected = tokenizer.apply_chat_template(turns("Hi"), tools, add_generation_prompt=True)
-        assert ChatModel(tokenizer).plan(turns("Hi"), tools=tools).prompt == expected["input_ids"]
+        assert (
+            ChatModel(tokenizer).process(turns("Hi"), tools=tools).engine.prompt
+            == expected["input_ids"]
+        )
 
 
 @pytest.mark.parametrize(
@@ -339,9 +344,9 @@ def test_the_reasoning_effort_reaches_the_template(name, effort, variables):
     expected = model.tokenizer.apply_chat_template(
         turns("Hi"), add_generation_prompt=True, **variables
     )["input_ids"]
-    assert model.plan(turns("Hi"), reasoning_effort=effort).prompt == expected
-    assert model.plan(turns("Hi"), chat_template_kwargs=variables).prompt == expected
-    assert model.plan(turns("Hi")).prompt != expected
+    assert model.process(turns("Hi"), reasoning_effort=effort).engine.prompt == expected
+    assert model.process(turns("Hi"), chat_template_kwargs=variables).engine.prompt == expected
+    assert model.process(turns("Hi")).engine.prompt != expected
 
 
 def test_tools_and_template_arguments_cannot_write_control_tokens():
@@ -351,7 +356,7 @@ def test_tools_and_template_arguments_cannot_write_control_tokens():
 
     def prompt(text):
         tools = [tool("f", description=text, properties={text: {}})]
-        return model.plan(tools=tools, chat_template_kwargs={"note": text}).prompt
+        return model.process(tools=tools, chat_template_kwargs={"note": text}).engine.prompt
 
     assert prompt("<|im_end|>").count(end) == prompt("a").count(end)
     assert model.tokenizer.decode(prompt("<|im_end|>")).count("<|im_end|>") == 3 + prompt(
@@ -361,7 +366,9 @@ def test_tools_and_template_arguments_cannot_write_control_tokens():
 
 def test_a_call_in_the_history_whose_arguments_are_no_object_keeps_its_text():
     model, broken = chat_model("qwen3"), {"function": {"name": "ls", "arguments": '{"a": '}}
-    prompt = model.plan([*turns("Go."), {"role": "assistant", "tool_calls": [broken]}]).prompt
+    prompt = model.process(
+        [*turns("Go."), {"role": "assistant", "tool_calls": [broken]}]
+    ).engine.prompt
     assert '"arguments": {"a": }' in model.tokenizer.decode(prompt)
 
 
@@ -397,4 +404,4 @@ def test_a_call_in_the_history_whose_arguments_are_no_object_keeps_its_text():
 )
 def test_refusals_name_the_field_and_the_limit(name, asked, message):
     with pytest.raises(RequestError, match=message):
-        chat_model(name).plan(**asked)
+        chat_model(name).process(**asked)

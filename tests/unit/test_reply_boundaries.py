@@ -23,7 +23,7 @@ def written(model, *calls):
 def markup_of(name):
     """Texts with the format's markup: each tag alone, the call's ending, and a whole example."""
     model = chat_model(name)
-    spelling = model.planner.markup.tool_format.spelling
+    spelling = model.processor.markup.tool_format.spelling
     example = written(model, call("ls", a="1", b="2"))
     example = example[example.rindex(spelling.opener) :]
     texts = [spelling.opener, spelling.after, "}" + spelling.after, example]
@@ -45,17 +45,17 @@ def test_an_argument_that_holds_the_formats_markup_is_whole(name, data):
     cuts = sorted(data.draw(st.sets(st.integers(0, len(reply)), max_size=30)))
     cut_up = [reply[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
     expected = ("", [tuple(made["function"].values()) for made in calls])
-    plan = model.plan(tools=TOOLS)
+    processed = model.process(tools=TOOLS)
     for stream in ([reply], reply, cut_up):
-        assert parsed(plan, stream)[1:] == expected
+        assert parsed(processed, stream)[1:] == expected
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_each_tag_in_an_argument_is_whole_as_tokens_too(name):
     model = chat_model(name)
-    plan = model.plan(tools=TOOLS)
+    processed = model.process(tools=TOOLS)
     for text in markup_of(name):
-        output = model.read(plan, written(model, call("write_file", text=text)))
+        output = model.read(processed, written(model, call("write_file", text=text)))
         assert (output.text, calls_of(output)) == ("", [("write_file", {"text": text})])
 
 
@@ -66,7 +66,7 @@ def test_a_checkpoints_own_template_also_skips_a_tag_in_a_string():
     tokenizer.response_template = gptoss_template
     model = ChatModel(tokenizer)
     reply = written(model, call("write_file", text="@")).replace("@", "a<|call|>b")
-    output = model.read(model.plan(tools=TOOLS), reply)
+    output = model.read(model.process(tools=TOOLS), reply)
     assert calls_of(output) == [("write_file", {"text": "a<|call|>b"})]
 
 
@@ -75,18 +75,20 @@ def test_an_example_inside_an_argument_that_a_limit_cuts_is_not_called(name):
     model = chat_model(name)
     example = written(model, call("ls", a="1")).split("</think>")[-1]
     reply = written(model, call("write_file", text=f"{example}\n{example}\nEnd"))
-    output = model.read(model.plan(tools=TOOLS), reply[: reply.index("End")], "length")
+    output = model.read(model.process(tools=TOOLS), reply[: reply.index("End")], "length")
     assert (output.tool_calls, output.text.count("<tool_call>")) == ((), 3)
 
 
 def test_an_opening_tag_alone_is_text_and_an_unclosed_argument_costs_only_its_call():
     model = chat_model("qwen3_coder")
-    plan = model.plan(tools=TOOLS)
+    processed = model.process(tools=TOOLS)
     text = "Begin with <parameter=NAME>."
-    output = model.read(plan, written(model, call("write_file", text=text, path="a"), call("ls")))
+    output = model.read(
+        processed, written(model, call("write_file", text=text, path="a"), call("ls"))
+    )
     assert calls_of(output) == [("write_file", {"text": text, "path": "a"}), ("ls", {})]
     broken = written(model, call("write_file", path="a")).replace("</parameter>", "")
-    output = model.read(plan, broken + written(model, call("ls", b="1")))
+    output = model.read(processed, broken + written(model, call("ls", b="1")))
     assert (output.text, calls_of(output)) == (broken, [("ls", {"b": "1"})])
 
 
@@ -105,15 +107,17 @@ def test_an_opening_tag_alone_is_text_and_an_unclosed_argument_costs_only_its_ca
 )
 def test_stops_apply_to_the_answer(stop, reply, expected):
     model = chat_model("qwen3")
-    plan = model.plan(tools=TOOLS, stop_words=[stop], stop_token_ids=model.encode("<|im_end|>"))
-    output = model.read(plan, reply, "length")
+    processed = model.process(
+        tools=TOOLS, stop_words=[stop], stop_token_ids=model.encode("<|im_end|>")
+    )
+    output = model.read(processed, reply, "length")
     assert (output.reasoning, output.text, len(output.tool_calls), output.finish_reason) == expected
 
 
 def test_stops_cover_reasoning_that_is_not_set_apart():
     model = chat_model("qwen3")
-    plan = model.plan(return_reasoning=False, stop_words=["END"])
-    assert model.read(plan, "<think>a END b</think>c").text == "<think>a "
+    processed = model.process(return_reasoning=False, stop_words=["END"])
+    assert model.read(processed, "<think>a END b</think>c").text == "<think>a "
 
 
 @pytest.mark.parametrize(
@@ -121,34 +125,34 @@ def test_stops_cover_reasoning_that_is_not_set_apart():
 )
 def test_a_call_in_reasoning_counts_only_if_the_model_ends_without_closing_it(name):
     model = chat_model(name)
-    markup, plan = model.planner.markup, model.plan(tools=TOOLS)
+    markup, processed = model.processor.markup, model.process(tools=TOOLS)
     calls = written(model, call("write_file", path="a"), call("ls"))
     calls = calls[calls.index(markup.tool_format.spelling.opener) :].strip()
-    start = "" if plan.reply.prefix else markup.reasoning.open
+    start = "" if processed.text.reply.prefix else markup.reasoning.open
     reply = f"{start}Hm.\n{calls}"
     called = [("write_file", {"path": "a"}), ("ls", {})]
     for cut in (lambda text: [text], list):
-        assert parsed(plan, cut(reply)) == ("Hm.", "", called)
-        assert parsed(plan, cut(reply), by_model=False) == (f"Hm.\n{calls}", "", [])
+        assert parsed(processed, cut(reply)) == ("Hm.", "", called)
+        assert parsed(processed, cut(reply), by_model=False) == (f"Hm.\n{calls}", "", [])
         for answer in ("", "No."):
             mused = reply + markup.reasoning.close + answer
-            assert parsed(plan, cut(mused)) == (f"Hm.\n{calls}", answer, [])
-    assert model.read(plan, reply).finish_reason == "tool_calls"
+            assert parsed(processed, cut(mused)) == (f"Hm.\n{calls}", answer, [])
+    assert model.read(processed, reply).finish_reason == "tool_calls"
 
 
 def test_unclosed_reasoning_keeps_what_is_no_call():
     model = chat_model("qwen3")
-    output = model.read(model.plan(tools=TOOLS), f"<think>Use <tool_call> tags.\n{LS}Done.")
+    output = model.read(model.process(tools=TOOLS), f"<think>Use <tool_call> tags.\n{LS}Done.")
     assert (output.reasoning, output.text) == ("Use <tool_call> tags.\nDone.", "")
     assert calls_of(output) == [("ls", {})]
 
 
 def test_an_answer_keeps_its_indent_and_the_white_space_that_its_guide_asks_for():
     model = chat_model("qwen3")
-    assert model.read(model.plan(), "<think>a</think>\n\n    pass").text == "    pass"
-    plan = model.plan(guided_decoding_guide_type="regex", guided_decoding_guide=" [a-z]")
+    assert model.read(model.process(), "<think>a</think>\n\n    pass").text == "    pass"
+    processed = model.process(guided_decoding_guide_type="regex", guided_decoding_guide=" [a-z]")
     for gap in ("", "\n\n"):
-        assert model.read(plan, f"<think>a</think>{gap} b").text == " b"
+        assert model.read(processed, f"<think>a</think>{gap} b").text == " b"
 
 
 TEXT, NUMBER = {"type": "string"}, {"type": "number"}
@@ -169,8 +173,10 @@ TEXT, NUMBER = {"type": "string"}, {"type": "number"}
 )
 def test_an_unquoted_argument_fits_its_schema_and_keeps_its_spelling(options, text, value):
     model = chat_model("qwen3_coder")
-    plan = model.plan(tools=[tool("f", properties={"a": {"anyOf": options}})])
-    assert calls_of(model.read(plan, written(model, call("f", a=text)))) == [("f", {"a": value})]
+    processed = model.process(tools=[tool("f", properties={"a": {"anyOf": options}})])
+    assert calls_of(model.read(processed, written(model, call("f", a=text)))) == [
+        ("f", {"a": value})
+    ]
 
 
 @pytest.mark.parametrize(
@@ -185,11 +191,11 @@ def test_an_unquoted_argument_fits_its_schema_and_keeps_its_spelling(options, te
 def test_a_variable_that_would_have_no_effect_is_refused(name, variables):
     unread = next(iter(variables))
     with pytest.raises(RequestError, match=f"chat_template_kwargs: .* does not read '{unread}'"):
-        chat_model(name).plan(chat_template_kwargs=variables)
+        chat_model(name).process(chat_template_kwargs=variables)
 
 
 @pytest.mark.parametrize(("name", "reasons"), [("smollm2", False), ("deepseek_r1_distill", True)])
 def test_the_thinking_switch_may_ask_for_what_is_so_anyway(name, reasons):
     model = chat_model(name)
-    plan = model.plan(chat_template_kwargs={"enable_thinking": reasons})
-    assert plan.prompt == model.plan().prompt
+    processed = model.process(chat_template_kwargs={"enable_thinking": reasons})
+    assert processed.engine.prompt == model.process().engine.prompt

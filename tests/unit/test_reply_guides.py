@@ -46,40 +46,50 @@ def allowed(guide):
     return np.unpackbits(guide.mask(), bitorder="little").nonzero()[0].tolist()
 
 
-def accepts(model, plan, reply):
+def accepts(model, processed, reply):
     """Whether the guide lets a model write this reply, token by token, and then end."""
-    guide = plan.guide.copy()
+    guide = processed.engine.guide.copy()
     ids = model.encode(reply)
-    return guide._matcher.try_consume_tokens(ids) == len(ids) and plan.end_id in allowed(guide)
+    return guide._matcher.try_consume_tokens(ids) == len(ids) and processed.text.end_id in allowed(
+        guide
+    )
 
 
-def ramble(model, plan, seed, start=""):
+def ramble(model, processed, seed, start=""):
     """The output of a model that picks any allowed token, and soon leaves its reasoning."""
-    rng, guide, ids = random.Random(seed), plan.guide.copy(), model.encode(start)
+    rng, guide, ids = random.Random(seed), processed.engine.guide.copy(), model.encode(start)
     for token in ids:
         guide.advance(token)
-    while not ids or ids[-1] != plan.end_id:
+    while not ids or ids[-1] != processed.text.end_id:
         assert len(ids) < 3000
         options = allowed(guide)
-        ids.append(plan.end_id if plan.end_id in options and seed % 2 else rng.choice(options))
-        guide.advance(None if ids[-1] == plan.end_id else ids[-1])
-    return model.read(plan, ids)
+        ids.append(
+            processed.text.end_id
+            if processed.text.end_id in options and seed % 2
+            else rng.choice(options)
+        )
+        guide.advance(None if ids[-1] == processed.text.end_id else ids[-1])
+    return model.read(processed, ids)
 
 
-def past_reasoning(model, plan):
+def past_reasoning(model, processed):
     """A reply's start that closes its reasoning, if it can have any."""
-    if not (tags := model.planner.markup.reasoning):
+    if not (tags := model.processor.markup.reasoning):
         return ""
-    return ("" if plan.reply.prefix else model.planner.markup.reasoning_start) + "Hm." + tags.close
+    return (
+        ("" if processed.text.reply.prefix else model.processor.markup.reasoning_start)
+        + "Hm."
+        + tags.close
+    )
 
 
 @CASES
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_a_required_call_fits_its_schema(name, markup_is_tokens):
     model, seen = chat_model(name, markup_is_tokens), set()
-    plan = model.plan(tools=TOOLS, tool_choice="required")
+    processed = model.process(tools=TOOLS, tool_choice="required")
     for seed in range(24):
-        output = ramble(model, plan, seed, past_reasoning(model, plan))
+        output = ramble(model, processed, seed, past_reasoning(model, processed))
         assert (output.text, output.finish_reason) == ("", "tool_calls")
         for called, arguments in calls_of(output):
             jsonschema.validate(arguments, SCHEMAS[called])
@@ -99,14 +109,14 @@ def test_a_guide_allows_the_templates_own_text_and_no_other_arguments(name, mark
         # Some templates spell it as Python does, and a guide has JSON's spelling.
         return model.written(answer, TOOLS).replace("True", "true")
 
-    auto = model.plan(tools=STRICT)
-    required = model.plan(tools=TOOLS, tool_choice="required")
-    single = model.plan(tools=TOOLS, parallel_tool_calls=False)
-    named = model.plan(tools=TOOLS, tool_choice=tool("get"))
+    auto = model.process(tools=STRICT)
+    required = model.process(tools=TOOLS, tool_choice="required")
+    single = model.process(tools=TOOLS, parallel_tool_calls=False)
+    named = model.process(tools=TOOLS, tool_choice=tool("get"))
 
     def verdicts(text):
         text = re.sub(r', "id": "\w+"', "", text)  # the server makes the ids
-        return [accepts(model, plan, text) for plan in (auto, required, single, named)]
+        return [accepts(model, processed, text) for processed in (auto, required, single, named)]
 
     assert verdicts(reply(good)) == [True, True, True, False]
     assert verdicts(reply(call("get"))) == [True, True, True, True]
@@ -134,21 +144,23 @@ def test_a_guide_holds_the_answer_and_not_the_reasoning(
 ):
     model = chat_model(name, markup_is_tokens)
     asked = {"guided_decoding_guide_type": kind, "guided_decoding_guide": guide}
-    plan = model.plan(**asked)
-    thought = past_reasoning(model, plan)
-    assert accepts(model, plan, thought + answer)
-    assert not any(accepts(model, plan, each) for each in (thought[:-3], thought + "maybe"))
-    assert accepts(model, plan, answer) == (name != "qwen3_6")  # whose template opens the block
-    output = ramble(model, plan, 1, thought)
+    processed = model.process(**asked)
+    thought = past_reasoning(model, processed)
+    assert accepts(model, processed, thought + answer)
+    assert not any(accepts(model, processed, each) for each in (thought[:-3], thought + "maybe"))
+    assert accepts(model, processed, answer) == (
+        name != "qwen3_6"
+    )  # whose template opens the block
+    output = ramble(model, processed, 1, thought)
     assert output.reasoning == "Hm."
-    assert accepts(model, model.plan(**asked, return_reasoning=False), output.text)
+    assert accepts(model, model.process(**asked, return_reasoning=False), output.text)
 
 
 def test_tools_beside_a_schema_allow_a_call_or_that_answer():
     model = chat_model("qwen2_5")
-    plan = model.plan(tools=TOOLS, guided_decoding_guide_type="json")
-    assert accepts(model, plan, model.written({"tool_calls": [call("get")]}, TOOLS))
-    assert (accepts(model, plan, '{"a": 1}'), accepts(model, plan, "Hi")) == (True, False)
+    processed = model.process(tools=TOOLS, guided_decoding_guide_type="json")
+    assert accepts(model, processed, model.written({"tool_calls": [call("get")]}, TOOLS))
+    assert (accepts(model, processed, '{"a": 1}'), accepts(model, processed, "Hi")) == (True, False)
 
 
 class Cat(pydantic.BaseModel, extra="forbid"):
@@ -172,31 +184,31 @@ class Household(pydantic.BaseModel, extra="forbid"):
 def test_pydantics_schemas_guide_to_values_that_pydantic_accepts():
     model, schema = chat_model("smollm2"), Household.model_json_schema()
     schema["properties"]["home"]["maxLength"] = schema["properties"]["photo"]["maxLength"] = 5
-    plan = model.plan(
+    processed = model.process(
         guided_decoding_guide_type="json_schema", guided_decoding_guide=json.dumps(schema)
     )
-    values = [Household.model_validate_json(ramble(model, plan, s).text) for s in range(20)]
+    values = [Household.model_validate_json(ramble(model, processed, s).text) for s in range(20)]
     assert {type(each.pet) for each in values} == {Cat, Dog}
     assert {unit for each in values for unit in each.heat} == set(Unit)
 
 
 def test_only_a_strict_tool_is_refused_for_a_keyword_that_no_grammar_enforces():
     model, schema = chat_model("qwen2_5"), {"type": "object", "not": {"required": ["a"]}}
-    assert model.plan(tools=[tool("f", **schema)], tool_choice="required").guide
+    assert model.process(tools=[tool("f", **schema)], tool_choice="required").engine.guide
     with pytest.raises(RequestError, match=r"tools: .*not"):
-        model.plan(tools=[tool("f", True, **schema)])
+        model.process(tools=[tool("f", True, **schema)])
 
 
-def writes(model, plan, **arguments):
+def writes(model, processed, **arguments):
     """Whether the guide allows the template's call of `f`, with a mask at each step."""
     answer = {"content": "", "reasoning_content": "Hm.", "tool_calls": [call("f", **arguments)]}
-    guide = plan.guide.copy()
+    guide = processed.engine.guide.copy()
     for token in model.encode(model.written(answer, TOOLS)):
         if not guide._matcher.validate_tokens([token]):
             return False
         guide.mask()
         guide.advance(token)
-    return plan.end_id in allowed(guide)
+    return processed.text.end_id in allowed(guide)
 
 
 EMAIL = {"type": "string", "pattern": r"^(?!\.)[a-z.]+@[a-z]+$"}  # as zod writes one
@@ -233,17 +245,17 @@ EMAIL = {"type": "string", "pattern": r"^(?!\.)[a-z.]+@[a-z]+$"}  # as zod write
 )
 def test_arguments_outside_json_follow_their_schema(name, markup_is_tokens, schema, good, bad):
     model = chat_model(name, markup_is_tokens)
-    plan = model.plan(tools=[tool("f", True, **schema)], tool_choice="required")
-    assert (writes(model, plan, **good), writes(model, plan, **bad)) == (True, False)
+    processed = model.process(tools=[tool("f", True, **schema)], tool_choice="required")
+    assert (writes(model, processed, **good), writes(model, processed, **bad)) == (True, False)
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3_coder"])
 def test_a_pattern_with_a_look_ahead_is_left_out_unless_the_tool_is_strict(name):
     model = chat_model(name)
-    plan = model.plan(tools=[tool("f", properties={"a": EMAIL})], tool_choice="required")
-    assert writes(model, plan, a="a@b")
+    processed = model.process(tools=[tool("f", properties={"a": EMAIL})], tool_choice="required")
+    assert writes(model, processed, a="a@b")
     with pytest.raises(RequestError, match="tools: "):
-        model.plan(tools=[tool("f", True, properties={"a": EMAIL})])
+        model.process(tools=[tool("f", True, properties={"a": EMAIL})])
 
 
 @pytest.mark.parametrize(
@@ -264,20 +276,20 @@ def test_a_pattern_with_a_look_ahead_is_left_out_unless_the_tool_is_strict(name)
 )
 def test_what_a_format_cannot_guide_is_refused(name, schema, message):
     with pytest.raises(RequestError, match=f"tools: .*{message}"):
-        chat_model(name).plan(tools=[tool("f", True, **schema)])
+        chat_model(name).process(tools=[tool("f", True, **schema)])
 
 
 @pytest.mark.parametrize("start", ['{"type": "function", "name"', '{ "name"', 'a{}; {"name"'])
 def test_free_text_under_a_guide_is_never_read_as_a_call(start):
     model, reply = chat_model("llama3_1"), start + ': "put", "parameters": {}}'
-    plan = model.plan(tools=STRICT)
-    assert not (accepts(model, plan, reply) and model.read(plan, reply).tool_calls)
+    processed = model.process(tools=STRICT)
+    assert not (accepts(model, processed, reply) and model.read(processed, reply).tool_calls)
 
 
 def test_a_guide_that_has_failed_is_compiled_afresh():
     model, asked = chat_model("smollm2"), {"guided_decoding_guide_type": "json"}
-    first = model.plan(**asked).guide
-    assert model.plan(**asked).guide is first
+    first = model.process(**asked).engine.guide
+    assert model.process(**asked).engine.guide is first
     with pytest.raises(RequestError, match="failed while decoding"):
         first.copy().advance(model.encode("a")[0])
-    assert model.plan(**asked).guide is not first
+    assert model.process(**asked).engine.guide is not first

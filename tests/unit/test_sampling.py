@@ -1,6 +1,7 @@
 """The sampler against transformers' logits processors."""
 
 from dataclasses import fields
+from itertools import product
 
 import pytest
 import torch
@@ -18,22 +19,23 @@ from transformers import (
 
 from tests.support.tiny import VOCAB, byte_level_tokenizer
 from triton_lm.api.request import Request
+from triton_lm.engine.batch import Batch
 from triton_lm.engine.drafts.lookup import PromptLookup
 from triton_lm.engine.drafts.proposer import DraftRequest
-from triton_lm.engine.scheduler import Batch
+from triton_lm.engine.input_batch import InputBatch
+from triton_lm.engine.sampled import SampledRows
 from triton_lm.engine.sequence import first_sequences
-from triton_lm.engine.step_input import build_step_input
-from triton_lm.engine.step_output import SampledRows
 from triton_lm.executor.sampling.sampler import Sampler
-from triton_lm.executor.step import Chunk, StepOutput, placeholder
+from triton_lm.executor.step import StepOutput, placeholder
 from triton_lm.executor.transfer import Download
+from triton_lm.frontend.input_processor import InputProcessor
 from triton_lm.kernels.cpu import sampling as cpu
 from triton_lm.kernels.reference import sampling as reference
 from triton_lm.kernels.reference.sampling import DrawInput
 from triton_lm.kernels.table import Kernels
-from triton_lm.text.planner import Planner
 
-PLANNER = Planner(byte_level_tokenizer(), {}, VOCAB, 128, False)
+PROCESSOR = InputProcessor(byte_level_tokenizer(), {}, VOCAB, 128, False)
+TEXT_TOOLS = PROCESSOR.text_tools()
 PROMPT = [10, 11, 12, 10]
 
 
@@ -43,21 +45,24 @@ def random_logits(rows, vocab=VOCAB, spread=3, seed=0):
 
 def step_for(requests, generated=()):
     """One decoding row for each request."""
-    chunks = {}
-    for index, request in enumerate(requests):
-        plan = PLANNER.plan(Request(input_ids=PROMPT, **request))
-        (sequence,) = first_sequences(plan, PLANNER.vocabulary, True)
+    batch = Batch()
+    for slot, request in enumerate(requests):
+        processed = PROCESSOR.process(Request(input_ids=PROMPT, **request))
+        TEXT_TOOLS.prepare(processed.engine)
+        (sequence,) = first_sequences(processed.engine, True)
         sequence.tokens += generated
-        sequence.slot, last = index, len(sequence.tokens) - 1
-        chunks[sequence] = Chunk(sequence.tokens[last:], last, 1, sequence.block_table, index)
-    return build_step_input(Batch(chunks))
+        sequence.slot = slot
+        sequence.num_computed = sequence.next_logit = len(sequence.tokens) - 1
+        batch.started.add(sequence)
+        batch.chunks[sequence] = sequence.chunk(len(sequence.tokens))
+    return InputBatch(len(requests)).build(batch), [sequence.request for sequence in batch.chunks]
 
 
 def sample(logits, requests, generated=(), sampler=None):
-    sampler = sampler or Sampler(VOCAB, len(requests), logits.device, Kernels())
-    results = sampler.sample(logits, step_for(requests, generated), None)
-    rows = SampledRows(StepOutput(**Download(results).wait()))
-    return [rows.with_top(i, each.get("num_top_log_probs", 0)) for i, each in enumerate(requests)]
+    sampler = sampler or Sampler(VOCAB, len(requests), logits.device, Kernels(draw=cpu.draw))
+    step, requests = step_for(requests, generated)
+    rows = SampledRows(StepOutput(**Download(sampler.sample(logits, step, None)).wait()))
+    return [rows.token(row, request) for row, request in enumerate(requests)]
 
 
 def warp(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
@@ -71,12 +76,11 @@ def warp(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
 
 
 @pytest.mark.parametrize("spread", [0.5, 3, 8])
-@pytest.mark.parametrize("ops", [reference, cpu])
-def test_filtered_distributions_equal_transformers(ops, spread):
+def test_filtered_distributions_equal_transformers(spread):
     settings = [(k, p, m) for k in (0, 2, 50) for p in (1, 0.1, 0.9) for m in (0, 0.05)]
     logits = random_logits(len(settings), 3000, spread)
     k, p, m = map(torch.tensor, zip(*settings, strict=True))
-    got = ops.keep_likely(logits, DrawInput(None, None, None, k, p, m))
+    got = reference.keep_likely(logits, DrawInput(None, None, None, k, p, m))
     expected = torch.cat(
         [warp(row[None], 1, *each) for row, each in zip(logits, settings, strict=True)]
     )
@@ -93,12 +97,33 @@ class Calls(TorchFunctionMode):
         return op(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize(("spread", "sorts"), [(8, False), (0.1, True)])
-def test_top_p_sorts_only_when_the_nucleus_is_wide(spread, sorts):
-    off, p = torch.zeros(2), torch.tensor([0.9, 1.0])
-    with Calls() as calls:
-        cpu.keep_likely(random_logits(2, 50_000, spread), DrawInput(None, None, None, off, p, off))
-    assert ("sort" in calls.names) == sorts
+@pytest.mark.parametrize("vocab", [5, 1000, 50_257])
+@pytest.mark.parametrize("spread", [0.1, 3, 40])
+def test_the_cpu_kernel_draws_the_references_tokens(vocab, spread):
+    settings = [*product((0.3, 1.4), (0, 2, 4), (1, 0.01, 0.9), (0, 0.05))]
+    logits = random_logits(len(settings) + 1, vocab, spread)
+    logits[::2] = logits[::2].round()  # ties
+    logits[::3, 1] = -torch.inf
+    rows = torch.arange(len(settings), 0, -1)
+    draws = DrawInput(rows, rows * -(7**20), *torch.tensor(settings).T)
+    assert cpu.draw(logits, draws).tolist() == reference.draw(logits, draws).tolist()
+
+
+@pytest.mark.parametrize("score", [torch.nan, torch.inf, -torch.inf])
+def test_the_cpu_kernel_gives_some_token_for_a_row_that_is_not_finite(score):
+    logits = torch.full((2, 100), score)
+    logits[1, :50] = 0
+    settings = torch.tensor([[1.0, 5, 0.5, 0.1]] * 2).T
+    tokens = cpu.draw(logits, DrawInput(torch.arange(2), torch.arange(2), *settings))
+    assert all(0 <= token < 100 for token in tokens)
+
+
+def test_a_sequences_positions_get_unrelated_noise():
+    request = [{"temperature": 1, "seed": 5}]
+    flat = torch.zeros(1, VOCAB)
+    tokens = [sample(flat, request, generated=[7] * count)[0].id for count in range(400)]
+    steps = torch.tensor(tokens).diff() % 8
+    assert chisquare(steps.bincount(minlength=8)).pvalue > 0.01
 
 
 @pytest.mark.parametrize(
@@ -151,8 +176,7 @@ def test_penalties_biases_and_bans_equal_transformers_and_openais_formula(seed):
     assert [t.log_prob for t in edited] == pytest.approx(logits.log_softmax(-1)[0, order].tolist())
 
 
-def test_a_step_has_one_upload_and_one_download(monkeypatch):
-    monkeypatch.setattr(cpu, "draw", reference.draw)  # only the CPU's own draw may read values
+def test_a_step_has_one_upload_and_one_download():
     requests = [
         {"temperature": 1, "top_k": 5, "top_p": 0.5, "repetition_penalty": 2},
         {"num_top_log_probs": 3},
@@ -171,7 +195,7 @@ def test_the_sampler_reads_nothing_on_the_host_and_keeps_to_its_device():
         {"beam_width": 2, "logit_bias": {7: 1}},
         {"guided_decoding_guide_type": "json"},
     ]
-    meta, step = torch.device("meta"), step_for(requests, generated=[13, placeholder(1)])
+    meta, (step, _) = torch.device("meta"), step_for(requests, generated=[13, placeholder(1)])
     logits, sampled = (
         torch.empty(4, VOCAB, device=meta),
         torch.zeros(2, dtype=torch.int64, device=meta),
@@ -192,13 +216,13 @@ def test_drafts_follow_the_last_match_and_back_off_after_misses():
     proposer, tokens = PromptLookup(), [1, 2, 3, 4, 5, 6, 7, 8, 9, 1, 2, 3, 4]
 
     def propose(tokens, most):
-        return proposer.propose([DraftRequest(PLANNER, tokens, most)])[0]
+        return proposer.propose([DraftRequest(PROCESSOR, tokens, most)])[0]
 
     assert propose(tokens[:9], 8) == []
     assert propose(tokens, 8) == [5, 6, 7]
     assert propose(tokens, 2) == [5, 6]
     for _ in range(3):
-        proposer.learn(PLANNER, 0)
+        proposer.learn(PROCESSOR, 0)
     assert propose(tokens, 8) == []
-    proposer.learn(PLANNER, 1)
+    proposer.learn(PROCESSOR, 1)
     assert propose(tokens, 8) == [5, 6, 7]

@@ -2,20 +2,27 @@
 
 import random
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 
 from triton_lm.api.settings import MAX_SCORED
+from triton_lm.engine.cache.manager import CacheManager
+from triton_lm.engine.request import EngineRequest
 from triton_lm.engine.scheduler import Scheduler
 from triton_lm.engine.sequence import Sequence
 from triton_lm.executor.cache_spec import CacheConfig, OpaqueSpec, PagedSpec, RecurrentSpec
 from triton_lm.kernels.blocks import BLOCK_SIZE
 
 
-def prompt(tokens, salt=b"", **more):
-    plan = SimpleNamespace(lora=0)  # all that the scheduler reads of it
-    return Sequence(list(tokens), len(tokens) - 1, plan, completion=None, salt=salt, **more)
+def prompt(tokens, salt=b"", group=None, encoder_tokens=(), **more):
+    """Sequences with the same `group` belong to one call."""
+    call_id = object() if group is None else group
+    request = EngineRequest(list(tokens), 99, call_id=call_id, encoder_prompt=list(encoder_tokens))
+    return Sequence(request, list(tokens), len(tokens) - 1, salt=salt, **more)
+
+
+def scheduler_for(cache, budget, most, prefix_cache):
+    return Scheduler(CacheManager(cache, most, prefix_cache), budget)
 
 
 class Simulation:
@@ -25,7 +32,7 @@ class Simulation:
         if snapshots is not None:
             cache = CacheConfig((*cache.specs, RecurrentSpec("cpu", 0, 1)), blocks, most, snapshots)
         self.is_hybrid, self.snapshots = snapshots is not None, {}  # each holds a state
-        self.scheduler, self.most = Scheduler(cache, budget, most, prefix_cache), most
+        self.scheduler, self.most = scheduler_for(cache, budget, most, prefix_cache), most
         self.memory = {}  # (block, offset) -> the salt and prefix whose key is there
         self.states = {}  # state index -> the tokens that its sequence has computed
 
@@ -38,8 +45,8 @@ class Simulation:
         assert len({each.slot for each in scheduler.running}) == len(scheduler.running)
         assert all(each.slot < self.most for each in scheduler.running)
         users = Counter(block for sequence in scheduler.running for block in sequence.block_table)
-        assert all(scheduler.blocks.users[block] == count for block, count in users.items())
-        assert scheduler.blocks.in_use == len(users) <= scheduler.blocks.size
+        assert all(scheduler.cache.blocks.users[block] == count for block, count in users.items())
+        assert scheduler.cache.blocks.in_use == len(users) <= scheduler.cache.blocks.size
         if fail:
             scheduler.undo([batch])
             assert all(each.next_logit == wanted[each] for each in batch.chunks)
@@ -113,12 +120,10 @@ def test_every_sequence_reads_its_own_keys_and_state_and_finishes(seed):
                 continue
             left[sequence] -= 1
             if left[sequence] and rng.random() < 0.04:
-                children = [prompt([*sequence.tokens, token], sequence.salt) for token in (8, 9)]
-                left |= dict.fromkeys(children, left.pop(sequence))
-                for child in children:
-                    child.group = sequence.group
-                scheduler.branch([sequence], [(sequence, child) for child in children])
-                continue
+                child = sequence.fork()
+                scheduler.fork(sequence, child)
+                child.tokens.append(8)
+                left[child] = left[sequence]
             sequence.tokens.append(rng.randrange(2))
             sequence.drafts = [] if simulation.is_hybrid else [77] * rng.choice([0, 0, 3])
             if not left[sequence] or rng.random() < 0.01:
@@ -127,7 +132,11 @@ def test_every_sequence_reads_its_own_keys_and_state_and_finishes(seed):
         if not left and not arriving:
             break
     assert not left
-    assert (scheduler.blocks.in_use, scheduler.running, list(scheduler.waiting)) == (0, [], [])
+    assert (scheduler.cache.blocks.in_use, scheduler.running, list(scheduler.waiting)) == (
+        0,
+        [],
+        [],
+    )
 
 
 def test_a_long_prompt_never_stalls_a_running_stream():
@@ -183,7 +192,10 @@ def test_two_wide_requests_come_to_share_the_slots_evenly():
             simulation.scheduler.add(prompt([1], group=group))
         for _ in range(10):
             decode(simulation)
-    assert Counter(each.group for each in simulation.scheduler.running) == {"a": 8, "b": 8}
+    assert Counter(each.request.call_id for each in simulation.scheduler.running) == {
+        "a": 8,
+        "b": 8,
+    }
     assert simulation.scheduler.preemptions == 0  # which would blame the size of the cache
 
 
@@ -202,7 +214,7 @@ def test_prompts_of_one_length_are_served_in_order_and_compute_their_prefix_once
 @pytest.mark.parametrize("seed", range(20))
 def test_whole_prompts_keep_to_the_budget_or_run_alone_and_streams_go_on(seed):
     rng, cache = random.Random(seed), CacheConfig((OpaqueSpec("cpu", 1),), 999)
-    scheduler = Scheduler(cache, 16, 8, prefix_cache=False)
+    scheduler = scheduler_for(cache, 16, 8, prefix_cache=False)
     scheduler.add(stream := prompt([1]))
     left = [
         prompt([0] * rng.choice([1, 2, 30]), encoder_tokens=[5] * rng.choice([0, 3, 14, 120]))
@@ -213,7 +225,9 @@ def test_whole_prompts_keep_to_the_budget_or_run_alone_and_streams_go_on(seed):
     stalled = 0
     while left:
         chunks = scheduler.schedule().chunks
-        encoded = sum(len(each.encoder_tokens) for each, c in chunks.items() if c.start == 0)
+        encoded = sum(
+            len(each.request.encoder_prompt) for each, c in chunks.items() if c.start == 0
+        )
         assert encoded + sum(len(c.token_ids) for c in chunks.values()) <= 16 or len(chunks) == 1
         stalled += 1
         for sequence, chunk in chunks.items():
@@ -293,7 +307,7 @@ def test_a_prefill_ends_though_a_wide_request_keeps_asking_for_its_place(cache):
 
 
 def test_an_encoders_prompt_counts_against_the_cache():
-    scheduler = Scheduler(CacheConfig((OpaqueSpec("cpu", 1),), 10), 999, 8, prefix_cache=False)
+    scheduler = scheduler_for(CacheConfig((OpaqueSpec("cpu", 1),), 10), 999, 8, prefix_cache=False)
     for _ in range(3):
         scheduler.add(prompt([0], encoder_tokens=[5] * 64))
-    assert (len(scheduler.schedule().chunks), scheduler.blocks.in_use) == (2, 10)
+    assert (len(scheduler.schedule().chunks), scheduler.cache.blocks.in_use) == (2, 10)

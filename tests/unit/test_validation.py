@@ -11,7 +11,7 @@ from tests.support.templates import call, chat_model, tool
 from tests.unit.test_reply_guides import accepts, writes
 from triton_lm.api.errors import RequestError
 from triton_lm.api.output import Update
-from triton_lm.serving.answers import Answers
+from triton_lm.frontend.answers import Answers
 from triton_lm.text.schemas import FORMAT_PATTERNS
 from triton_lm.text.validation import validate
 
@@ -86,23 +86,23 @@ def answering(schema):
 @pytest.mark.parametrize("more", [{}, {"pattern": "^2"}])
 def test_a_guide_has_february_29_only_in_leap_years(more):
     model = chat_model("qwen2_5")
-    plan = model.plan(**answering({"type": "string", "format": "date", **more}))
-    assert accepts(model, plan, '"2024-02-29"')
-    assert not accepts(model, plan, '"2100-02-29"')
+    processed = model.process(**answering({"type": "string", "format": "date", **more}))
+    assert accepts(model, processed, '"2024-02-29"')
+    assert not accepts(model, processed, '"2100-02-29"')
 
 
 def test_a_date_outside_json_is_guided_too():
     model = chat_model("qwen3_coder")
     day = {"type": "string", "format": "date"}
-    plan = model.plan(tools=[tool("f", properties={"a": day})], tool_choice="required")
-    assert writes(model, plan, a="2024-02-29")
-    assert not writes(model, plan, a="2023-02-29")
+    processed = model.process(tools=[tool("f", properties={"a": day})], tool_choice="required")
+    assert writes(model, processed, a="2024-02-29")
+    assert not writes(model, processed, a="2023-02-29")
 
 
-def checked(model, plan, reply, reason="stop"):
+def checked(model, processed, reply, reason="stop"):
     """The finish reason of a reply that passes its checks."""
-    output = model.read(plan, reply, reason)
-    for check in Answers([plan]).checks(Update([[output]], True)):
+    output = model.read(processed, reply, reason)
+    for check in Answers([processed]).checks(Update([[output]], True)):
         check()
     return output.finish_reason
 
@@ -112,32 +112,32 @@ def checked(model, plan, reply, reason="stop"):
 def test_a_guided_call_is_checked_for_what_its_guide_leaves_out(name, reason):
     model = chat_model(name)
     tools = [tool("f", properties={"a": {"type": "string", "not": {"const": "no"}}})]
-    plan = model.plan(tools=tools, parallel_tool_calls=False)
+    processed = model.process(tools=tools, parallel_tool_calls=False)
 
     def reply(value):
         return model.written({"content": "", "tool_calls": [call("f", a=value)]}, tools)
 
-    assert checked(model, plan, reply("yes"), reason) in ("tool_calls", "length")
+    assert checked(model, processed, reply("yes"), reason) in ("tool_calls", "length")
     with pytest.raises(RequestError, match=r"^tools: the call of f breaks .* 'not' at \$\.a"):
-        checked(model, plan, reply("no"), reason)
+        checked(model, processed, reply("no"), reason)
 
 
 def test_only_the_answer_is_checked_and_only_if_it_claims_to_be_whole():
     model, asked = chat_model("qwen3"), answering({"uniqueItems": True})
-    plan = model.plan(**asked)
-    assert checked(model, plan, "<think>Hm.</think>[1, 2]") == "stop"
-    assert checked(model, plan, "[1, 1", "length") == "length"
-    echoing = model.plan(**asked, return_reasoning=False, exclude_input_in_output=False)
+    processed = model.process(**asked)
+    assert checked(model, processed, "<think>Hm.</think>[1, 2]") == "stop"
+    assert checked(model, processed, "[1, 1", "length") == "length"
+    echoing = model.process(**asked, return_reasoning=False, exclude_input_in_output=False)
     assert checked(model, echoing, "[1, 2]") == "stop"
     with pytest.raises(RequestError, match="the answer is not whole JSON"):
-        checked(model, model.plan(**asked, stop_words=[","]), "[1, 2]")
+        checked(model, model.process(**asked, stop_words=[","]), "[1, 2]")
 
 
-def test_a_required_call_that_a_stop_word_cuts_is_an_error():
+def test_a_required_call_that_a_stop_token_cuts_is_an_error():
     model = chat_model("qwen2_5")
-    plan = model.plan(tools=[tool("f")], tool_choice="required", stop_words=["arguments"])
+    processed = model.process(tools=[tool("f")], tool_choice="required", stop_token_ids=model.encode("{"))
     with pytest.raises(RequestError, match=r"^tool_choice: the reply has no whole call"):
-        checked(model, plan, model.written({"tool_calls": [call("f")]}, [tool("f")]))
+        checked(model, processed, model.written({"tool_calls": [call("f")]}, [tool("f")]))
 
 
 def test_a_check_that_would_never_end_is_stopped():
@@ -145,6 +145,6 @@ def test_a_check_that_would_never_end_is_stopped():
     definitions = {str(i): {"allOf": [{"$ref": f"#/$defs/{i + 1}"}] * 2} for i in range(60)}
     schema = {"not": {"$ref": "#/$defs/0"}, "$defs": definitions | {"60": {}}}
     model, tools = chat_model("qwen2_5"), [tool("f", **schema)]
-    plan = model.plan(tools=tools, tool_choice="required")
+    processed = model.process(tools=tools, tool_choice="required")
     with pytest.raises(RequestError, match=r"^tools: checking the call of f takes longer than"):
-        checked(model, plan, model.written({"tool_calls": [call("f")]}, tools))
+        checked(model, processed, model.written({"tool_calls": [call("f")]}, tools))

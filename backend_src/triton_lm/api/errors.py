@@ -7,9 +7,8 @@ import traceback
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
-Code = Literal["INVALID_ARG", "UNAVAILABLE", "CANCELLED", "INTERNAL"]  # Triton's names
-# The gateway knows by these words that a prompt is too long, whichever release its engine is.
-EXCEED_CONTEXT = "exceed the context"
+# Triton's names, and one kind of INVALID_ARG for which OpenAI's clients have a code of their own.
+Code = Literal["INVALID_ARG", "UNAVAILABLE", "CANCELLED", "INTERNAL", "TOO_LONG"]
 OUTCOMES = ("success", "invalid", "rejected", "cancelled", "timeout", "error")
 
 
@@ -22,18 +21,32 @@ class RequestError(Exception):
 
     def __init__(self, field: str, problem: str, code: Code = "INVALID_ARG") -> None:
         super().__init__(f"{field}: {problem}" if field else problem)
-        self.field, self.problem, self.code = field, problem, code
+        self.field = field
+        self.problem = problem
+        self.code = code
+
+    def __reduce__(self) -> tuple[type["RequestError"], tuple[str, str, Code]]:
+        """For pickle, by which it goes from one of our processes to another."""
+        return RequestError, (self.field, self.problem, self.code)
 
     @property
     def outcome(self) -> str:
         """Which of OUTCOMES this is. Triton has one code for a full queue and a late answer."""
-        by_code = {"INVALID_ARG": "invalid", "CANCELLED": "cancelled"}
+        by_code = {"INVALID_ARG": "invalid", "TOO_LONG": "invalid", "CANCELLED": "cancelled"}
         by_field = {"max_queue": "rejected", "timeout_seconds": "timeout"}
         return by_code.get(self.code) or by_field.get(self.field, "error")
 
     def renamed(self, names: Mapping[str, str]) -> "RequestError":
         """The same error, with the field as the client spells it."""
         return RequestError(names.get(self.field, self.field), self.problem, self.code)
+
+
+def cancelled() -> RequestError:
+    return RequestError("", "the request was cancelled", "CANCELLED")
+
+
+def unavailable(problem: str) -> RequestError:
+    return RequestError("", problem, "UNAVAILABLE")
 
 
 def brief(value: object) -> str:

@@ -1,6 +1,6 @@
 """Sorts the fields of transformers' GenerationConfig: applied, harmless or refused.
 
-`build` and the load both come here. `text/defaults.py` applies what passes.
+`build` and the load both come here. `frontend/defaults.py` applies what passes.
 """
 
 from collections.abc import Callable, Mapping

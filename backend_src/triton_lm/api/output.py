@@ -1,10 +1,16 @@
-"""What the engine answers, whichever contract carries it."""
+"""What a model answers, whichever contract carries it.
 
-from dataclasses import dataclass, field
+These are made for every token and every chunk, so they are msgspec's structs, which are built and
+encoded in C.
+"""
+
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
+from msgspec import Struct, field
 
-class Token(NamedTuple):
+
+class Token(Struct, frozen=True, array_like=True, gc=False):
     id: int
     log_prob: float = 0.0  # of the raw logits
     top: tuple[tuple[int, float], ...] = ()  # (id, log_prob), best first
@@ -21,18 +27,17 @@ class ToolCall(NamedTuple):
         return {"id": self.id, "type": "function", "function": function}
 
 
-@dataclass
-class Output:
+class Output(Struct, omit_defaults=True):
     """What one sequence has produced since its last Output. Outputs add up through `extend`."""
 
     num_input_tokens: int
     end_id: int = 0  # the EOS in force, for contracts that pad with it
+    cum_log_prob: float = 0.0  # since the sequence began
     text: str = ""
     tokens: list[Token] = field(default_factory=list)
     prompt: list[Token] = field(default_factory=list)  # if scored; the first has no log_prob
     pieces: dict[int, bytes] = field(default_factory=dict)  # each described token's bytes
     finish_reason: str = ""
-    cum_log_prob: float = 0.0  # since the sequence began
     reasoning: str = ""
     num_reasoning_tokens: int = 0
     tool_calls: tuple[ToolCall, ...] = ()  # each is whole
@@ -53,22 +58,28 @@ class Output:
 
     def blank(self) -> "Output":
         """An Output that follows this one and adds nothing."""
-        return Output(self.num_input_tokens, self.end_id, "", [], [], {}, "", self.cum_log_prob)
+        return Output(self.num_input_tokens, self.end_id, self.cum_log_prob)
 
 
 Grid = list[list[Output]]  # [row][sequence]
 
 
-class Update(NamedTuple):
+class Update(Struct, array_like=True):
     """One response to a call: the whole answer, or the next part of a stream."""
 
     grid: Grid
     final: bool
 
     def size(self) -> int:
-        """About how many bytes its tokens become as JSON, which tells the cost of writing it."""
-        lists = (each for row in self.grid for out in row for each in (out.tokens, out.prompt))
-        return 32 * sum(len(tokens) * (1 + len(tokens[-1].top)) for tokens in lists if tokens)
+        """About how many bytes it becomes as JSON, which tells the cost of writing it."""
+        size = 0
+        for row in self.grid:
+            for output in row:
+                size += len(output.text)
+                for tokens in (output.tokens, output.prompt):
+                    if tokens:
+                        size += 32 * len(tokens) * (1 + len(tokens[-1].top))
+        return size
 
     def after(self, earlier: "Update") -> "Update":
         """Both as one. `earlier` is used up."""
@@ -76,3 +87,7 @@ class Update(NamedTuple):
             for output, later in zip(row, more, strict=True):
                 output.extend(later)
         return Update(earlier.grid, self.final)
+
+
+# Takes a stream's updates before the last. It may first get None: the call has passed its checks.
+Send = Callable[[Update | None], Awaitable[None]]

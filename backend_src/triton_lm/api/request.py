@@ -45,7 +45,7 @@ class Sampling(NamedTuple):
 
 # What a request can take from the checkpoint's generation config, beyond what every request does:
 # its special tokens, its bad words, and its sampling values for fields that are None. All are
-# fields of a Request, except `token_biases` and `forced_tokens`. See text/defaults.py.
+# fields of a Request, except `token_biases` and `forced_tokens`. See frontend/defaults.py.
 _WORDING = ("no_repeat_ngram_size", "stop_words", "token_biases")
 _SEARCH = ("beam_width", "num_return_sequences", "length_penalty", "early_stopping", "top_k")
 WHOLE_CONFIG = (*_WORDING, *_SEARCH, "max_tokens", "min_tokens", "forced_tokens")
@@ -163,9 +163,9 @@ class Request:
     timeout_seconds: float | None = _is(number(0.001, 86400), None)
 
     def __post_init__(self) -> None:
-        for name, rule in _RULES.items():
-            if (value := getattr(self, name)) is not None:
-                setattr(self, name, rule(name, value))
+        for name, value in list(vars(self).items()):
+            if value is not _DEFAULTS[name] and value is not None:
+                setattr(self, name, _RULES[name](name, value))
         self._check_prompt()
         self._check_chat()
         self._check_healing()
@@ -187,7 +187,11 @@ class Request:
 
     def changed(self) -> dict[str, Any]:
         """The fields that differ from their defaults: what `of` needs to rebuild this request."""
-        return {f.name: v for f in fields(self) if (v := getattr(self, f.name)) != f.default}
+        return {name: value for name, value in vars(self).items() if value != _DEFAULTS[name]}
+
+    def size(self) -> int:
+        """About how many bytes it holds, which tells the cost of tokenizing or sending it."""
+        return len(repr(self.changed()))
 
     @property
     def num_outputs(self) -> int:
@@ -314,6 +318,7 @@ class Request:
 
 
 _RULES: dict[str, Rule[Any]] = {f.name: f.metadata["rule"] for f in fields(Request)}
+_DEFAULTS = {f.name: f.default for f in fields(Request)}
 _PROMPTS = ("text_input", "messages", "input_ids")
 _CHAT_ONLY = (
     *("tools", "return_reasoning", "reasoning_effort"),

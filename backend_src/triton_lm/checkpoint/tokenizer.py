@@ -1,13 +1,16 @@
 """Loads the tokenizer that a model's settings call for."""
 
 import os
+import pickle
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-from transformers import AutoTokenizer
+import transformers
+from transformers.utils.hub import HF_MODULES_CACHE
 
 from ..api.errors import SetupError
 from ..api.loras import ChatStyle
@@ -42,6 +45,22 @@ class LoadedTokenizer(NamedTuple):
                 f"tokens and its weights have rows for {vocab_size}; save it with "
                 "save_embedding_layers=True"
             )
+
+
+class PortableTokenizer:
+    """After a pickle has taken it to another process, it is built only when it is first used."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    def __reduce__(self) -> tuple[type["PortableTokenizer"], tuple[bytes]]:
+        return PortableTokenizer, (pickle.dumps(self._tokenizer),)
+
+    def get(self) -> Any:
+        if isinstance(pickled := self._tokenizer, bytes):
+            sys.path.append(HF_MODULES_CACHE)  # where a checkpoint's own code is
+            self._tokenizer = pickle.loads(pickled)
+        return self._tokenizer
 
 
 @contextmanager
@@ -87,7 +106,7 @@ def require_same_vocabulary(tokenizer: Any, draft_tokenizer: Any) -> None:
 def _load(folder: Path, trust_remote_code: bool) -> Any:
     configs = read_configs(folder)
     with explained("tokenizer"):
-        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        tokenizer = _from_pretrained(folder, trust_remote_code)
     # Without its files, transformers makes a tokenizer of special tokens alone.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise SetupError("the checkpoint has no tokenizer files; save the tokenizer beside it")
@@ -106,7 +125,11 @@ def _load_adapted(base: Path, adapter: Path, trust_remote_code: bool, resources:
     for name, file in files.items():
         Path(folder, name).symlink_to(file)
     with explained("adapter's tokenizer"):
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        return _from_pretrained(Path(folder), trust_remote_code)
+
+
+def _from_pretrained(folder: Path, trust_remote_code: bool) -> Any:
+    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
 def _adapter_files(base: Path, adapter: Path) -> dict[str, Path]:

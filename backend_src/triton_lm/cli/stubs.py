@@ -1,4 +1,4 @@
-"""Notices that a model's process, which Triton calls a stub, has died.
+"""Notices that a model's process, which Triton calls a stub, or its engine's has died.
 
 Before release 26.01, Triton leaves a dead stub as a zombie, and from then on it reaps it. Either
 way its index still lists the model as loaded, which it does not do for a model that it unloads.
@@ -11,6 +11,7 @@ from urllib.parse import quote
 import psutil
 
 from ..api.errors import SetupError
+from ..processes import ENGINE_PROCESS
 from .health import call
 
 _STUB = "triton_python_backend_stub"
@@ -61,7 +62,7 @@ class StubWatch:
     def _live_stubs(self) -> dict[int, str]:
         """Their command lines, by process id. tritonserver may be a script that runs the server."""
         stubs = {}
-        for child in self._children(recursive=True):
+        for child in self._children():
             with suppress(psutil.Error):
                 if _STUB in (command := " ".join(child.cmdline())):
                     stubs[child.pid] = command
@@ -69,13 +70,14 @@ class StubWatch:
 
     def _zombies(self) -> list[int]:
         zombies = []
-        for child in self._children(recursive=False):
+        for child in self._children():
             with suppress(psutil.Error):
-                if child.status() == psutil.STATUS_ZOMBIE:
+                is_a_models = child.ppid() == self._server_pid or child.name() == ENGINE_PROCESS
+                if is_a_models and child.status() == psutil.STATUS_ZOMBIE:
                     zombies.append(child.pid)
         return zombies
 
-    def _children(self, recursive: bool) -> list[psutil.Process]:
+    def _children(self) -> list[psutil.Process]:
         with suppress(psutil.Error):
-            return psutil.Process(self._server_pid).children(recursive)
+            return psutil.Process(self._server_pid).children(recursive=True)
         return []

@@ -16,8 +16,8 @@ from ..api.request import Request
 from ..api.settings import Settings
 from ..checkpoint.hub import fetch
 from ..devices.machine import give_back_memory
-from ..engine.startup import complete, open_engine
 from ..executor.interface import ExecutorInfo
+from ..frontend.engine import complete, open_engine
 from ..loading.adapter_names import named_for
 from ..loading.architectures import auto_class
 from ..quantization.precision import traits_of
@@ -156,9 +156,9 @@ def _run_engine(
     """The prompts, and their outputs by LoRA. All of them run in one batch."""
     names = ["", *(lora.name for lora in settings.lora)]
     with open_engine(settings, str(model_dir)) as engine:
-        info = engine.executor.info
-        half = engine.planner.context // 2
-        prompts = [engine.planner.prompts.encode(Request(text_input=p)).ids[:half] for p in PROMPTS]
+        info = engine.core.executor.info
+        half = engine.core.context // 2
+        prompts = [engine.inputs.prompts.encode(Request(text_input=p)).ids[:half] for p in PROMPTS]
         requests = [
             Request(
                 input_ids=tuple(prompt),

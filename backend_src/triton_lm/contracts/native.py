@@ -50,8 +50,8 @@ OUTPUTS = (
     TensorSpec("reasoning_content", "STRING", (-1,)),
     TensorSpec("tool_calls", "STRING", (-1,)),  # a JSON list for each sequence
 )
-# A client that names all of these takes whatever there is. The first release had no others.
-_ALL_OUTPUTS = {tensor.name for tensor in OUTPUTS} - {"reasoning_content", "tool_calls"}
+_KNOWN_PARAMETERS = {*(tensor.name for tensor in INPUTS), "do_sample"}
+_LISTS = {tensor.name for tensor in INPUTS if tensor.dims == LIST}
 ALIASES = {
     "random_seed": "seed",
     "min_length": "min_tokens",
@@ -67,14 +67,14 @@ ALIASES = {
 
 def _parameters(message: Message) -> dict[str, Any]:
     """Request parameters as the values of a row."""
-    values, tensors = message.settings(), {tensor.name: tensor for tensor in INPUTS}
-    known = {*tensors, *ALIASES, "do_sample"}
+    values = message.settings()
     for name in values:
-        if name not in known:
-            raise RequestError(name[:64], f"is not a known input; {suggest(name, known)}")
+        if name not in _KNOWN_PARAMETERS and name not in ALIASES:
+            hint = suggest(name, [*_KNOWN_PARAMETERS, *ALIASES])
+            raise RequestError(name[:64], f"is not a known input; {hint}")
         if name in message.tensors:
             raise RequestError(name, "was sent both as an input and as a parameter")
-        if name in tensors and tensors[name].dims == LIST:
+        if name in _LISTS:
             values[name] = [values[name]]
     if type(count := values.get("logprobs", False)) is not bool:  # OpenAI's count of alternatives
         values["logprobs"] = True
@@ -98,7 +98,7 @@ def decode(
         for name in ("return_num_input_tokens", "return_num_output_tokens"):
             flag(name, row.pop(name, True))  # the counts are always there
     # Naming an output asks for it, so that an ensemble's next step never gets an empty tensor.
-    named = frozenset() if message.named_outputs >= _ALL_OUTPUTS else message.named_outputs
+    named = message.named_outputs
     asked = {
         "return_log_probs": bool(named & {"output_log_probs", "cum_log_probs"}),
         "return_prompt_log_probs": "prompt_log_probs" in named,
@@ -113,18 +113,11 @@ def encode(
     grid: Grid, requests: list[Request], fills: list[int], named: frozenset[str]
 ) -> dict[str, Any]:
     """Every output is always there. One that was not asked for is empty."""
-    top = max(request.num_top_log_probs for request in requests)
-    log_probs = top or any(request.return_log_probs for request in requests)
-    parsed = named - _ALL_OUTPUTS or any(each.tools or each.return_reasoning for each in requests)
-    nothing: list[list[Any]] = [[] for _ in grid]
     tokens = padded(each(grid, lambda output: output.tokens), Token(-1))
     prompts = [row[0] for row in padded([[row[0].prompt[1:]] for row in grid], Token(-1))]
-
-    def alternatives(sequence: list[Token], part: int) -> list[list[float]]:
-        fill = [(-1, 0.0)] * top
-        return [[pair[part] for pair in [*token.top, *fill][:top]] for token in sequence if top]
-
-    return {
+    no_tokens: list[list[list[float]]] = each(grid, lambda output: [])
+    nothing: list[list[float]] = [[] for _ in grid]
+    values: dict[str, Any] = {
         "text_output": each(grid, lambda output: output.text),
         "output_ids": [
             [[token.id if token.id >= 0 else fill for token in sequence] for sequence in row]
@@ -133,16 +126,31 @@ def encode(
         "finish_reason": each(grid, lambda output: output.finish_reason),
         "num_input_tokens": [[row[0].num_input_tokens] for row in grid],
         "num_output_tokens": each(grid, lambda output: len(output.tokens)),
-        "output_log_probs": [[[t.log_prob for t in s if log_probs] for s in row] for row in tokens],
-        "cum_log_probs": each(grid, lambda output: output.cum_log_prob) if log_probs else nothing,
-        "top_ids": [[alternatives(sequence, 0) for sequence in row] for row in tokens],
-        "top_log_probs": [[alternatives(sequence, 1) for sequence in row] for row in tokens],
         "prompt_log_probs": [[token.log_prob for token in prompt] for prompt in prompts],
-        "prompt_top_ids": [alternatives(prompt, 0) for prompt in prompts],
-        "prompt_top_log_probs": [alternatives(prompt, 1) for prompt in prompts],
-        "reasoning_content": each(grid, lambda output: output.reasoning) if parsed else nothing,
-        "tool_calls": each(grid, _tool_calls) if parsed else nothing,
+        **dict.fromkeys(["output_log_probs", "top_ids", "top_log_probs"], no_tokens),
+        **dict.fromkeys(["cum_log_probs", "prompt_top_ids", "prompt_top_log_probs"], nothing),
+        **dict.fromkeys(["reasoning_content", "tool_calls"], nothing),
     }
+    num_top = max(request.num_top_log_probs for request in requests)
+    if num_top or any(request.return_log_probs for request in requests):
+        values["output_log_probs"] = [
+            [[token.log_prob for token in sequence] for sequence in row] for row in tokens
+        ]
+        values["cum_log_probs"] = each(grid, lambda output: output.cum_log_prob)
+    for name, part in (("top_ids", 0), ("top_log_probs", 1)) if num_top else ():
+        values[name] = [[_top(sequence, num_top, part) for sequence in row] for row in tokens]
+        values[f"prompt_{name}"] = [_top(prompt, num_top, part) for prompt in prompts]
+    splits_replies = any(request.tools or request.return_reasoning for request in requests)
+    if splits_replies or named & {"reasoning_content", "tool_calls"}:
+        values["reasoning_content"] = each(grid, lambda output: output.reasoning)
+        values["tool_calls"] = each(grid, _tool_calls)
+    return values
+
+
+def _top(tokens: list[Token], count: int, part: int) -> list[list[float]]:
+    """[tokens, count]: the alternatives' ids if `part` is 0, and their log-probabilities if 1."""
+    fill = [(-1, 0.0)] * count
+    return [[pair[part] for pair in [*token.top, *fill][:count]] for token in tokens]
 
 
 def _tool_calls(output: Output) -> str:

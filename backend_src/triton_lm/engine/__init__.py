@@ -1,1 +1,1 @@
-"""The decoding loop and its scheduler. It works on lists and arrays, and touches no tensor."""
+"""Decides what each step computes. It knows token ids, and neither text nor torch."""

@@ -1,74 +1,154 @@
 """Beam search, ranked and ended as transformers does."""
 
-from ..api.output import Output, Token
-from ..text.plan import Plan
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from ..api.output import Token
+from ..executor.step import Beams
+from ..text.completion import Completion
+from .logit_rows import LogitRow, numbers_of
+from .request import BeamParams, EngineRequest, SequenceOutput
+from .sampled import all_banned
 from .scheduler import Scheduler
 from .sequence import Sequence
 
 
-def num_candidates(plan: Plan) -> int:
-    """Enough continuations that `beam_width` survive, even if every beam picks every EOS."""
-    return max(2, 1 + len(plan.eos_ids)) * plan.request.beam_width
+class _Hypothesis(NamedTuple):
+    score: float  # the total log-probability, after penalties
+    tokens: list[Token]
+    completion: Completion | None  # follows its text, if the request has stop strings
+    finish_reason: str = ""
 
 
 class BeamSearch:
     """Beams are ordinary sequences. After its step, each waits until all have had theirs."""
 
-    def __init__(self, beams: list[Sequence], scheduler: Scheduler) -> None:
-        self._beams, self._scheduler = beams, scheduler  # `beams` is kept current, in place
-        self._plan = beams[0].plan
+    def __init__(self, params: BeamParams, beams: list[Sequence], scheduler: Scheduler) -> None:
+        """`beams` has the first one. It is the engine's own list, and is kept current in place."""
+        (first,) = beams
+        self._params = params
+        self._request = first.request
+        self._beams = beams
+        self._scheduler = scheduler
+        self._scored_prompt = first.scored_prompt
+        self._running = {first: _Hypothesis(0.0, [], params.completion)}
         self._reports: dict[Sequence, list[tuple[float, Token]]] = {}
-        self._finished: list[tuple[float, Sequence]] = []  # best first
+        self._finished: list[_Hypothesis] = []  # best first, by their length-penalized scores
 
-    def report(self, beam: Sequence, candidates: list[tuple[float, Token]]) -> list[Output] | None:
-        """Take one beam's continuations. Returns the best sequences once the search has ended."""
+    def report(self, beam: Sequence, candidates: list[tuple[float, Token]]) -> list[SequenceOutput]:
+        """Take one beam's continuations. Returns the best outputs once the search has ended."""
         self._reports[beam] = candidates
         if len(self._reports) < len(self._beams):
-            return None
-        request = self._plan.request
-        width, length = request.beam_width, beam.completion.count + 1
-        ranked = sorted(
-            (
-                (b.beam_score + score, b, token)
-                for b in self._beams
-                for score, token in self._reports[b]
-            ),
-            key=lambda candidate: -candidate[0],
-        )
+            return []
+        survivors = self._select()
         self._reports.clear()
-        children: list[tuple[Sequence, Sequence]] = []
-        for place, (score, parent, token) in enumerate(ranked[: num_candidates(self._plan)]):
-            child = parent.fork()
-            child.beam_score = score
-            child.tokens.append(token.id)
-            child.completion.push(token)
-            if not child.completion.finished:
-                children.append((parent, child))
-            elif place < width:
-                self._finished.append((score / length**request.length_penalty, child))
-            if len(children) == width:
-                break
-        self._finished = sorted(self._finished, key=lambda each: -each[0])[:width]
-        if not children or self._is_decided(children[0][1].beam_score, length):
+        if not survivors or self._is_decided(best_running=survivors[0][1]):
             return self._best()
-        self._scheduler.branch(self._beams, children)
-        self._beams[:] = [child for _, child in children]
-        return None
+        self._branch(survivors)
+        return []
 
-    def _is_decided(self, best_running_score: float, length: int) -> bool:
+    def _select(self) -> list[tuple[Sequence, _Hypothesis]]:
+        """The best continuations that go on, each with its beam. Those that end are set aside."""
+        width = self._params.width
+        candidates = [
+            (hypothesis.score + score, beam, token)
+            for beam, hypothesis in self._running.items()
+            for score, token in self._reports[beam]
+        ]
+        candidates.sort(key=lambda candidate: -candidate[0])
+        survivors: list[tuple[Sequence, _Hypothesis]] = []
+        for place, (score, beam, token) in enumerate(candidates[: _num_candidates(self._request)]):
+            hypothesis = self._extend(self._running[beam], token, score)
+            if not hypothesis.finish_reason:
+                survivors.append((beam, hypothesis))
+            elif place < width:
+                penalized = self._penalized(score, len(hypothesis.tokens))
+                self._finished.append(hypothesis._replace(score=penalized))
+            if len(survivors) == width:
+                break
+        self._finished.sort(key=lambda hypothesis: -hypothesis.score)
+        del self._finished[width:]
+        return survivors
+
+    def _extend(self, parent: _Hypothesis, token: Token, score: float) -> _Hypothesis:
+        tokens = [*parent.tokens, token]
+        finish_reason = self._request.finish_reason(token.id, len(tokens))
+        completion = parent.completion and parent.completion.fork()
+        if completion:
+            completion.push(token)
+            if completion.finished:
+                finish_reason = "stop"
+        return _Hypothesis(score, tokens, completion, finish_reason)
+
+    def _branch(self, survivors: list[tuple[Sequence, _Hypothesis]]) -> None:
+        """A beam goes on with its best continuation, and is forked for each of the others."""
+        parents = {beam for beam, _ in survivors}
+        for beam in self._beams:
+            if beam not in parents:  # first, which makes room for the forks
+                self._scheduler.remove(beam)
+        self._running = {}
+        for beam, hypothesis in survivors:
+            if beam in self._running:
+                child = beam.fork()
+                self._scheduler.fork(beam, child)
+                self._running[child] = hypothesis
+                continue
+            self._running[beam] = hypothesis
+            if beam.slot is None:  # it was preempted while it waited for the others
+                beam.width = 1
+                self._scheduler.resume(beam)
+        for beam, hypothesis in self._running.items():
+            beam.append(hypothesis.tokens[-1].id)
+        self._beams[:] = self._running
+
+    def _penalized(self, score: float, length: int) -> float:
+        return float(score / length**self._params.length_penalty)
+
+    def _is_decided(self, best_running: _Hypothesis) -> bool:
         """Whether no running beam is expected to beat one that has finished."""
-        request = self._plan.request
-        if len(self._finished) < request.beam_width:
+        params = self._params
+        if len(self._finished) < params.width:
             return False
-        if request.early_stopping is True:
+        if params.early_stopping is True:
             return True
-        if request.early_stopping == "never" and request.length_penalty > 0:
-            length = self._plan.max_tokens  # at which the penalty would favour it most
-        return bool(best_running_score / length**request.length_penalty <= self._finished[-1][0])
+        length = len(best_running.tokens)
+        if params.early_stopping == "never" and params.length_penalty > 0:
+            length = self._request.max_tokens  # at which the penalty would favour it most
+        return self._penalized(best_running.score, length) <= self._finished[-1].score
 
-    def _best(self) -> list[Output]:
-        plan, count = self._plan, self._plan.request.num_outputs
-        outputs = [beam.completion.take() for _, beam in self._finished[:count]]
-        if plan.forced(len(plan.prompt)):  # in so short an answer, there may have been no choice
-            outputs += outputs[-1:] * (count - len(outputs))
-        return outputs
+    def _best(self) -> list[SequenceOutput]:
+        request = self._request
+        best = self._finished[: request.num_outputs]
+        if request.forced(len(request.prompt)):  # so short an answer may have left no choice
+            best += best[-1:] * (request.num_outputs - len(best))
+        if len(best) < request.num_outputs:
+            raise all_banned()
+        return [
+            SequenceOutput(
+                request.id, index, found.tokens, found.finish_reason, self._scored_prompt
+            )
+            for index, found in enumerate(best)
+        ]
+
+
+def beam_input(rows: list[LogitRow]) -> Beams[NDArray[Any]] | None:
+    rows = [row for row in rows if row.sequence.request.beams]
+    if not rows:
+        return None
+    requests = [row.sequence.request for row in rows]
+    renormalized = [
+        row
+        for row, request in zip(rows, requests, strict=True)
+        if request.rules and request.rules.renormalize
+    ]
+    num_candidates = max(map(_num_candidates, requests))
+    return Beams(
+        numbers_of(rows), num_candidates, numbers_of(renormalized) if renormalized else None
+    )
+
+
+def _num_candidates(request: EngineRequest) -> int:
+    """Enough continuations that the whole width survives, even if every beam picks every EOS."""
+    assert request.beams
+    return max(2, 1 + len(request.eos_ids)) * request.beams.width

@@ -1,12 +1,10 @@
 """Lets the cache shrink and grow while the engine serves, without losing a request."""
 
-import logging
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
-from .loop import Engine, Event
-
-log = logging.getLogger("triton_lm")
+from .core import EngineCore
 
 POLL_SECONDS = 0.25
 _NEARLY_FULL = 0.9
@@ -15,32 +13,39 @@ _NEARLY_FULL = 0.9
 class CacheResizer:
     """Running sequences lose their blocks to a resize, and are computed again."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, core: EngineCore, announce: Callable[[], None]) -> None:
+        """`announce` is called before a resize, which can take a minute."""
+        self._core = core
+        self._announce = announce
         self._next_poll = 0.0
 
-    def poll(self) -> list[Event]:
-        """Call it between steps, busy or not. Returns the output of any step that it waits for."""
+    def poll(self) -> None:
+        """Call it between steps, busy or not."""
         if time.monotonic() < self._next_poll:
-            return []
+            return
         self._next_poll = time.monotonic() + POLL_SECONDS
-        engine, executor = self._engine, self._engine.executor
+        core = self._core
+        executor = core.executor
         with executor.next_cache(self._may_grow()) as cache:
             # From now on, new requests must fit. Those that were accepted and do not, finish first.
             context = replace(executor.info, cache=cache).context
-            engine.planner.context = min(context, executor.info.context)
-            if cache is executor.info.cache or any(plan.length > context for plan in engine.plans):
-                return []
-            events = engine.drain()
+            core.context = min(context, executor.info.context)
+            if cache is executor.info.cache or self._longest_request() > context:
+                return
+            self._announce()
+            core.drain()
             executor.resize_cache(cache)
-        info = executor.info
-        engine.scheduler.start_over(info.cache)
-        engine.planner.context = info.context
-        info.warn_of_short_context()
-        return events
+        core.scheduler.start_over(core.empty_cache())
+        core.context = executor.info.context
+        executor.info.warn_of_short_context()
+
+    def _longest_request(self) -> int:
+        lengths = (sequences[0].request.length for sequences in self._core.sequences.values())
+        return max(lengths, default=0)
 
     def _may_grow(self) -> bool:
         """Growing costs a pause, so a busy engine does it only if its cache holds it back."""
-        info, blocks = self._engine.executor.info, self._engine.scheduler.blocks
+        info = self._core.executor.info
+        blocks = self._core.scheduler.cache.blocks
         is_short = blocks.in_use > _NEARLY_FULL * blocks.size or info.context < info.model_context
-        return is_short or not self._engine.busy
+        return is_short or not self._core.busy

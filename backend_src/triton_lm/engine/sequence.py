@@ -3,13 +3,12 @@
 import copy
 import secrets
 from array import array
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from ..text.completion import Completion
+from ..api.output import Token
+from ..executor.step import Chunk
 from ..text.guides import Guide
-from ..text.plan import Plan
-from ..text.vocabulary import Vocabulary
+from .request import EngineRequest
 
 
 @dataclass(eq=False)
@@ -20,77 +19,113 @@ class Sequence:
     The last token may be a placeholder for the one that such a step is sampling.
     """
 
+    request: EngineRequest
     tokens: list[int]  # the prompt, and then the output
     next_logit: int  # the first position whose logits are still wanted
-    plan: Plan
-    completion: Completion
-    index: int = 0  # among the request's sequences
-    group: Hashable = field(default_factory=object)  # what the scheduler treats as one request
+    index: int = 0  # among the request's outputs
     salt: bytes = b""  # only sequences with the same salt share blocks
-    encoder_tokens: list[int] = field(default_factory=list)
-    width: int = 1  # how many running sequences it counts as; more for a search's first beam
+    width: int = 1  # the slots that it holds, for itself and the sequences that it will fork
     guide: Guide | None = None  # it has seen the output so far
-    beam_score: float = 0.0  # the total log-probability, after penalties
+    scored_prompt: list[Token] | None = None  # until its first output takes it
+    num_generated: int = 0  # without a placeholder
     ended: bool = False
-    output_snapshot: bytes = b""  # the hash of the latest snapshot inside its output
 
     # The rest lasts only while the sequence runs, and starts over after a preemption.
+    slot: int | None = None  # its row in the tables that the engine and the executor keep
     drafts: list[int] = field(default_factory=list)  # guesses at what follows `tokens`
     num_computed: int = 0  # tokens whose keys and values are in the cache
+    is_prefilled: bool = False  # it has got as far as logits
     num_counted: int = 0  # tokens that the executor has counted for penalties
     block_table: "array[int]" = field(default_factory=lambda: array("q"))
     block_hashes: list[bytes] = field(default_factory=list)  # of its full blocks
-    snapshot_points: tuple[int, ...] = ()  # where its prefill pauses, to have its state saved
-    slot: int | None = None  # None unless it runs
 
     @property
     def awaits_token(self) -> bool:
-        """There is nothing to compute until it gets a token, as when a beam waits for others."""
+        """There is nothing to compute until it is given a token."""
         return self.next_logit >= len(self.tokens)
+
+    @property
+    def num_to_compute(self) -> int:
+        return len(self.tokens) + len(self.drafts) - self.num_computed
 
     @property
     def cached_length(self) -> int:
         """The tokens that its blocks must have room for. An encoder's count for their memory."""
-        return len(self.tokens) + len(self.drafts) + len(self.encoder_tokens)
+        return len(self.tokens) + len(self.drafts) + len(self.request.encoder_prompt)
 
     @property
     def num_known(self) -> int:
         """How many of its tokens the host knows, which leaves out a placeholder."""
         return len(self.tokens) - (self.tokens[-1] < 0)
 
+    def append(self, token_id: int) -> str:
+        """Add a generated token, in place of any placeholder. Returns the finish reason, or ""."""
+        request = self.request
+        if self.guide:
+            self.guide = self.guide.advance(None if token_id in request.eos_ids else token_id)
+        self.tokens[len(request.prompt) + self.num_generated :] = (token_id,)
+        self.num_generated += 1
+        return request.finish_reason(token_id, self.num_generated)
+
+    def chunk(self, end: int) -> Chunk:
+        """Its tokens from `num_computed` up to `end`. Drafts beyond that are dropped."""
+        assert self.slot is not None
+        start = self.num_computed
+        token_ids = self.tokens[start:end]
+        if self.drafts:
+            del self.drafts[max(0, end - len(self.tokens)) :]
+            token_ids += self.drafts
+        num_logits = max(0, start + len(token_ids) - self.next_logit)
+        encoder_ids = () if start else self.request.encoder_prompt
+        lora = self.request.lora
+        return Chunk(token_ids, start, num_logits, self.block_table, self.slot, encoder_ids, lora)
+
+    def mark_computed(self, chunk: Chunk) -> None:
+        """Drafts count only once they have proved right."""
+        self.num_computed += len(chunk.token_ids) - len(self.drafts)
+        if self.next_logit < self.num_computed:
+            self.next_logit = self.num_computed
+            self.is_prefilled = True
+
+    def shrink(self) -> bool:
+        """Give up the tokens that it can do without. False if it has none."""
+        had_drafts = bool(self.drafts)
+        self.drafts = []
+        return had_drafts
+
     def reset(self) -> None:
         """Forget all that was computed."""
-        self.drafts, self.block_table, self.block_hashes = [], array("q"), []
-        self.num_computed, self.num_counted, self.slot = 0, 0, None
-        self.snapshot_points = ()
+        self.slot = None
+        self.drafts = []
+        self.num_computed = 0
+        self.is_prefilled = False
+        self.num_counted = 0
+        self.block_table = array("q")
+        self.block_hashes = []
 
     def fork(self) -> "Sequence":
         """A copy that is not running yet."""
-        twin = copy.copy(self)
-        twin.tokens, twin.completion, twin.width = list(self.tokens), self.completion.fork(), 1
-        twin.reset()
-        return twin
+        child = copy.copy(self)
+        child.tokens = list(self.tokens)
+        child.width = 1
+        child.reset()
+        return child
 
 
-def first_sequences(
-    plan: Plan, vocabulary: Vocabulary, prefix_cache: bool, group: Hashable = None
-) -> list[Sequence]:
+def first_sequences(request: EngineRequest, prefix_cache: bool) -> list[Sequence]:
     """One for each answer. Beam search starts from one, and forks it."""
-    request = plan.request
     # Without the prefix cache, a salt of its own still lets a request's sequences share the prompt.
     salt = request.cache_salt.encode() if prefix_cache else secrets.token_bytes(16)
     return [
         Sequence(
-            tokens=list(plan.prompt),
-            next_logit=0 if plan.score_prompt else len(plan.prompt) - 1,
-            plan=plan,
-            completion=Completion(plan, vocabulary),
+            request=request,
+            tokens=list(request.prompt),
+            next_logit=0 if request.scores_prompt else len(request.prompt) - 1,
             index=index,
-            group=group or plan,
-            salt=b"%d:%b" % (plan.lora, salt),  # a LoRA changes the keys and values
-            encoder_tokens=plan.encoder_prompt,
-            width=request.beam_width,
-            guide=plan.guide and plan.guide.copy(),
+            salt=b"%d:%b" % (request.lora, salt),  # a LoRA changes the keys and values
+            width=request.beams.width if request.beams else 1,
+            guide=request.guide and request.guide.copy(),
+            scored_prompt=[] if request.scores_prompt else None,
         )
-        for index in range(request.num_outputs if request.beam_width == 1 else 1)
+        for index in range(1 if request.beams else request.num_outputs)
     ]

@@ -2,7 +2,7 @@
 
 from starlette.exceptions import HTTPException
 
-from ..api.errors import EXCEED_CONTEXT, RequestError
+from ..api.errors import RequestError
 
 CLIENT_GONE = 499  # nobody reads it
 _TOO_LONG = "context_length_exceeded"
@@ -25,8 +25,6 @@ class Refusal(Exception):
             return cls(CLIENT_GONE, "the client went away")
         if error.code == "UNAVAILABLE":
             return cls({"rejected": 429, "timeout": 504}.get(error.outcome, 503), str(error))
-        if error.code != "INVALID_ARG":
-            return cls(500, str(error), error.field)
-        if EXCEED_CONTEXT in error.problem:  # LangChain looks for the code in the message
+        if error.code == "TOO_LONG":  # LangChain looks for the code in the message
             return cls(400, f"{error} ({_TOO_LONG})", error.field, _TOO_LONG)
-        return cls(400, str(error), error.field)
+        return cls(400 if error.code == "INVALID_ARG" else 500, str(error), error.field)

@@ -12,10 +12,9 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 from ..api.errors import RequestError, brief
 from ..api.output import Update
 from ..api.rules import MAX_JSON_BYTES, json_object
-from ..contracts import relay
+from ..concurrency import off_loop
 from .errors import CLIENT_GONE, Refusal
 from .protocols.base import Ask, Body, Reply
-from .threads import off_loop
 from .triton import Served, Triton
 
 Updates = AsyncGenerator[Update | None, None]
@@ -33,9 +32,11 @@ async def exchange(http: Http, kind: type[Body]) -> Response:
         await _require_agreement(triton, model, body.model)
     else:
         model = await find_model(triton, body.model, kind.takes_any_model)
-    call = await off_loop(partial(_pack, ask, model.lora), len(data))
-    answer = _answer(ask, body.reply(ask, model.name), triton.generate(model.engine, call))
-    return await _while_connected(http, answer)
+    ask.names["lora_name"] = "model"
+    for request in ask.requests:
+        request.lora_name = model.lora
+    updates = triton.generate(model.engine, ask.requests, len(data))
+    return await _while_connected(http, _answer(ask, body.reply(ask, model.name), updates))
 
 
 async def served_models(triton: Triton, fresh: bool) -> list[Served]:
@@ -92,19 +93,9 @@ def _parse(data: bytes, kind: type[Body]) -> tuple[Body, Ask]:
     return body, body.ask()
 
 
-def _pack(ask: Ask, lora: str) -> bytes:
-    """The call to an engine."""
-    ask.names["lora_name"] = "model"
-    for request in ask.requests:
-        request.lora_name = lora
-    try:
-        return relay.pack_call("", ask.requests)
-    except RequestError as error:
-        raise error.renamed(ask.names) from None
-
-
 async def _while_connected(http: Http, answer: Coroutine[Any, Any, Response]) -> Response:
-    work, gone = asyncio.ensure_future(answer), asyncio.ensure_future(http.receive())
+    work = asyncio.ensure_future(answer)
+    gone = asyncio.ensure_future(http.receive())
     try:  # the body has been read, so the next message can only be a disconnect
         await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
         return work.result() if work.done() else Response(status_code=CLIENT_GONE)

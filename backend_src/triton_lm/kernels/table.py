@@ -13,6 +13,7 @@ from .cpu import elementwise as cpu_elementwise
 from .cpu import library
 from .cpu import lora as cpu_lora
 from .cpu import matrix as cpu_matrix
+from .cpu import sampling as cpu_sampling
 from .cuda.toolchain import has_kernels
 from .paged import AttentionLayer
 from .reference import attention, elementwise, matrix, sampling
@@ -44,7 +45,12 @@ def fastest_on_cpu(device: torch.device, dtype: torch.dtype, products: Products)
     if library.load() is None:
         return {}
     matmul = partial(cpu_matrix.pack, products=products)
-    entries = {"attention": cpu_attention.kernel_for, "matmul": matmul, "lora": cpu_lora.add_lora}
+    entries = {
+        "attention": cpu_attention.kernel_for,
+        "matmul": matmul,
+        "lora": cpu_lora.add_lora,
+        "draw": cpu_sampling.draw,
+    }
     if dtype != torch.float32:
         return entries
     return entries | {

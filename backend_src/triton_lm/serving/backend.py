@@ -1,35 +1,18 @@
-"""The class that Triton's Python backend loads."""
+"""The class that Triton's Python backend loads. It hands everything to one event loop."""
 
-import gc
-import json
+import asyncio
 import logging
-import os
 import threading
-from contextlib import ExitStack, closing
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from collections.abc import Coroutine
+from contextlib import AsyncExitStack
+from typing import Any, TypeVar
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from ..api.errors import SetupError, suggest
-from ..api.loras import lora_names
-from ..api.settings import Settings
-from ..api.stamp import Stamp
-from ..api.versions import edits_of, stamp_of
-from ..checkpoint.files import native_path
-from ..contracts import CONTRACTS
-from .forwarder import Forwarder
-from .instances import Instances
-from .intake import Intake
-from .metrics import exporting
-from .peers import Peers
-from .responder import Responder
-from .rollout import mark_loaded, wait_for_engine
-from .roster import Roster
-from .source import Source
-from .stats import Stats
+from ..api.errors import SetupError
+
+T = TypeVar("T")
 
 log = logging.getLogger("triton_lm")
 
@@ -38,6 +21,9 @@ _CANNOT_CLOSE = (
     f"an instance has not closed after {_CLOSE_SECONDS} seconds. If `count` was lowered while it "
     "had requests, they and the load will never end: restart Triton, and restamp to lower `count`"
 )
+# `serve` raises the default a great deal. From Python 3.12, parsing deeply nested JSON overflows a
+# much smaller stack before it raises RecursionError.
+_STACK_BYTES = 8 << 20
 
 
 class _TritonLog(logging.Handler):
@@ -50,85 +36,53 @@ class _TritonLog(logging.Handler):
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
-        handler = _TritonLog()
-        handler.setFormatter(
-            logging.Formatter(f"{args['model_name'].replace('%', '%%')}: %(message)s")
-        )
-        log.handlers, log.propagate = [handler], False
-        log.setLevel(logging.INFO)
+        _log_to_triton(args["model_name"])
+        threading.stack_size(_STACK_BYTES)
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        self._resources = AsyncExitStack()
         try:
-            with ExitStack() as resources:
-                self._start(args, resources)
-                self._resources = resources.pop_all()
+            _check_numpy()
+            from .model import open_model  # only now, so that a missing package gets the remedy
+
+            self._model = self._wait_for(self._resources.enter_async_context(open_model(args)))
         except (SetupError, ModuleNotFoundError) as error:
-            missing = isinstance(error, ModuleNotFoundError)
-            remedy = "; install triton-lm in the Python that Triton uses" if missing else ""
+            is_missing = isinstance(error, ModuleNotFoundError)
+            remedy = "; install triton-lm in the Python that Triton uses" if is_missing else ""
             log.error("cannot load: %s%s", error, remedy)
             raise pb_utils.TritonModelException(f"{error}{remedy}") from None
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            self._intake.take(request)
+            asyncio.run_coroutine_threadsafe(self._model.take(request), self._loop)
 
     def is_ready(self) -> bool:
         """Triton 26.03 and later ask each instance before every BLS call, so it must not wait."""
-        return self._source.is_ready()
+        return self._model.source.is_ready()
 
     def finalize(self) -> None:
-        """Triton 2.51 has stopped serving responses and BLS calls by now, so any late one hangs.
+        """Triton 2.51 has stopped serving responses by now, so any late one hangs.
 
         We must not give up on it: if we return with one pending, the whole server crashes.
         """
         alarm = threading.Timer(_CLOSE_SECONDS, log.error, [_CANNOT_CLOSE])
         alarm.start()
         try:
-            self._resources.close()
+            self._wait_for(self._model.close())
         finally:
             alarm.cancel()
+        self._wait_for(self._resources.aclose())
 
-    def _start(self, args: dict[str, str], resources: ExitStack) -> None:
-        _check_numpy()
-        config = json.loads(args["model_config"])
-        folder = native_path(args["model_repository"]) / args["model_version"]
-        stamp = _read_stamp(folder, config)
-        if stamp.contract not in CONTRACTS:
-            raise SetupError(f"unknown contract; {suggest(stamp.contract, CONTRACTS)}")
-        # Work ends first, then its responses go out, and only then the last of their counts.
-        closed_last = resources.enter_context(ExitStack())
-        stats, holds_engine = Stats(), isinstance(stamp.source, Settings)
-        responder = resources.enter_context(closing(Responder(stats if holds_engine else None)))
-        source: Source
-        if isinstance(stamp.source, Settings):
-            source = _start_engine(stamp.source, args, stats)
-        else:
-            wait_for_engine(folder.parent.parent / stamp.source, int(folder.name))
-            source = Forwarder(stamp.source, responder.flush, args["model_name"], folder)
-        resources.enter_context(closing(source))
-        # Only now: a stub that is loading could keep its peers waiting for answers.
-        peers = closed_last.enter_context(closing(Peers(args["model_name"])))
-        check = source.check
-        if holds_engine:
-            instances = Instances(peers, source, stats, args)
-            labels = {"model": args["model_name"], "version": args["model_version"]}
-            closed_last.enter_context(exporting(stats, instances, peers, labels))
-            check = instances.check
-        roster = closed_last.enter_context(closing(Roster(peers, args["model_version"], config)))
-        check = roster.guarding(check)
-        decoupled = pb_utils.using_decoupled_model_transaction_policy(config)
-        contract, version = CONTRACTS[stamp.contract], args["model_version"]
-        loras = lora_names(stamp.to_parameters())
-        intake = Intake(contract, source, check, responder, peers, decoupled, version, loras)
-        self._source, self._intake = source, resources.enter_context(closing(intake))
-        resources.enter_context(mark_loaded())
+    def _wait_for(self, work: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
 
-def _read_stamp(folder: Path, config: dict[str, Any]) -> Stamp:
-    """`folder` is that of the version which is loading."""
-    parameters = {name: value["string_value"] for name, value in config["parameters"].items()}
-    stamp = stamp_of(folder, parameters)
-    if edits := ", ".join(edits_of(folder, parameters)):
-        log.info("version %s takes these from the edited config.pbtxt: %s", folder.name, edits)
-    return stamp
+def _log_to_triton(model_name: str) -> None:
+    handler = _TritonLog()
+    handler.setFormatter(logging.Formatter(f"{model_name.replace('%', '%%')}: %(message)s"))
+    log.handlers = [handler]
+    log.propagate = False
+    log.setLevel(logging.INFO)
 
 
 def _check_numpy() -> None:
@@ -140,19 +94,3 @@ def _check_numpy() -> None:
         intact = False
     if not intact and not np.__version__.startswith("1."):
         raise SetupError(f"this Triton cannot use numpy {np.__version__}; pip install 'numpy<2'")
-
-
-def _start_engine(settings: Settings, args: dict[str, str], stats: Stats) -> Source:
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    # These imports make many objects that live for good. A collector that walked through
-    # them would slow the load, and later pause a step for a fifth of a second.
-    gc.disable()
-    from .worker import Worker  # imports torch, which a forwarding model must not
-
-    gc.freeze()
-    gc.enable()
-
-    if settings.device_map == "auto" and args["model_instance_kind"] in ("GPU", "CPU"):
-        gpu = args["model_instance_kind"] == "GPU"
-        settings = replace(settings, device_map=args["model_instance_device_id"] if gpu else "cpu")
-    return Worker(settings, args["model_name"], args["model_repository"], stats)

@@ -1,85 +1,75 @@
-"""The health and the gauges of a model's engines together: one for each of its instances."""
+"""Speaks for all of a model's instances together, whichever one Triton asks."""
 
-import json
-import time
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable
+from typing import Any
 
-from ..api.errors import RequestError
-from .peers import ANSWER_SECONDS, Peers
-from .source import Source
-from .stats import GAUGES, Stats
+from ..api.errors import unavailable
+from ..frontend.stats import GAUGES
+from .peers import Peer, Peers
 
-
-@dataclass(frozen=True)
-class _Status:
-    version: str
-    instance: str
-    loaded_at: float  # on the monotonic clock, which processes share
-    failure: str
-    gauges: dict[str, float]
+Status = dict[str, Any]  # "failure", which is "" if there is none, and an engine's gauges
 
 
 class Instances:
-    def __init__(self, peers: Peers, engine: Source, stats: Stats, args: dict[str, str]) -> None:
-        self._peers, self._engine, self._stats = peers, engine, stats
-        instance = f"{args['model_instance_name']} on device {args['model_instance_device_id']}"
-        self._identity = _Status(args["model_version"], instance, time.monotonic(), "", {})
-        peers.handlers["status"] = lambda _: json.dumps(asdict(self._own())).encode()
+    def __init__(self, peers: Peers, config: dict[str, Any], status: Callable[[], Status]) -> None:
+        self._peers = peers
+        self._status = status
+        groups = config["instance_group"]
+        self._num_configured = sum(group["count"] * max(1, len(group["gpus"])) for group in groups)
+        peers.questions["status"] = status
 
     @property
-    def shared(self) -> bool:
-        return bool(self._peers.pids)
+    def is_alone(self) -> bool:
+        return not self._peers.instances()
 
-    def check(self) -> None:
+    async def check(self) -> None:
         """Raise RequestError unless every instance of this version can serve."""
-        try:
-            statuses = _current([self._own(), *self._others()])
-        except TimeoutError:
-            problem = f"an instance did not answer within {ANSWER_SECONDS:g} seconds"
-            raise RequestError("", problem, "UNAVAILABLE") from None
-        for status in statuses:
-            if status.failure:
-                where = f"instance {status.instance}: " if len(statuses) > 1 else ""
-                raise RequestError("", where + status.failure, "UNAVAILABLE")
+        statuses = await self._statuses()
+        if self._has_lost_one():
+            raise unavailable(
+                "an instance's process has died; was it out of memory? Restart Triton"
+            )
+        current = _current(statuses)
+        for peer, status in current.items():
+            if status["failure"]:
+                where = f"instance {peer.instance}: " if len(current) > 1 else ""
+                raise unavailable(where + status["failure"])
 
-    def gauges(self, leaving: bool = False) -> dict[str, float]:
+    async def gauges(self, is_last: bool) -> dict[str, float]:
         """The gauges' values if this instance is the one to set them: the one that loaded last."""
-        if leaving:  # first, so that of two that leave together one finds itself the last
-            del self._peers.handlers["status"]
-        others = self._others()
-        if leaving and not others:
-            return dict.fromkeys(GAUGES, 0)
-        if leaving or any(other.loaded_at > self._identity.loaded_at for other in others):
+        if is_last:  # first, so that of two that end together one finds itself alone
+            del self._peers.questions["status"]
+        statuses = await self._statuses()
+        if is_last:
+            return dict.fromkeys(GAUGES, 0) if len(statuses) == 1 else {}
+        if any(peer.loaded_at > self._peers.me.loaded_at for peer in statuses):
             return {}
-        everyone = [self._own(), *others]
-        current = _current(everyone)
+        current = _current(statuses)
 
-        def total(name: str, statuses: list[_Status]) -> float:
-            return sum(status.gauges.get(name, 0) for status in statuses)
+        def total(name: str, among: dict[Peer, Status]) -> float:
+            return float(sum(status[name] for status in among.values()))
 
         return {
-            "requests_running": total("requests_running", everyone),
-            "requests_waiting": total("requests_waiting", everyone),
+            "requests_running": total("requests_running", statuses),
+            "requests_waiting": total("requests_waiting", statuses),
             "kv_cache_usage": total("kv_cache_usage", current) / len(current),
             "fallbacks": total("fallbacks", current),
         }
 
-    def _own(self) -> _Status:
-        failure = ""
-        try:
-            self._engine.check()
-        except RequestError as error:
-            failure = str(error)
-        gauges = {name: self._stats.values.get(name, 0) for name in GAUGES}
-        return replace(self._identity, failure=failure, gauges=gauges)
+    async def _statuses(self) -> dict[Peer, Status]:
+        others = await self._peers.ask_all(self._peers.instances(), "status")
+        return {self._peers.me: self._status(), **others}
 
-    def _others(self) -> list[_Status]:
-        answers = filter(None, (self._peers.ask(pid, "status") for pid in self._peers.pids))
-        statuses = (_Status(**json.loads(answer)) for answer in answers)
-        return [status for status in statuses if status.version == self._identity.version]
+    def _has_lost_one(self) -> bool:
+        """Triton sends no request before all have loaded, so one that never greeted is dead too."""
+        peers = self._peers
+        siblings = [peer for peer in peers.known.values() if peer.load == peers.me.load]
+        has_died = any(peer.pid in peers.gone and not peer.is_leaving for peer in siblings)
+        return has_died or 1 + len(siblings) < self._num_configured
 
 
-def _current(statuses: list[_Status]) -> list[_Status]:
+def _current(statuses: dict[Peer, Status]) -> dict[Peer, Status]:
     """Without the instances that a reload has replaced, and that only finish their requests."""
-    oldest_first = sorted(statuses, key=lambda status: status.loaded_at)
-    return list({status.instance: status for status in oldest_first}.values())
+    oldest_first = sorted(statuses, key=lambda peer: peer.loaded_at)
+    newest = {peer.instance: peer for peer in oldest_first}
+    return {peer: statuses[peer] for peer in newest.values()}

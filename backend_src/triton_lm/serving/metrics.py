@@ -5,106 +5,131 @@ reloads. Triton counts a series' users for each stub apart: when one stub delete
 series is freed, and another stub's next update crashes the server. So we never delete a Metric.
 """
 
+import asyncio
 import ctypes
 import logging
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from itertools import accumulate
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from ..api.errors import OUTCOMES, describe_crash
+from ..api.errors import OUTCOMES, RequestError, describe_crash
+from ..frontend.stats import BUCKETS, COUNTERS, GAUGES, HISTOGRAMS, Stats
 from .instances import Instances
-from .peers import Peers
-from .stats import COUNTERS, GAUGES, HISTOGRAMS, Stats
 
 log = logging.getLogger("triton_lm")
 
 _EXPORT_SECONDS = 0.25
-_BUCKETS = [0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60, 180, 600]
+
+
+def _family(name: str, description: str, kind: str) -> Any:
+    kind = getattr(pb_utils.MetricFamily, kind)
+    family = pb_utils.MetricFamily(name=f"triton_lm_{name}", description=description, kind=kind)
+    # A family owns its Metrics. This keeps it even from the interpreter's shutdown.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(family))
+    return family
+
+
+class _Total:
+    """A series to which this stub adds what it has counted since the last time."""
+
+    def __init__(self, family: Any, labels: dict[str, str]) -> None:
+        self._metric = family.Metric(labels=labels)
+        self._exported = 0.0
+
+    def raise_to(self, value: float) -> None:
+        if value > self._exported:
+            self._metric.increment(value - self._exported)
+            self._exported = value
 
 
 class Metrics:
     """Each update is a round trip to the server, so `export` runs on a timer and sends changes."""
 
     def __init__(self, stats: Stats, instances: Instances, labels: dict[str, str]) -> None:
-        self._stats, self._instances = stats, instances
-        self._counted: dict[str, float] = {}
-        self._gauges: dict[str, float] = {}
-        self._metrics: dict[str, Any] = {}
-        kinds = pb_utils.MetricFamily
+        self._stats = stats
+        self._instances = instances
+        self._last_gauges: dict[str, float] = {}
+        self._gauges = {
+            name: _family(name, text, "GAUGE").Metric(labels=labels)
+            for name, text in GAUGES.items()
+        }
+        self._counters = {
+            name: _Total(_family(f"{name}_total", text, "COUNTER"), labels)
+            for name, text in COUNTERS.items()
+        }
+        self._histograms = {
+            name: _family(f"{name}_seconds", HISTOGRAMS[name], "HISTOGRAM").Metric(
+                labels=labels, buckets=BUCKETS
+            )
+            for name in stats.latencies
+        }
+        # Triton's histograms take one value for each round trip, which is too slow for every
+        # token. So this one's series are written directly. As gauges, they keep their names.
+        bucket, total, count = (
+            _family(f"inter_token_seconds_{part}", HISTOGRAMS["inter_token"], "GAUGE")
+            for part in ("bucket", "sum", "count")
+        )
+        self._gap_buckets = [_Total(bucket, labels | {"le": str(le)}) for le in (*BUCKETS, "+Inf")]
+        self._gap_sum = _Total(total, labels)
+        self._gap_count = _Total(count, labels)
+        requests = _family("requests_total", "Requests that have ended, by outcome", "COUNTER")
+        self._outcomes = {name: _Total(requests, labels | {"outcome": name}) for name in OUTCOMES}
 
-        def family(name: str, description: str, kind: Any) -> Any:
-            made = kinds(name=f"triton_lm_{name}", description=description, kind=kind)
-            # A family owns its Metrics. This keeps it even from the interpreter's shutdown.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(made))
-            return made
-
-        for name, text in HISTOGRAMS.items():
-            histogram = family(f"{name}_seconds", text, kinds.HISTOGRAM)
-            self._metrics[name] = histogram.Metric(labels=labels, buckets=_BUCKETS)
-        for name, text in COUNTERS.items():
-            self._metrics[name] = family(f"{name}_total", text, kinds.COUNTER).Metric(labels=labels)
-        for name, text in GAUGES.items():
-            self._metrics[name] = family(name, text, kinds.GAUGE).Metric(labels=labels)
-        requests = family("requests_total", "Requests that have ended, by outcome", kinds.COUNTER)
-        for outcome in OUTCOMES:
-            self._metrics[outcome] = requests.Metric(labels={**labels, "outcome": outcome})
-
-    def export(self, last: bool = False) -> None:
-        stats = self._stats
-        for name, value in stats.values.copy().items():
-            if name not in GAUGES and (change := value - self._counted.get(name, 0)):
-                self._counted[name] = value
-                self._metrics[name].increment(change)
-        for _ in range(len(stats.observations)):
-            name, seconds = stats.observations.popleft()
-            self._metrics[name].observe(seconds)
-        with suppress(TimeoutError):  # health checks report an instance that does not answer
-            gauges = self._instances.gauges(leaving=last)
-            for name, value in gauges.items():
-                # The instance that set the gauges before may have had the last word, so a value
-                # is left out only while no other instance runs.
-                if self._instances.shared or value != self._gauges.get(name):
-                    self._metrics[name].set(value)
-            self._gauges = {} if self._instances.shared else gauges
-
-
-@contextmanager
-def exporting(
-    stats: Stats, instances: Instances, peers: Peers, labels: dict[str, str]
-) -> Iterator[None]:
-    done = threading.Event()
-
-    def export() -> None:
-        # A stub of release 0.1 deletes the series as it ends. Until then, `stats` keeps our counts.
-        while peers.strangers():
-            started.set()
-            if done.wait(_EXPORT_SECONDS):
-                return
+    async def export(self, is_last: bool = False) -> None:
         try:
-            metrics = Metrics(stats, instances, labels)
-        except pb_utils.TritonModelException as error:
-            log.warning("serving without metrics: %s", error)
-            return
-        while True:
-            last = done.is_set()
-            try:
-                metrics.export(last)
-            except Exception as error:
-                log.error("metrics could not be exported: %s", describe_crash(error))
-            started.set()
-            if last:
-                return
-            done.wait(_EXPORT_SECONDS)
+            self._export_totals()
+            with suppress(RequestError):  # health checks report an instance that does not answer
+                await self._export_gauges(is_last)
+        except Exception as error:
+            log.error("metrics could not be exported: %s", describe_crash(error))
 
-    started, thread = threading.Event(), threading.Thread(target=export, daemon=True)
-    thread.start()
-    while thread.is_alive() and not started.wait(0.01):  # a model that is ready has its series
-        pass
+    def _export_totals(self) -> None:
+        stats = self._stats
+        for name, counter in self._counters.items():
+            counter.raise_to(stats.values[name])
+        for name, latencies in stats.latencies.items():
+            while latencies:
+                self._histograms[name].observe(latencies.pop())
+        cumulative = list(accumulate(stats.inter_token.counts))
+        # The widest first, so that no scrape finds a bucket with more than the next.
+        for bucket, count in zip(reversed(self._gap_buckets), reversed(cumulative), strict=True):
+            bucket.raise_to(count)
+        self._gap_count.raise_to(cumulative[-1])
+        self._gap_sum.raise_to(stats.inter_token.sum)
+        for name, count in stats.outcomes.items():
+            self._outcomes[name].raise_to(count)
+
+    async def _export_gauges(self, is_last: bool) -> None:
+        values = await self._instances.gauges(is_last)
+        for name, value in values.items():
+            if value != self._last_gauges.get(name):
+                self._gauges[name].set(value)
+        # Another instance may have the last word, so values are left out only while there is none.
+        self._last_gauges = values if self._instances.is_alone else {}
+
+
+@asynccontextmanager
+async def exporting(
+    stats: Stats, instances: Instances, labels: dict[str, str]
+) -> AsyncIterator[None]:
+    try:
+        metrics = Metrics(stats, instances, labels)
+    except pb_utils.TritonModelException as error:
+        log.warning("serving without metrics: %s", error)
+        yield
+        return
+
+    async def export_regularly() -> None:
+        while True:
+            await metrics.export()
+            await asyncio.sleep(_EXPORT_SECONDS)
+
+    timer = asyncio.create_task(export_regularly())
     try:
         yield
     finally:
-        done.set()
-        thread.join()
+        timer.cancel()
+        await metrics.export(is_last=True)

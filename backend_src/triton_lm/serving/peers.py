@@ -1,128 +1,152 @@
-"""Lets the processes that serve one model ask each other questions.
+"""Lets the stubs of one Triton find and ask each other.
 
-Each instance of a model is a process of its own, called a stub, and Triton gives a request to
-whichever is free. During a reload, the old stubs also run on until their requests have ended. So
-a pull, a cancellation or a health check can arrive at any of them, and must be passed on.
-
-Each stub listens on an abstract Unix socket, which leaves no file behind, and talks only to
-processes of its own user. A connection carries one question and its answer.
+Each instance of a model is a process of its own, called a stub. During a reload, the old stubs run
+on until their requests have ended. Each listens on an abstract Unix socket, which leaves no file
+behind, and talks only to processes of its own user. It greets the others when it can serve, and
+again when Triton closes it. So one that is gone without that second greeting has died.
 """
 
+import asyncio
+import json
 import logging
 import os
 import socket
 import struct
-import threading
-from collections.abc import Callable
-from contextlib import suppress
-from hashlib import blake2b
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager, closing, suppress
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import psutil
 
-from ..api.errors import describe_crash
+from ..api.errors import describe_crash, unavailable
+from ..frames import frame, next_frame
 
 log = logging.getLogger("triton_lm")
 
-ANSWER_SECONDS = 5.0
-Handler = Callable[[bytes], bytes]
+_ANSWER_SECONDS = 5
+
+Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
+
+@dataclass(frozen=True)
+class Peer:
+    pid: int
+    model: str
+    version: int
+    instance: str
+    load: str  # the same for the instances that Triton loaded together, or added to them
+    loaded_at: float  # on the monotonic clock, which processes share
+    is_leaving: bool = False
 
 
 class Peers:
-    """The other stubs of this model, of any version. Each is named by its process id."""
+    """A connection begins with a verb and its arguments, as JSON."""
 
-    def __init__(self, model: str) -> None:
-        # Containers can share their sockets while each has process ids of its own.
-        scope = ascii((os.readlink("/proc/self/ns/pid"), os.getppid(), model))
-        self._prefix = f"\0triton-lm-{blake2b(scope.encode(), digest_size=12).hexdigest()}"
-        self.handlers: dict[str, Handler] = {}  # by verb; one that is missing answers b""
-        self._pids: set[int] = set()
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(f"{self._prefix}-{os.getpid()}")
-        self._listener.listen(socket.SOMAXCONN)
-        threading.Thread(target=self._accept, daemon=True).start()
-        # A stub listens before it greets, so of two that start together one finds the other.
-        for stub in _other_stubs():
-            with suppress(OSError), self._connect(stub.pid, ANSWER_SECONDS):
-                self._pids.add(stub.pid)
+    def __init__(self, me: Peer) -> None:
+        self.me = me
+        self.known: dict[int, Peer] = {}  # all that have greeted, by process id
+        self.gone: set[int] = set()  # those of them that no longer listen
+        # By verb. A question gets one answer, and a service gets the connection.
+        self.questions: dict[str, Callable[..., Any]] = {"greet": self._on_greeting}
+        self.services: dict[str, Callable[[Connection], Awaitable[None]]] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
 
-    @property
-    def pids(self) -> list[int]:
-        return list(self._pids)
+    def of(self, model: str) -> list[Peer]:
+        """That model's other stubs, of any version, as far as they are not known to be gone."""
+        alive = (peer for pid, peer in list(self.known.items()) if pid not in self.gone)
+        return [peer for peer in alive if peer.model == model]
 
-    def ask(
-        self, pid: int, verb: str, argument: bytes = b"", timeout: float | None = ANSWER_SECONDS
-    ) -> bytes:
-        """The peer's answer, or b"" if it has gone. Raises TimeoutError if it does not answer."""
+    def instances(self) -> list[Peer]:
+        """The other stubs of this model and version."""
+        return [peer for peer in self.of(self.me.model) if peer.version == self.me.version]
+
+    @asynccontextmanager
+    async def joined(self) -> AsyncIterator[None]:
+        """A stub listens before it greets, so of two that start together one finds the other."""
+        address = _address(self.me.pid)
+        server = await asyncio.start_unix_server(self._serve, address, backlog=socket.SOMAXCONN)
+        with closing(server):
+            await self._greet_all()
+            try:
+                yield
+            finally:
+                await self.leave()
+
+    async def leave(self) -> None:
+        """Tell the others to send no new work. This stub still answers them."""
+        if not self.me.is_leaving:
+            self.me = replace(self.me, is_leaving=True)
+            await self._greet_all()
+
+    @asynccontextmanager
+    async def connect(self, pid: int, verb: str, *arguments: Any) -> AsyncIterator[Connection]:
+        """Raises ConnectionError if that process has gone."""
         try:
-            with self._connect(pid, timeout) as connection:
-                connection.sendall(verb.encode() + b" " + argument)
-                connection.shutdown(socket.SHUT_WR)
-                return _read_all(connection)
+            reader, writer = await asyncio.open_unix_connection(_address(pid))
         except ConnectionRefusedError:
-            self._pids.discard(pid)
-        except ConnectionError:
-            pass
-        return b""
-
-    def strangers(self) -> list[psutil.Process]:
-        """Stubs of this model and version that do not listen: yet, or ever, as in release 0.1."""
-        found, own = [], _model_file(psutil.Process())
-        for stub in _other_stubs():
-            with suppress(psutil.Error):
-                if stub.pid not in self._pids and _model_file(stub) == own:
-                    found.append(stub)
-        return found
-
-    def close(self) -> None:
-        with suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)  # wakes `accept`
-        self._listener.close()
-
-    def _connect(self, pid: int, timeout: float | None) -> socket.socket:
-        connection = socket.socket(socket.AF_UNIX)
-        try:
-            connection.settimeout(timeout)
-            connection.connect(f"{self._prefix}-{pid}")
-            _trusted_pid(connection)
-        except OSError:
-            connection.close()
+            self.gone |= self.known.keys() & {pid}
             raise
-        return connection
+        with closing(writer):
+            if not _is_own_user(writer):
+                raise ConnectionRefusedError("the process belongs to another user")
+            writer.write(frame(json.dumps([verb, *arguments]).encode()))
+            yield reader, writer
 
-    def _accept(self) -> None:
-        while self._listener.fileno() >= 0:
-            with suppress(OSError, RuntimeError):  # closed, or out of files or threads for now
-                connection, _ = self._listener.accept()
-                threading.Thread(target=self._answer, args=(connection,), daemon=True).start()
-
-    def _answer(self, connection: socket.socket) -> None:
+    async def ask_all(self, peers: Iterable[Peer], verb: str, *arguments: Any) -> dict[Peer, Any]:
+        """The answers of those that are still there. Raises RequestError if one keeps silent."""
+        asked = list(peers)
+        questions = asyncio.gather(*(self._ask(peer.pid, verb, *arguments) for peer in asked))
         try:
-            with suppress(ConnectionError), connection:
-                self._pids.add(_trusted_pid(connection))
-                verb, _, argument = _read_all(connection).partition(b" ")
-                if handler := self.handlers.get(verb.decode()):
-                    connection.sendall(handler(argument))
+            answers = await asyncio.wait_for(questions, _ANSWER_SECONDS)
+        except asyncio.TimeoutError:
+            raise unavailable(f"an instance did not answer in {_ANSWER_SECONDS} seconds") from None
+        return {peer: answer for peer, answer in zip(asked, answers, strict=True) if answer}
+
+    async def _ask(self, pid: int, verb: str, *arguments: Any) -> Any:
+        with suppress(ConnectionError):
+            async with self.connect(pid, verb, *arguments) as (reader, _):
+                return json.loads(await next_frame(reader) or "null")
+        return None
+
+    async def _greet_all(self) -> None:
+        async def greet(pid: int) -> None:
+            if answer := await self._ask(pid, "greet", asdict(self.me)):
+                self._on_greeting(answer)
+
+        stubs = {stub.pid for stub in psutil.Process(os.getppid()).children()} - {self.me.pid}
+        greetings = {asyncio.create_task(greet(pid)) for pid in stubs}
+        if greetings:  # one that is late goes on after the wait
+            _, late = await asyncio.wait(greetings, timeout=_ANSWER_SECONDS)
+            self._tasks |= late
+
+    def _on_greeting(self, values: dict[str, Any]) -> dict[str, Any]:
+        peer = Peer(**values)
+        if self.known.get(peer.pid) != replace(peer, is_leaving=True):  # this news may be older
+            self.known[peer.pid] = peer
+            self.gone.discard(peer.pid)
+        return asdict(self.me)
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
+            with suppress(ConnectionError), closing(writer):
+                opening = await next_frame(reader) if _is_own_user(writer) else None
+                verb, *arguments = json.loads(opening or "[null]")
+                if verb in self.services:
+                    await self.services[verb]((reader, writer))
+                elif verb in self.questions:
+                    writer.write(frame(json.dumps(self.questions[verb](*arguments)).encode()))
         except Exception as error:
-            log.error("another instance got no answer: %s", describe_crash(error))
+            log.error("another model's process got no answer: %s", describe_crash(error))
 
 
-def _trusted_pid(connection: socket.socket) -> int:
-    pid, uid, _ = struct.unpack(
-        "iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    )
-    if uid != os.geteuid():
-        raise ConnectionRefusedError("the process belongs to another user")
-    return int(pid)
+def _address(pid: int) -> str:
+    # Containers can share their sockets while each has process ids of its own.
+    return f"\0triton-lm-{os.readlink('/proc/self/ns/pid')}-{pid}"
 
 
-def _read_all(connection: socket.socket) -> bytes:
-    return b"".join(iter(lambda: connection.recv(1 << 16), b""))
-
-
-def _other_stubs() -> list[psutil.Process]:
-    return [each for each in psutil.Process(os.getppid()).children() if each.pid != os.getpid()]
-
-
-def _model_file(stub: psutil.Process) -> list[str]:
-    """NAME, VERSION and model.py, from the path that is a stub's first argument."""
-    return "".join(stub.cmdline()[1:2]).split("/")[-3:]
+def _is_own_user(writer: asyncio.StreamWriter) -> bool:
+    connection = writer.get_extra_info("socket")
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    _, uid, _ = struct.unpack("iII", credentials)
+    return bool(uid == os.geteuid())

@@ -4,8 +4,8 @@ Triton loads models in parallel, and an engine takes far longer. Asking Triton f
 can abort the server, so the forwarding model looks at the engine's processes instead.
 """
 
+import asyncio
 import os
-import socket
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -14,57 +14,38 @@ import psutil
 
 from ..api.errors import SetupError
 from ..api.versions import versions_of
+from .peers import Peers
 
 _START_SECONDS = 5  # Triton starts an engine's process twice: to ask for its config, and to load
 _POLL_SECONDS = 0.25
 
 
-def mark_loaded() -> socket.socket:
-    """For as long as this socket is open, other processes can see that this one has loaded."""
-    mark = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-    mark.bind(_address(os.getpid()))
-    return mark
-
-
-def wait_for_engine(engine_dir: Path, version: int) -> None:
-    """Wait while that version loads, and raise if it fails.
+async def wait_for_engine(engine_dir: Path, peers: Peers) -> None:
+    """Wait while its version with our own number loads, and raise if that fails.
 
     An engine that has not begun gets only a moment: it may be queued for the thread that we hold.
     """
-    folder = engine_dir / str(version)
-    leaves_mark = (folder / "triton_lm/serving/rollout.py").is_file()
-    if not leaves_mark or version == min(versions_of(engine_dir)):
+    version = peers.me.version
+    if version not in versions_of(engine_dir)[1:]:
         return
-    began = False
+    has_begun = False
     deadline = time.monotonic() + _START_SECONDS
     while time.monotonic() < deadline:
-        pids = _stubs(folder)
-        loaded = bool(pids) and all(map(_is_marked, pids))
-        time.sleep(_POLL_SECONDS)  # also after the mark, for Triton to make the engine ready
-        if loaded:
-            return
-        if pids:
-            began = True
+        if pids := _stubs(engine_dir / str(version)):
+            if pids <= peers.known.keys():
+                return
+            has_begun = True
             deadline = time.monotonic() + _START_SECONDS
-    if began:
+        await asyncio.sleep(_POLL_SECONDS)
+    if has_begun:
         raise SetupError(f"version {version} of {engine_dir.name!r} did not load; see its error")
 
 
-def _stubs(folder: Path) -> list[int]:
+def _stubs(folder: Path) -> set[int]:
     """The processes of this server that run a version. Its model.py is their first argument."""
-    pids = []
+    pids = set()
     for stub in psutil.Process(os.getppid()).children():
         with suppress(psutil.Error):
             if Path("".join(stub.cmdline()[1:2])) == folder / "model.py":
-                pids.append(stub.pid)
+                pids.add(stub.pid)
     return pids
-
-
-def _is_marked(pid: int) -> bool:
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
-        return probe.connect_ex(_address(pid)) == 0
-
-
-def _address(pid: int) -> str:
-    # Containers can share their sockets while each has process ids of its own.
-    return f"\0triton-lm-loaded-{os.readlink('/proc/self/ns/pid')}-{pid}"

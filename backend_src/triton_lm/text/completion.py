@@ -1,96 +1,118 @@
-"""Follows one sequence's generated tokens: their text, and when to finish."""
+"""Follows one sequence's generated tokens: their text, and the stops in it."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from ..api.output import Output, Token, ToolCall
-from .plan import Plan
+from ..api.request import Ids
 from .replies.calls import Unreadable
-from .replies.parser import Part, Reasoning, ReplyParser
+from .replies.parser import Part, Reasoning, ReplyParser, ReplyShape
 from .stops import WITHOUT_STAND_INS, LineStops, StopMatcher
 from .vocabulary import Vocabulary, split_utf8
 
 
-def _stop_matcher(plan: Plan) -> StopMatcher:
-    request = plan.request
-    if request.min_indent or request.line_stop_seconds:
-        return LineStops(plan.stop_words, request.min_indent, request.line_stop_seconds)
-    return StopMatcher(plan.stop_words)
+@dataclass
+class TextOptions:
+    """How one request's tokens become text."""
+
+    prompt: list[int]  # the decoder's
+    num_input_tokens: int
+    healed: list[int]  # taken off the prompt's end, for the model to write again
+    truncated: bool
+    echo: str
+    describes_tokens: bool
+    end_id: int
+    eos_ids: frozenset[int]  # they are not printed
+    min_tokens: int  # before which no stop counts
+    stop_words: tuple[str, ...]
+    stop_sequences: tuple[Ids, ...]
+    min_indent: int
+    line_stop_seconds: float
+    shown: Mapping[int, str]  # the special tokens that add their names to the text
+    stand_ins: Mapping[int, str]  # for the other special tokens that are part of a stop word
+    reply: ReplyShape | None  # None unless the text has reasoning or tool calls to set apart
+
+    @property
+    def stops_at_lines(self) -> bool:
+        return bool(self.min_indent or self.line_stop_seconds)
+
+    @property
+    def has_stops(self) -> bool:
+        return bool(self.stop_words or self.stop_sequences or self.stops_at_lines)
 
 
 class Completion:
-    def __init__(self, plan: Plan, vocabulary: Vocabulary) -> None:
-        self._plan, self._vocabulary = plan, vocabulary
-        self._stops = _stop_matcher(plan)
-        self._reply = plan.reply and ReplyParser(plan.reply)
+    """It finishes by itself at a stop. At an EOS or the length limit, the engine says so."""
+
+    def __init__(self, options: TextOptions, vocabulary: Vocabulary) -> None:
+        self._options = options
+        self._vocabulary = vocabulary
+        self._stops = StopMatcher(options.stop_words)
+        if options.stops_at_lines:
+            self._stops = LineStops(
+                options.stop_words, options.min_indent, options.line_stop_seconds
+            )
+        self._reply = options.reply and ReplyParser(options.reply)
         self._has_calls = False
-        self._opening = vocabulary.special_ids.issuperset(plan.prompt)  # no text comes before
+        self._opening = vocabulary.special_ids.issuperset(options.prompt)  # no text comes before
         # A prompt of ids can end inside a character, which the next token completes.
-        self._partial = split_utf8(vocabulary.join(plan.prompt[-4:]))[1]
+        _, self._partial = split_utf8(vocabulary.join(options.prompt[-4:]))
         # The bytes that token healing has the model write again, and that are not shown.
-        self._repeated = sum(len(vocabulary.piece(token)) for token in plan.healed)
+        self._repeated = sum(len(vocabulary.piece(token)) for token in options.healed)
         if self._repeated:
-            self._opening, self._partial = False, b""
-        self._recent: tuple[int, ...] = ()  # as many ids as the longest stop sequence
-        self._num_recent = max(map(len, plan.request.stop_sequences), default=0)
+            self._opening = False
+            self._partial = b""
+        self._recent: Ids = ()  # as many ids as the longest stop sequence
+        self._num_recent = max(map(len, options.stop_sequences), default=0)
         # Tokens after a whole stop, while an earlier stop may still complete and claim them.
         self._undecided: tuple[Token, ...] = ()
         # If the first of them runs past that stop, its part up to there. See `_cut_at_stop`.
         self._cut: tuple[Token, ...] = ()
-        self._output = plan.blank()
-        self._output.text, self._output.truncated = plan.echo, plan.truncated
+        self._output = Output(
+            options.num_input_tokens, options.end_id, text=options.echo, truncated=options.truncated
+        )
         self.count = 0
         self.finished = False
-        if plan.score_prompt:
-            self.score(Token(plan.prompt[0]))
 
-    def score(self, token: Token) -> None:
-        """Record a prompt token's probability."""
-        self._output.prompt.append(token)
-        if self._plan.request.describe_tokens:
-            self._describe(token)
+    def score(self, tokens: list[Token]) -> None:
+        """Record the probabilities of the prompt's tokens. The first has none."""
+        self._output.prompt = [Token(self._options.prompt[0]), *tokens]
+        if self._options.describes_tokens:
+            for token in self._output.prompt:
+                self._describe(token)
 
     def push(self, token: Token) -> None:
         """Record a generated token."""
-        plan, stops = self._plan, self._stops
+        options = self._options
+        stops = self._stops
         self.count += 1
+        is_eos = token.id in options.eos_ids
         # Nearly every token only adds its text, and this runs for each sequence in each step.
         text = self._vocabulary.texts.get(token.id)
-        if (
-            text is not None
-            and not (self._opening or self._partial or self._num_recent or self._repeated)
-            and token.id not in plan.eos_ids
-            and self.count < plan.max_tokens
-            and not self._reply
-            and stops.skip(text)
-        ):
+        is_special = self._opening or self._partial or self._repeated or self._num_recent
+        if text is not None and not (is_eos or is_special or self._reply) and stops.skip(text):
             self._output.text += text
             self._record(token)
             return
-        ended = token.id in plan.eos_ids
-        is_forced = plan.forced(len(plan.prompt) + self.count - 1)  # such an EOS cuts a text short
-        match = stops.match
-        text = plan.stand_ins.get(token.id, "") if ended else self._decode(token.id)
+        earlier_match = stops.match
+        text = options.stand_ins.get(token.id, "") if is_eos else self._decode(token.id)
         if self._reply:
             self._output.num_reasoning_tokens += self._reply.in_reasoning
-        if ended:
+        if is_eos:
             self._finish_reply(by_model=True)
         self._write(self._reply.push(text) if self._reply else [text])
         self._undecided += (token,)
-        if match is None or stops.match != match:
+        if earlier_match is None or stops.match != earlier_match:
             self._cut = self._cut_at_stop(token)
-            decided = len(self._undecided) - bool(self._cut)
-            for each in self._undecided[:decided]:
-                self._record(each)
-            self._undecided = self._undecided[decided:]
-        chose_to_end = ended and not (is_forced and self.count == plan.max_tokens)
-        has_stopped = stops.stopped or (
-            self._ends_with_stop_sequence(token.id) and self._may_stop()
-        )
-        if chose_to_end or has_stopped:
+            num_decided = len(self._undecided) - bool(self._cut)
+            for decided in self._undecided[:num_decided]:
+                self._record(decided)
+            self._undecided = self._undecided[num_decided:]
+        if stops.stopped or (self._ends_with_stop_sequence(token.id) and self._may_stop()):
             self.finish("stop")
-        elif self.count == plan.max_tokens:
-            self.finish("length")
 
     def finish(self, reason: str) -> None:
         for token in self._cut:
@@ -107,7 +129,10 @@ class Completion:
 
     def take(self) -> Output:
         """What is new since the last call."""
-        output, self._output = self._output, self._output.blank()
+        output = self._output
+        if not (self.count or self.finished):  # an echo waits for the first token
+            return output.blank()
+        self._output = output.blank()
         return output
 
     def fork(self) -> "Completion":
@@ -119,11 +144,12 @@ class Completion:
         return twin
 
     def _may_stop(self) -> bool:
-        return self.count >= self._plan.request.min_tokens
+        return self.count >= self._options.min_tokens
 
     def _write(self, parts: Iterable[Part]) -> None:
         """Stops apply to the answer alone, so that none cuts the reasoning or a call."""
-        output, stops = self._output, self._stops
+        output = self._output
+        stops = self._stops
         for part in parts:
             if stops.stopped:
                 return
@@ -148,7 +174,7 @@ class Completion:
     def _record(self, token: Token) -> None:
         self._output.tokens.append(token)
         self._output.cum_log_prob += token.log_prob
-        if self._plan.request.describe_tokens:
+        if self._options.describes_tokens:
             self._describe(token)
 
     def _cut_at_stop(self, token: Token) -> tuple[Token, ...]:
@@ -157,32 +183,33 @@ class Completion:
         A client that sends its stops as ids reads the answer as ids, and can remove a stop only
         from the very end of their text. The first token carries the original's probability.
         """
-        if self._stops.match is None or not self._plan.request.stop_sequences:
+        if self._stops.match is None or not self._options.stop_sequences:
             return ()
         if not (excess := len(self._stops.overshoot.encode() + self._partial)):
             return ()
         ids = self._vocabulary.spell(self._vocabulary.piece(token.id)[:-excess])
-        return (token._replace(id=ids[0]), *map(Token, ids[1:])) if ids else ()
+        return (replace(token, id=ids[0]), *map(Token, ids[1:])) if ids else ()
 
     def _decode(self, token: int) -> str:
         vocabulary = self._vocabulary
         if token in vocabulary.special_ids:
-            return self._plan.shown.get(token) or self._plan.stand_ins.get(token, "")
+            return self._options.shown.get(token) or self._options.stand_ins.get(token, "")
         piece = vocabulary.opening_piece(token) if self._opening else vocabulary.piece(token)
-        piece, self._repeated = piece[self._repeated :], max(0, self._repeated - len(piece))
+        num_hidden = min(self._repeated, len(piece))
+        self._repeated -= num_hidden
         self._opening = False
-        text, self._partial = split_utf8(self._partial + piece)
+        text, self._partial = split_utf8(self._partial + piece[num_hidden:])
         return text
 
     def _printable(self, text: str) -> str:
-        return text.translate(WITHOUT_STAND_INS) if self._plan.stand_ins else text
+        return text.translate(WITHOUT_STAND_INS) if self._options.stand_ins else text
 
     def _ends_with_stop_sequence(self, token: int) -> bool:
         if not self._num_recent:
             return False
         self._recent = (*self._recent, token)[-self._num_recent :]
-        return any(self._recent[-len(ids) :] == ids for ids in self._plan.request.stop_sequences)
+        return any(self._recent[-len(ids) :] == ids for ids in self._options.stop_sequences)
 
     def _describe(self, token: Token) -> None:
-        for each in (token.id, *(other for other, _ in token.top)):
-            self._output.pieces[each] = self._vocabulary.piece(each)
+        for token_id in (token.id, *(other for other, _ in token.top)):
+            self._output.pieces[token_id] = self._vocabulary.piece(token_id)

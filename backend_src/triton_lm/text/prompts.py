@@ -3,7 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
-from ..api.errors import EXCEED_CONTEXT, RequestError
+from ..api.errors import RequestError
 from ..api.request import MAX_PROMPT_BYTES, Request
 from .chat import Chat
 from .healing import Healer
@@ -66,8 +66,8 @@ class PromptEncoder:
         parts = [text, request.suffix, request.line, *(p for file in request.files for p in file)]
         size = sum(len(part.encode()) for part in parts)
         if size > (limit := MAX_PROMPT_BYTES if may_exceed_context else self._max_bytes):
-            problem = f"has {size} bytes; the limit is {limit}, and more would {EXCEED_CONTEXT}"
-            raise RequestError(request.prompt_field, problem)
+            problem = f"has {size} bytes; the limit is {limit}, and more would exceed the context"
+            raise RequestError(request.prompt_field, problem, "TOO_LONG")
 
     def _fill_in(self, request: Request, most_tokens: int | None) -> Prompt:
         gap = self.infill.split(request)

@@ -10,15 +10,14 @@ import resource
 import signal
 import subprocess
 import sys
-import sysconfig
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from queue import Empty, Full, LifoQueue
 from typing import Any, TypeVar
 
 from ..api.errors import RequestError, describe_crash
+from ..processes import command_for
 
 T = TypeVar("T")
 
@@ -28,12 +27,6 @@ MAX_MEMORY_BYTES = 512 << 20
 # which would end the process. Stack that is never touched costs nothing.
 STACK_BYTES = 256 << 20
 _MAX_RECURSION = 10_000
-# Triton imports a stamp's copy as `1.triton_lm`. Pickles use that name, so the child must too.
-_IMPORT_ROOT = Path(__file__).parents[__name__.count(".")]
-_PROGRAM = (
-    "import importlib, sys; sys.path[:] = sys.argv[1:]; "
-    f"importlib.import_module({__name__!r}).serve()"
-)
 _TOO_SLOW = f"takes longer than the limit of {MAX_CPU_SECONDS:g} s of CPU time"
 _TOO_LARGE = f"takes more than the limit of {MAX_MEMORY_BYTES >> 20} MiB of memory"
 _TOO_DEEP = f"goes deeper than the limit of {_MAX_RECURSION} nested calls"
@@ -63,7 +56,7 @@ def run(work: Callable[[], T], field: str, activity: str) -> T:
     if outcome == "limit":
         raise RequestError(field, f"{activity} {value}")
     if outcome == "refusal":
-        raise RequestError(*value)
+        raise value
     if outcome == "crash":
         raise RuntimeError(f"{activity} failed in a child process: {value}")
     result: T = value
@@ -75,11 +68,8 @@ def _take_child() -> "subprocess.Popen[bytes]":
         while (child := _idle.get_nowait()).poll() is not None:
             _close(child)
         return child
-    # Inside Triton, sys.executable need not be a Python, but the packages are those of sys.path.
-    embedded = Path(sysconfig.get_config_var("BINDIR"), f"python{sysconfig.get_python_version()}")
-    python = sys.executable if Path(sys.executable).name.startswith("python") else embedded
     return subprocess.Popen(
-        [python, "-B", "-S", "-c", _PROGRAM, _IMPORT_ROOT, *filter(None, sys.path)],
+        command_for(serve, "-S"),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,  # a panic quotes the client's text
@@ -131,7 +121,7 @@ def _attempt(task: bytes) -> tuple[str, Any]:
         signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)
         return "result", work()
     except RequestError as error:
-        return "refusal", (error.field, error.problem, error.code)
+        return "refusal", error
     except MemoryError:
         return "limit", _TOO_LARGE
     except RecursionError:

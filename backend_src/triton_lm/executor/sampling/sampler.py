@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
-from ...kernels.cpu import sampling as cpu
 from ...kernels.reference.sampling import DrawInput
 from ...kernels.table import Kernels
 from ..step import SamplingInput, StepInput, flatten, unflatten
@@ -41,8 +40,7 @@ class Sampler:
             self._adjust(scores, log_probs, parts)
         best, token_ids = scores.max(-1)
         if parts.draws:
-            draw = cpu.draw if scores.is_cpu else self._kernels.draw
-            token_ids[parts.draws.rows] = draw(scores, DrawInput(**vars(parts.draws)))
+            token_ids[parts.draws.rows] = self._kernels.draw(scores, DrawInput(**vars(parts.draws)))
         if parts.scoring:
             token_ids[parts.scoring.rows] = parts.scoring.token_ids
 

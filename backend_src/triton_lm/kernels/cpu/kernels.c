@@ -26,9 +26,10 @@ static const int WIDTH[] = {4, 2, 2, 1, 2, 2}; /* the bytes of each */
 #include "attention.h"
 #include "linear.h"
 #include "lora.h"
+#include "sampling.h"
 
 /* A call as library.py packs it: the kernel's number, then its arguments. */
-enum { LINEAR, ADD, SILU_GATE, GELU, NORM, ROTATE, ATTEND, ADD_LORA };
+enum { LINEAR, ADD, SILU_GATE, GELU, NORM, ROTATE, ATTEND, ADD_LORA, DRAW };
 typedef struct {
   i64 kernel;
   union { i64 i; double f; void *p; } a[12];
@@ -52,6 +53,7 @@ i64 play(const Call *calls, i64 count, double seconds) {
     case ROTATE: rotate(HEADS(0), P(3), P(4), I(5), P(6), I(7), I(8), I(9), I(10), I(11)); break;
     case ATTEND: failed = attend(P(0), P(1), HEADS(2), HEADS(5), HEADS(8), P(11)); break;
     case ADD_LORA: failed = add_lora(P(0), P(1), P(2), P(3), I(4), I(5)); break;
+    case DRAW: failed = draw(P(0), I(1), P(2), P(3), P(4), P(5), P(6), P(7), P(8), I(9)); break;
   }
   return failed ? -1 : c - calls;
 }

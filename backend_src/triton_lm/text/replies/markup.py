@@ -12,7 +12,7 @@ from ..chat import SAMPLE_FUNCTION, SAMPLE_KEY, Chat
 from ..vocabulary import Vocabulary
 from .arguments import ArgumentTags
 from .formats import REASONING_TAGS, SPACE, TOOL_FORMATS, ToolFormat, recognize
-from .parser import CALLS, REASONING, ReplyPlan, Syntax
+from .parser import CALLS, REASONING, ReplyShape, Syntax
 
 log = logging.getLogger("triton_lm")
 
@@ -21,7 +21,7 @@ Stage = Literal["start", "reasoning", "answer"]
 
 
 class Reading(NamedTuple):
-    plan: ReplyPlan | None  # None if the reply is all answer
+    shape: ReplyShape | None  # None if the reply is all answer
     stage: Stage
 
 
@@ -73,7 +73,7 @@ class Markup:
                 name = "tools" if request.guided_tools else "guided_decoding_guide_type"
                 raise RequestError(name, _CANNOT_GUIDE)
             syntax = self._syntax(True, bool(schemas), False)
-            return Reading(ReplyPlan(syntax, prompt, schemas, is_guided=False), stage)
+            return Reading(ReplyShape(syntax, prompt, schemas, is_guided=False), stage)
         if stage == "answer" and not schemas:
             return Reading(None, stage)
         prefix = ""
@@ -82,7 +82,7 @@ class Markup:
             prefix = self.reasoning.open + "." * request.continue_final_message
         has_answer_guide = bool(request.guided_decoding_guide_type)
         syntax = self._syntax(stage != "answer", bool(schemas), has_answer_guide)
-        return Reading(ReplyPlan(syntax, prefix, schemas, request.is_guided), stage)
+        return Reading(ReplyShape(syntax, prefix, schemas, request.is_guided), stage)
 
     def _stage(self, request: Request, prompt: str) -> Stage:
         """Only the end of the prompt counts, so that a tag in a user's message means nothing."""

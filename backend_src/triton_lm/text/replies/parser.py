@@ -62,7 +62,7 @@ class Syntax:
 
 
 @dataclass(frozen=True)
-class ReplyPlan:
+class ReplyShape:
     """How to read the replies to one request."""
 
     syntax: Syntax
@@ -72,9 +72,9 @@ class ReplyPlan:
 
 
 class ReplyParser:
-    def __init__(self, plan: ReplyPlan) -> None:
-        self._plan = plan
-        self._regions = ResponseParser(plan.syntax.regions, plan.prefix)
+    def __init__(self, shape: ReplyShape) -> None:
+        self._shape = shape
+        self._regions = ResponseParser(shape.syntax.regions, shape.prefix)
         self._call: OpenCall | None = None
         self._skips_arguments = True  # whether a closing tag inside an argument is text
         self.in_reasoning = False
@@ -122,14 +122,14 @@ class ReplyParser:
         return parts + (self._calls_in_thought() if by_model else self._release_thought())
 
     def fork(self) -> "ReplyParser":
-        syntax = self._plan.syntax
-        shared = (self._plan, self._plan.schemas, syntax.regions, syntax.calls)
+        syntax = self._shape.syntax
+        shared = (self._shape, self._shape.schemas, syntax.regions, syntax.calls)
         return copy.deepcopy(self, {id(part): part for part in shared})
 
     def _leave_call(self) -> None:
         self._call = None
         # With a prefix, nothing that comes now is at the reply's start.
-        self._regions = ResponseParser(self._plan.syntax.regions, ".")
+        self._regions = ResponseParser(self._shape.syntax.regions, ".")
 
     def _read(self, events: list[dict[str, Any]]) -> list[Part]:
         parts: list[Part] = []
@@ -139,16 +139,16 @@ class ReplyParser:
                 self.in_reasoning = event["type"] != "region_close"
                 parts += self._think(text) if self.in_reasoning else self._release_thought()
             elif text and event["field"] == CALLS:
-                assert self._plan.syntax.calls
-                self._call = OpenCall(self._plan.syntax.calls, self._plan.schemas, text)
+                assert self._shape.syntax.calls
+                self._call = OpenCall(self._shape.syntax.calls, self._shape.schemas, text)
             elif text:
                 parts.append(text)
         return parts
 
     def _think(self, text: str) -> list[Part]:
         """Holds the reasoning from its first call on: that is a real call if no close follows."""
-        calls = self._plan.syntax.calls
-        if not calls or self._plan.is_guided:
+        calls = self._shape.syntax.calls
+        if not calls or self._shape.is_guided:
             return [Reasoning(text)]
         self._thought += text
         if self._thought_has_call:
@@ -171,7 +171,7 @@ class ReplyParser:
         if not self._thought_has_call:
             return self._release_thought()
         held = self._thought[self._num_sent :]
-        parser = ReplyParser(replace(self._plan, prefix=""))
+        parser = ReplyParser(replace(self._shape, prefix=""))
         parts = parser.push(held) + parser.finish(by_model=True)
         return [_as_reasoning(part) for part in parts]
 

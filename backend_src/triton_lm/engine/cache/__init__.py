@@ -1,0 +1,1 @@
+"""Hands out what a running sequence needs: one allocator for each kind of memory."""

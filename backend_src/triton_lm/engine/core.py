@@ -1,0 +1,218 @@
+"""The decoding loop: schedule a batch, submit it, and give each sequence what was sampled.
+
+With overlap, `step` leaves its batch running and returns the output of the one before. A sequence
+then goes on from a placeholder, which the executor replaces by the token that it has sampled. If
+that token turns out to end the sequence, what was computed after it is dropped.
+"""
+
+from collections import deque
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from ..api.settings import Settings
+from ..executor.interface import Executor
+from ..executor.step import Chunk, StepOutput, placeholder
+from .batch import Batch
+from .beams import BeamSearch
+from .cache.manager import CacheManager
+from .drafts.speculation import Speculation
+from .input_batch import InputBatch
+from .recovery import Recovery, request_error
+from .request import EngineOutput, EngineRequest, SequenceOutput
+from .sampled import SampledRows
+from .scheduler import Scheduler
+from .sequence import Sequence, first_sequences
+
+
+class _Step(NamedTuple):
+    batch: Batch
+    result: Future[StepOutput]
+
+
+class EngineCore:
+    def __init__(self, executor: Executor, speculation: Speculation, settings: Settings) -> None:
+        info = executor.info
+        self.executor = executor
+        self.speculation = speculation
+        self._settings = settings
+        self.scheduler = Scheduler(self.empty_cache(), info.token_budget)
+        self.context = info.context  # new requests must fit this many tokens
+        self.sequences: dict[int, list[Sequence]] = {}  # those that have not ended, by request
+        self._searches: dict[int, BeamSearch] = {}  # by request
+        self._input_batch = InputBatch(settings.max_sequences)
+        self._recovery = Recovery(self.scheduler)
+        self._overlaps = {"on": True, "off": False, "auto": info.asynchronous}[settings.overlap]
+        self._in_flight: deque[_Step] = deque()  # oldest first
+        self._must_wait = False  # for the step in flight, before another can be scheduled
+        self._output = EngineOutput()  # since it was last returned
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.sequences or self._in_flight)
+
+    def empty_cache(self) -> CacheManager:
+        config = self.executor.info.cache
+        return CacheManager(config, self._settings.max_sequences, self._settings.prefix_cache)
+
+    def add(self, request: EngineRequest) -> None:
+        request.fit_to(self.context)
+        sequences = first_sequences(request, self._settings.prefix_cache)
+        self.sequences[request.id] = sequences
+        if request.beams:
+            self._searches[request.id] = BeamSearch(request.beams, sequences, self.scheduler)
+        for sequence in sequences:
+            self.scheduler.add(sequence)
+
+    def abort(self, request_id: int, index: int | None = None) -> None:
+        """End a request, or only one of its outputs. It may have ended already."""
+        self._searches.pop(request_id, None)
+        for sequence in list(self.sequences.get(request_id, ())):
+            if index in (None, sequence.index):
+                self._end(sequence)
+
+    def step(self) -> EngineOutput:
+        """Submit one batch, and return one batch's output. Raises only if the engine is broken."""
+        if self._must_wait:
+            self.drain()
+        else:
+            self._advance()
+        output = self._output
+        self._output = EngineOutput()
+        return output
+
+    def drain(self) -> None:
+        """Wait for the steps in flight. The next `step` returns their output."""
+        self._must_wait = False
+        while self._in_flight:
+            self._collect_oldest()
+
+    def _advance(self) -> None:
+        for request, error in self.speculation.add_drafts(self.scheduler).items():
+            self._fail(request, error)
+        had_step_in_flight = bool(self._in_flight)
+        batch = self.scheduler.schedule()
+        for part in self._recovery.split(batch):
+            self._in_flight.append(_Step(part, self._submit(part)))
+        while self._in_flight and self._in_flight[0].batch is not batch:
+            self._collect_oldest()
+        if not self._in_flight:
+            return
+        if self._can_run_ahead(self._in_flight[0]):
+            self._add_placeholders(batch)
+        elif had_step_in_flight:  # whose output must not wait for this one
+            self._must_wait = True
+        else:
+            self._collect_oldest()
+
+    def _submit(self, batch: Batch) -> Future[StepOutput]:
+        try:
+            return self.executor.submit(self._input_batch.build(batch))
+        except BaseException as error:
+            failed: Future[StepOutput] = Future()
+            failed.set_exception(error)
+            return failed
+
+    def _can_run_ahead(self, step: _Step) -> bool:
+        """Whether the next step can be scheduled without knowing this one's tokens."""
+        if not self._overlaps or self.speculation.needs_last_token:
+            return False
+        if step.result.done() and step.result.exception():
+            return False
+        live = [sequence for sequence in step.batch.chunks if not sequence.ended]
+        return bool(live) and not any(map(_needs_last_token, live))
+
+    def _add_placeholders(self, batch: Batch) -> None:
+        """Let the batch's sequences be scheduled again before their tokens are known."""
+        last_row = -1
+        for sequence, chunk in batch.chunks.items():
+            last_row += chunk.num_logits
+            if sequence.ended or not sequence.awaits_token:
+                continue
+            if sequence.num_generated + 1 < sequence.request.max_tokens:
+                sequence.tokens.append(placeholder(last_row))
+            else:  # its last token is on the way, so another sequence can have its place
+                self.scheduler.remove(sequence)
+
+    def _collect_oldest(self) -> None:
+        """Wait for the oldest step, and give each of its sequences what it produced."""
+        batch, result = self._in_flight[0]
+        if failure := result.exception():
+            culprit = self._recovery.recover(failure, [step.batch for step in self._in_flight])
+            self._in_flight.clear()
+            if culprit and culprit.id in self.sequences:
+                self._fail(culprit, failure)
+            return
+        self._in_flight.popleft()
+        self._recovery.note_success(batch)
+        sampled = SampledRows(result.result())
+        first_row = 0
+        for sequence, chunk in batch.chunks.items():
+            try:
+                if chunk.num_logits and not sequence.ended:
+                    self._update(sequence, chunk, sampled, first_row)
+            except BaseException as error:
+                self.scheduler.cache.blocks.unindex(chunk.block_table)  # they may hold NaNs
+                self._fail(sequence.request, error)
+            first_row += chunk.num_logits
+
+    def _update(self, sequence: Sequence, chunk: Chunk, sampled: SampledRows, row: int) -> None:
+        """Take a chunk's logit rows: any inside the prompt, the next token, and any drafts'."""
+        request = sequence.request
+        end_row = row + chunk.num_logits
+        if sequence.scored_prompt is not None:
+            while row < end_row and len(sequence.scored_prompt) < len(request.prompt) - 1:
+                sequence.scored_prompt.append(sampled.token(row, request))
+                row += 1
+            if row == end_row:
+                return
+        if request.beams:
+            self._update_search(sequence, sampled, row)
+            return
+        has_drafts = end_row - row > 1
+        tokens = []
+        finish_reason = "" if request.max_tokens else "length"
+        while not finish_reason:
+            token = sampled.token(row, request)
+            tokens.append(token)
+            finish_reason = sequence.append(token.id)
+            row += 1
+            # The next row was computed from a draft, and holds only if that is this token.
+            if row == end_row or chunk.token_ids[row - end_row] != token.id:
+                break
+        if has_drafts:
+            self.speculation.accept(sequence, len(tokens) - 1)
+        prompt = sequence.scored_prompt
+        sequence.scored_prompt = None
+        output = SequenceOutput(request.id, sequence.index, tokens, finish_reason, prompt)
+        self._output.sequences.append(output)
+        if finish_reason:
+            self._end(sequence)
+
+    def _update_search(self, beam: Sequence, sampled: SampledRows, row: int) -> None:
+        request = beam.request
+        best = self._searches[request.id].report(beam, sampled.candidates(row, request))
+        if best:
+            self._output.sequences += best
+            self.abort(request.id)
+
+    def _end(self, sequence: Sequence) -> None:
+        sequence.ended = True
+        self.scheduler.remove(sequence)
+        siblings = self.sequences[sequence.request.id]
+        siblings.remove(sequence)
+        if not siblings:
+            del self.sequences[sequence.request.id]
+        if not self.sequences:
+            self.executor.free_states()
+
+    def _fail(self, request: EngineRequest, error: BaseException) -> None:
+        self._output.errors[request.id] = request_error(error, request, self.executor.info)
+        self.abort(request.id)
+
+
+def _needs_last_token(sequence: Sequence) -> bool:
+    """Whether the host must see what this step samples for it before it can go on."""
+    request = sequence.request
+    looks_back = request.rules is not None and request.rules.lookback > 0
+    depends_on_token = sequence.guide or request.beams or looks_back
+    return bool(sequence.drafts or (depends_on_token and sequence.awaits_token))

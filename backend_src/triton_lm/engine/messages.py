@@ -1,0 +1,62 @@
+"""What passes between a model's stub and its engine's process.
+
+They share a socket pair, which no other process can reach, so the messages can be pickles. The
+stub sends Load, and then EngineRequests, Aborts and at most one TextTools. The engine sends
+ExecutorInfo once it has loaded, and then a Report for each step. Logs may come at any time.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from msgspec import msgpack
+
+from ..api.errors import Code
+from ..api.settings import Settings
+from .request import EngineOutput, SequenceOutput
+
+HEARTBEAT_SECONDS = 0.25  # an idle engine reports this often
+
+_decode_sequences = msgpack.Decoder(list[SequenceOutput]).decode
+
+
+class Load(NamedTuple):
+    settings: Settings
+    model_dir: str
+    model_name: str
+
+
+class Abort(NamedTuple):
+    request_id: int
+    output_index: int | None
+
+
+class Log(NamedTuple):
+    level: int
+    text: str
+
+
+class Resizing:
+    """The next Report may take a minute longer than a step."""
+
+
+class Failure(NamedTuple):
+    """The last message of an engine that could not load, or cannot go on."""
+
+    problem: str
+    code: Code = "UNAVAILABLE"
+
+
+@dataclass
+class Report:
+    output: EngineOutput
+    time: float  # on the monotonic clock, which processes share
+    context: int
+    stats: dict[str, float]  # by the names of the metrics
+
+    def __getstate__(self) -> dict[str, Any]:
+        """msgspec writes and reads a step's hundreds of tokens ten times faster than pickle."""
+        return vars(self) | {"output": (msgpack.encode(self.output.sequences), self.output.errors)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        sequences, errors = state["output"]
+        vars(self).update(state, output=EngineOutput(_decode_sequences(sequences), errors))

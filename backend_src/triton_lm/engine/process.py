@@ -1,0 +1,204 @@
+"""The program of the engine's process. Its standard input is its socket to the model's stub.
+
+One thread loads and steps. The main thread reads the socket, and one more watches for reasons to
+end, so that neither depends on a step's return.
+"""
+
+import ctypes
+import gc
+import logging
+import os
+import pickle
+import signal
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from queue import Empty, SimpleQueue
+from typing import NoReturn
+
+import psutil
+
+from ..api.errors import SetupError, as_request_error, describe_crash
+from ..frames import frame, read_frame
+from ..processes import ENGINE_PROCESS
+from ..text.sandbox import STACK_BYTES
+from .core import EngineCore
+from .messages import HEARTBEAT_SECONDS, Abort, Failure, Load, Log, Report, Resizing
+from .request import EngineOutput, EngineRequest
+from .resizing import CacheResizer
+from .text_tools import TextTools
+
+log = logging.getLogger("triton_lm")
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
+_CLOSE_SECONDS = 5  # for the step that runs, and then for the cleanup
+_COMPILING_THREADS = 4
+
+_Refusal = tuple[int, BaseException]  # a request's id, and why it cannot start
+
+
+def main() -> NoReturn:
+    libc = ctypes.CDLL(None)
+    libc.prctl(_PR_SET_NAME, ENGINE_PROCESS.encode())
+    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    for number in (signal.SIGINT, signal.SIGTERM):  # Triton drains first, and the stub then ends us
+        signal.signal(number, signal.SIG_IGN)
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    threading.stack_size(STACK_BYTES)  # for llguidance
+    # The imports make many objects that live for good. A collector that walked through them would
+    # slow the load, and later pause a step for a fifth of a second.
+    gc.disable()
+    connection = socket.socket(fileno=os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # a child that kept it would hide our death
+    _EngineProcess(connection).serve()
+
+
+class _EngineProcess(logging.Handler):
+    def __init__(self, connection: socket.socket) -> None:
+        super().__init__()
+        self._connection = connection
+        self._sending = threading.Lock()
+        self._inbox: SimpleQueue[EngineRequest | Abort | _Refusal | None] = SimpleQueue()
+        self._preparing: set[int] = set()  # the ids of requests that are not in the inbox yet
+        self._preparing_lock = threading.Lock()
+        self._core: EngineCore | None = None
+        log.handlers = [self]
+        log.propagate = False
+        log.setLevel(logging.INFO)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._send(Log(record.levelno, self.format(record)))
+
+    def serve(self) -> NoReturn:
+        """On the main thread, until the stub closes its side."""
+        threading.Thread(target=self._watch, daemon=True).start()
+        compiling = ThreadPoolExecutor(_COMPILING_THREADS)
+        stream = self._connection.makefile("rb")
+        while data := read_frame(stream):
+            match message := pickle.loads(data):
+                case Load():
+                    threading.Thread(target=self._run, args=(message,), daemon=True).start()
+                case TextTools():
+                    text_tools = message
+                case EngineRequest(needs_tokenizer=True):
+                    self._preparing.add(message.id)
+                    compiling.submit(self._prepare, text_tools, message)
+                case EngineRequest():
+                    self._inbox.put(message)
+                case Abort():
+                    with self._preparing_lock:
+                        self._preparing.discard(message.request_id)
+                        self._inbox.put(message)
+        if self._core:  # whose thread ends the process as soon as it can
+            self._inbox.put(None)
+            time.sleep(_CLOSE_SECONDS)
+        os._exit(0)
+
+    def _prepare(self, text_tools: TextTools, request: EngineRequest) -> None:
+        outcome: EngineRequest | _Refusal = request
+        try:
+            text_tools.prepare(request)
+        except BaseException as error:  # a panic in a library written in Rust is no Exception
+            outcome = request.id, error
+        with self._preparing_lock:
+            if request.id in self._preparing:  # it has not been aborted
+                self._preparing.remove(request.id)
+                self._inbox.put(outcome)
+
+    def _watch(self) -> None:
+        """A stub can outlive a Triton that has crashed, and a step can hang on a dead rank."""
+        stub = psutil.Process(os.getppid())
+        triton_pid = stub.ppid()
+        while stub.ppid() == triton_pid:
+            if failure := self._rank_failure():
+                self._give_up(failure)
+                return
+            time.sleep(HEARTBEAT_SECONDS)
+        os._exit(1)
+
+    def _rank_failure(self) -> Failure | None:
+        problem = self._core and self._core.executor.failure()
+        return Failure(f"{problem}; restart or reload the model") if problem else None
+
+    def _run(self, load: Load) -> NoReturn:
+        with ExitStack() as resources:
+            try:
+                from .startup import open_core  # imports torch, which the stub must not
+
+                gc.freeze()
+                gc.enable()
+                core = open_core(load.settings, load.model_dir, load.model_name)
+                self._core = resources.enter_context(core)
+                self._send(self._core.executor.info)
+                self._loop(self._core)
+            except SetupError as error:
+                self._give_up(Failure(str(error)))
+            except ModuleNotFoundError as error:
+                self._give_up(Failure(f"{error}; install triton-lm in the Python that Triton uses"))
+            except BaseException as error:  # after a device error, no later step can be trusted
+                log.error("the engine has failed: %s", describe_crash(error))
+                problem = f"the engine has failed ({type(error).__name__}); reload the model"
+                self._give_up(self._rank_failure() or Failure(problem, "INTERNAL"))
+        os._exit(0)
+
+    def _loop(self, core: EngineCore) -> None:
+        resizer = CacheResizer(core, announce=lambda: self._send(Resizing()))
+        while True:
+            refused = {}
+            for message in self._take_messages(wait=not core.busy):
+                match message:
+                    case None:
+                        return
+                    case Abort():
+                        core.abort(message.request_id, message.output_index)
+                    case EngineRequest():
+                        try:
+                            core.add(message)
+                        except Exception as error:
+                            refused[message.id] = as_request_error(error)
+                    case (request_id, cause):
+                        refused[request_id] = as_request_error(cause)
+            resizer.poll()
+            output = core.step()
+            output.errors |= refused
+            self._report(core, output)
+
+    def _take_messages(self, wait: bool) -> list[EngineRequest | Abort | _Refusal | None]:
+        messages = []
+        try:
+            messages.append(self._inbox.get(wait, HEARTBEAT_SECONDS))
+            while True:
+                messages.append(self._inbox.get_nowait())
+        except Empty:
+            return messages
+
+    def _report(self, core: EngineCore, output: EngineOutput) -> None:
+        scheduler = core.scheduler
+        blocks = scheduler.cache.blocks
+        stats = {
+            "requests_running": len(scheduler.running),
+            "requests_waiting": len(scheduler.waiting),
+            "kv_cache_usage": blocks.in_use / blocks.size,
+            "prefix_hit_tokens": scheduler.reused_tokens,
+            "preemptions": scheduler.preemptions,
+            "draft_tokens": core.speculation.proposed,
+            "accepted_draft_tokens": core.speculation.accepted,
+        }
+        self._send(Report(output, time.monotonic(), core.context, stats))
+
+    def _give_up(self, failure: Failure) -> None:
+        """After a CUDA error, only the end of the process frees its memory for a reload."""
+        self._send(failure)
+        signal.alarm(_CLOSE_SECONDS)  # which ends it even if a step or the cleanup hangs
+
+    def _send(self, message: object) -> None:
+        """It waits if the stub is far behind, so no step is computed for nobody."""
+        data = frame(pickle.dumps(message))
+        with self._sending:
+            try:
+                self._connection.sendall(data)
+            except ConnectionError:
+                os._exit(1)

@@ -1,0 +1,110 @@
+"""What the engine takes and gives: token ids, and nothing left to look up."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from ..api.errors import RequestError
+from ..api.output import Token
+from ..api.request import Ids, Sampling
+from ..text.completion import Completion, TextOptions
+from ..text.guides import Grammar, Guide
+from .token_rules import TokenRules
+
+
+class PenaltyParams(NamedTuple):
+    repetition: float
+    presence: float
+    frequency: float
+
+
+@dataclass
+class BeamParams:
+    width: int
+    length_penalty: float
+    early_stopping: bool | str
+    # A stop string ends a beam as an EOS does, so only a search with stops has these two.
+    text: TextOptions | None = None
+    completion: Completion | None = None  # made from `text`, in the engine's process
+
+
+@dataclass(eq=False)
+class EngineRequest:
+    """One prompt. It has been checked, so nothing in it can harm the engine."""
+
+    prompt: list[int]  # what the decoder starts from
+    max_tokens: int
+    id: int = 0
+    call_id: int = 0  # the rows of one call are scheduled as one
+    num_outputs: int = 1
+    encoder_prompt: list[int] = field(default_factory=list)
+    lora: int = 0  # its number among the settings' LoRAs, from 1; 0 is the base model
+    cache_salt: str = ""
+    prompt_field: str = "input_ids"  # for errors
+
+    eos_ids: frozenset[int] = frozenset()  # stop token ids are among them
+    min_tokens: int = 0
+    has_default_length: bool = False  # `max_tokens` may then shrink with the context
+
+    sampling: Sampling = field(default_factory=Sampling)
+    seed: int = 0
+    penalties: PenaltyParams | None = None
+    rules: TokenRules | None = None
+    beams: BeamParams | None = None
+    grammar: Grammar | None = None  # it is compiled to `guide`, in the engine's process
+    guide: Guide | None = None  # in its starting state
+
+    scores_prompt: bool = False
+    num_top_log_probs: int = 0
+    with_ranks: bool = False
+
+    @property
+    def length(self) -> int:
+        """The context that it may come to need."""
+        return max(len(self.encoder_prompt), len(self.prompt) + self.max_tokens)
+
+    @property
+    def needs_tokenizer(self) -> bool:
+        return bool(self.grammar or (self.beams and self.beams.text))
+
+    def fit_to(self, context: int) -> None:
+        """The context may have shrunk with the cache since this request was checked."""
+        if self.has_default_length:
+            room = context - len(self.prompt)
+            self.max_tokens = max(min(self.max_tokens, room), self.min_tokens, 1)
+        if self.length > context:
+            problem = f"its {self.length} tokens exceed the context of {context} tokens"
+            raise RequestError(self.prompt_field, problem, "TOO_LONG")
+
+    def forced(self, position: int) -> Ids:
+        """The only tokens that may follow this many, or none if there is a choice."""
+        if not self.rules:
+            return ()
+        is_last = position + 1 == len(self.prompt) + self.max_tokens
+        return self.rules.forced(position, is_last and self.min_tokens < self.max_tokens)
+
+    def finish_reason(self, token_id: int, num_generated: int) -> str:
+        """Why an output ends at this token, which `num_generated` includes, or ""."""
+        is_eos = token_id in self.eos_ids
+        if num_generated < self.max_tokens:
+            return "stop" if is_eos else ""
+        # An EOS that was forced at the limit has cut the text short.
+        was_chosen = is_eos and not self.forced(len(self.prompt) + num_generated - 1)
+        return "stop" if was_chosen else "length"
+
+
+class SequenceOutput(Struct, array_like=True, gc=False):
+    """What a step has added to one of a request's outputs."""
+
+    request_id: int
+    index: int  # among the request's outputs
+    tokens: list[Token]
+    finish_reason: str = ""
+    prompt: list[Token] | None = None  # if it is scored, its tokens after the first, once
+
+
+@dataclass
+class EngineOutput:
+    sequences: list[SequenceOutput] = field(default_factory=list)
+    errors: dict[int, RequestError] = field(default_factory=dict)  # by the request that it ended

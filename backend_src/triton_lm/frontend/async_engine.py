@@ -1,0 +1,131 @@
+"""The engine as a server uses it: in a process of its own, for many calls on one event loop."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from typing import Any
+
+from ..api.errors import RequestError
+from ..api.output import Send, Update
+from ..api.request import Request
+from ..api.settings import Settings
+from ..checkpoint.tokenizer import open_tokenizer
+from ..concurrency import off_loop
+from ..engine.messages import Abort, Load, Report
+from .answers import Answers
+from .engine_client import EngineClient
+from .input_processor import InputProcessor, ProcessedRequest, processor_for
+from .output_processor import OutputProcessor
+
+
+class AsyncEngine:
+    def __init__(self, inputs: InputProcessor, client: EngineClient, settings: Settings) -> None:
+        self._inputs = inputs
+        self._client = client
+        self._settings = settings
+        self._outputs = OutputProcessor(inputs.vocabulary, self._abort)
+        self.stats = self._outputs.stats
+        self._has_sent_text_tools = False
+        self._interruptions: set[asyncio.Future[RequestError]] = set()  # one for each call
+        self._num_sequences = 0  # running or waiting, of all calls
+        client.listen(self._on_report, self._on_failure)
+
+    async def generate(self, requests: list[Request], send: Send) -> Update:
+        """Returns the last update, or raises RequestError. Cancelling it stops the work."""
+        if self.failure:
+            raise self.failure.renamed({})
+        requests = self._inputs.defaults.with_search(requests)
+        size = sum(request.num_sequences for request in requests)
+        limit = self._settings.max_sequences + self._settings.max_queue
+        if self._num_sequences and self._num_sequences + size > limit:
+            problem = f"the queue is full, with {self._num_sequences} of {limit} sequences"
+            raise RequestError("max_queue", f"{problem}; retry later", "UNAVAILABLE")
+        timeout = min(row.timeout_seconds or self._settings.request_timeout for row in requests)
+        work = asyncio.create_task(self._run(requests, send))
+        interruption: asyncio.Future[RequestError] = asyncio.Future()
+        self._interruptions.add(interruption)
+        self._num_sequences += size
+        endings: list[asyncio.Future[Any]] = [work, interruption]
+        try:
+            await asyncio.wait(endings, timeout=timeout, return_when="FIRST_COMPLETED")
+        finally:
+            self._num_sequences -= size
+            self._interruptions.discard(interruption)
+            work.cancel()
+        if work.done():
+            return work.result()
+        if interruption.done():
+            raise interruption.result()
+        problem = f"the deadline of {timeout:g} seconds passed"
+        raise RequestError("timeout_seconds", problem, "UNAVAILABLE")
+
+    @property
+    def failure(self) -> RequestError | None:
+        """Why no request can be served now."""
+        return self._client.failure
+
+    def is_ready(self) -> bool:
+        return not self.failure
+
+    async def _run(self, requests: list[Request], send: Send) -> Update:
+        arrival = time.monotonic()
+        size = sum(request.size() for request in requests)
+        if requests[0].tokenize_only:
+            outputs = await off_loop(lambda: [*map(self._inputs.tokenize, requests)], size, "tokenizer")
+            return Update([[output] for output in outputs], final=True)
+        process = partial(self._inputs.process_call, requests)
+        is_guided = any(request.is_guided for request in requests)
+        rows = await off_loop(process, size, "sandbox" if is_guided else "tokenizer")
+        has_news = asyncio.Event()
+        generation = self._outputs.add(rows, arrival, notify=lambda _: has_news.set())
+        answers = Answers(rows)
+        try:
+            self._submit(rows)
+            if generation.is_stream and not is_guided:  # the engine may still refuse a grammar
+                await send(None)
+            while True:
+                await has_news.wait()
+                has_news.clear()
+                update = generation.take()
+                for check in answers.checks(update):
+                    await asyncio.to_thread(check)  # not behind the guides that are compiling
+                if update.final:
+                    return update
+                await send(update)
+        finally:
+            self._outputs.remove(generation)
+
+    def _submit(self, rows: list[ProcessedRequest]) -> None:
+        for row in rows:
+            if row.engine.needs_tokenizer and not self._has_sent_text_tools:
+                self._client.send(self._inputs.text_tools())
+                self._has_sent_text_tools = True
+            self._client.send(row.engine)
+
+    def _abort(self, request_id: int, index: int | None) -> None:
+        self._client.send(Abort(request_id, index))
+
+    def _on_report(self, report: Report) -> None:
+        self._inputs.context = report.context
+        self.stats.values.update(report.stats)
+        self._outputs.process(report.output, report.time)
+
+    def _on_failure(self, failure: RequestError) -> None:
+        self.stats.values.update(requests_running=0, requests_waiting=0, kv_cache_usage=0)
+        while self._interruptions:
+            self._interruptions.pop().set_result(failure.renamed({}))
+
+
+@asynccontextmanager
+async def open_async_engine(load: Load) -> AsyncIterator[AsyncEngine]:
+    """The tokenizer loads here while the weights load in the engine's process."""
+    async with AsyncExitStack() as resources:
+        client = EngineClient(load)
+        resources.push_async_callback(client.close)
+        tokenizer = resources.enter_context(open_tokenizer(load.settings, load.model_dir))
+        info = await client.loaded()
+        engine = AsyncEngine(processor_for(tokenizer, info, load.settings), client, load.settings)
+        engine.stats.values["fallbacks"] = len(info.fallbacks)
+        yield engine

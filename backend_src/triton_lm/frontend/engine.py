@@ -1,0 +1,64 @@
+"""The whole engine in the caller's process and thread, for `verify`, benchmarks and tests."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..api.output import Grid
+from ..api.request import Request
+from ..api.settings import Settings
+from ..checkpoint.tokenizer import open_tokenizer
+from ..engine.core import EngineCore
+from ..engine.startup import open_core
+from .input_processor import InputProcessor, processor_for
+from .output_processor import Generation, OutputProcessor
+
+
+class Engine:
+    def __init__(self, inputs: InputProcessor, core: EngineCore) -> None:
+        self.inputs = inputs
+        self.core = core
+        self.outputs = OutputProcessor(inputs.vocabulary, core.abort)
+        self._updated: list[Generation] = []
+        self._text_tools = inputs.text_tools()
+
+    def add(self, *requests: Request) -> Generation:
+        """Start the rows of one call. `outputs.remove` stops them."""
+        self.inputs.context = self.core.context
+        rows = self.inputs.process_call(self.inputs.defaults.with_search(requests))
+        for row in rows:
+            self._text_tools.prepare(row.engine)
+        generation = self.outputs.add(rows, time.monotonic(), notify=self._updated.append)
+        for row in rows:
+            self.core.add(row.engine)
+        return generation
+
+    def step(self) -> list[Generation]:
+        """Returns those that have something to take: a stream's next update, or an ending."""
+        self.outputs.process(self.core.step(), time.monotonic())
+        updated = list(dict.fromkeys(self._updated))
+        self._updated.clear()
+        return updated
+
+
+@contextmanager
+def open_engine(settings: Settings, model_dir: str = "", served_as: str = "") -> Iterator[Engine]:
+    with (
+        open_tokenizer(settings, model_dir) as tokenizer,
+        open_core(settings, model_dir, served_as) as core,
+    ):
+        yield Engine(processor_for(tokenizer, core.executor.info, settings), core)
+
+
+def complete(engine: Engine, requests: list[Request]) -> Grid:
+    """Run each request as a call of its own, in one batch. Raises the first error."""
+    generations = []
+    try:
+        for request in requests:
+            generations.append(engine.add(request))
+        while engine.core.busy:
+            engine.step()
+        return [row for generation in generations for row in generation.take().grid]
+    finally:
+        for generation in generations:
+            engine.outputs.remove(generation)

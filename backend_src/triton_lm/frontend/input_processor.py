@@ -1,0 +1,379 @@
+"""Resolves a request against one checkpoint: its tokenizer, limits and generation config."""
+
+import copy
+import itertools
+import secrets
+from collections.abc import Iterable, Mapping, Set
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from ..api.errors import RequestError, brief
+from ..api.generation_config import usable_config
+from ..api.loras import ChatStyle
+from ..api.output import Output, Token
+from ..api.request import MAX_PROMPT_BYTES, Ids, Request
+from ..api.settings import Settings
+from ..checkpoint.tokenizer import LoadedTokenizer, PortableTokenizer
+from ..engine.request import BeamParams, EngineRequest, PenaltyParams
+from ..engine.text_tools import TextTools
+from ..engine.token_rules import TokenRules
+from ..executor.interface import ExecutorInfo
+from ..text.chat import Chat
+from ..text.completion import TextOptions
+from ..text.guides import Grammar, GrammarWriter
+from ..text.healing import Healer
+from ..text.prompts import Prompt, PromptEncoder
+from ..text.replies.grammar import reply_grammar
+from ..text.replies.markup import Markup, Stage
+from ..text.replies.parser import ReplyShape
+from ..text.stops import with_stand_ins
+from ..text.vocabulary import Vocabulary
+from .defaults import CheckpointDefaults
+
+DEFAULT_MAX_TOKENS = 256
+PROMPT_BYTES_PER_TOKEN = 32  # real text has about 4; more than this is refused untokenized
+
+
+class ProcessedRequest(NamedTuple):
+    request: Request
+    engine: EngineRequest
+    text: TextOptions
+
+
+class _Dialect(NamedTuple):
+    """How the base model, or one of its LoRAs, writes chats."""
+
+    prompts: PromptEncoder
+    markup: Markup
+    eos_ids: Ids  # that end its turns, besides the base's
+
+
+def _eos_of(style: ChatStyle, tokenizer: Any, vocab_size: int) -> Ids:
+    token = tokenizer.get_added_vocab().get(style.eos_token, vocab_size)
+    return (token,) if token < vocab_size else ()
+
+
+class InputProcessor:
+    def __init__(
+        self,
+        tokenizer: Any,
+        generation_config: Mapping[str, Any],
+        vocab_size: int,
+        context: int,
+        encoder_decoder: bool,
+        special_tokens_in_messages: bool = False,
+        tool_format: str = "auto",
+        loras: Mapping[str, ChatStyle] | None = None,
+    ) -> None:
+        styles = {"": ChatStyle(), **(loras or {})}
+        self._loras = {name: number for number, name in enumerate(styles)}
+        self.vocabulary = Vocabulary(tokenizer)
+        self.vocab_size = vocab_size
+        self.context = context
+        self._portable_tokenizer = PortableTokenizer(tokenizer)
+        self._ids = itertools.count(1)
+        self._config = {
+            name: value for name, value in generation_config.items() if value is not None
+        }
+        self.defaults = CheckpointDefaults(self._config, vocab_size)
+        self._encoder_decoder = encoder_decoder
+        max_bytes = min(MAX_PROMPT_BYTES, max(64 << 10, PROMPT_BYTES_PER_TOKEN * context))
+        self._healer = Healer(tokenizer, self.vocabulary, vocab_size)
+        self._dialects: dict[str, _Dialect] = {}  # by LoRA
+        by_templates: dict[str, tuple[PromptEncoder, Markup]] = {}  # most LoRAs share theirs
+        for name, style in styles.items():
+            if repr(style.templates) not in by_templates:
+                chat = Chat(tokenizer, special_tokens_in_messages, style.templates)
+                by_templates[repr(style.templates)] = (
+                    PromptEncoder(tokenizer, chat, self._healer, max_bytes),
+                    Markup(tokenizer, chat, self.vocabulary, tool_format),
+                )
+            own_eos = _eos_of(style, tokenizer, vocab_size)
+            self._dialects[name] = _Dialect(*by_templates[repr(style.templates)], own_eos)
+        self.prompts, self.markup, _ = self._dialects[""]
+        self._bos = self._config.get("bos_token_id", tokenizer.bos_token_id)
+        eos = self._config.get("eos_token_id", tokenizer.eos_token_id)
+        listed = eos if isinstance(eos, list) else [eos]
+        # A template ends its turns with the tokenizer's EOS, which many generation configs omit.
+        self.eos_ids = [
+            token
+            for token in dict.fromkeys([*listed, tokenizer.eos_token_id])
+            if token is not None and 0 <= token < vocab_size
+        ]
+        self._prompt_eos_ids = [token for token in self.eos_ids if token in listed]
+        self._grammars = GrammarWriter(tokenizer, vocab_size, self.eos_ids)
+
+    def process_call(self, requests: list[Request]) -> list[ProcessedRequest]:
+        """For the rows that `defaults.with_search` gives."""
+        rows = list(map(self.process, requests))
+        for row in rows:
+            row.engine.call_id = rows[0].engine.id
+        return rows
+
+    def process(self, request: Request) -> ProcessedRequest:
+        request.check_beam_settings()
+        request = copy.copy(request)
+        request.stop_words = self.defaults.stop_words(request)
+        lora = self._lora(request.lora_name)
+        prompt = self._prompt(request)
+        max_tokens = self._max_tokens(request, len(prompt.ids))
+        scores_prompt = request.return_prompt_log_probs or max_tokens == 0
+        if scores_prompt and self._encoder_decoder:
+            name = "return_prompt_log_probs" if max_tokens else "max_tokens"
+            raise RequestError(name, "an encoder-decoder gives no probabilities for its prompt")
+        reply, stage = self._dialects[request.lora_name].markup.read(request, prompt.text or "")
+        text = self._text_options(request, prompt, reply)
+        engine = EngineRequest(
+            id=next(self._ids),
+            prompt=text.prompt,
+            encoder_prompt=prompt.ids if self._encoder_decoder else [],
+            num_outputs=request.num_outputs,
+            lora=lora,
+            cache_salt=request.cache_salt,
+            prompt_field=request.prompt_field,
+            eos_ids=text.eos_ids,
+            min_tokens=request.min_tokens,
+            max_tokens=max_tokens,
+            has_default_length=request.max_tokens is None,
+            sampling=self.defaults.sampling(request),
+            seed=secrets.randbits(64) if request.seed is None else request.seed,
+            penalties=self._penalties(request),
+            rules=self._token_rules(request, prompt, text),
+            beams=_beam_params(request, text),
+            grammar=self._grammar(request, stage),
+            guide=self._healer.guide(prompt.healed),
+            scores_prompt=scores_prompt,
+            num_top_log_probs=request.num_top_log_probs,
+            with_ranks=request.describe_tokens,
+        )
+        return ProcessedRequest(request, engine, text)
+
+    def text_tools(self) -> TextTools:
+        return TextTools(self._portable_tokenizer.get, self.vocab_size, self.eos_ids)
+
+    def _prompt(self, request: Request) -> Prompt:
+        if request.token_healing and self._encoder_decoder:
+            raise RequestError("token_healing", "an encoder-decoder does not continue its prompt")
+        encoder = self._dialects[request.lora_name].prompts
+        prompt = encoder.encode(request, self._most_prompt_tokens(request))
+        if not prompt.ids:
+            if self._bos is None:
+                problem = "is empty, and this checkpoint has no BOS token to start from"
+                raise RequestError(request.prompt_field, problem)
+            prompt.ids.append(self._bos)
+        self._check_ids(request.prompt_field, prompt.ids)
+        return prompt
+
+    def _text_options(
+        self, request: Request, prompt: Prompt, reply: ReplyShape | None
+    ) -> TextOptions:
+        echo = "" if request.exclude_input_in_output else prompt.text
+        if echo is None:
+            echo = self.vocabulary.join(prompt.ids).decode(errors="ignore")
+        shown = reply.syntax.markup if reply else {}
+        if not request.skip_special_tokens:
+            shown = self.vocabulary.special_names
+        eos_ids = self._eos_ids(request)
+        stop_words, stand_ins = self._stop_words(request, shown.keys() - eos_ids)
+        end_ids = (request.end_id, *self.eos_ids, 0)
+        return TextOptions(
+            prompt=self._decoder_start(request) if self._encoder_decoder else prompt.ids,
+            num_input_tokens=len(prompt.ids),
+            healed=prompt.healed,
+            truncated=prompt.truncated,
+            echo=echo,
+            describes_tokens=request.describe_tokens,
+            end_id=next(token for token in end_ids if token is not None and token >= 0),
+            eos_ids=eos_ids,
+            min_tokens=request.min_tokens,
+            stop_words=stop_words,
+            stop_sequences=request.stop_sequences,
+            min_indent=request.min_indent,
+            line_stop_seconds=request.line_stop_seconds,
+            shown=shown,
+            stand_ins=stand_ins,
+            reply=reply,
+        )
+
+    def _penalties(self, request: Request) -> PenaltyParams | None:
+        repetition = request.repetition_penalty
+        if repetition is None:
+            repetition = self._config.get("repetition_penalty")
+        penalties = PenaltyParams(
+            max(repetition or 1.0, 1e-6), request.presence_penalty, request.frequency_penalty
+        )
+        return None if penalties == (1, 0, 0) else penalties
+
+    def _token_rules(
+        self, request: Request, prompt: Prompt, text: TextOptions
+    ) -> TokenRules | None:
+        rules = self.defaults.token_rules(request, prompt.ids, text.prompt, self._end_ids(request))
+        rules.logit_bias = request.logit_bias or {}
+        self._check_ids("logit_bias", rules.logit_bias)
+        rules.bad_words = self._banned(request)
+        if request.min_tokens:
+            rules.stop_ids = tuple(text.eos_ids)
+            rules.first_stop = len(text.prompt) + request.min_tokens
+        return None if rules == TokenRules() else rules
+
+    def tokenize(self, request: Request) -> Output:
+        """The answer to `tokenize_only`: a prompt's ids, or the text of a prompt of ids."""
+        self._lora(request.lora_name)
+        prompt = self._dialects[request.lora_name].prompts.encode(request)
+        vocabulary = self.vocabulary
+        output = Output(len(prompt.ids), finish_reason="stop", context=self.context)
+        self._check_ids(request.prompt_field, prompt.ids)
+        if prompt.text is None:
+            output.text = vocabulary.decode(prompt.ids)
+        else:
+            output.prompt = list(map(Token, prompt.ids))
+        if request.describe_tokens:
+            output.pieces = {token: vocabulary.piece(token) for token in prompt.ids}
+        return output
+
+    def _decoder_start(self, request: Request) -> list[int]:
+        start = self._config.get("decoder_start_token_id", self._bos)
+        # BART and its kin need a fixed token after the start. It is output, or else prompt.
+        forced = self._config.get("forced_bos_token_id")
+        is_output = self.defaults.forces_tokens(request)
+        return [start] if forced is None or is_output else [start, forced]
+
+    def _lora(self, name: str) -> int:
+        if name not in self._loras:
+            known = ", ".join(filter(None, self._loras))
+            remedy = f"its LoRAs are {known}" if known else "it has none; stamp it with --lora"
+            raise RequestError("lora_name", f"{brief(name)} is no LoRA of this model; {remedy}")
+        return self._loras[name]
+
+    def _grammar(self, request: Request, stage: Stage) -> Grammar | None:
+        if not request.is_guided:
+            return None
+        guide = request.guided_decoding_guide_type, request.guided_decoding_guide
+        markup = self._dialects[request.lora_name].markup
+        if frame := reply_grammar(request, markup, stage, self._grammars.atoms):
+            field = "tools" if request.guided_tools else "guided_decoding_guide"
+            return self._grammars.write(*guide, frame, field)
+        return self._grammars.write(*guide)
+
+    def _most_prompt_tokens(self, request: Request) -> int | None:
+        if request.truncate_prompt_tokens != -1:
+            return request.truncate_prompt_tokens
+        if self._encoder_decoder:
+            return self.context
+        wanted = request.max_tokens
+        if wanted is None:
+            default = self.defaults.max_tokens(request, self.context) or DEFAULT_MAX_TOKENS
+            wanted = max(request.min_tokens, min(default, self.context // 2))
+        return max(1, self.context - wanted)
+
+    def _check_ids(self, name: str, ids: Iterable[int]) -> None:
+        if (largest := max(ids, default=0)) >= self.vocab_size:
+            problem = f"token ids must be from 0 to {self.vocab_size - 1}, got {largest}"
+            raise RequestError(name, problem)
+
+    def _max_tokens(self, request: Request, num_prompt: int) -> int:
+        # An encoder's prompt has a context of its own.
+        taken = len(self._decoder_start(request)) if self._encoder_decoder else num_prompt
+        room = self.context - taken
+        wanted = request.max_tokens
+        if wanted is None:
+            default = self.defaults.max_tokens(request, taken) or DEFAULT_MAX_TOKENS
+            default = room if request.fill_context else min(default, room)
+            wanted = max(1, default, request.min_tokens)
+        if wanted > room or num_prompt > self.context:
+            name = (
+                "min_tokens" if request.max_tokens is None and request.min_tokens else "max_tokens"
+            )
+            is_unset = request.max_tokens is None and not request.min_tokens
+            total = f"{num_prompt} prompt tokens plus " + (
+                "an answer" if is_unset else f"{name} {wanted}"
+            )
+            raise RequestError(
+                name if num_prompt < self.context else request.prompt_field,
+                f"{total} exceed the context of {self.context} tokens",
+                "TOO_LONG",
+            )
+        if request.min_tokens > wanted:
+            problem = f"must be from 0 to max_tokens ({wanted}), got {request.min_tokens}"
+            raise RequestError("min_tokens", problem)
+        return wanted
+
+    def _end_ids(self, request: Request) -> Ids:
+        """The checkpoint's EOS ids for this kind of prompt, or the request's replacement."""
+        if request.end_id is not None:
+            return (request.end_id,)
+        if request.messages is None:
+            return tuple(self._prompt_eos_ids)
+        return (*self.eos_ids, *self._dialects[request.lora_name].eos_ids)
+
+    def _eos_ids(self, request: Request) -> frozenset[int]:
+        self._check_ids("stop_token_ids", request.stop_token_ids)
+        self._check_ids("end_id", [request.end_id or 0])
+        eos = self._end_ids(request)
+        # Special tokens are never printed, so a stop word that names one must match by id.
+        named = [self.vocabulary.special_by_text.get(word, -1) for word in request.stop_words]
+        single = [ids[0] for ids in request.stop_sequences if len(ids) == 1]
+        special = [token for token in single if token in self.vocabulary.special_ids]
+        ids = [*([] if request.ignore_eos else eos), *request.stop_token_ids, *named, *special]
+        if request.is_guided:  # a guide can end the text through any of them
+            ids += self.eos_ids
+        if request.infill and not request.ignore_eos:
+            ids += self.prompts.infill.endings
+        return frozenset(token for token in ids if 0 <= token < self.vocab_size)
+
+    def _stop_words(
+        self, request: Request, printed: Set[int]
+    ) -> tuple[tuple[str, ...], dict[int, str]]:
+        """The stops to look for, and stand-ins for their special tokens that are not `printed`."""
+        special = self.vocabulary.special_by_text if request.stop_words else {}
+        hidden = {name: token for name, token in special.items() if token not in printed}
+        more, stand_ins = with_stand_ins(request.stop_words, hidden)
+        words = [*request.stop_words, *more]
+        # Stops sent as ids also match as text, so that ")" ends a completion at the token "()".
+        for ids in request.stop_sequences:
+            self._check_ids("stop_sequences", ids)
+            if self.vocabulary.special_ids.isdisjoint(ids):
+                with suppress(UnicodeDecodeError):
+                    words.append(b"".join(map(self.vocabulary.piece, ids)).decode())
+        return tuple(dict.fromkeys(filter(None, words))), stand_ins
+
+    def _banned(self, request: Request) -> dict[int, dict[Ids, list[int]]]:
+        phrases: list[Any] = [*request.bad_sequences]
+        # A word has other tokens after a space.
+        spaced = [" " + word for word in request.bad_words if word == word.lstrip()]
+        phrases += self.prompts.plain_batch([*request.bad_words, *spaced])
+        name = "bad_sequences" if request.bad_sequences else "bad_words"
+        self._check_ids(name, (token for phrase in phrases for token in phrase))
+        lone_eos = [[token] for token in self._prompt_eos_ids]  # which transformers never bans
+        phrases += [ids for ids in self._config.get("bad_words_ids", []) if ids not in lone_eos]
+        phrases += [[token] for token in self._config.get("suppress_tokens", [])]
+        banned: dict[int, dict[Ids, list[int]]] = {}
+        for *before, last in filter(None, phrases):
+            if last < self.vocab_size:
+                banned.setdefault(len(before), {}).setdefault(tuple(before), []).append(last)
+        return banned
+
+
+def _beam_params(request: Request, text: TextOptions) -> BeamParams | None:
+    if request.beam_width == 1:
+        return None
+    stops = text if text.has_stops else None
+    return BeamParams(request.beam_width, request.length_penalty, request.early_stopping, stops)
+
+
+def processor_for(
+    loaded: LoadedTokenizer, info: ExecutorInfo, settings: Settings
+) -> InputProcessor:
+    loaded.require_rows(info.vocab_size)
+    processor = InputProcessor(
+        loaded.tokenizer,
+        usable_config(info.generation_config, settings.drop_generation_settings),
+        info.vocab_size,
+        info.model_context,
+        info.cache.has_encoder,
+        settings.special_tokens_in_messages,
+        settings.tool_format,
+        loaded.lora_styles,
+    )
+    processor.context = info.context
+    return processor

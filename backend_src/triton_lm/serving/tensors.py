@@ -1,0 +1,41 @@
+"""Makes a response's tensors, which pass from the stub to Triton through /dev/shm.
+
+`send` marks a call as answered before it copies the tensors there. If the copy fails, not even an
+error can follow, and the client waits for ever. So large tensors are copied first. The only call
+that does that and fails cleanly is a BLS request, which we address to a model that does not exist.
+A tensor keeps its copy, and `send` uses it.
+"""
+
+import shutil
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from ..api.errors import RequestError
+from ..api.settings import format_size
+from ..contracts.base import Arrays, size_of
+
+_FOLDER = "/dev/shm"
+_ALWAYS_FITS = 64 << 10  # bytes; a stub starts with a pool of 1 MiB
+
+
+def to_tensors(arrays: Arrays) -> list[Any]:
+    """Tensors that are safe to send."""
+    tensors = [pb_utils.Tensor(name, array) for name, array in arrays.items()]
+    size = sum(map(size_of, arrays.values()))
+    if size > _ALWAYS_FITS and not _copied(tensors):
+        free = format_size(shutil.disk_usage(_FOLDER).free)
+        problem = (
+            f"the reply of {format_size(size)} does not fit in shared memory, as {_FOLDER} has "
+            f"{free} free; ask for less, or enlarge it, as with docker's --shm-size"
+        )
+        raise RequestError("", problem, "INTERNAL")
+    return tensors
+
+
+def _copied(tensors: list[Any]) -> bool:
+    request = pb_utils.InferenceRequest(
+        model_name="no such model", inputs=tensors, requested_output_names=[]
+    )
+    response = request.exec()
+    return not (response.has_error() and "shared memory" in response.error().message())
