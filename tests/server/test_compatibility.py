@@ -106,7 +106,6 @@ def test_the_gateway_serves_an_upgraded_engine(complete, expected, release, engi
     assert reply["choices"][0]["text"] == expected[2]
 
 
-@pytest.mark.xfail(strict=True, reason="the gateway still speaks the old engines' protocol")
 @pytest.mark.parametrize(("release", "engine"), ENGINES.items())
 def test_the_gateway_says_how_to_upgrade_an_old_engine(complete, release, engine):
     status, reply = complete(f"old.{release}.{engine}")

@@ -23,8 +23,8 @@ ASK = {"input_ids": [7, 8, 9], "max_tokens": 8, "ignore_eos": True}
 # For a stamp's model.py. NCCL's abort returns only once the graphs that use it are destroyed.
 ABORTING_AS_NCCL = """
 import gc, time, types
-from .triton_lm.executor.parallel import group
-from .triton_lm.executor.runners.graphs import Graphs
+from ..executor.parallel import group
+from ..executor.runners.graphs import Graphs
 
 def abort(world):
     while any(issubclass(type(thing), Graphs) for thing in gc.get_objects()):
@@ -69,7 +69,7 @@ def test_a_mixed_batch_gives_transformers_tokens(name, tmp_path):
     with serving(repository) as server, ThreadPoolExecutor(len(asks)) as pool:
         replies = list(pool.map(lambda ask: server.generate(name, **ask), asks))
         assert server.metric("fallbacks", name) == 0
-        (follower,) = server.stubs(name)[0].children()
+        (follower,) = server.engine_of(name).children()
         if name == "gptj":  # the other three end with an orderly shutdown
             server.stubs(name)[0].kill()
             eventually(lambda: is_gone(follower), 10)
@@ -88,12 +88,12 @@ def test_no_fault_and_no_reload_leaves_a_request_waiting_or_a_rank_running(tiny,
         eventually(lambda: len(server.stubs("tiny")) == 1)
         assert server.generate("tiny", **ASK)["output_ids"] == expected
         assert main(["health", "--url", server.address.url]) == 0
-        (follower,) = server.stubs("tiny")[0].children()
+        (follower,) = server.engine_of("tiny").children()
         return follower
 
     def restamp_and_load():
         build(repository, tiny, *FLAGS)
-        with (repository / "tiny/1/model.py").open("a") as file:
+        with (repository / "tiny/1/triton_lm/engine/startup.py").open("a") as file:
             file.write(ABORTING_AS_NCCL)
         return load()
 
@@ -131,7 +131,7 @@ def test_join_runs_a_rank_until_the_model_is_unloaded(tiny, tmp_path, capsys):
             server.grpc.load_model("tiny")
             expected = Reference(tiny).greedy(ASK["input_ids"], 8, eos_token_id=None)
             assert server.generate("tiny", **ASK)["output_ids"] == expected
-            assert server.stubs("tiny")[0].children() == []
+            assert server.engine_of("tiny").children() == []
             server.grpc.unload_model("tiny")
             assert other.wait(30) == 0
         finally:

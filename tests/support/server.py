@@ -16,6 +16,7 @@ from tritonclient.utils import np_to_triton_dtype, triton_to_np_dtype
 from benchmarks.common import free_ports
 from triton_lm.cli.main import main
 from triton_lm.cli.process import Address, run_server
+from triton_lm.processes import ENGINE_PROCESS
 
 
 def build(repository, *arguments):
@@ -195,3 +196,9 @@ class Client:
             with suppress(psutil.NoSuchProcess):  # it has just been unloaded
                 found += [child] * (f"/{model}/1/model.py" in " ".join(child.cmdline()))
         return found
+
+    def engine_of(self, model):
+        """The engine's process, of a model with one instance."""
+        (stub,) = self.stubs(model)
+        (engine,) = [child for child in stub.children() if child.name() == ENGINE_PROCESS]
+        return engine

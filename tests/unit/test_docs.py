@@ -7,7 +7,6 @@ from dataclasses import fields
 import kubernetes_validate
 import pytest
 import yaml
-from triton_lm.serving.stats import COUNTERS, GAUGES, HISTOGRAMS
 
 from tests.dashboard import queries
 from tests.support.tiny import ROOT
@@ -15,6 +14,7 @@ from triton_lm.api.errors import OUTCOMES
 from triton_lm.api.settings import PRECISIONS, Settings
 from triton_lm.cli.arguments import make_parser
 from triton_lm.cli.serve import _SAMPLE
+from triton_lm.frontend.stats import COUNTERS, GAUGES, HISTOGRAMS
 from triton_lm.quantization.precision import TRAITS
 
 

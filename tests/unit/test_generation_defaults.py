@@ -119,11 +119,13 @@ def test_the_gateway_takes_the_inputs_for_ngrams_and_early_stopping():
 
 def test_only_the_native_routes_add_transformers_top_k():
     config, native = {"do_sample": True}, decoded("native", text_input=b"a")
-    assert prepared(config, native)[0].sampling == Sampling(1, 50)
-    assert prepared(usable_config(config, "top_k"), native)[0].sampling == Sampling(1)
-    assert prepared(config, decoded("native", text_input=b"a", top_k=0))[0].sampling == Sampling(1)
+    assert prepared(config, native)[0].engine.sampling == Sampling(1, 50)
+    assert prepared(usable_config(config, "top_k"), native)[0].engine.sampling == Sampling(1)
+    assert prepared(config, decoded("native", text_input=b"a", top_k=0))[
+        0
+    ].engine.sampling == Sampling(1)
     gateway = CompletionBody.read({"prompt": "a"}).ask().requests
-    assert prepared(config, gateway)[0].sampling == Sampling(1)
+    assert prepared(config, gateway)[0].engine.sampling == Sampling(1)
 
 
 def test_the_rows_of_a_call_keep_one_number_of_sequences():
@@ -146,5 +148,5 @@ def test_the_banned_ngrams_are_those_of_transformers(prompt, output, size):
     tokens = prompt + output
     scores = NoRepeatNGramLogitsProcessor(size)(torch.tensor([tokens]), torch.zeros(1, 3))
     rules = TokenRules(no_repeat=Ngrams(size, prompt))
-    biases = rules.biases(len(tokens), prompt[-rules.lookback :] + output)
+    biases = rules.biases(len(tokens), prompt[-rules.lookback :] + output, False)
     assert sorted(token for token, _ in biases) == scores[0].isinf().nonzero()[:, 0].tolist()

@@ -18,8 +18,8 @@ from triton_lm.cli.arguments import make_parser
 from triton_lm.cli.config import read_config, read_stamp, write_config
 from triton_lm.contracts import CONTRACTS, FAMILIES, native
 from triton_lm.contracts.base import Message
+from triton_lm.frontend.input_processor import DEFAULT_MAX_TOKENS
 from triton_lm.gateway.app import create_app
-from triton_lm.text.planner import DEFAULT_MAX_TOKENS
 
 
 def flags():

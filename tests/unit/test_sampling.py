@@ -44,18 +44,19 @@ def random_logits(rows, vocab=VOCAB, spread=3, seed=0):
 
 
 def step_for(requests, generated=()):
-    """One decoding row for each request."""
+    """One decoding row for each of the requests' sequences."""
     batch = Batch()
-    for slot, request in enumerate(requests):
+    for request in requests:
         processed = PROCESSOR.process(Request(input_ids=PROMPT, **request))
         TEXT_TOOLS.prepare(processed.engine)
-        (sequence,) = first_sequences(processed.engine, True)
-        sequence.tokens += generated
-        sequence.slot = slot
-        sequence.num_computed = sequence.next_logit = len(sequence.tokens) - 1
-        batch.started.add(sequence)
-        batch.chunks[sequence] = sequence.chunk(len(sequence.tokens))
-    return InputBatch(len(requests)).build(batch), [sequence.request for sequence in batch.chunks]
+        for sequence in first_sequences(processed.engine, True):
+            sequence.tokens += generated
+            sequence.slot = len(batch.chunks)
+            sequence.num_computed = sequence.next_logit = len(sequence.tokens) - 1
+            batch.started.add(sequence)
+            batch.chunks[sequence] = sequence.chunk(len(sequence.tokens))
+    step = InputBatch(len(batch.chunks)).build(batch)
+    return step, [sequence.request for sequence in batch.chunks]
 
 
 def sample(logits, requests, generated=(), sampler=None):
@@ -135,8 +136,11 @@ def test_a_sequences_positions_get_unrelated_noise():
     ],
 )
 def test_frequencies_pass_a_chi_square_test(settings):
-    logits, draws = random_logits(1), 4000
-    tokens = sample(logits.expand(draws, -1), [{**settings, "seed": seed} for seed in range(draws)])
+    logits, draws = random_logits(1), 20_000
+    requests = [
+        {**settings, "seed": seed, "num_return_sequences": 10} for seed in range(draws // 10)
+    ]
+    tokens = sample(logits.expand(draws, -1), requests)
     counts = torch.bincount(torch.tensor([token.id for token in tokens]), minlength=VOCAB).double()
     expected = warp(logits, **settings)[0].double().softmax(-1) * draws
     assert counts[expected == 0].sum() == 0

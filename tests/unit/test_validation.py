@@ -135,7 +135,9 @@ def test_only_the_answer_is_checked_and_only_if_it_claims_to_be_whole():
 
 def test_a_required_call_that_a_stop_token_cuts_is_an_error():
     model = chat_model("qwen2_5")
-    processed = model.process(tools=[tool("f")], tool_choice="required", stop_token_ids=model.encode("{"))
+    processed = model.process(
+        tools=[tool("f")], tool_choice="required", stop_token_ids=model.encode("{")
+    )
     with pytest.raises(RequestError, match=r"^tool_choice: the reply has no whole call"):
         checked(model, processed, model.written({"tool_calls": [call("f")]}, [tool("f")]))
 

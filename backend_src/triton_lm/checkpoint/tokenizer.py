@@ -16,7 +16,7 @@ from ..api.errors import SetupError
 from ..api.loras import ChatStyle
 from ..api.settings import Settings
 from .chat_template import read_chat_style, read_chat_template
-from .configs import PROCESSOR_TEMPLATE, read_configs
+from .configs import MODEL_CONFIG, PROCESSOR_TEMPLATE, read_configs
 from .errors import explained
 from .files import ascii_alias, native_path
 from .hub import fetch
@@ -105,8 +105,13 @@ def require_same_vocabulary(tokenizer: Any, draft_tokenizer: Any) -> None:
 
 def _load(folder: Path, trust_remote_code: bool) -> Any:
     configs = read_configs(folder)
-    with explained("tokenizer"):
-        tokenizer = _from_pretrained(folder, trust_remote_code)
+    try:
+        with explained("tokenizer"):
+            tokenizer = _from_pretrained(folder, trust_remote_code)
+    except SetupError:
+        with explained(MODEL_CONFIG):  # the tokenizer reads it too, so it may be at fault
+            transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        raise
     # Without its files, transformers makes a tokenizer of special tokens alone.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise SetupError("the checkpoint has no tokenizer files; save the tokenizer beside it")

@@ -31,6 +31,11 @@ def outdated_versions(model_dir: Path) -> list[int]:
     return [int(folder.name) for folder in stamped if _recorded_digest(folder) != today]
 
 
+def is_first_runtime(folder: Path) -> bool:
+    """That of release 0.1, which takes every folder for version 1."""
+    return (folder / "triton_lm").is_dir() and not (folder / DIGEST_FILE).exists()
+
+
 def write_runtime(folder: Path) -> None:
     files = _todays_files()
     for name, source in files.items():

@@ -22,7 +22,7 @@ from .config import (
     version_parameters,
 )
 from .models import Model
-from .runtime import DIGEST_FILE, outdated_versions
+from .runtime import is_first_runtime
 
 _ALL_VERSIONS = [
     "# Every version stays loaded, and a request that names none gets the newest.",
@@ -73,9 +73,11 @@ def other_forwarders(models: list[Model], output: Path) -> list[Model]:
 
 def require_fit_beside(model: Model, model_dir: Path, version: int) -> None:
     """Raise unless the version can share a config.pbtxt, and a server, with the others."""
-    if set(outdated_versions(model_dir)) - {version}:
+    if any(
+        is_first_runtime(model_dir / str(other)) for other in other_versions(model_dir, version)
+    ):
         raise SetupError(
-            f"{str(model_dir)!r} has a version with another runtime than this triton-lm's; "
+            f"{str(model_dir)!r} has a version that release 0.1 stamped; "
             f"run triton-lm upgrade {model_dir.parent} first"
         )
     source = model.stamp.source
@@ -101,7 +103,7 @@ def require_own_bundles(model_dir: Path) -> None:
     """Raise for a copied version whose runtime, of an earlier release, reads the original."""
     for version in other_versions(model_dir, 1):
         folder = model_dir / str(version)
-        if not (folder / "triton_lm").is_dir() or (folder / DIGEST_FILE).exists():
+        if not is_first_runtime(folder):
             continue
         for path in read_parameters(model_dir).values():
             if path.startswith("./1/") and (folder / path.removeprefix("./1/")).exists():

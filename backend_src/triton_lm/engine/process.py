@@ -192,6 +192,7 @@ class _EngineProcess(logging.Handler):
     def _give_up(self, failure: Failure) -> None:
         """After a CUDA error, only the end of the process frees its memory for a reload."""
         self._send(failure)
+        self._inbox.put(None)
         signal.alarm(_CLOSE_SECONDS)  # which ends it even if a step or the cleanup hangs
 
     def _send(self, message: object) -> None:

@@ -73,7 +73,9 @@ class AsyncEngine:
         arrival = time.monotonic()
         size = sum(request.size() for request in requests)
         if requests[0].tokenize_only:
-            outputs = await off_loop(lambda: [*map(self._inputs.tokenize, requests)], size, "tokenizer")
+            outputs = await off_loop(
+                lambda: [*map(self._inputs.tokenize, requests)], size, "tokenizer"
+            )
             return Update([[output] for output in outputs], final=True)
         process = partial(self._inputs.process_call, requests)
         is_guided = any(request.is_guided for request in requests)
