@@ -12,7 +12,6 @@ from tests.support.platforms import add_kernels, change_platform
 from tests.support.reference import Reference
 from tests.support.tiny import save_tiny
 from triton_lm.api.request import Request
-from triton_lm.frontend.engine import complete
 from triton_lm.executor.startup.fast_paths import compile_attention
 from triton_lm.frontend.engine import complete
 from triton_lm.kernels import table

@@ -12,8 +12,8 @@ from tests.support.tiny import save_tiny
 from triton_lm.api.request import Request
 from triton_lm.devices.platform import PLATFORMS
 from triton_lm.devices.recorder import host_reads
-from triton_lm.frontend.engine import complete
 from triton_lm.executor.startup.capacity import largest_step
+from triton_lm.frontend.engine import complete
 
 TIGHT = "48KiB"  # six blocks
 

@@ -14,8 +14,8 @@ from tests.support.reference import SMOL, Reference, auto_model
 from tests.support.tiny import byte_level_tokenizer, save_tiny, tiny_model
 from triton_lm.api.errors import SetupError
 from triton_lm.api.request import Request
-from triton_lm.frontend.engine import complete
 from triton_lm.executor.startup import build
+from triton_lm.frontend.engine import complete
 from triton_lm.fusions import FUSIONS
 from triton_lm.fusions.mlps import GatedMlp
 from triton_lm.fusions.norms import Norm
