@@ -17,7 +17,7 @@ from triton_lm.api.settings import Settings
 from triton_lm.frontend.engine import Engine, open_engine
 
 from .common import spread, timed
-from .gpu.checkpoints import save_random
+from .gpu.checkpoints import save_model
 
 STYLES: dict[str, dict[str, Any]] = {
     "Greedy": {"temperature": 0},
@@ -72,7 +72,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     rounds = range(parser.parse_args().rounds)
     with TemporaryDirectory() as folder:
-        save_random("llama-tiny", Path(folder))
+        save_model("llama-tiny", Path(folder))
         with tiny_engine(folder) as engine:
             styles = STYLES["Repetition penalty"], STYLES["Greedy"]
             pairs = [[step_ms(engine, 128, 2000, style) for style in styles] for _ in [*rounds] * 5]

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from .common import free_ports, spread
-from .gpu.checkpoints import save_random
+from .gpu.checkpoints import save_model
 from .gpu.client import Route, timed_streams
 from .gpu.machine import ROOT
 
@@ -100,7 +100,7 @@ def main() -> None:
     checkouts = {"this": ROOT} | ({"other": args.beside.absolute()} if args.beside else {})
     results: defaultdict[tuple[str, str], list[dict[str, float]]] = defaultdict(list)
     with TemporaryDirectory() as folder, ExitStack() as stack:
-        save_random("llama-instant", Path(folder))
+        save_model("llama-instant", Path(folder))
         servers = {
             name: stack.enter_context(serving(checkout, Path(folder)))
             for name, checkout in checkouts.items()

@@ -96,15 +96,20 @@ def _text_log_probs(model: Any, precision: str) -> Tensor:
         return of_tokens(log_probs(model, PROMPT[:1], scored), scored)
 
 
+def save_model(shape: str, folder: Path) -> Any:
+    torch.manual_seed(0)
+    with torch.device(DEVICE):
+        config = AutoConfig.for_model(**_CONFIGS[shape])
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()
+    model.save_pretrained(folder)
+    _tokenizer(config.vocab_size).save_pretrained(folder)
+    return model
+
+
 def save_random(shape: str, folder: Path) -> dict[str, Tensor]:
     """Saves a checkpoint unless it is there. Returns the text's log-probs for each precision."""
     expected = folder / "expected.pt"  # written last
     if not expected.exists():
-        torch.manual_seed(0)
-        with torch.device(DEVICE):
-            config = AutoConfig.for_model(**_CONFIGS[shape])
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()
-        model.save_pretrained(folder)
-        _tokenizer(config.vocab_size).save_pretrained(folder)
+        model = save_model(shape, folder)
         torch.save({name: _text_log_probs(model, name) for name in DTYPES}, expected)
     return torch.load(expected)
