@@ -54,7 +54,8 @@ def open_executor(
 ) -> Iterator[LocalExecutor]:
     """Submit on this thread: each has an OpenMP team of its own."""
     torch.set_num_threads(min(torch.get_num_threads(), cpu_limit()))
-    sharing_cores = nullcontext() if gpus_for(settings) else AdjustingThreads()
+    has_threads_to_share = torch.get_num_threads() > 1 and not gpus_for(settings)
+    sharing_cores = AdjustingThreads() if has_threads_to_share else nullcontext()
     with ExitStack() as resources:
         with frugal_allocation(), torch.no_grad(), sharing_cores:
             loader = loader_class(settings, model_dir, resources)

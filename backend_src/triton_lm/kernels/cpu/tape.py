@@ -5,11 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .library import Kernel, encode_call, play, recording
 
@@ -21,8 +19,18 @@ _WITH_OUT: dict[Any, Callable[..., Tensor]] = {
 }
 
 
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+# Operators nest their tensors in lists and tuples only. torch's pytree, which walks any
+# container, would take a third of a recording's time.
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, (list, tuple)):
+        return [tensor for item in value for tensor in _tensors(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def _map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return type(value)([_map_tensors(change, item) for item in value])
+    return change(value) if isinstance(value, Tensor) else value
 
 
 def _home(tensor: Tensor) -> int:
@@ -43,12 +51,13 @@ class Workspace:
     def adopt(self, tensor: Tensor) -> Tensor:
         """A copy of a new tensor, in a buffer that stays lent while it or any view of it lives."""
         size = -(-max(1, tensor.untyped_storage().nbytes()) // 64) * 64
-        free = (b for home, b in self._buffers.items() if home not in self._lent and len(b) >= size)
-        buffer = min(free, key=len, default=None)
+        free = (buffer for home, buffer in self._buffers.items() if home not in self._lent)
+        fitting = (buffer for buffer in free if buffer.numel() >= size)
+        buffer = min(fitting, key=Tensor.numel, default=None)
         if buffer is None:
             buffer = torch.empty(size, dtype=torch.uint8)
             self._buffers[_home(buffer)] = buffer
-        lease = self._lent[_home(buffer)] = np.asarray(buffer).view()
+        lease = self._lent[_home(buffer)] = buffer.numpy().view()
         return _laid_out_as(tensor, torch.from_numpy(lease)).copy_(tensor)
 
     def alias(self, tensor: Tensor) -> Tensor:
@@ -73,8 +82,7 @@ def _alike(*values: Any) -> bool:
 
 
 def _refill(run: Callable[[], Any], targets: dict[int, Tensor]) -> None:
-    result = run()
-    outputs = [result] if isinstance(result, Tensor) else _tensors(result)
+    outputs = _tensors(run())
     for index, target in targets.items():
         target.copy_(outputs[index])
 
@@ -102,14 +110,13 @@ class _Recorder(TorchDispatchMode):
             result = op(*args, **kwargs)
         finally:
             recording.reset(token)
-        sources = set(map(_home, _tensors((args, kwargs))))
-        result = tree_map_only(
-            Tensor, lambda x: x if _home(x) in sources else workspace.adopt(x), result
-        )
+        sources = set(map(_home, _tensors([*args, *kwargs.values()])))
+        result = _map_tensors(lambda x: x if _home(x) in sources else workspace.adopt(x), result)
         outputs = enumerate(_tensors(result))
         fresh = {i: workspace.alias(x) for i, x in outputs if _home(x) not in sources}
         if op._schema.is_mutable or (fresh and op.overloadpacket not in _UNFILLED):
-            args, kwargs = tree_map_only(Tensor, workspace.alias, (args, kwargs))
+            args = _map_tensors(workspace.alias, args)
+            kwargs = {name: _map_tensors(workspace.alias, x) for name, x in kwargs.items()}
             if op is aten.add.Tensor and not kwargs and _alike(*args, result):
                 arrays = (*args, fresh[0])
                 addresses = map(Tensor.data_ptr, arrays)
