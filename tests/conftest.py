@@ -4,6 +4,7 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import settings as hypothesis_settings
 
+from tests.support.platforms import change_platform
 from tests.support.steps import Delayed
 from tests.support.tiny import save_tiny
 from triton_lm.api.settings import Settings
@@ -21,8 +22,8 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group("server" if shared else item.path.stem))
 
 
-def pytest_collection_finish():
-    """Each load collects garbage, which would otherwise walk through every imported module."""
+def pytest_runtest_setup():
+    """Each load collects garbage, which would otherwise walk through all that tests have kept."""
     gc.collect()
     gc.freeze()
 
@@ -34,7 +35,13 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture
-def start_engine():
+def few_buckets(monkeypatch):
+    """Recording a tape for each of the CPU's ten buckets would take half of a tiny model's load."""
+    change_platform(monkeypatch, "cpu", decode_buckets=(1, 9, 32))
+
+
+@pytest.fixture
+def start_engine(few_buckets):
     """Opens in-process engines, in fp32 unless told otherwise."""
     with ExitStack() as stack:
 

@@ -81,6 +81,11 @@ FUSED = {  # the architectures that get each fusion
 
 
 @pytest.fixture
+def few_buckets():
+    """Here every bucket is recorded, and so checked by the load."""
+
+
+@pytest.fixture
 def fusions_made(monkeypatch):
     """The names of the fusions that have changed the model."""
     made = set()

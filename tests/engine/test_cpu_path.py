@@ -55,7 +55,7 @@ def test_a_tape_runs_all_the_layers_without_python(name, tmp_path, start_engine,
     recorders, make = [], tape._Recorder
     monkeypatch.setattr(tape, "_Recorder", lambda w: recorders.append(make(w)) or recorders[-1])
     checkpoint = save_tiny(tmp_path, name)
-    start_engine(checkpoint, precision="int8-weights", device_map="cpu", max_batch_tokens=2)
+    start_engine(checkpoint, precision="int8-weights", device_map="cpu", max_batch_tokens=9)
     assert len(recorders) == 2
     for recorder in recorders:
         calls = [action for action in recorder.actions if isinstance(action, bytes)]

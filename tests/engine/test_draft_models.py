@@ -137,7 +137,7 @@ def test_a_failing_draft_model_harms_no_request(tiny, start_engine, always, monk
     ((output,),) = complete(engine, [Request(input_ids=range_of(9), max_tokens=8)])
     assert [token.id for token in output.tokens] == Reference(tiny).greedy(range_of(9), 8)
     assert "a step of the draft model failed" in caplog.text
-    assert drafter(engine)._blocks.in_use == 0
+    assert drafter(engine)._cache.blocks.in_use == 0
 
 
 def test_the_load_refuses_a_pair_that_cannot_work(tiny, tmp_path, start_engine):

@@ -16,8 +16,8 @@ from tests.support.server import build
 from tests.support.tiny import byte_level_tokenizer, save_tiny, tiny_model
 from triton_lm.api.errors import SetupError
 from triton_lm.api.request import Request
-from triton_lm.checkpoint.hub import fetch
 from triton_lm.cli.main import main
+from triton_lm.cli.verify import PROMPTS
 from triton_lm.frontend.engine import complete
 from triton_lm.kernels.cpu import library
 
@@ -78,12 +78,29 @@ def test_overflow_in_half_precision_names_the_precision(tiny, tmp_path, start_en
         start_engine(checkpoint, precision="fp16", eager=True)  # 16-bit arithmetic, as on a GPU
 
 
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A tiny GPT-2 that predicts verify's prompts better than chance."""
+    model = tiny_model("gpt2")
+    tokenizer = byte_level_tokenizer()
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    for prompt in 4 * PROMPTS:
+        ids = torch.tensor([tokenizer.encode(prompt)])
+        optimizer.zero_grad()
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+    folder = tmp_path_factory.mktemp("trained")
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
 @pytest.mark.parametrize(
     ("checkpoint", "precision"),
-    [(DISTILGPT2, "auto"), (DISTILGPT2, "int8-weights"), (FLAN, "auto")],
+    [(None, "auto"), (DISTILGPT2, "int8-weights"), (FLAN, "auto")],
 )
-def test_verify_passes_a_sound_model(checkpoint, precision, tmp_path, capsys):
-    build(tmp_path, checkpoint, "--name", "m", "--precision", precision)
+def test_verify_passes_a_sound_model(checkpoint, precision, trained, tmp_path, capsys):
+    build(tmp_path, checkpoint or trained, "--name", "m", "--precision", precision)
     assert main(["verify", str(tmp_path / "m")]) == 0
     report = capsys.readouterr().out
     assert all(
@@ -94,7 +111,7 @@ def test_verify_passes_a_sound_model(checkpoint, precision, tmp_path, capsys):
     assert "model's own" not in report
 
 
-def test_verify_fails_when_the_precision_ruins_the_output(tmp_path, capsys):
+def test_verify_fails_when_the_precision_ruins_the_output(trained, tmp_path, capsys):
     def amplify_one_channel(weights):  # the same function in fp32, and noise in four bits
         for name in [name for name in weights if name.endswith("ln_2.weight")]:
             block = name.removesuffix("ln_2.weight")
@@ -102,7 +119,7 @@ def test_verify_fails_when_the_precision_ruins_the_output(tmp_path, capsys):
             weights[name][::32] /= 1000
             weights[f"{block}ln_2.bias"][::32] /= 1000
 
-    checkpoint = edited(fetch(DISTILGPT2), tmp_path / "m", amplify_one_channel)
+    checkpoint = edited(trained, tmp_path / "m", amplify_one_channel)
     build(tmp_path / "repository", checkpoint, "--precision", "int8-weights")
     assert main(["verify", str(tmp_path / "repository/m")]) == 1
     assert "diverges by more than int8-weights explains" in capsys.readouterr().err

@@ -10,10 +10,11 @@ from tests.support.reference import Reference
 from tests.support.steps import chunk, packed
 from tests.support.tiny import save_tiny
 from triton_lm.api.request import Request
+from triton_lm.api.settings import Settings
 from triton_lm.devices.platform import PLATFORMS
 from triton_lm.devices.recorder import host_reads
 from triton_lm.executor.startup.capacity import largest_step
-from triton_lm.frontend.engine import complete
+from triton_lm.frontend.engine import complete, open_engine
 
 TIGHT = "48KiB"  # six blocks
 
@@ -59,6 +60,23 @@ def tokens_of(generation):
     return [token.id for output in generation.take().grid[0] for token in output.tokens]
 
 
+@pytest.fixture(scope="module")
+def solo_runs(tiny):
+    """The ids for each of the mixed requests, alone and with nothing that saves time."""
+    plain = Settings(
+        checkpoint=tiny,
+        precision="fp32",
+        kv_cache_memory="64MiB",
+        eager=True,
+        prefix_cache=False,
+        speculative_tokens=0,
+    )
+    with open_engine(plain) as engine:
+        runs = [ids(complete(engine, [request]))[0] for request in mixed_requests()]
+        assert engine.core.speculation.proposed == 0
+    return runs
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -72,16 +90,13 @@ def tokens_of(generation):
     ],
     ids=str,
 )
-def test_each_request_equals_its_plain_solo_run(tiny, start_engine, settings):
-    plain = start_engine(tiny, eager=True, prefix_cache=False, speculative_tokens=0)
-    expected = [ids(complete(plain, [request]))[0] for request in mixed_requests()]
+def test_each_request_equals_its_plain_solo_run(tiny, start_engine, solo_runs, settings):
     engine = start_engine(tiny, **settings)
-    assert ids(complete(engine, mixed_requests())) == expected
-    assert [ids(complete(engine, [request]))[0] for request in mixed_requests()] == expected
+    assert ids(complete(engine, mixed_requests())) == solo_runs
+    assert [ids(complete(engine, [request]))[0] for request in mixed_requests()] == solo_runs
     assert engine.core.scheduler.cache.blocks.in_use == 0
     assert 0 < engine.core.speculation.accepted < engine.core.speculation.proposed
     assert bool(engine.core.scheduler.preemptions) == ("kv_cache_memory" in settings)
-    assert plain.core.speculation.proposed == 0
 
 
 @pytest.mark.parametrize("overlap", ["off", "on"])
@@ -190,8 +205,7 @@ def test_a_decode_forward_reads_nothing_on_the_host(model_type, tmp_path, start_
         assert host_reads(lambda read=read: read(batch.lengths))
 
 
-def test_padded_buckets_give_the_same_tokens(tiny, start_engine, monkeypatch):
-    expected = ids(complete(start_engine(tiny, eager=True), mixed_requests()))
+def test_padded_buckets_give_the_same_tokens(tiny, start_engine, solo_runs, monkeypatch):
     change_platform(monkeypatch, "cpu", decode_buckets=PLATFORMS["cuda"].decode_buckets[2:8])
     engine = start_engine(tiny)
     replay, used = engine.core.executor.runner.graphs["decode"].replay, set()
@@ -200,7 +214,7 @@ def test_padded_buckets_give_the_same_tokens(tiny, start_engine, monkeypatch):
         "replay",
         lambda bucket, flat: used.add(bucket) or replay(bucket, flat),
     )
-    assert ids(complete(engine, mixed_requests())) == expected
+    assert ids(complete(engine, mixed_requests())) == solo_runs
     assert len(used) > 2
 
 

@@ -140,12 +140,12 @@ def test_each_lora_takes_only_its_own_size(tiny, loras, start_engine):
 
 
 def test_an_unknown_name_is_refused_with_the_known_ones(tiny, loras, start_engine):
-    processor = start_engine(tiny, lora=loras).processor
+    processor = start_engine(tiny, lora=loras).inputs
     for name in ("sql", loras[0].source):
         with pytest.raises(RequestError, match=r"lora_name: .* its LoRAs are few, rs, patterns$"):
             processor.process(Request(input_ids=PROMPT, lora_name=name))
     with pytest.raises(RequestError, match="it has none; stamp it with --lora"):
-        start_engine(tiny).processor.process(Request(input_ids=PROMPT, lora_name="sql"))
+        start_engine(tiny).inputs.process(Request(input_ids=PROMPT, lora_name="sql"))
 
 
 def test_the_load_also_refuses_a_variant(tiny, tmp_path, start_engine):

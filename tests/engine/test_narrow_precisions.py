@@ -209,8 +209,8 @@ def test_int8_weights_need_room_only_for_the_quantized_model(tiny, start_engine)
 def test_the_check_allows_the_rounding_that_the_stock_cache_shows(start_engine, monkeypatch):
     """LLM.int8 moves SmolLM2's logits by about 0.1 on a GPU, and by half of that here."""
     monkeypatch.setattr(self_check, "_LLM_INT8_NOISE", 0.04)
-    # The same integers. Without VNNI instructions, torch's own product takes half a minute here.
-    monkeypatch.setattr(torch, "_int_mm", lambda a, b: (a.double() @ b.double()).int())
+    # fp32 holds these sums exactly. Without VNNI, torch's own product takes half a minute here.
+    monkeypatch.setattr(torch, "_int_mm", lambda a, b: (a.float() @ b.float()).int())
     runner = start_engine(SMOL, precision="int8", eager=True).core.executor.runner
     assert (runner.name, runner.loaded.fallbacks) == ("packed", [])
 

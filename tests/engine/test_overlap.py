@@ -1,7 +1,6 @@
 """Scheduling a step while the one before it runs, on an executor that lags as a GPU does."""
 
 import json
-import multiprocessing
 import random
 from concurrent.futures import Future
 from dataclasses import replace
@@ -11,6 +10,7 @@ import pytest
 import torch
 
 from tests.engine.test_loop import TIGHT, run
+from tests.support.forks import FORKS
 from tests.support.reference import Reference
 from triton_lm.api.request import Request
 from triton_lm.api.settings import Settings
@@ -172,10 +172,9 @@ def test_another_process_can_run_the_steps_from_their_bytes(tiny, start_engine, 
         (future := Future()).set_result(StepOutput(**arrays))
         return future
 
-    context = multiprocessing.get_context("spawn")
-    pipe, theirs = context.Pipe()
+    pipe, theirs = FORKS.Pipe()
     settings = Settings(checkpoint=tiny, precision="fp32", kv_cache_memory="64MiB")
-    (process := context.Process(target=serve_steps, args=(theirs, settings), daemon=True)).start()
+    (process := FORKS.Process(target=serve_steps, args=(theirs, settings), daemon=True)).start()
     rng = random.Random(0)
     requests = [random_request(rng) for _ in range(30)]
     expected, engine = run(start_engine(tiny), requests), start_engine(tiny, overlap="on")

@@ -1,7 +1,6 @@
 """AWQ, GPTQ, compressed-tensors and FP8 checkpoints, whose layers other libraries pack."""
 
 import json
-import multiprocessing
 import re
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -17,6 +16,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Quantize
 from tests.engine.test_narrow_precisions import errors
 from tests.engine.test_published_checkpoints import VISION_LANGUAGE
 from tests.support.auto_round_packers import GROUP, awq, gptq, on_grid
+from tests.support.forks import FORKS
 from tests.support.reference import Reference
 from tests.support.tiny import save_tiny
 from triton_lm.api.errors import SetupError
@@ -81,8 +81,7 @@ FORMATS = {  # the packer, the quantization_config, and the bits
 
 @pytest.fixture(scope="module")
 def save_quantized():
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context, torch.random.manual_seed, (0,)) as process:
+    with ProcessPoolExecutor(1, FORKS, torch.random.manual_seed, (0,)) as process:
         yield partial(save, process)
 
 

@@ -46,9 +46,11 @@ def test_a_processors_template_is_used_and_an_image_is_refused_by_name(tmp_path,
     checkpoint = save_tiny(tmp_path)
     template = json.dumps({"chat_template": PARTS_ONLY})
     (tmp_path / "chat_template.json").write_text(template, "utf-8-sig")
-    processor, tokenizer = start_engine(checkpoint).processor, Reference(checkpoint).tokenizer
-    plan = processor.process(Request.of({"messages": [{"role": "user", "content": "the work"}]}))
-    assert plan.prompt == tokenizer.encode("user:the work</s>")
+    processor, tokenizer = start_engine(checkpoint).inputs, Reference(checkpoint).tokenizer
+    processed = processor.process(
+        Request.of({"messages": [{"role": "user", "content": "the work"}]})
+    )
+    assert processed.engine.prompt == tokenizer.encode("user:the work</s>")
     image = {"image_url": {"url": "data:" + "A" * 999}, "type": "image_url"}
     with pytest.raises(RequestError, match=r"only text parts are supported, got .image_url.$"):
         Request.of({"messages": [{"role": "user", "content": [image]}]})

@@ -53,7 +53,7 @@ class Sharing:
 
 
 @pytest.fixture
-def share(monkeypatch, tmp_path):
+def share(monkeypatch, tmp_path, few_buckets):
     pretend("triton_lm", tmp_path, CARD, monkeypatch.setattr)
     monkeypatch.setattr(resizing, "POLL_SECONDS", 0)
     monkeypatch.setattr(capacity, "_SHORTEST_CONTEXT", 48)

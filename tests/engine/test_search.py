@@ -2,11 +2,13 @@
 
 import json
 import re
+from collections import Counter
 
 import jsonschema
 import pytest
+from transformers import AutoTokenizer
 
-from tests.support.reference import DISTILGPT2, GPT2, Reference, reference
+from tests.support.reference import GPT2, Reference
 from tests.support.tiny import save_tiny
 from triton_lm.api.errors import RequestError
 from triton_lm.api.request import Request
@@ -14,6 +16,8 @@ from triton_lm.frontend.engine import complete
 
 
 def check_beams(engine, expected, cases, eos):
+    """Returns the lengths of each case's beams."""
+    lengths = []
     requests = [
         Request(
             text_input=prompt,
@@ -39,7 +43,9 @@ def check_beams(engine, expected, cases, eos):
         )
         trimmed = [beam[: beam.index(eos) + 1] if eos in beam else beam for beam in beams]
         assert [[token.id for token in output.tokens] for output in row] == trimmed
+        lengths.append([len(beam) for beam in trimmed])
     assert engine.core.scheduler.cache.blocks.in_use == 0
+    return lengths
 
 
 CASES = [
@@ -50,10 +56,57 @@ CASES = [
 ]
 
 
-def test_beams_equal_transformers_on_gpt2(start_engine):
-    engine = start_engine(GPT2)
-    for eos in (50256, 13):  # the end of the text, and a full stop
-        check_beams(engine, reference(GPT2), CASES, eos)
+def test_beams_equal_transformers_wherever_they_end(tmp_path, start_engine):
+    checkpoint = save_tiny(tmp_path, "gpt2")
+    engine = start_engine(checkpoint)
+    expected = Reference(checkpoint)
+    searches = check_beams(engine, expected, CASES, eos=2)
+    # A random model seldom writes its EOS, so the tokens that it likes take turns as that.
+    liked = Counter(token for prompt, *_ in CASES for token in expected.greedy(prompt, 14))
+    for eos, _ in liked.most_common(5):
+        searches += check_beams(engine, expected, CASES, eos)
+    assert any(min(lengths) == 14 for lengths in searches)
+    assert any(min(lengths) < max(lengths) == 14 for lengths in searches)
+    assert any(max(lengths) < 14 for lengths in searches)
+
+
+@pytest.mark.parametrize("width", [2, 4])
+def test_beams_end_at_stop_strings_as_in_transformers(tiny, start_engine, width):
+    engine = start_engine(tiny)
+    expected = Reference(tiny)
+    prompt = "She opened the door and\n"  # transformers would let a stop begin in the prompt
+    search = {"num_beams": width, "num_return_sequences": width}
+    unstopped = expected.generate(prompt, 14, **search)
+    words = re.findall("[A-Za-z]{3,}", expected.decode(unstopped[0]))
+    for stops in ([words[0][:2]], [words[1][1:]], [word[-2:] for word in words]):
+        beams = expected.generate(
+            prompt, 14, stop_strings=stops, tokenizer=expected.tokenizer, pad_token_id=2, **search
+        )
+        assert beams != unstopped
+        request = Request(text_input=prompt, max_tokens=14, beam_width=width, stop_words=stops)
+        (row,) = complete(engine, [request])
+        for output, beam in zip(row, beams, strict=True):
+            assert [token.id for token in output.tokens] == [token for token in beam if token != 2]
+            text, *rest = re.split("|".join(stops), expected.decode(beam))
+            assert output.text.rstrip("\ufffd") == text.rstrip("\ufffd")
+            assert output.finish_reason == ("stop" if rest else "length")
+    assert engine.core.scheduler.cache.blocks.in_use == 0
+
+
+@pytest.mark.parametrize("settings", [{}, {"max_batch_tokens": 7, "overlap": "on"}], ids=str)
+def test_every_beam_carries_its_prompts_scores(tiny, start_engine, settings):
+    engine = start_engine(tiny, **settings)
+    expected = Reference(tiny)
+    prompt = list(range(30, 70))
+    beams = expected.generate(prompt, 8, num_beams=3, num_return_sequences=3)
+    scores = expected.chosen(prompt[:1], prompt[1:])
+    request = Request(input_ids=prompt, max_tokens=8, beam_width=3, return_prompt_log_probs=True)
+    for _ in range(2):  # the second time, the prefix cache holds the prompt
+        (row,) = complete(engine, [request])
+        for output, beam in zip(row, beams, strict=True):
+            assert [token.id for token in output.prompt + output.tokens] == prompt + beam
+            got = [token.log_prob for token in output.prompt[1:] + output.tokens]
+            assert got == pytest.approx(scores + expected.chosen(prompt, beam), abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -113,8 +166,11 @@ def guided(kind, guide, seed):
     )
 
 
-def test_every_guided_generation_that_stops_is_valid(start_engine):
-    engine = start_engine(DISTILGPT2, kv_cache_memory="1GiB")
+def test_every_guided_generation_that_stops_is_valid(tmp_path, start_engine):
+    """A real vocabulary has tokens that span several parts of a grammar."""
+    tokenizer = AutoTokenizer.from_pretrained(GPT2)
+    sizes = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
+    engine = start_engine(save_tiny(tmp_path, "gpt2", tokenizer, **sizes))
     schemas = [schema for schema in SCHEMAS for _ in range(20)]
     rows = complete(
         engine, [guided("json_schema", json.dumps(s), seed) for seed, s in enumerate(schemas)]
@@ -150,9 +206,9 @@ def test_every_guided_generation_that_stops_is_valid(start_engine):
         ("ebnf_grammar", "start: start"),
     ],
 )
-def test_a_bad_guide_is_refused_before_the_engine_sees_it(tiny, start_engine, kind, guide):
+def test_a_bad_guide_is_refused_before_it_is_scheduled(tiny, start_engine, kind, guide):
     with pytest.raises(RequestError, match=r"^guided_decoding_guide: ") as refusal:
-        start_engine(tiny).processor.process(guided(kind, guide, 0))
+        start_engine(tiny).add(guided(kind, guide, 0))
     assert not any(dump in str(refusal.value) for dump in ("<state>", "| start:"))
 
 
@@ -173,5 +229,5 @@ def test_a_guide_that_would_take_seconds_to_compile_is_refused_by_its_limit(tiny
     overlapping = {"properties": {"0": {}, "a": {}}, "required": [str(i) for i in range(2000)]}
     with pytest.raises(RequestError, match="has 2001 properties in all; the limit is 2000"):
         engine.inputs.process(guided("json_schema", json.dumps(overlapping), 0))
-    assert engine.inputs.process(guided(*chain(1000), 0)).guide
-    assert engine.inputs.process(guided(*nested(2000), 0)).guide
+    assert engine.inputs.process(guided(*chain(1000), 0)).engine.grammar
+    assert engine.inputs.process(guided(*nested(2000), 0)).engine.grammar

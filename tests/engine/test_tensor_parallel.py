@@ -6,6 +6,7 @@ import torch
 
 from benchmarks.common import free_ports
 from tests.engine.test_architectures import ARCHITECTURES
+from tests.support.forks import ForkedFollower
 from tests.support.reference import Reference
 from tests.support.tiny import save_tiny
 from triton_lm.api.errors import SetupError
@@ -13,12 +14,23 @@ from triton_lm.api.request import Request
 from triton_lm.api.settings import Settings
 from triton_lm.cli.main import main
 from triton_lm.engine.drafts.policy import DraftPolicy
+from triton_lm.executor.parallel import supervisor
 from triton_lm.frontend.engine import complete, open_engine
 from triton_lm.fusions.mlps import GatedMlp
 from triton_lm.fusions.projections import Columns
 from triton_lm.layers.collectives import collectives
 
 PROMPTS = [tuple(range(30, 30 + length)) for length in (3, 50, 21)]
+
+
+@pytest.fixture
+def few_buckets():
+    """Every rank must record the same buckets, and the followers have them all."""
+
+
+@pytest.fixture
+def forked_followers(monkeypatch):
+    monkeypatch.setattr(supervisor, "start_follower", ForkedFollower)
 
 
 def require_transformers(engine, checkpoint, **asked):
@@ -31,6 +43,7 @@ def require_transformers(engine, checkpoint, **asked):
         assert [token.log_prob for token in output.tokens] == pytest.approx(expected, abs=2e-4)
 
 
+@pytest.mark.usefixtures("forked_followers")
 def test_a_rank_holds_half_and_keeps_every_fast_path(tmp_path, start_engine, monkeypatch):
     monkeypatch.setattr(DraftPolicy, "is_worth", lambda self, _: self._timer.seconds > 0)
     checkpoint = save_tiny(tmp_path, num_hidden_layers=4, intermediate_size=512)
@@ -55,7 +68,7 @@ def test_a_rank_holds_half_and_keeps_every_fast_path(tmp_path, start_engine, mon
     many = [Request(input_ids=(7 + n, 8, 9), max_tokens=2) for n in range(200)]
     expected = complete(start_engine(checkpoint), many)
     assert [o.text for (o,) in complete(engine, many)] == [o.text for (o,) in expected]
-    for process in (psutil.Process(), *psutil.Process().children()):
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
         assert all(
             each.laddr.ip.endswith("127.0.0.1")
             for each in process.net_connections()
@@ -75,6 +88,7 @@ def test_a_plan_that_gathers_its_outputs_from_a_relative_path(tmp_path, monkeypa
 @pytest.mark.parametrize(
     ("name", "precision"), [("gptj", "int8"), ("qwen3_moe", "int8-weights"), ("llama", "fp16")]
 )
+@pytest.mark.usefixtures("forked_followers")
 def test_a_narrow_precision_is_as_close_as_on_one_rank(name, precision, tmp_path, start_engine):
     checkpoint = save_tiny(tmp_path, name)
     expected = torch.tensor(Reference(checkpoint).chosen(PROMPTS[1][:1], PROMPTS[1][1:]))

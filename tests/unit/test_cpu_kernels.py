@@ -1,8 +1,5 @@
 """The torch reference against the definition of attention, and the CPU kernels against torch."""
 
-import os
-import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -106,19 +103,20 @@ def test_a_token_attends_alike_in_a_prefill_and_in_a_decode(vectors, dtype, size
 
 
 @needs_kernels
-def test_a_cached_library_that_was_cut_short_is_built_again(tmp_path):
-    def multiply():
-        code = (
-            "import torch; from triton_lm.kernels.cpu.matrix import FloatMatrix, PanelMatrix;"
-            "print(PanelMatrix(FloatMatrix(torch.ones(1, 3)))(torch.ones(1, 3), None).item())"
-        )
-        environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path)}
-        return subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
+def test_a_cached_library_that_was_cut_short_is_built_again(tmp_path, monkeypatch):
+    source = tmp_path / "kernels.c"  # the real one takes seconds to compile
+    source.write_text("long play(void) { return 3; }")
+    monkeypatch.setattr(library, "_SOURCE", source)
 
-    built = Path(library.load().functions._name)
-    (cached := tmp_path / "triton-lm" / built.name).parent.mkdir()
+    def load(cache):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
+        return library.load.__wrapped__().functions
+
+    built = Path(load(tmp_path / "whole")._name)
+    cached = tmp_path / "cut/triton-lm" / built.name
+    cached.parent.mkdir(parents=True)
     cached.write_bytes(built.read_bytes()[:5000])
-    assert multiply().stdout == b"3.0\n"
+    assert load(tmp_path / "cut").play(b"", 0, 0) == 3
     assert cached.stat().st_size == built.stat().st_size
 
 

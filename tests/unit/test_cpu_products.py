@@ -1,5 +1,6 @@
 """The CPU's matrix products against torch, for every weight format and instruction set."""
 
+import re
 import subprocess
 
 import pytest
@@ -133,7 +134,15 @@ def test_a_number_that_is_not_finite_shows_in_its_own_row_alone(instruction_set,
 
 @pytest.mark.parametrize("each", INSTRUCTION_SETS, ids=lambda each: each.name)
 def test_the_flags_of_each_instruction_set_select_its_code(each):
-    command = ["gcc", library._SOURCE, "-fopenmp", "-Og", "-S", "-o", "-", *each.flags]
+    """Only vectors.h has intrinsics. The kernels, which inline it, take far longer to compile."""
+    sources = library._SOURCE.parent.glob("*.[ch]")
+    with_intrinsics = [
+        file for file in sources if re.search(r"_mm\d*_|\bOP\(", file.read_text("utf-8"))
+    ]
+    (vectors,) = with_intrinsics
+    subprocess.run(["gcc", library._SOURCE, "-fopenmp", "-fsyntax-only", *each.flags], check=True)
+    prelude = ["-include", "stdint.h", "-include", "string.h", "-Di64=int64_t", "-DINLINE="]
+    command = ["gcc", *prelude, "-xc", vectors, "-Og", "-S", "-o", "-", *each.flags]
     assembly = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     used = [word in assembly for word in ("zmm", "vpdpwssd", "vdpbf16ps")]
     assert used == [word in each.name for word in ("AVX-512", "VNNI", "bf16")]
