@@ -50,7 +50,7 @@ def test_a_generation_config_with_a_bom_keeps_its_eos_ids(checkpoint, start_engi
     (checkpoint / "generation_config.json").write_text(text, "utf-8-sig")
     build(checkpoint.parent / "out", checkpoint)
     request = start_engine(checkpoint, eager=True).inputs.process(Request(text_input="a")).engine
-    assert (request.eos_ids, plan.penalties[0]) == ({2, 77}, 1.5)
+    assert (request.eos_ids, request.penalties[0]) == ({2, 77}, 1.5)
 
 
 @pytest.mark.parametrize(
