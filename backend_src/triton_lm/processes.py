@@ -1,5 +1,6 @@
-"""Starts Python processes that run this copy of the package."""
+"""Starts and tunes the Python processes that run this copy of the package."""
 
+import gc
 import sys
 import sysconfig
 from collections.abc import Callable
@@ -27,3 +28,13 @@ def command_for(main: Callable[[], object], *python_flags: str) -> list[str]:
     path = [str(_IMPORT_ROOT), *filter(None, sys.path)]
     # -B, because in poll mode a write into a stamp reloads its model.
     return [python_executable(), "-B", *python_flags, "-c", program, *path]
+
+
+def calm_the_collector() -> None:
+    """Call it once a process has loaded. What exists then is never looked at again.
+
+    A step makes thousands of objects that are gone by the next. At Python's own threshold of 700,
+    the collector would walk through them, and through every running request, again and again.
+    """
+    gc.freeze()
+    gc.set_threshold(50_000)

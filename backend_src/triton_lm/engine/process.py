@@ -22,7 +22,7 @@ import psutil
 
 from ..api.errors import SetupError, as_request_error, describe_crash
 from ..frames import frame, read_frame
-from ..processes import ENGINE_PROCESS
+from ..processes import ENGINE_PROCESS, calm_the_collector
 from ..text.sandbox import STACK_BYTES
 from .core import EngineCore
 from .messages import HEARTBEAT_SECONDS, Abort, Failure, Load, Log, Report, Resizing
@@ -132,6 +132,7 @@ class _EngineProcess(logging.Handler):
                 gc.enable()
                 core = open_core(load.settings, load.model_dir, load.model_name)
                 self._core = resources.enter_context(core)
+                calm_the_collector()
                 self._send(self._core.executor.info)
                 self._loop(self._core)
             except SetupError as error:

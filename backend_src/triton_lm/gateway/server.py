@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..api.errors import SetupError
+from ..processes import calm_the_collector
 from .key import api_key
 from .tls import Tls
 
@@ -25,6 +26,7 @@ def _server(
             f"the gateway needs {error.name}; install triton-lm's extra [openai]"
         ) from None
     app = create_app(triton, api_key(), origins, tls)
+    calm_the_collector()
     config = uvicorn.Config(
         app,
         host,

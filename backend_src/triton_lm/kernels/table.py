@@ -38,6 +38,7 @@ class Kernels:
     silu_gate: Callable[[Tensor], Tensor] = elementwise.silu_gate
     lora: Callable[[Tensor, Tensor, LowRank, Tensor], None] = add_lora
     penalize: Callable[[Tensor, PenaltyInput], None] = sampling.penalize
+    best: Callable[[Tensor], tuple[Tensor, Tensor]] = sampling.best
     draw: Callable[[Tensor, DrawInput], Tensor] = sampling.draw
 
 
@@ -49,6 +50,7 @@ def fastest_on_cpu(device: torch.device, dtype: torch.dtype, products: Products)
         "attention": cpu_attention.kernel_for,
         "matmul": matmul,
         "lora": cpu_lora.add_lora,
+        "best": cpu_sampling.best,
         "draw": cpu_sampling.draw,
     }
     if dtype != torch.float32:

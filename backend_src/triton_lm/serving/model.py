@@ -1,6 +1,5 @@
 """Puts one instance of a stamped model together, and takes it apart in the reverse order."""
 
-import gc
 import json
 import logging
 import os
@@ -22,6 +21,7 @@ from ..api.stamp import Stamp
 from ..api.versions import edits_of, stamp_of
 from ..checkpoint.files import native_path
 from ..contracts import CONTRACTS
+from ..processes import calm_the_collector
 from .forwarding import ForwardedCalls, Forwarder
 from .handler import Handler
 from .instances import Instances, Status
@@ -29,6 +29,7 @@ from .metrics import exporting
 from .peers import Peer, Peers
 from .rollout import wait_for_engine
 from .stopping import Stopper
+from .tensors import empty_tensor
 
 log = logging.getLogger("triton_lm")
 
@@ -49,7 +50,8 @@ async def open_model(args: dict[str, str]) -> AsyncIterator[Handler]:
         else:
             opened = _forwarding(stamp.contract, folder.parents[1] / stamp.source, args, config)
         handler = await resources.enter_async_context(opened)
-        gc.freeze()  # or the collector would walk through every module, while streams wait
+        resources.callback(empty_tensor.cache_clear)
+        calm_the_collector()
         yield handler
 
 

@@ -7,8 +7,10 @@ A tensor keeps its copy, and `send` uses it.
 """
 
 import shutil
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from ..api.errors import RequestError
@@ -21,7 +23,10 @@ _ALWAYS_FITS = 64 << 10  # bytes; a stub starts with a pool of 1 MiB
 
 def to_tensors(arrays: Arrays) -> list[Any]:
     """Tensors that are safe to send."""
-    tensors = [pb_utils.Tensor(name, array) for name, array in arrays.items()]
+    tensors = [
+        pb_utils.Tensor(name, array) if array.size else empty_tensor(name, array.shape, array.dtype)
+        for name, array in arrays.items()
+    ]
     size = sum(map(size_of, arrays.values()))
     if size > _ALWAYS_FITS and not _copied(tensors):
         free = format_size(shutil.disk_usage(_FOLDER).free)
@@ -31,6 +36,15 @@ def to_tensors(arrays: Arrays) -> list[Any]:
         )
         raise RequestError("", problem, "INTERNAL")
     return tensors
+
+
+@lru_cache(maxsize=256)
+def empty_tensor(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    """Most of a response's outputs are empty, and one that is reused is not copied again.
+
+    Clear this cache before the stub gives up its shared memory.
+    """
+    return pb_utils.Tensor(name, np.empty(shape, dtype))
 
 
 def _copied(tensors: list[Any]) -> bool:

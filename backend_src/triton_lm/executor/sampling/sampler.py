@@ -38,7 +38,7 @@ class Sampler:
         if parts.beams or parts.biases or parts.penalties or parts.forced or parts.masks:
             scores = (scores.clone() if wide is logits else scores).contiguous()
             self._adjust(scores, log_probs, parts)
-        best, token_ids = scores.max(-1)
+        best, token_ids = self._kernels.best(scores)
         if parts.draws:
             token_ids[parts.draws.rows] = self._kernels.draw(scores, DrawInput(**vars(parts.draws)))
         if parts.scoring:

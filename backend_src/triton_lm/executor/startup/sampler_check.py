@@ -35,6 +35,7 @@ def _penalized(penalize: Any, scores: Tensor) -> Tensor:
 
 
 SAMPLER_KERNELS: dict[str, Callable[[Any, Tensor], Tensor]] = {
+    "best": lambda best, scores: torch.cat(best(scores.round())),
     "draw": _drawn,
     "penalize": _penalized,
 }

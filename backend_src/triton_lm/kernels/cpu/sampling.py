@@ -1,10 +1,16 @@
-"""The draw, with the reference's signature."""
+"""The sampler's operations, with the reference's signatures."""
 
 import torch
 from torch import Tensor
 
 from ..reference.sampling import DrawInput
 from .library import Kernel, address, call, dense
+
+
+def best(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """numpy's search uses vector instructions, and torch's does not."""
+    token_ids = torch.from_numpy(scores.numpy().argmax(-1))
+    return scores.gather(1, token_ids[:, None])[:, 0], token_ids
 
 
 def draw(scores: Tensor, draws: DrawInput) -> Tensor:

@@ -47,6 +47,11 @@ def penalize(scores: Tensor, penalties: PenaltyInput) -> None:
     scores.index_copy_(0, penalties.rows, rows)
 
 
+def best(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's highest score, and the first token that has it."""
+    return scores.max(-1)
+
+
 def draw(scores: Tensor, draws: DrawInput) -> Tensor:
     """One token [D] for each row. A row's noise depends on its seed and on nothing in the batch."""
     kept = keep_likely(scores[draws.rows] / draws.temperature[:, None], draws)
