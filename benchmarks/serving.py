@@ -8,6 +8,7 @@ import os
 import statistics
 import subprocess
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -48,6 +49,16 @@ class Server(NamedTuple):
             for name, processes in parts.items()
         }
 
+    def cpu_seconds_once_idle(self) -> dict[str, float]:
+        """Metrics are exported after the replies. That is part of their cost, and of no other's."""
+        later = self.cpu_seconds()
+        while True:
+            earlier = later
+            time.sleep(0.3)
+            later = self.cpu_seconds()
+            if sum(later.values()) - sum(earlier.values()) < 0.03:
+                return later
+
 
 @contextmanager
 def serving(checkout: Path, checkpoint: Path) -> Iterator[Server]:
@@ -78,7 +89,7 @@ def measure(server: Server, workload: str, num_requests: int) -> dict[str, float
     bodies = [{prompt: [3 + i] * 16, **shared} for i in range(num_requests)]
     before = server.cpu_seconds()
     streams = timed_streams(server.routes[route], bodies)
-    after = server.cpu_seconds()
+    after = server.cpu_seconds_once_idle()
     times = [[seconds for seconds, _ in stream] for stream in streams]
     num_tokens = num_requests * NEW_TOKENS
     num_gaps = sum(len(stream) - 1 for stream in times)

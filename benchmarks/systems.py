@@ -212,7 +212,7 @@ def bare_engine(checkpoint: str, resources: ExitStack) -> Generate:
             limits = {"max_tokens": count, "temperature": 0, "ignore_eos": True}
             engine.add(Request(input_ids=tuple(prompt), stream=True, **limits))
         while engine.core.busy:
-            if engine.step():
+            if [generation.take() for generation in engine.step()]:
                 tick()
 
     return generate

@@ -7,6 +7,7 @@ would rule out CUDA graphs, and the second would crash.
 from collections import Counter
 from functools import partial
 
+import msgspec
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -103,7 +104,9 @@ def run_steps(runner):
             assert not operations.on_cpu
             counts.append(operations.counts + Counter(x.variant[0] for x in launches[earlier:]))
             assert not host_reads(forward)
-        ahead = ForwardInput.of([decode._replace(token_ids=[placeholder(0)]), prefill], [(4, 5)])
+        ahead = ForwardInput.of(
+            [msgspec.structs.replace(decode, token_ids=[placeholder(0)]), prefill], [(4, 5)]
+        )
         sampled = torch.empty(1, dtype=torch.int64, device=META)
         assert runner.forward(ahead, sampled).shape == (2, 512)
     assert [each["paged_attention"] for each in counts] == [len(runner.cache.layers)] * 2

@@ -107,7 +107,11 @@ def test_an_unexpected_exception_fails_only_its_request(
             "bias_input",
             lambda rows: any(is_cursed(each.tokens) for _, each, _ in rows),
         ),
-        "text": (Completion, "push", lambda self, _: 499 in self._options.prompt and self.count),
+        "text": (
+            Completion,
+            "extend",
+            lambda self, _: 499 in self._options.prompt and self._unread,
+        ),
         "drafts": (
             PromptLookup,
             "propose",

@@ -294,7 +294,7 @@ def answer(requests, rng):
             if processed.engine.scores_prompt:
                 completion.score([Token(token, -2.0, top) for token in processed.engine.prompt[1:]])
             for _ in range(min(processed.engine.max_tokens, rng.randrange(4))):
-                completion.push(Token(rng.randrange(VOCAB), -1.0, top))
+                completion.extend([Token(rng.randrange(VOCAB), -1.0, top)])
             completion.finish("length")
             grid[-1].append(completion.take())
     return grid

@@ -288,10 +288,10 @@ def test_beams_that_fork_inside_a_call_are_read_apart():
     model = chat_model("qwen2_5")
     first = Completion(model.process(tools=TOOLS).text, model.processor.vocabulary)
     for token in model.encode('<tool_call>\n{"name": "'):
-        first.push(Token(token))
+        first.extend([Token(token)])
     for beam, name in ((first.fork(), "ls"), (first, "write_file")):
         for token in model.encode(f'{name}"}}\n</tool_call></s>'):
-            beam.push(Token(token))
+            beam.extend([Token(token)])
         assert calls_of(beam.take()) == [(name, {})]
 
 

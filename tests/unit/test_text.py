@@ -161,7 +161,7 @@ def test_work_per_token_does_not_grow():
     )
     completion, sizes = Completion(processed.text, processor.vocabulary), []
     for token in processor.prompts.plain(TEXT)[:2000]:
-        completion.push(Token(token))
+        completion.extend([Token(token)])
         completion.take()
         state = [*vars(completion).values(), *vars(completion._stops).values()]
         sizes.append(

@@ -89,7 +89,7 @@ class Contract:
             if name in values:
                 array: NDArray[Any] = np.array(values[name], DTYPES[dtype])
                 missing = len(dims) + self.batched - array.ndim  # an empty list has no inner axes
-                arrays[name] = array.reshape(array.shape + (0,) * missing)
+                arrays[name] = array.reshape(array.shape + (0,) * missing) if missing else array
         return arrays
 
 

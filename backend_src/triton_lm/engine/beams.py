@@ -76,7 +76,7 @@ class BeamSearch:
         finish_reason = self._request.finish_reason(token.id, len(tokens))
         completion = parent.completion and parent.completion.fork()
         if completion:
-            completion.push(token)
+            completion.extend([token])
             if completion.finished:
                 finish_reason = "stop"
         return _Hypothesis(score, tokens, completion, finish_reason)

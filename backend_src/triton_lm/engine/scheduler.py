@@ -115,9 +115,15 @@ class Scheduler:
 
     def _share_budget(self, active: list[Sequence]) -> None:
         """Split the budget equally among calls. What one does not need goes to the others."""
-        if fairness.wanted_tokens(active) <= self._tokens_left:
-            for sequence in active:
-                self._take(sequence, self._tokens_left)
+        wanted = [sequence.num_to_compute for sequence in active]
+        if sum(wanted) <= self._tokens_left:
+            for sequence, count in zip(active, wanted, strict=True):
+                if count == 1 and 0 < sequence.num_computed % BLOCK_SIZE < BLOCK_SIZE - 1:
+                    # The usual case. One token inside a block concerns no allocator.
+                    self._next.chunks[sequence] = sequence.decode_chunk()
+                    self._tokens_left -= 1
+                else:
+                    self._take(sequence, self._tokens_left)
             return
         calls = sorted(fairness.by_call(active).values(), key=fairness.wanted_tokens)
         for num_served, sequences in enumerate(calls):
@@ -133,11 +139,6 @@ class Scheduler:
     def _take(self, sequence: Sequence, most: int) -> None:
         """Add a chunk of `most` tokens to the batch, or of as near to that as is possible."""
         start = sequence.num_computed
-        if sequence.num_to_compute == 1 and 0 < start % BLOCK_SIZE < BLOCK_SIZE - 1:
-            # The usual case. One token inside a block concerns no allocator.
-            self._next.chunks[sequence] = sequence.chunk(start + 1)
-            self._tokens_left -= 1
-            return
         end = self.cache.chunk_end(sequence, max(start + most, self._least_end(sequence)))
         if sequence.next_logit < len(sequence.tokens) - 1:  # its prompt is being scored
             end = min(end, len(sequence.tokens), sequence.next_logit + max(1, self._scored_left))

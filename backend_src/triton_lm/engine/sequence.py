@@ -80,6 +80,12 @@ class Sequence:
         lora = self.request.lora
         return Chunk(token_ids, start, num_logits, self.block_table, self.slot, encoder_ids, lora)
 
+    def decode_chunk(self) -> Chunk:
+        """The same, where only its last token is left to compute."""
+        assert self.slot is not None
+        lora = self.request.lora
+        return Chunk(self.tokens[-1:], self.num_computed, 1, self.block_table, self.slot, (), lora)
+
     def mark_computed(self, chunk: Chunk) -> None:
         """Drafts count only once they have proved right."""
         self.num_computed += len(chunk.token_ids) - len(self.drafts)

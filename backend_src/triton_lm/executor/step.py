@@ -9,10 +9,12 @@ from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from itertools import chain
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import safetensors.numpy
+from msgspec import Struct
+from msgspec.structs import astuple
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
@@ -29,7 +31,7 @@ def ints(values: Iterable[int]) -> Ints:
     return np.fromiter(values, np.int64)
 
 
-class Chunk(NamedTuple):
+class Chunk(Struct, frozen=True, gc=False):
     """One sequence's part of a step: consecutive tokens, from the position `start` on."""
 
     token_ids: list[int]
@@ -85,16 +87,18 @@ class ForwardInput:
         snapshot_loads: Iterable[tuple[int, int]] = (),
         snapshot_saves: Iterable[tuple[int, int]] = (),
     ) -> "ForwardInput":
-        tokens, starts, num_logits, tables, states, prompts, loras = zip(*chunks, strict=True)
+        tokens, starts, num_logits, tables, states, prompts, loras = zip(
+            *map(astuple, chunks), strict=True
+        )
         return cls(
-            token_ids=ints(chain(*tokens)),
+            token_ids=ints(chain.from_iterable(tokens)),
             num_tokens=ints(map(len, tokens)),
             starts=ints(starts),
             num_logits=ints(num_logits),
             block_tables=np.frombuffer(b"".join(tables), np.int64),
             num_blocks=ints(map(len, tables)),
             slots=ints(states),
-            encoder_token_ids=ints(chain(*prompts)),
+            encoder_token_ids=ints(chain.from_iterable(prompts)),
             num_encoder_tokens=ints(map(len, prompts)),
             loras=ints(loras),
             block_copies=ints(chain(*block_copies)).reshape(-1, 2),

@@ -34,7 +34,7 @@ class Engine:
         return generation
 
     def step(self) -> list[Generation]:
-        """Returns those that have something to take: a stream's next update, or an ending."""
+        """Returns those that have got news since they were last taken: an update, or an ending."""
         self.outputs.process(self.core.step(), time.monotonic())
         updated = list(dict.fromkeys(self._updated))
         self._updated.clear()

@@ -19,13 +19,19 @@ class Generation:
 
     arrival: float
     is_stream: bool
-    notify: Callable[["Generation"], None]  # called when there is something to take
+    notify: Callable[["Generation"], None]  # called when there is news to take
     rows: dict[int, list[Completion]] = field(default_factory=dict)  # by request id
     num_unfinished: int = 0
+    has_news: bool = False
     error: RequestError | None = None
+
+    def announce(self) -> None:
+        self.has_news = True
+        self.notify(self)
 
     def take(self) -> Update:
         """What is new since the last time. One row's error ends them all."""
+        self.has_news = False
         if self.error:
             raise self.error
         grid = [[completion.take() for completion in row] for row in self.rows.values()]
@@ -100,18 +106,14 @@ class OutputProcessor:
         """Returns how many of the tokens count, which those past a stop do not."""
         completion = sequence.completion
         generation = sequence.generation
-        count_before = completion.count
         if output.prompt is not None:
             completion.score(output.prompt)
-        for token in output.tokens:
-            completion.push(token)
-            if completion.finished:
-                break
+        count = completion.extend(output.tokens)
         if completion.finished or output.finish_reason:
             self._finish(sequence, output)
-        if generation.is_stream or not generation.num_unfinished:
-            generation.notify(generation)
-        return completion.count - count_before
+        if generation.is_stream and not generation.has_news:
+            generation.announce()
+        return count
 
     def _finish(self, sequence: _OpenSequence, output: SequenceOutput) -> None:
         if not sequence.completion.finished:
@@ -120,11 +122,13 @@ class OutputProcessor:
             self._abort(output.request_id, output.index)
         del self._open[output.request_id][output.index]
         sequence.generation.num_unfinished -= 1
+        if not sequence.generation.num_unfinished:
+            sequence.generation.announce()
 
     def _fail(self, generation: Generation, error: RequestError) -> None:
         generation.error = error
         self.remove(generation)
-        generation.notify(generation)
+        generation.announce()
 
 
 _NONE_OPEN: dict[int, _OpenSequence] = {}

@@ -27,7 +27,7 @@ def to_tensors(arrays: Arrays) -> list[Any]:
         pb_utils.Tensor(name, array) if array.size else empty_tensor(name, array.shape, array.dtype)
         for name, array in arrays.items()
     ]
-    size = sum(map(size_of, arrays.values()))
+    size = sum(size_of(array) for array in arrays.values() if array.size)
     if size > _ALWAYS_FITS and not _copied(tensors):
         free = format_size(shutil.disk_usage(_FOLDER).free)
         problem = (

@@ -1,7 +1,7 @@
 """Follows one sequence's generated tokens: their text, and the stops in it."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -12,6 +12,8 @@ from .replies.calls import Unreadable
 from .replies.parser import Part, Reasoning, ReplyParser, ReplyShape
 from .stops import WITHOUT_STAND_INS, LineStops, StopMatcher
 from .vocabulary import Vocabulary, split_utf8
+
+_MOST_UNREAD = 32  # tokens
 
 
 @dataclass
@@ -74,29 +76,57 @@ class Completion:
         self._output = Output(
             options.num_input_tokens, options.end_id, text=options.echo, truncated=options.truncated
         )
-        self.count = 0
+        # Without stops, nobody needs the text at once, and many tokens are cheaper to read together.
+        self._may_defer = not options.has_stops
+        self._unread: list[Token] = []
+        self._count = 0  # of those that have been read
         self.finished = False
 
     def score(self, tokens: list[Token]) -> None:
         """Record the probabilities of the prompt's tokens. The first has none."""
         self._output.prompt = [Token(self._options.prompt[0]), *tokens]
         if self._options.describes_tokens:
-            for token in self._output.prompt:
-                self._describe(token)
+            self._describe(self._output.prompt)
 
-    def push(self, token: Token) -> None:
-        """Record a generated token."""
+    def extend(self, tokens: list[Token]) -> int:
+        """Record generated tokens. Returns their number, without any that follow a stop."""
+        self._unread += tokens
+        if self._may_defer and len(self._unread) < _MOST_UNREAD:
+            return len(tokens)
+        return len(tokens) - self._read()
+
+    def _read(self) -> int:
+        """Turn the unread tokens into text. Returns how many came after a stop."""
+        tokens = self._unread
+        self._unread = []
+        if not self._add_plain_text(tokens):
+            for num_read, token in enumerate(tokens, 1):
+                self._push(token)
+                if self.finished:
+                    return len(tokens) - num_read
+        return 0
+
+    def _add_plain_text(self, tokens: list[Token]) -> bool:
+        """Nearly always, tokens only add their text. False, with nothing done, if these do more."""
+        if self._opening or self._partial or self._repeated or self._num_recent or self._reply:
+            return False
+        token_ids = [token.id for token in tokens]
+        try:
+            text = "".join(map(self._vocabulary.texts.__getitem__, token_ids))
+        except KeyError:
+            return False
+        if not (self._options.eos_ids.isdisjoint(token_ids) and self._stops.skip(text)):
+            return False
+        self._count += len(tokens)
+        self._output.text += text
+        self._record(tokens)
+        return True
+
+    def _push(self, token: Token) -> None:
         options = self._options
         stops = self._stops
-        self.count += 1
+        self._count += 1
         is_eos = token.id in options.eos_ids
-        # Nearly every token only adds its text, and this runs for each sequence in each step.
-        text = self._vocabulary.texts.get(token.id)
-        is_special = self._opening or self._partial or self._repeated or self._num_recent
-        if text is not None and not (is_eos or is_special or self._reply) and stops.skip(text):
-            self._output.text += text
-            self._record(token)
-            return
         earlier_match = stops.match
         text = options.stand_ins.get(token.id, "") if is_eos else self._decode(token.id)
         if self._reply:
@@ -108,15 +138,14 @@ class Completion:
         if earlier_match is None or stops.match != earlier_match:
             self._cut = self._cut_at_stop(token)
             num_decided = len(self._undecided) - bool(self._cut)
-            for decided in self._undecided[:num_decided]:
-                self._record(decided)
+            self._record(self._undecided[:num_decided])
             self._undecided = self._undecided[num_decided:]
         if stops.stopped or (self._ends_with_stop_sequence(token.id) and self._may_stop()):
             self.finish("stop")
 
     def finish(self, reason: str) -> None:
-        for token in self._cut:
-            self._record(token)
+        self._read()
+        self._record(self._cut)
         self._finish_reply(by_model=reason == "stop")
         # An unfinished character is dropped: a replacement for it would not be the model's.
         self._output.text += self._printable(self._stops.flush())
@@ -129,14 +158,16 @@ class Completion:
 
     def take(self) -> Output:
         """What is new since the last call."""
+        self._read()
         output = self._output
-        if not (self.count or self.finished):  # an echo waits for the first token
+        if not (self._count or self.finished):  # an echo waits for the first token
             return output.blank()
         self._output = output.blank()
         return output
 
     def fork(self) -> "Completion":
         twin = copy.copy(self)
+        twin._unread = list(self._unread)
         twin._stops = copy.copy(self._stops)
         twin._reply = self._reply and self._reply.fork()
         twin._output = self._output.blank()
@@ -144,7 +175,7 @@ class Completion:
         return twin
 
     def _may_stop(self) -> bool:
-        return self.count >= self._options.min_tokens
+        return self._count >= self._options.min_tokens
 
     def _write(self, parts: Iterable[Part]) -> None:
         """Stops apply to the answer alone, so that none cuts the reasoning or a call."""
@@ -171,11 +202,12 @@ class Completion:
             self._write(self._reply.finish(by_model))
             self._reply = None
 
-    def _record(self, token: Token) -> None:
-        self._output.tokens.append(token)
-        self._output.cum_log_prob += token.log_prob
+    def _record(self, tokens: Sequence[Token]) -> None:
+        output = self._output
+        output.tokens += tokens
+        output.cum_log_prob = sum([token.log_prob for token in tokens], output.cum_log_prob)
         if self._options.describes_tokens:
-            self._describe(token)
+            self._describe(tokens)
 
     def _cut_at_stop(self, token: Token) -> tuple[Token, ...]:
         """If the token completes a stop and goes on, tokens that spell it up to the stop's end.
@@ -210,6 +242,7 @@ class Completion:
         self._recent = (*self._recent, token)[-self._num_recent :]
         return any(self._recent[-len(ids) :] == ids for ids in self._options.stop_sequences)
 
-    def _describe(self, token: Token) -> None:
-        for token_id in (token.id, *(other for other, _ in token.top)):
-            self._output.pieces[token_id] = self._vocabulary.piece(token_id)
+    def _describe(self, tokens: Sequence[Token]) -> None:
+        for token in tokens:
+            for token_id in (token.id, *(other for other, _ in token.top)):
+                self._output.pieces[token_id] = self._vocabulary.piece(token_id)
