@@ -76,7 +76,7 @@ class Completion:
         self._output = Output(
             options.num_input_tokens, options.end_id, text=options.echo, truncated=options.truncated
         )
-        # Without stops, nobody needs the text at once, and many tokens are cheaper to read together.
+        # Without stops, nobody needs the text at once, and tokens are cheaper to read together.
         self._may_defer = not options.has_stops
         self._unread: list[Token] = []
         self._count = 0  # of those that have been read
