@@ -16,8 +16,6 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import psutil
-
 from benchmarks.common import free_ports
 from tests.engine.test_architectures import HYBRID
 from tests.soak import ALLOWED_GROWTH, own_memory
@@ -98,7 +96,7 @@ def soak(server, url, stamp, requests, clients, reloads):
     def memory():
         for model in asks:
             server.wait_until_idle(model)
-        return sum(own_memory(stub.pid) for stub in psutil.Process(server.pid).children())
+        return own_memory(server)
 
     started, endings, half = time.monotonic(), Counter(), requests // 2
     with ThreadPoolExecutor(clients) as pool:

@@ -22,19 +22,25 @@ from tests.support.reloading import MODES, reload_under_load
 from tests.support.server import build, serving
 from tests.support.tiny import save_tiny
 from triton_lm.api.errors import OUTCOMES
+from triton_lm.processes import ENGINE_PROCESS
 
 INVALID = [{"top_p": 2.0}, {"max_tokens": 99999}, {"input_ids": [512]}, {"logit_bias": "{"}]
-ALLOWED_GROWTH = 40e6  # bytes, over all stubs
+ALLOWED_GROWTH = 40e6  # bytes, over all stubs and engines
 
 
-def own_memory(pid):
-    """What a process has allocated, without the files and shared memory that it maps.
+def own_memory(server):
+    """What the stubs and the engines have allocated, without mapped files and shared memory.
 
-    Only the stubs run our code. Triton's own process keeps about 5.5 KB for each gRPC chunk that
-    it has sent, so its size follows how fast the streams happened to flow.
+    Triton's own process is left out. It keeps about 5.5 KB for each gRPC chunk that it has sent,
+    so its size follows how fast the streams happened to flow.
     """
-    status = Path(f"/proc/{pid}/status").read_text()
-    return 1024 * int(re.search(r"^RssAnon:\s*(\d+) kB", status, re.M)[1])
+    total = 0
+    for stub in psutil.Process(server.pid).children():
+        engines = [child for child in stub.children() if child.name() == ENGINE_PROCESS]
+        for process in (stub, *engines):
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            total += 1024 * int(re.search(r"^RssAnon:\s*(\d+) kB", status, re.M)[1])
+    return total
 
 
 def soak(server, requests, clients, cancelled=0.1, invalid=0.1, forwarded=0.5):
@@ -86,7 +92,7 @@ def soak(server, requests, clients, cancelled=0.1, invalid=0.1, forwarded=0.5):
 
     def memory():
         server.wait_until_idle("soak")  # so blocks in use are back to zero
-        return sum(own_memory(stub.pid) for stub in psutil.Process(server.pid).children())
+        return own_memory(server)
 
     def outcomes():
         return Counter(

@@ -18,6 +18,7 @@ from benchmarks.gpu.reference import DEVICE, stock_model
 from benchmarks.gpu.report import Row
 from benchmarks.gpu.server import stamp, starting
 from benchmarks.isolation import Subprocess, TimedOut
+from tests.support.forking import forking
 from tests.support.platforms import add_kernels
 
 
@@ -27,9 +28,15 @@ def parse(report):
     return {name: (outcome, rest) for outcome, name, rest in lines}
 
 
-def test_the_rehearsal_passes_through_the_real_server(tmp_path, capsys, monkeypatch):
-    """It leaves out only what repeats other rows."""
+@pytest.fixture
+def offline_forks(monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # as make does
+    with forking():
+        yield
+
+
+def test_the_rehearsal_passes_through_the_real_server(tmp_path, capsys, offline_forks):
+    """It leaves out only what repeats other rows."""
     file = tmp_path / "report.txt"
     only = "main job|fp16 speed|path: |llama-tiny (fp16|int8 triton-lm)|codegen-tiny bf16 triton-lm"
     flags = ["--tiny", "--no-tests", "--seconds=3000", f"--only={only}", f"--report={file}"]
@@ -62,7 +69,7 @@ def test_the_rehearsal_passes_through_the_real_server(tmp_path, capsys, monkeypa
         assert f"llama-tiny fp16 transformers {peer}" in passed
 
 
-def test_a_server_with_other_weights_and_no_graphs_fails_its_checks(tmp_path):
+def test_a_server_with_other_weights_and_no_graphs_fails_its_checks(tmp_path, offline_forks):
     workspace = Workspace(tmp_path, tmp_path / "log", tiny=True)
     checkpoint, repository = workspace.checkpoint("llama-tiny"), tmp_path / "repository"
     offloaded = '{"model": "cpu", "lm_head": "disk"}'

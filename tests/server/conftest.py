@@ -40,7 +40,7 @@ def server(tmp_path_factory, pieces):
     build(repository, agent, *settings, "--chat-template", TEMPLATE, "--overlap", "on")
     (repository / "agent-ensemble/1").mkdir(parents=True)
     (repository / "agent-ensemble/config.pbtxt").write_text(ENSEMBLE)
-    with serving(repository) as client:
+    with serving(repository, forked=True) as client:
         yield client
 
 

@@ -1,5 +1,6 @@
 """Each client family's requests, as those clients build them."""
 
+import functools
 import json
 import queue
 
@@ -16,6 +17,7 @@ EOS = 50256
 PROMPT = "The capital of France is"
 
 
+@functools.cache
 def smol(count):
     return reference(SMOL).decode(reference(SMOL).greedy(PROMPT, count))
 

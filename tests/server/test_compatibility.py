@@ -50,7 +50,8 @@ def mixed(tiny, lora, tmp_path_factory):
                 engine = ENGINES[release]
                 config.write_text(config.read_text().replace(f'"{engine}"', f'"{prefix}{engine}"'))
     assert main(["upgrade", str(folder / "upgraded")]) == 0
-    with serving(folder / "old", f"--model-repository={folder / 'upgraded'}") as client:
+    upgraded = f"--model-repository={folder / 'upgraded'}"
+    with serving(folder / "old", upgraded, forked=True) as client:
         yield client
 
 

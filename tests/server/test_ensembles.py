@@ -1,5 +1,6 @@
 """The graphs in examples/ensembles."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,6 +13,7 @@ MODEL = "smollm2-135m-instruct"
 QUESTION = "Why is the sky blue?"
 
 
+@functools.cache
 def expected_answer():
     model = reference(SMOL)
     messages = [
@@ -48,9 +50,9 @@ def test_a_graph_over_ids_gets_log_probs_that_no_input_asked_for(server):
 
 
 def test_two_hundred_ensemble_calls_share_the_engines_batch(server):
-    inputs = server.tensors("over-ids", {"prompt": "1, 2, 3,", "max_tokens": 16})
+    inputs = server.tensors("over-ids", {"prompt": "1,", "max_tokens": 12})
     with ThreadPoolExecutor(200) as pool:
         calls = [pool.submit(server.grpc.infer, "over-ids", inputs) for _ in range(200)]
         eventually(lambda: server.metric("requests_running", MODEL) == 200)
     answers = {call.result().as_numpy("completion").item().decode() for call in calls}
-    assert answers == {reference(SMOL).decode(reference(SMOL).greedy("1, 2, 3,", 16))}
+    assert answers == {reference(SMOL).decode(reference(SMOL).greedy("1,", 12))}

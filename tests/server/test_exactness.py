@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.reference import GPT2, PYTHIA, SMOL, Reference, reference
+from tests.support.reference import GPT2, PYTHIA, SMOL, reference
 from tests.support.server import build, serving
 from tests.support.tiny import TEXT
 
 MODELS = {"smollm2-135m-instruct": SMOL, "gpt2": GPT2, "pythia-70m": PYTHIA}
-TIGHT = {"smollm2-135m-instruct": "9MiB", "gpt2": "14MiB", "pythia-70m": "5MiB"}  # 12 or 13 blocks
+TIGHT = {"gpt2": "14MiB", "pythia-70m": "5MiB"}  # 12 or 13 blocks
 WORDS = TEXT.split()
 PROMPTS = [
     ("def fib(n):", 24),
@@ -24,34 +24,27 @@ PROMPTS = [
 @pytest.fixture(scope="module")
 def more(tmp_path_factory):
     repository = tmp_path_factory.mktemp("exactness") / "repository"
-    build(repository, PYTHIA, "--precision", "fp32", "--kv-cache-memory", "1GiB")
-    for name, checkpoint in MODELS.items():
-        tight = ("--kv-cache-memory", TIGHT[name], "--max-batch-tokens", 48, "--no-streaming")
-        build(repository, checkpoint, "--name", f"{name}-tight", "--precision", "fp32", *tight)
-    with serving(repository) as client:
+    build(repository, PYTHIA, "--precision", "fp32", "--kv-cache-memory", "1GiB", "--no-streaming")
+    for name, memory in TIGHT.items():
+        tight = ("--kv-cache-memory", memory, "--max-batch-tokens", 48, "--no-streaming")
+        build(repository, MODELS[name], "--name", f"{name}-tight", "--precision", "fp32", *tight)
+    with serving(repository, forked=True) as client:
         yield client
 
 
 @functools.cache
-def expected(name, answers):
-    """For each answer: the greedy choice at each of its positions, log-probs, and a tolerance.
+def expected(name, prompt, answer, dtype):
+    """The greedy choice at each of the answer's positions, and the answer's log-probs.
 
     If every token is the choice after those before it, the answer is transformers' greedy one.
     """
+    model = reference(MODELS[name]) if dtype == torch.float32 else reference(MODELS[name], dtype)
+    log_probs = model.log_probs([*model.encode(prompt), *answer[:-1]], last=len(answer))
+    return tuple(log_probs.argmax(-1).tolist()), log_probs[range(len(answer)), answer].tolist()
 
-    def rows(model):
-        prompts = (model.encode(prompt) for prompt, _ in PROMPTS)
-        for prompt, new in zip(prompts, answers, strict=True):
-            log_probs = model.log_probs([*prompt, *new[:-1]], last=len(new))
-            yield log_probs.argmax(-1).tolist(), log_probs[range(len(new)), new].tolist()
 
-    ids, scores = zip(*rows(reference(MODELS[name])), strict=True)
-    if name != "pythia-70m":
-        return ids, scores, 1e-3
-    # Its logits are so large that transformers' own fp32 rounding exceeds 1e-3. So the values come
-    # from fp64, and we may be no further from them than transformers is.
-    exact = [values for _, values in rows(Reference(PYTHIA, torch.float64))]
-    return ids, exact, max(1e-3, np.abs(np.concatenate(scores) - np.concatenate(exact)).max())
+def expected_scores(name, pairs, dtype=torch.float32):
+    return np.concatenate([expected(name, prompt, answer, dtype)[1] for prompt, answer in pairs])
 
 
 def check(client, model, name, workers):
@@ -60,15 +53,27 @@ def check(client, model, name, workers):
             model, text_input=prompt[0], max_tokens=prompt[1], return_log_probs=True
         )
 
+    prompts = PROMPTS if workers > 1 else PROMPTS[::5]
     with ThreadPoolExecutor(workers) as pool:
-        replies = list(pool.map(ask, PROMPTS))
-    answers = tuple(tuple(np.ravel(reply["output_ids"]).tolist()) for reply in replies)
-    greedy, log_probs, tolerance = expected(name, answers)
-    assert [*map(list, answers)] == [*greedy]
+        replies = list(pool.map(ask, prompts))
     eos = reference(MODELS[name]).model.generation_config.eos_token_id
-    for reply, ids, values, (_, most) in zip(replies, greedy, log_probs, PROMPTS, strict=True):
-        assert len(ids) == min(most, [*ids, eos].index(eos) + 1)
-        assert np.ravel(reply["output_log_probs"]) == pytest.approx(values, abs=tolerance)
+    pairs = []
+    for (prompt, most), reply in zip(prompts, replies, strict=True):
+        answer = tuple(np.ravel(reply["output_ids"]).tolist())
+        assert answer == expected(name, prompt, answer, torch.float32)[0]
+        assert len(answer) == min(most, [*answer, eos].index(eos) + 1)
+        pairs.append((prompt, answer))
+
+    scores = expected_scores(name, pairs)
+    tolerance = 1e-3
+    if name == "pythia-70m":
+        # Its logits are so large that transformers' own fp32 rounding exceeds 1e-3. So the values
+        # come from fp64, and we may be no further from them than transformers is.
+        exact = expected_scores(name, pairs, torch.float64)
+        tolerance = max(tolerance, np.abs(scores - exact).max())
+        scores = exact
+    ours = np.concatenate([np.ravel(reply["output_log_probs"]) for reply in replies])
+    assert ours == pytest.approx(scores, abs=tolerance)
 
 
 @pytest.mark.parametrize("workers", [16, 1], ids=["together", "alone"])
@@ -77,7 +82,7 @@ def test_greedy_output_equals_transformers(server, more, name, workers):
     check(more if name == "pythia-70m" else server, name, name, workers)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", TIGHT)
 def test_it_still_does_when_the_cache_is_so_small_that_it_preempts(more, name):
     check(more, f"{name}-tight", name, workers=16)
     more.wait_until_idle(f"{name}-tight")

@@ -13,7 +13,7 @@ def test_default_beams_reach_every_native_route(tmp_path):
     checkpoint = save_tiny(tmp_path / "bart", "bart", generation=config)
     build(repository := tmp_path / "repository", checkpoint, "--kv-cache-memory", "16MiB")
     reference, prompts = Reference(checkpoint), ["the Work", "You may"]
-    with serving(repository) as server:
+    with serving(repository, forked=True) as server:
 
         def rows(**inputs):
             texts = np.array(prompts, object)[:, None]

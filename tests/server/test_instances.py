@@ -11,7 +11,6 @@ import tritonclient.grpc as grpc
 from tests.support.fragile import DEVICE_ERROR, ENDLESS, Gate, health, save_fragile, set_instances
 from tests.support.reference import Reference
 from tests.support.server import build, eventually, serving
-from tests.support.tiny import save_tiny
 
 
 @pytest.fixture(scope="module")
@@ -25,29 +24,28 @@ def twins(tmp_path_factory):
     shutil.copytree(repository / "ensemble/1", repository / "ensemble/2")
     with (repository / "ensemble/config.pbtxt").open("a") as config:
         config.write("version_policy { all {} }")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HF_MODULES_CACHE", str(folder / "modules"))
-        # Triton would wait for the instance that the last test kills.
-        with serving(repository, "--exit-timeout-secs=1") as client:
-            assert [len(client.stubs(model)) for model in ("twin", "ensemble")] == [2, 2]
-            eventually(lambda: client.has_metrics("twin"))
-            yield client
+    # Triton would wait for the instance that the last test kills.
+    with serving(repository, "--exit-timeout-secs=1", forked=True) as client:
+        assert [len(client.stubs(model)) for model in ("twin", "ensemble")] == [2, 2]
+        eventually(lambda: client.has_metrics("twin"))
+        yield client
 
 
 def cancellations(server):
     return server.metric("requests_total", "twin", outcome="cancelled")
 
 
-def test_forwarded_streams_flow_and_are_cancelled_and_gauges_add_up(twins, tmp_path):
-    expected, before = Reference(save_tiny(tmp_path)), cancellations(twins)
+def test_forwarded_streams_flow_and_are_cancelled_and_gauges_add_up(twins, tiny):
+    expected = Reference(tiny).greedy([7], 20, repetition_penalty=2.0, eos_token_id=None)
+    before = cancellations(twins)
     with ExitStack() as stack:
         asked = ENDLESS | {"temperature": 0.0, "repetition_penalty": 2.0, "stream": True}
         streams = [
             stack.enter_context(closing(twins.stream("ensemble", **asked))) for _ in range(6)
         ]
-        for stream in streams:  # a pull that missed its instance would stall a stream until its end
+        for stream in streams:
             ids = [i for _ in range(20) for i in next(stream)["output_ids"][0, 0].tolist()]
-            assert ids[:20] == expected.greedy([7], 20, repetition_penalty=2.0, eos_token_id=None)
+            assert ids[:20] == expected
         eventually(lambda: twins.metric("requests_running", "twin") == 6)
         assert twins.metric("fallbacks", "twin") == 2 + 2
         assert 0 < twins.metric("kv_cache_usage", "twin") < 1

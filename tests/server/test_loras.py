@@ -57,7 +57,7 @@ def test_every_route_chooses_a_lora_and_a_reload_adds_one(tiny, tmp_path):
         threading.Event(),
     )
     with (
-        serving(repository, *MODES["explicit"]) as server,
+        serving(repository, *MODES["explicit"], forked=True) as server,
         in_background(server.target, "127.0.0.1", port),
         openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="x", max_retries=0) as client,
         ThreadPoolExecutor(len(routes)) as pool,

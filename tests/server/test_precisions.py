@@ -45,7 +45,7 @@ def served(tmp_path_factory, tiny):
             patch.setenv("HF_TOKEN", TOKEN)
             patch.setenv("HF_HUB_OFFLINE", "1")
             patch.setenv("HF_HUB_CACHE", str(folder / "empty"))
-            client = stack.enter_context(serving(moved))
+            client = stack.enter_context(serving(moved, forked=True))
         client.repository, client.files, client.hybrid = moved, files, hybrid
         yield client
     assert times_of_change(moved) == files  # nor does an unload write

@@ -41,7 +41,7 @@ def test_health_fails_for_a_dead_instance_and_not_for_one_that_left(
     def command():
         return main(["health", "--url", server.address.url])
 
-    with serving(repository, *MODES["explicit"], "--exit-timeout-secs=1") as server:
+    with serving(repository, *MODES["explicit"], "--exit-timeout-secs=1", forked=True) as server:
         assert command() == 0, capsys.readouterr().err
         for count in (3, 2):  # Triton adds or removes instances, and keeps the others
             load(count)

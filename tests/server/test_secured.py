@@ -1,6 +1,7 @@
 """`triton-lm serve` with a key and mutual TLS. 127.0.0.2 stands for an outside address."""
 
 import sys
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import psutil
@@ -10,6 +11,7 @@ from cryptography import x509
 from benchmarks.common import free_ports
 from tests.server.test_serve import COMMAND, port_flags, started, wait_for_greeting
 from tests.support.certificates import issue
+from tests.support.forking import forking
 from tests.support.reference import Reference
 from tests.support.server import eventually, post
 from triton_lm.cli.main import main
@@ -51,7 +53,9 @@ def secured(tiny, tmp_path_factory):
         *mutual_tls(authority, issue(folder, NAME, authority)),
     ]
     environment = {"TRITON_LM_API_KEY": "secret", "TRITON_LM_URL_FILE": str(folder / "url")}
-    with started(folder, *command, **environment) as process:
+    with ExitStack() as stack:
+        with forking():
+            process = stack.enter_context(started(folder, *command, **environment))
         family = [psutil.Process(process.pid), *wait_for_greeting(folder, process)]
         yield SimpleNamespace(
             folder=folder, authority=authority, address=address, port=port, family=family

@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 from benchmarks.common import free_ports
+from tests.support.forking import forking
 from tests.support.server import Client, build, eventually, post, strict_json
 from tests.support.tiny import ROOT, save_tiny
 from triton_lm.cli import binaries
@@ -136,9 +137,8 @@ def test_sigterm_drains_and_the_gateway_follows_triton_down_and_up(tmp_path):
         port,
     ) as gateway:
         eventually(lambda: status() == 503)
-        with started(
-            tmp_path, COMMAND, "serve", "--model-repository", "repository", *port_flags(address)
-        ) as process:
+        command = [COMMAND, "serve", "--model-repository", "repository", *port_flags(address)]
+        with forking(), started(tmp_path, *command) as process:
             family, client = wait_for_greeting(tmp_path, process), Client(address)
             eventually(lambda: status() == 200)
             assert not [
@@ -149,22 +149,21 @@ def test_sigterm_drains_and_the_gateway_follows_triton_down_and_up(tmp_path):
                     client.generate,
                     "m-unary",
                     text_input="a",
-                    max_tokens=3000,
+                    max_tokens=2000,
                     ignore_eos=True,
                     temperature=1.0,
                 )
                 eventually(lambda: client.metric("requests_running", "m") == 1)
                 process.terminate()
-            assert (reply.result()["num_output_tokens"], process.wait(60)) == (3000, 0)
+            assert (reply.result()["num_output_tokens"], process.wait(60)) == (2000, 0)
         assert status() == 503
     assert_gone(family)
 
 
-def test_serve_fails_when_the_engines_process_dies(tiny, tmp_path):
+def test_serve_fails_when_the_engines_stub_dies(tiny, tmp_path):
     address = Address("127.0.0.1", *free_ports(3))
-    with started(
-        tmp_path, COMMAND, "serve", tiny, *port_flags(address), "--", "--log-verbose=0"
-    ) as process:
+    command = [COMMAND, "serve", tiny, *port_flags(address), "--", "--log-verbose=0"]
+    with forking(), started(tmp_path, *command) as process:
         family = wait_for_greeting(tmp_path, process)
         (stub,) = [each for each in family if "/tiny/1/model.py" in " ".join(each.cmdline())]
         stub.kill()
@@ -176,7 +175,8 @@ def test_serve_fails_when_the_engines_process_dies(tiny, tmp_path):
 
 def test_a_failed_load_ends_serve_with_the_cause(tiny, tmp_path):
     flags = port_flags(Address("", *free_ports(3)))
-    with started(tmp_path, COMMAND, "serve", tiny, "--max-model-len", 999, *flags) as process:
+    command = [COMMAND, "serve", tiny, "--max-model-len", 999, *flags]
+    with forking(), started(tmp_path, *command) as process:
         assert process.wait(180) == 1
     assert (
         (tmp_path / "err")

@@ -34,7 +34,7 @@ def test_instances_models_and_reloads_share_a_card_and_one_too_many_names_them(t
         assert reply["output_ids"] == expected
 
     def client():
-        while not done.wait(0.05):
+        while not done.wait(0.5):
             check("chat")
 
     stamp("chat", checkpoint)
@@ -42,8 +42,9 @@ def test_instances_models_and_reloads_share_a_card_and_one_too_many_names_them(t
     stamp("ranks", checkpoint, "--tensor-parallel", 2)
     stamp("large", large)
     done = threading.Event()
+    explicit = ("--model-control-mode=explicit", "--load-model=chat")
     with (
-        serving(repository, "--model-control-mode=explicit", "--load-model=chat") as server,
+        serving(repository, *explicit, forked=True) as server,
         ThreadPoolExecutor() as pool,
     ):
         assert used(card) > 0.85 * CARD

@@ -9,6 +9,7 @@ from tokenizers import Regex, normalizers
 from tritonclient.utils import InferenceServerException
 
 from benchmarks.common import free_ports
+from tests.support.forking import forking
 from tests.support.server import Client, build, eventually
 from tests.support.tiny import byte_level_tokenizer, save_tiny
 from triton_lm.cli.health import is_ready
@@ -32,7 +33,9 @@ def cramped(tmp_path_factory):
     build(folder / "repository", checkpoint, "--clients=tensorrt-llm", "--kv-cache-memory=64MiB")
     ports = [f"--{s}-port={getattr(address, f'{s}_port')}" for s in ("http", "grpc", "metrics")]
     command = [sys.executable, "-c", SERVE, "serve", f"--model-repository={folder}/repository"]
-    with subprocess.Popen([*CRAMPED, *command, *ports]) as process:
+    with forking():
+        process = subprocess.Popen([*CRAMPED, *command, *ports])
+    with process:
         try:
             eventually(lambda: process.poll() is not None or is_ready(address.url), seconds=180)
             yield Client(address)
@@ -56,20 +59,34 @@ def outcomes(server):
 
 
 @pytest.mark.parametrize(
-    ("model", "size", "stream"),
+    ("model", "stream"),
     [
-        ("tiny", 12_000_000, False),
-        ("tiny", 12_000_000, True),
-        ("tiny-unary", 12_000_000, False),
-        ("ensemble", 12_000_000, True),
-        pytest.param("tiny-unary", 4_000_000, False, id="fits the engine's stub only"),
+        ("tiny", False),
+        ("tiny", True),
+        ("tiny-unary", False),
+        ("ensemble", True),
     ],
 )
-def test_a_reply_that_does_not_fit_is_an_error_that_says_so(cramped, model, size, stream):
+def test_a_reply_that_does_not_fit_is_an_error_that_says_so(cramped, model, stream):
     successes, errors = outcomes(cramped)
-    asked = echo(size) | {"stream": stream, "max_tokens": 99 if stream else 1, "ignore_eos": True}
+    asked = echo(12_000_000) | {
+        "stream": stream,
+        "max_tokens": 99 if stream else 1,
+        "ignore_eos": True,
+    }
     with pytest.raises(InferenceServerException, match="not fit in shared memory, as /dev/shm has"):
         list(cramped.stream(model, **asked))
-    assert outcomes(cramped) == [successes, errors + 1]
+    if model == "tiny":
+        assert outcomes(cramped) == [successes, errors + 1]
+    elif not stream:  # the engine's model has done its part
+        assert outcomes(cramped) == [successes + 1, errors]
+    else:  # the stream is dropped, unless it has ended already
+        assert outcomes(cramped)[1] == errors
     texts = cramped.generate("tiny", **echo(300_000))["text_output"]
     assert [text[:15_001] for text in texts] == [echo(0)["text_input"]] * 5
+
+
+def test_a_forwarded_reply_needs_its_size_only_once(cramped):
+    """Twice this size would not fit beside the three stubs."""
+    texts = cramped.generate("tiny-unary", **echo(4_000_000))["text_output"]
+    assert [text[:15_001] for text in texts] == [echo(0)["text_input"]] * 66

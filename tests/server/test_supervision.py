@@ -11,6 +11,7 @@ import pytest
 
 from benchmarks.common import free_ports
 from tests.server.test_serve import COMMAND, assert_gone, port_flags, started, wait_for_greeting
+from tests.support.forking import forking
 from tests.support.server import Client, build, eventually, post, serving
 from tests.support.tiny import ROOT, save_tiny
 from triton_lm.api.errors import SetupError
@@ -166,7 +167,7 @@ def test_leftovers_are_cleared_and_two_versions_are_one_model(tiny, tmp_path, ca
     shutil.copytree(repository / "tiny/1", repository / "tiny/2")
     append(repository / "tiny/config.pbtxt", "version_policy { all {} }")
     (repository / ".stamping-left/new").mkdir(parents=True)
-    with started(tmp_path, *serve_command(address)) as process:
+    with forking(), started(tmp_path, *serve_command(address)) as process:
         wait_for_greeting(tmp_path, process)
         assert main(["health", "--url", address.url]) == 0
     assert capsys.readouterr().out.endswith("healthy: tiny\n")

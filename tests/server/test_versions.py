@@ -85,7 +85,7 @@ def assert_each_version_answers(server, texts):
 def test_a_version_rolls_out_and_back_while_triton_polls(tmp_path, tiny, second, texts):
     repository = tmp_path / "repository"
     build(repository, tiny, *FLAGS, "--clients=vllm")
-    with serving(repository, *MODES["poll"]) as server, traffic(server, texts):
+    with serving(repository, *MODES["poll"], forked=True) as server, traffic(server, texts):
         first = server.stubs("tiny")
         build(
             repository,
@@ -122,7 +122,7 @@ def explicit(tmp_path_factory, tiny, second):
     copy = shutil.copytree(repository / "copy/1", repository / "copy/2")
     shutil.copytree(second, copy / "checkpoint", dirs_exist_ok=True)
     (copy / "chat_template.jinja").write_text("The {{ messages[0].content }}")
-    with serving(repository, *MODES["explicit"]) as server:
+    with serving(repository, *MODES["explicit"], forked=True) as server:
         yield repository, server
 
 

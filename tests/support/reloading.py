@@ -20,7 +20,7 @@ MODES = {
 }
 
 
-def reload_under_load(folder, times, mode="explicit", instances=1):
+def reload_under_load(folder, times, mode="explicit", instances=1, forked=False):
     checkpoint, repository = save_tiny(folder / "tiny"), folder / "repository"
     flags = (checkpoint, "--clients=tensorrt-llm", "--kv-cache-memory=8MiB", "--precision=fp32")
     expected = Reference(checkpoint).greedy(ASK["input_ids"], 24, eos_token_id=None)
@@ -33,7 +33,7 @@ def reload_under_load(folder, times, mode="explicit", instances=1):
     stamp()
     (port,) = free_ports(1)
     with (
-        serving(repository, *MODES[mode]) as server,
+        serving(repository, *MODES[mode], forked=forked) as server,
         in_background(server.target, "127.0.0.1", port),
     ):
 

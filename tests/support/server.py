@@ -6,7 +6,7 @@ import re
 import time
 import urllib.error
 import urllib.request
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
 import numpy as np
 import psutil
@@ -14,6 +14,7 @@ import tritonclient.grpc as grpc
 from tritonclient.utils import np_to_triton_dtype, triton_to_np_dtype
 
 from benchmarks.common import free_ports
+from tests.support.forking import forking
 from triton_lm.cli.main import main
 from triton_lm.cli.process import Address, run_server
 from triton_lm.processes import ENGINE_PROCESS
@@ -51,10 +52,13 @@ def post(url, body, headers=None):
 
 
 @contextmanager
-def serving(repository, *extra):
+def serving(repository, *extra, forked=False):
+    """With `forked`, the engines come from the fork server."""
     log = repository.with_name(f"{repository.name}.log")
     address = Address("127.0.0.1", *free_ports(3))
-    with log.open("w") as file, run_server(repository, address, [*extra], file) as server:
+    with log.open("w") as file, ExitStack() as stack:
+        with forking() if forked else nullcontext():
+            server = stack.enter_context(run_server(repository, address, [*extra], file))
         yield Client(address, server.process.pid, log)
 
 

@@ -1,0 +1,45 @@
+"""Spares an engine's process the five seconds in which it would import torch and transformers.
+
+Inside `forking()`, such a process hands its command line, environment and standard streams to a
+fork server that has made those imports, and waits for the fork to end. The fork still imports
+triton_lm from the stamp. Tests that signal or measure an engine's process must go without this.
+"""
+
+import atexit
+import functools
+import os
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest import mock
+
+_FOLDER = Path(__file__).parent
+
+
+@contextmanager
+def forking():
+    """For the processes that start inside, and for all that they start later."""
+    read_at_import = [item for item in sorted(os.environ.items()) if item[0].startswith("HF_")]
+    path = filter(None, [str(_FOLDER / "site"), os.environ.get("PYTHONPATH")])
+    variables = {"FORK_SERVER": _fork_server(*read_at_import), "PYTHONPATH": os.pathsep.join(path)}
+    with mock.patch.dict(os.environ, variables):
+        yield
+
+
+@functools.cache
+def _fork_server(*variables):
+    """Its socket's path. There is one server for each set of variables."""
+    folder = TemporaryDirectory()  # which only this user can enter
+    atexit.register(folder.cleanup)
+    path = f"{folder.name}/socket"
+    environment = os.environ | {"HF_MODULES_CACHE": folder.name}  # for a checkpoint's own code
+    with socket.create_server(path, family=socket.AF_UNIX) as listener:
+        command = [sys.executable, "-P", _FOLDER / "server.py", str(listener.fileno())]
+        server = subprocess.Popen(
+            command, stdin=subprocess.PIPE, env=environment, pass_fds=[listener.fileno()]
+        )
+    atexit.register(server.communicate)
+    return path
