@@ -93,7 +93,8 @@ class Server:
     def wait_until_ready(self, services: list[str]) -> None:
         """Triton binds its ports after loading, so an answer on one may be another server's."""
         ports = {f"--{service}-port": self.address.port(service) for service in services}
-        while not (self._listens_on(set(ports.values())) and is_ready(self.address.url)):
+        # In this order, because listing every stub's sockets would take a core from the load.
+        while not (is_ready(self.address.url) and self._listens_on(set(ports.values()))):
             try:
                 self.check()
             except SetupError:
