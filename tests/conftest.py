@@ -18,8 +18,8 @@ hypothesis_settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """Tests that share a server run in one process."""
     for item in items:
-        shared = {"server", "more"} & set(item.fixturenames)
-        item.add_marker(pytest.mark.xdist_group("server" if shared else item.path.stem))
+        group = "server" if "server" in item.fixturenames else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 def pytest_runtest_setup():

@@ -6,8 +6,8 @@ import pytest
 
 from benchmarks.common import free_ports
 from tests.support.agent import ENSEMBLE, TEMPLATE, save_agent
-from tests.support.reference import GPT2, SMOL
-from tests.support.server import build, serving
+from tests.support.reference import GPT2, PYTHIA, SMOL
+from tests.support.server import NO_AUTO_COMPLETE, build, serving
 from tests.support.tiny import ROOT, save_tiny, sentencepiece_tokenizer
 from triton_lm.gateway.server import in_background
 
@@ -22,25 +22,29 @@ def pieces(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory, pieces):
-    """SmolLM2 and GPT-2 in fp32 with their client families, `pieces`, `agent`, and ensembles."""
+    """SmolLM2 and GPT-2 in fp32 with their clients, Pythia, `pieces`, `agent` and ensembles."""
     repository = tmp_path_factory.mktemp("server") / "repository"
     shutil.copytree(
         ROOT / "examples/ensembles", repository, ignore=shutil.ignore_patterns("__pycache__")
     )
-    settings = ("--precision", "fp32", "--kv-cache-memory", "1GiB")
-    build(repository, SMOL, "--clients", "tensorrt-llm,vllm", *settings)
-    build(repository, GPT2, "--clients", "fauxpilot", *settings)
+
+    def stamp(checkpoint, cache, *flags):
+        build(repository, checkpoint, "--precision=fp32", f"--kv-cache-memory={cache}", *flags)
+
+    stamp(SMOL, "384MiB", "--clients=tensorrt-llm,vllm")
+    stamp(GPT2, "128MiB", "--clients=fauxpilot")
+    stamp(PYTHIA, "5MiB", "--max-batch-tokens=48", "--no-streaming")  # 13 blocks, so it preempts
     # This family's models have the same names as others here, so they get a prefix.
     build(other := repository.with_name("other"), GPT2, "--clients", "fastertransformer")
     for name in ("fastertransformer", "ensemble"):
         shutil.move(other / name, repository / f"ft.{name}")
-    build(repository, pieces, *settings, "--overlap", "on")
+    stamp(pieces, "16MiB", "--overlap=on")
     # The checkpoint has no template of its own.
     agent = save_agent(repository.with_name("agent"))
-    build(repository, agent, *settings, "--chat-template", TEMPLATE, "--overlap", "on")
+    stamp(agent, "16MiB", f"--chat-template={TEMPLATE}", "--overlap=on")
     (repository / "agent-ensemble/1").mkdir(parents=True)
     (repository / "agent-ensemble/config.pbtxt").write_text(ENSEMBLE)
-    with serving(repository, forked=True) as client:
+    with serving(repository, NO_AUTO_COMPLETE, forked=True) as client:
         yield client
 
 

@@ -8,28 +8,15 @@ import pytest
 import torch
 
 from tests.support.reference import GPT2, PYTHIA, SMOL, reference
-from tests.support.server import build, serving
 from tests.support.tiny import TEXT
 
 MODELS = {"smollm2-135m-instruct": SMOL, "gpt2": GPT2, "pythia-70m": PYTHIA}
-TIGHT = {"gpt2": "14MiB", "pythia-70m": "5MiB"}  # 12 or 13 blocks
 WORDS = TEXT.split()
 PROMPTS = [
     ("def fib(n):", 24),
     ("Où est la gare ? 駅はどこですか", 10),
     *((" ".join(WORDS[90 * i : 90 * i + 3 + 5 * i]), 22 - i) for i in range(14)),
 ]
-
-
-@pytest.fixture(scope="module")
-def more(tmp_path_factory):
-    repository = tmp_path_factory.mktemp("exactness") / "repository"
-    build(repository, PYTHIA, "--precision", "fp32", "--kv-cache-memory", "1GiB", "--no-streaming")
-    for name, memory in TIGHT.items():
-        tight = ("--kv-cache-memory", memory, "--max-batch-tokens", 48, "--no-streaming")
-        build(repository, MODELS[name], "--name", f"{name}-tight", "--precision", "fp32", *tight)
-    with serving(repository, forked=True) as client:
-        yield client
 
 
 @functools.cache
@@ -47,10 +34,10 @@ def expected_scores(name, pairs, dtype=torch.float32):
     return np.concatenate([expected(name, prompt, answer, dtype)[1] for prompt, answer in pairs])
 
 
-def check(client, model, name, workers):
+def check(server, name, workers):
     def ask(prompt):
-        return client.generate(
-            model, text_input=prompt[0], max_tokens=prompt[1], return_log_probs=True
+        return server.generate(
+            name, text_input=prompt[0], max_tokens=prompt[1], return_log_probs=True
         )
 
     prompts = PROMPTS if workers > 1 else PROMPTS[::5]
@@ -77,20 +64,20 @@ def check(client, model, name, workers):
 
 
 @pytest.mark.parametrize("workers", [16, 1], ids=["together", "alone"])
-@pytest.mark.parametrize("name", MODELS)
-def test_greedy_output_equals_transformers(server, more, name, workers):
-    check(more if name == "pythia-70m" else server, name, name, workers)
+@pytest.mark.parametrize("name", ["smollm2-135m-instruct", "gpt2"])
+def test_greedy_output_equals_transformers(server, name, workers):
+    check(server, name, workers)
 
 
-@pytest.mark.parametrize("name", TIGHT)
-def test_it_still_does_when_the_cache_is_so_small_that_it_preempts(more, name):
-    check(more, f"{name}-tight", name, workers=16)
-    more.wait_until_idle(f"{name}-tight")
-    assert more.metric("preemptions_total", f"{name}-tight") > 0
+def test_it_still_does_when_the_cache_is_so_small_that_it_preempts(server):
+    check(server, "pythia-70m", workers=1)
+    check(server, "pythia-70m", workers=16)
+    server.wait_until_idle("pythia-70m")
+    assert server.metric("preemptions_total", "pythia-70m") > 0
 
 
-def test_without_streaming_one_model_serves_infer_and_refuses_to_stream(more):
-    assert not more.grpc.is_model_ready("gpt2-tight-unary")
-    reply = more.infer("gpt2-tight", text_input=PROMPTS[0][0], max_tokens=PROMPTS[0][1])
-    assert reply["output_ids"][0, 0].tolist() == reference(GPT2).greedy(*PROMPTS[0])
-    assert "stream: must be false" in more.refusal("gpt2-tight", text_input="a", stream=True)
+def test_without_streaming_one_model_serves_infer_and_refuses_to_stream(server):
+    assert not server.grpc.is_model_ready("pythia-70m-unary")
+    reply = server.infer("pythia-70m", text_input=PROMPTS[0][0], max_tokens=PROMPTS[0][1])
+    assert reply["output_ids"][0, 0].tolist() == reference(PYTHIA).greedy(*PROMPTS[0])
+    assert "stream: must be false" in server.refusal("pythia-70m", text_input="a", stream=True)

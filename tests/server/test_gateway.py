@@ -198,7 +198,8 @@ def test_a_bad_request_is_a_400_that_names_the_parameter(url, route, body, param
 
 
 def test_models_keys_and_bodies(url, client):
-    assert {model.id for model in client.models.list()} == {MODEL, "gpt2", "pieces", "agent"}
+    listed = {model.id for model in client.models.list()}
+    assert listed == {MODEL, "gpt2", "pythia-70m", "pieces", "agent"}
     with pytest.raises(openai.NotFoundError, match=f"served models are .*{MODEL}"):
         client.completions.create(model="davinci", prompt="a")
     assert post(f"{url}/health", None) == (200, {"status": "ok"})

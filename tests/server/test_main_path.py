@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, CodeGenConfig
 
 from tests.server.test_clients import EOS, fauxpilot
+from tests.server.test_tensor_parallel import save_trained
 from tests.support.reference import GPT2, SMOL, Reference, reference
 from tests.support.server import build, serving
 from tests.support.tiny import ROOT
@@ -17,7 +18,7 @@ from triton_lm.quantization.precision import TRAITS
 PRECISIONS = ["int8", "fp16"]
 # CodeGen-350M has 20 layers. Two keep the test quick, and every other size is the real one.
 CODEGEN_LAYERS, CODEGEN_PRECISION = 2, "int8"
-SMALL_CACHE = ("--device-map", "cpu", "--kv-cache-memory", "512MiB")
+SMALL_CACHE = ("--device-map", "cpu", "--kv-cache-memory", "192MiB")
 
 
 @pytest.fixture(scope="module")
@@ -51,10 +52,17 @@ def served(repository):
         yield client
 
 
-@pytest.mark.parametrize("name", [*PRECISIONS, "codegen"])
+@pytest.mark.parametrize("name", ["int8", "codegen"])
 def test_the_stamp_passes_verify(repository, name, capsys):
     assert main(["verify", str(repository / name)]) == 0
     assert "verified" in capsys.readouterr().out
+
+
+def test_an_fp16_stamp_passes_verify(tmp_path, capsys):
+    checkpoint = save_trained(tmp_path / "llama")
+    build(tmp_path / "repository", checkpoint, "--precision=fp16", *SMALL_CACHE)
+    assert main(["verify", str(tmp_path / "repository/llama")]) == 0
+    assert "verified: within the bounds of fp16" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", [*PRECISIONS, "codegen"])

@@ -19,6 +19,9 @@ from triton_lm.cli.main import main
 from triton_lm.cli.process import Address, run_server
 from triton_lm.processes import ENGINE_PROCESS
 
+# Without it Triton starts each stub twice, which adds up in a repository of twenty models.
+NO_AUTO_COMPLETE = "--disable-auto-complete-config"
+
 
 def build(repository, *arguments):
     assert main(["build", *map(str, arguments), "--output", str(repository)]) == 0
