@@ -76,6 +76,15 @@ def test_a_rank_holds_half_and_keeps_every_fast_path(tmp_path, start_engine, mon
         )
 
 
+@pytest.mark.parametrize("name", ["gptj", "codegen", "mixtral"])
+@pytest.mark.usefixtures("forked_followers")
+def test_a_mixed_batch_gives_transformers_tokens(name, tmp_path, start_engine):
+    checkpoint = save_tiny(tmp_path, name)
+    engine = start_engine(checkpoint, tensor_parallel=2, max_batch_tokens=32)
+    assert engine.core.executor.info.fallbacks == []
+    require_transformers(engine, checkpoint)
+
+
 def test_a_plan_that_gathers_its_outputs_from_a_relative_path(tmp_path, monkeypatch):
     """Triton passes its repository on as it was typed."""
     monkeypatch.chdir(tmp_path)

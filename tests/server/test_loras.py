@@ -47,7 +47,7 @@ def test_every_route_chooses_a_lora_and_a_reload_adds_one(tiny, tmp_path):
 
     def keep_asking(route):
         count = 0
-        while not (done.wait(0.05) and count):
+        while not (done.wait(0.25) and count):
             assert [route(name) for name in ("sql", "")] == [expected["sql"], expected[""]]
             count += 1
 

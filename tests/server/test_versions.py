@@ -82,6 +82,13 @@ def assert_each_version_answers(server, texts):
         assert ask(server, model) == texts[2], model
 
 
+def assert_rolled_back(server, texts):
+    """An engine answers forwarded requests until Triton closes it, a moment after the unload."""
+    assert ask(server, "tiny") == texts[1]
+    eventually(lambda: not server.stubs("tiny", version=2))
+    assert [ask(server, name) for name in MODELS] == [texts[1]] * len(MODELS)
+
+
 def test_a_version_rolls_out_and_back_while_triton_polls(tmp_path, tiny, second, texts):
     repository = tmp_path / "repository"
     build(repository, tiny, *FLAGS, "--clients=vllm")
@@ -107,7 +114,7 @@ def test_a_version_rolls_out_and_back_while_triton_polls(tmp_path, tiny, second,
         for model in MODELS:  # the engine first, which leaves the others without theirs
             (repository / model / "2").rename(tmp_path / model)
             eventually(lambda model=model: loaded(server, model) == [1])
-            assert [ask(server, name) for name in MODELS] == [texts[1]] * len(MODELS)
+            assert_rolled_back(server, texts)
         assert server.stubs("tiny") == first, "version 1 was reloaded"
 
 
@@ -147,7 +154,7 @@ def test_a_version_joins_and_leaves_again_under_explicit_loads(explicit, second,
         assert main(["remove", str(repository / "tiny"), "--version=2"]) == 0
         for model in MODELS:
             server.grpc.load_model(model)
-            assert [ask(server, name) for name in MODELS] == [texts[1]] * len(MODELS)
+            assert_rolled_back(server, texts)
         assert listed() == ["copy", "tiny"]
 
 

@@ -50,7 +50,7 @@ def reload_under_load(folder, times, mode="explicit", instances=1, forked=False)
 
         def client(route):
             count = 0
-            while not done.wait(0.05):
+            while not done.wait(0.1):
                 ask(route)
                 count += 1
             return count

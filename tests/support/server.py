@@ -197,11 +197,11 @@ class Client:
         gauges = ("requests_running", "requests_waiting", "kv_cache_usage")
         eventually(lambda: not any(self.metric(name, model) for name in gauges))
 
-    def stubs(self, model):
+    def stubs(self, model, version=1):
         found = []
         for child in psutil.Process(self.pid).children():
             with suppress(psutil.NoSuchProcess):  # it has just been unloaded
-                found += [child] * (f"/{model}/1/model.py" in " ".join(child.cmdline()))
+                found += [child] * (f"/{model}/{version}/model.py" in " ".join(child.cmdline()))
         return found
 
     def engine_of(self, model):
