@@ -9,7 +9,9 @@ from .library import Kernel, address, call, dense
 
 def best(scores: Tensor) -> tuple[Tensor, Tensor]:
     """numpy's search uses vector instructions, and torch's does not."""
-    token_ids = torch.from_numpy(scores.numpy().argmax(-1))
+    # With no rows, numpy's own array would have the stride 0, which torch cannot view as bytes.
+    token_ids = torch.empty(len(scores), dtype=torch.int64)
+    scores.numpy().argmax(-1, out=token_ids.numpy())
     return scores.gather(1, token_ids[:, None])[:, 0], token_ids
 
 
