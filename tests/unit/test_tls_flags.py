@@ -4,8 +4,13 @@ import pytest
 
 from tests.support.certificates import issue
 from triton_lm.api.errors import SetupError
-from triton_lm.cli.tls import TlsFlags, read_tls, tls_to_own_triton
+from triton_lm.cli.arguments import make_parser
+from triton_lm.cli.tls import read_tls, tls_to_own_triton
 from triton_lm.gateway.tls import Tls
+
+
+def tls_of(*flags):
+    return read_tls(make_parser().parse_args(["gateway", *flags]))
 
 
 @pytest.mark.parametrize(
@@ -24,19 +29,29 @@ def test_serve_follows_tritons_flags(tmp_path, words, mode):
     cert, key = own.cert.read_bytes(), own.key.read_bytes()
     extra = [*words.split(), f"--grpc-server-cert={own.cert}", "--grpc-server-key", str(own.key)]
     expected = {"tls": Tls(cert, "triton.test"), "mutual": Tls(cert, "triton.test", cert, key)}
-    assert tls_to_own_triton(TlsFlags(), extra) == expected.get(mode)
+    assert tls_to_own_triton(tls_of(), extra) == expected.get(mode)
+
+
+def test_the_gateways_own_flags_come_first(tmp_path):
+    own = issue(tmp_path, "triton.test")
+    extra = ["--grpc-use-ssl-mutual=true", f"--grpc-server-cert={own.cert}"]
+    extra.append(f"--grpc-server-key={own.key}")
+    given = Tls(b"root", "another.test", b"cert", b"key")
+    assert tls_to_own_triton(given, extra) == given
 
 
 def test_flags_that_cannot_work_are_refused_by_name(tmp_path):
     one, other = issue(tmp_path, "one"), issue(tmp_path, "other")
+    client_cert = f"--triton-client-cert={one.cert}"
     for flags, message in (
-        (TlsFlags(root_cert=str(tmp_path / "absent")), "absent' as certificates in PEM: No such"),
-        (TlsFlags(root_cert=str(one.key)), "Key.pem' as certificates in PEM"),
-        (TlsFlags(client_cert=str(one.cert), client_key=str(other.key)), "unencrypted key of"),
+        ([f"--triton-root-cert={tmp_path}/absent"], "absent' as certificates in PEM: No such"),
+        ([f"--triton-root-cert={one.key}"], "Key.pem' as certificates in PEM"),
+        ([client_cert, f"--triton-client-key={other.key}"], "unencrypted key of"),
+        ([client_cert], "go together; give both"),
     ):
         with pytest.raises(SetupError, match=message):
-            read_tls(flags)
+            tls_of(*flags)
     with pytest.raises(SetupError, match="has no TLS"):
-        tls_to_own_triton(TlsFlags(tls=True), [])
+        tls_to_own_triton(tls_of("--triton-tls"), [])
     with pytest.raises(SetupError, match="needs --grpc-server-cert and --grpc-server-key"):
-        tls_to_own_triton(TlsFlags(), ["--grpc-use-ssl=true"])
+        tls_to_own_triton(tls_of(), ["--grpc-use-ssl=true"])

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..api.errors import SetupError
 from ..api.settings import Settings
+from ..gateway.server import in_foreground
 from . import health
 from .arguments import SETTINGS, STAMP_FLAGS, make_parser
 from .build import stamp
@@ -20,7 +21,7 @@ from .reaper import reaping
 from .remove import remove
 from .serve import serve
 from .signals import stopping_on_signals
-from .tls import TlsFlags, read_tls
+from .tls import read_tls
 from .triton_flags import SERVICES, check_triton_flags, take_ports
 from .upgrade import upgrade
 
@@ -64,7 +65,7 @@ def _serve(args: argparse.Namespace, extra: list[str]) -> None:
     check_triton_flags(extra, args.host)
     require_free(args.host, ports)
     address = Address(args.host, args.http_port, args.grpc_port, args.metrics_port)
-    gateway = (args.openai_port, args.cors_origins.split(), TlsFlags.of(args))
+    gateway = (args.openai_port, args.cors_origins.split(), read_tls(args))
     if args.model_repository:
         for name in (*STAMP_FLAGS, *(setting.name for setting in SETTINGS)):
             if getattr(args, name) is not None:
@@ -97,10 +98,8 @@ def _run(args: argparse.Namespace, extra: list[str]) -> None:
         case "verify":
             _verify(args.model_dir, args.version)
         case "gateway":
-            from ..gateway.server import in_foreground
-
             require_free(args.host, {"--port": args.port})
-            tls = read_tls(TlsFlags.of(args))
+            tls = read_tls(args)
             in_foreground(args.triton, args.host, args.port, args.cors_origins.split(), tls)
         case "health":
             print(f"healthy: {', '.join(health.check_engines(args.url, args.gateway))}")

@@ -10,6 +10,8 @@ from pathlib import Path
 from ..api.errors import SetupError
 from ..api.settings import Settings
 from ..gateway.key import api_key
+from ..gateway.server import in_background
+from ..gateway.tls import Tls
 from .config import require_readable_by_triton, served_stamps
 from .exposure import place_triton
 from .health import announce, call, engines
@@ -18,7 +20,7 @@ from .pins import download_weights
 from .process import Address, Server, run_server
 from .repository import clear_leftovers, scratch_inside
 from .stubs import StubWatch
-from .tls import TlsFlags, tls_to_own_triton
+from .tls import tls_to_own_triton
 from .triton_flags import is_off, triton_value
 from .versions import require_own_bundles
 
@@ -32,7 +34,7 @@ def serve(
     extra: list[str],
     openai_port: int | None,
     origins: list[str],
-    tls_flags: TlsFlags,
+    tls: Tls | None,
 ) -> None:
     if not repository.is_dir():
         raise SetupError(f"{str(repository)!r} is not a folder; stamp one with triton-lm build")
@@ -43,14 +45,12 @@ def serve(
     announce(address.url, gateway_url)
     with ExitStack() as stack:
         if openai_port:  # outlives the server, so that requests in flight drain through it
-            from ..gateway.server import in_background
-
             if is_off(extra, "--allow-grpc"):
                 raise SetupError("the gateway reaches Triton over gRPC; drop --allow-grpc")
             triton = address.target(address.grpc_port)
-            tls = tls_to_own_triton(tls_flags, extra)
+            tls = tls_to_own_triton(tls, extra)
             stack.enter_context(in_background(triton, address.host, openai_port, origins, tls))
-        elif tls_flags.given:
+        elif tls:
             raise SetupError("the --triton-... flags are for the gateway; add --openai-port")
         _download(repository)
         with run_server(repository, address, extra) as server, suppress(KeyboardInterrupt):

@@ -2,34 +2,12 @@
 
 import argparse
 import ssl
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
 from pathlib import Path
 
 from ..api.errors import SetupError
 from ..gateway.tls import Tls
 from .triton_flags import triton_flags, triton_text
-
-
-@dataclass(frozen=True)
-class TlsFlags:
-    """The values of the flags --triton-NAME."""
-
-    tls: bool = False
-    root_cert: str = ""
-    server_name: str = ""
-    client_cert: str = ""
-    client_key: str = ""
-
-    @classmethod
-    def of(cls, args: argparse.Namespace) -> "TlsFlags":
-        flags = cls(**{flag.name: getattr(args, f"triton_{flag.name}") for flag in fields(cls)})
-        if bool(flags.client_cert) != bool(flags.client_key):
-            raise SetupError("--triton-client-cert and --triton-client-key go together; give both")
-        return flags
-
-    @property
-    def given(self) -> bool:
-        return self != TlsFlags()
 
 
 def add_tls_flags(parser: argparse.ArgumentParser) -> None:
@@ -48,38 +26,36 @@ def add_tls_flags(parser: argparse.ArgumentParser) -> None:
         group.add_argument(f"--triton-{name}", default="", metavar=metavar, help=text)
 
 
-def read_tls(flags: TlsFlags) -> Tls | None:
+def read_tls(args: argparse.Namespace) -> Tls | None:
     """None is plain text. gRPC would take a bad file, and fail each call without naming it."""
-    if not flags.given:
-        return None
-    tls = Tls(server_name=flags.server_name or None)
-    if flags.root_cert:
-        tls = replace(tls, root_cert=_read_certificates(flags.root_cert))
-    if flags.client_cert:
-        tls = replace(tls, client_cert=_read_certificates(flags.client_cert))
-        tls = replace(tls, client_key=_read_key(flags.client_key, flags.client_cert))
-    return tls
+    if bool(args.triton_client_cert) != bool(args.triton_client_key):
+        raise SetupError("--triton-client-cert and --triton-client-key go together; give both")
+    tls = Tls(server_name=args.triton_server_name or None)
+    if args.triton_root_cert:
+        tls = replace(tls, root_cert=_read_certificates(args.triton_root_cert))
+    if args.triton_client_cert:
+        tls = _with_identity(tls, args.triton_client_cert, args.triton_client_key)
+    return tls if args.triton_tls or tls != Tls() else None
 
 
-def tls_to_own_triton(flags: TlsFlags, extra: list[str]) -> Tls | None:
-    """Unless the flags say otherwise, trust only the certificate that Triton is given.
+def tls_to_own_triton(given: Tls | None, extra: list[str]) -> Tls | None:
+    """Unless the gateway's flags say otherwise, trust only the certificate that Triton is given.
 
     For mutual TLS, the gateway shows that same certificate.
     """
     uses_tls, is_mutual = _triton_mode(extra)
     if not uses_tls:
-        if flags.given:
+        if given:
             raise SetupError("Triton's gRPC port has no TLS; add -- --grpc-use-ssl=true")
         return None
     cert = triton_text(extra, "--grpc-server-cert")
     key = triton_text(extra, "--grpc-server-key")
     if not (cert and key):
         raise SetupError("TLS on Triton's gRPC port needs --grpc-server-cert and --grpc-server-key")
-    flags = replace(flags, root_cert=flags.root_cert or cert)
-    flags = replace(flags, server_name=flags.server_name or _name_in(cert))
-    if is_mutual and not flags.client_cert:
-        flags = replace(flags, client_cert=cert, client_key=key)
-    return read_tls(flags)
+    tls = given or Tls()
+    tls = replace(tls, root_cert=tls.root_cert or _read_certificates(cert))
+    tls = replace(tls, server_name=tls.server_name or _name_in(cert))
+    return _with_identity(tls, cert, key) if is_mutual and not tls.client_cert else tls
 
 
 def _triton_mode(extra: list[str]) -> tuple[bool, bool]:
@@ -123,10 +99,12 @@ def _read_certificates(file: str) -> bytes:
         raise SetupError(f"cannot read {file!r} as certificates in PEM: {error.strerror}") from None
 
 
-def _read_key(file: str, cert: str) -> bytes:
+def _with_identity(tls: Tls, cert: str, key: str) -> Tls:
+    """With the certificate that the gateway shows for mutual TLS."""
+    client_cert = _read_certificates(cert)
     try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_cert_chain(cert, file, password="")
-        return Path(file).read_bytes()
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_cert_chain(cert, key, password="")
+        return replace(tls, client_cert=client_cert, client_key=Path(key).read_bytes())
     except OSError as error:
-        problem = f"cannot read {file!r} as the unencrypted key of {cert!r} in PEM"
+        problem = f"cannot read {key!r} as the unencrypted key of {cert!r} in PEM"
         raise SetupError(f"{problem}: {error.strerror}") from None
