@@ -7,9 +7,11 @@ checks the keys of each architecture at load.
 
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
 
 from ..api.errors import SetupError, brief
 
@@ -22,75 +24,52 @@ PROCESSOR_TEMPLATE = "chat_template.json"  # where vision-language checkpoints u
 
 class _Type(NamedTuple):
     description: str
-    accepts: Callable[[Any], bool]
-
-
-def _of(description: str, *types: type) -> _Type:
-    return _Type(description, lambda value: type(value) in types)
-
-
-def _list_of(description: str, item: _Type) -> _Type:
-    return _Type(description, lambda value: type(value) is list and all(map(item.accepts, value)))
-
-
-def _one_or_list(item: _Type) -> _Type:
-    return _Type(
-        f"{item.description} or a list of them",
-        lambda value: all(map(item.accepts, value if type(value) is list else [value])),
-    )
+    annotation: object
 
 
 def _keys(names_by_type: Mapping[_Type, str]) -> dict[str, _Type]:
     return {name: kind for kind, names in names_by_type.items() for name in names.split()}
 
 
-_INTEGER = _of("an integer", int)
-_NUMBER = _of("a number", int, float)
-_WHOLE = _Type("a whole number", lambda value: _NUMBER.accepts(value) and value % 1 == 0)
-_STRING = _of("a string", str)
-_OBJECT = _of("an object", dict)
-_FLAG = _Type("true or false", lambda value: value in (True, False))
-_IDS = _list_of("a list of token ids", _INTEGER)
-_BIAS = _Type(
-    "token ids and a bias",
-    lambda value: (
-        type(value) is list
-        and len(value) == 2
-        and _IDS.accepts(value[0])
-        and _NUMBER.accepts(value[1])
-    ),
-)
+_Bit = Annotated[float, msgspec.Meta(ge=0, le=1, multiple_of=1)]  # 0 and 1 pass for flags
+_FLAG = _Type("true or false", bool | _Bit)
+_INTEGER = _Type("an integer", int)
+_INTEGERS = _Type("an integer or a list of them", int | list[int])
+_NUMBER = _Type("a number", int | float)
+_WHOLE = _Type("a whole number", int | Annotated[float, msgspec.Meta(multiple_of=1)])
+_BY_LAYER = _Type("a number or a list of them", float | list[float])
+_STRING = _Type("a string", str)
+_STRINGS = _Type("a string or a list of them", str | list[str])
+_OBJECT = _Type("an object", dict)
 
 _GENERATION_KEYS = _keys(
     {
         _FLAG: "do_sample use_cache renormalize_logits",
-        _Type(
-            'true, false or "never"', lambda value: value in (True, False, "never")
-        ): "early_stopping",
-        _one_or_list(_STRING): "stop_strings",
-        _list_of("a list such as [[[5, 6], -2.0]]", _BIAS): "sequence_bias",
+        _Type('true, false or "never"', bool | _Bit | Literal["never"]): "early_stopping",
+        _STRINGS: "stop_strings",
+        _Type("a list such as [[[5, 6], -2.0]]", list[tuple[list[int], float]]): "sequence_bias",
         _NUMBER: "temperature top_p min_p typical_p repetition_penalty length_penalty "
         "epsilon_cutoff eta_cutoff",
         _WHOLE: "top_k max_length min_length max_new_tokens min_new_tokens num_beams "
         "num_return_sequences no_repeat_ngram_size encoder_no_repeat_ngram_size",
         _INTEGER: "bos_token_id decoder_start_token_id forced_bos_token_id",
-        _one_or_list(_INTEGER): "eos_token_id pad_token_id forced_eos_token_id",
-        _IDS: "suppress_tokens begin_suppress_tokens",
-        _list_of("a list of lists of token ids", _IDS): "bad_words_ids",
+        _INTEGERS: "eos_token_id pad_token_id forced_eos_token_id",
+        _Type("a list of token ids", list[int]): "suppress_tokens begin_suppress_tokens",
+        _Type("a list of lists of token ids", list[list[int]]): "bad_words_ids",
     }
 )
 _MODEL_KEYS = _keys(
     {
         _STRING: "model_type transformers_weights",
-        _list_of("a list of strings", _STRING): "architectures layer_types",
-        _of("a string", str, dict): "dtype torch_dtype",  # composite models give one for each part
+        _Type("a list of strings", list[str]): "architectures layer_types",
+        _Type("a string", str | dict): "dtype torch_dtype",  # a composite model's is by part
         _OBJECT: "auto_map text_config quantization_config rope_scaling rope_parameters id2label",
         _FLAG: "is_encoder_decoder tie_word_embeddings",
         _INTEGER: "vocab_size hidden_size num_hidden_layers n_embd n_layer n_head d_model",
         _NUMBER: "max_position_embeddings n_positions max_seq_len context_length rms_norm_eps "
         "layer_norm_eps layer_norm_epsilon factor original_max_position_embeddings",
-        _one_or_list(_NUMBER): "rope_theta partial_rotary_factor",  # lists are by layer
-        _one_or_list(_INTEGER): "num_attention_heads num_key_value_heads head_dim "
+        _BY_LAYER: "rope_theta partial_rotary_factor",
+        _INTEGERS: "num_attention_heads num_key_value_heads head_dim "
         "intermediate_size sliding_window bos_token_id eos_token_id pad_token_id",
     }
 )
@@ -100,9 +79,9 @@ _ADAPTER_KEYS = _keys(
         _INTEGER: "r",
         _NUMBER: "lora_alpha lora_dropout",
         _FLAG: "use_rslora use_dora fan_in_fan_out lora_bias",
-        _one_or_list(_STRING): "target_modules exclude_modules layers_pattern",
-        _list_of("a list of module names", _STRING): "modules_to_save",
-        _one_or_list(_INTEGER): "layers_to_transform",
+        _STRINGS: "target_modules exclude_modules layers_pattern",
+        _Type("a list of module names", list[str]): "modules_to_save",
+        _INTEGERS: "layers_to_transform",
         _OBJECT: "rank_pattern alpha_pattern",
     }
 )
@@ -112,9 +91,9 @@ _TOKENIZER_KEYS = _keys(
         _NUMBER: "model_max_length",
         _FLAG: "add_bos_token add_eos_token add_prefix_space legacy split_special_tokens",
         _OBJECT: "added_tokens_decoder",
-        _of("a string", str, dict): "bos_token eos_token pad_token unk_token",
-        _of("a string or a list of named templates", str, list, dict): "chat_template",
-        _of("a list of tokens", list, dict): "additional_special_tokens extra_special_tokens",
+        _Type("a string", str | dict): "bos_token eos_token pad_token unk_token",
+        _Type("a string or a list of named templates", str | list | dict): "chat_template",
+        _Type("a list of tokens", list | dict): "additional_special_tokens extra_special_tokens",
     }
 )
 _KEYS_BY_FILE = {
@@ -172,9 +151,11 @@ def _check(file: Path, values: Mapping[str, Any], keys: dict[str, _Type], path: 
     for key, value in values.items():
         if key not in keys or (value is None and key not in _NEVER_NULL):
             continue
-        if not keys[key].accepts(value):
+        try:
+            msgspec.convert(value, keys[key].annotation)
+        except (msgspec.ValidationError, UnicodeError):  # the second is for a lone surrogate
             raise SetupError(
                 f"in {str(file)!r}, {path}{key} must be {keys[key].description}, got {brief(value)}"
-            )
+            ) from None
         if key in _NESTED:
             _check(file, value, keys, f"{path}{key}.")
