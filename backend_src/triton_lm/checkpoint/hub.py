@@ -2,13 +2,15 @@
 
 import glob
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import huggingface_hub  # which imports its parts only when they are used
+
 from ..api.errors import SetupError, first_line
-from .configs import ADAPTER_CONFIG, MODEL_CONFIG
+from .configs import ADAPTER_CONFIG, CONFIG_FILES, MODEL_CONFIG
 from .files import SMALL_FILES, files_of, is_folder, native_path, shards_of, weight_choices
 
 # Exports for other runtimes. In the hub's patterns, * also matches a slash.
@@ -37,23 +39,33 @@ def fetch_small_files(source: str, revision: str) -> Path:
     return from_hub(source, partial(_snapshot, source, revision, []))
 
 
+def download_configs(source: str, revision: str, required: str) -> Path:
+    """The cache's folder for a hub model, whose name is the commit. It must have this config."""
+    from huggingface_hub.errors import EntryNotFoundError
+
+    file = huggingface_hub.hf_hub_download(source, required, revision=revision or None)
+    folder = Path(file).parent
+    for name in CONFIG_FILES:
+        with suppress(EntryNotFoundError):  # absent, or not cached: the load checks it then
+            huggingface_hub.hf_hub_download(source, name, revision=folder.name)
+    return folder
+
+
 def cached(source: str, commit: str) -> Path | None:
     """The cache's folder for a hub model, however little it holds. It uses no network."""
-    from huggingface_hub import try_to_load_from_cache
-
     for name in (MODEL_CONFIG, ADAPTER_CONFIG):
-        if isinstance(file := try_to_load_from_cache(source, name, revision=commit), str):
+        file = huggingface_hub.try_to_load_from_cache(source, name, revision=commit)
+        if isinstance(file, str):
             return Path(file).parent
     return None
 
 
 def _snapshot(source: str, revision: str, weights: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
     wanted = [*SMALL_FILES, *map(glob.escape, weights)]
-    return Path(
-        snapshot_download(source, revision=revision, allow_patterns=wanted, ignore_patterns=_UNUSED)
+    folder = huggingface_hub.snapshot_download(
+        source, revision=revision, allow_patterns=wanted, ignore_patterns=_UNUSED
     )
+    return Path(folder)
 
 
 def _download(source: str, revision: str) -> Path:
@@ -79,30 +91,22 @@ def _download(source: str, revision: str) -> Path:
 
 def _main_commit(source: str) -> str:
     """The config's own commit, as `build` pins it. A mirror's index may name one that it lacks."""
-    from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
     for name in (MODEL_CONFIG, ADAPTER_CONFIG):
         with suppress(EntryNotFoundError):
-            return Path(hf_hub_download(source, name)).parent.name
+            return Path(huggingface_hub.hf_hub_download(source, name)).parent.name
     return "main"
 
 
 def from_hub(source: str, download: Callable[[], Path]) -> Path:
-    """Try a download twice. The hub's client resumes a file that is cut, but not a listing."""
-    with suppress(Exception):
-        return download()
-    with _hub_errors(source):
-        return download()
-
-
-@contextmanager
-def _hub_errors(source: str) -> Iterator[None]:
-    """Turn the hub's failures into one line with the remedy."""
+    """Try a download twice, and turn the second failure into one line with the remedy."""
     from huggingface_hub import errors
 
+    with suppress(Exception):  # the hub's client resumes a file that is cut, but not a listing
+        return download()
     try:
-        yield
+        return download()
     except SetupError:
         raise
     except PermissionError as error:
@@ -129,6 +133,4 @@ def _hub_errors(source: str) -> Iterator[None]:
             f"could not be downloaded ({first_line(error)}); "
             "check the network, the disk and HF_TOKEN, and try again"
         )
-    else:
-        return
-    raise SetupError(f"{source!r} {problem}") from None
+    raise SetupError(f"{source!r} {problem}")

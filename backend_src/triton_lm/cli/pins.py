@@ -1,7 +1,6 @@
 """Checks a checkpoint or adapter from its configs alone, and pins it. No torch."""
 
 import os
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,13 +13,12 @@ from ..api.settings import Settings
 from ..checkpoint.chat_template import read_chat_template
 from ..checkpoint.configs import (
     ADAPTER_CONFIG,
-    CONFIG_FILES,
     MODEL_CONFIG,
     generation_settings,
     read_configs,
 )
 from ..checkpoint.files import files_of, is_folder
-from ..checkpoint.hub import fetch, from_hub
+from ..checkpoint.hub import download_configs, fetch, from_hub
 from .refusals import refuse_gguf, require_same_base, require_servable
 
 
@@ -81,19 +79,7 @@ def _pin(source: str, revision: str, config_name: str) -> tuple[str, str, dict[s
     elif not source or source.startswith(("/", ".", "~")) or folder.exists():
         raise SetupError(f"{source!r} is not a folder; give a checkpoint's folder or its hub id")
     else:
-        folder = from_hub(source, partial(_download_configs, source, revision, config_name))
+        folder = from_hub(source, partial(download_configs, source, revision, config_name))
         revision = folder.name
         configs = read_configs(folder)
     return source, revision, configs
-
-
-def _download_configs(source: str, revision: str, required: str) -> Path:
-    """The cache's folder for this revision, whose name is the commit."""
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
-
-    folder = Path(hf_hub_download(source, required, revision=revision or None)).parent
-    for name in CONFIG_FILES:
-        with suppress(EntryNotFoundError):  # absent, or not cached: the load checks it then
-            hf_hub_download(source, name, revision=folder.name)
-    return folder
