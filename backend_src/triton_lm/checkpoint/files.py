@@ -33,10 +33,7 @@ def native_path(path: str) -> Path:
 
 def files_of(folder: Path) -> list[Path]:
     """The files that loading needs, or none if the folder has no weights."""
-    weights = []
-    for names in weight_choices(folder):
-        if chosen := next((folder / name for name in names if (folder / name).is_file()), None):
-            weights += [chosen, *(folder / shard for shard in shards_of(chosen))]
+    weights = weight_files(folder)
     for file in weights:
         if not file.is_file():
             raise SetupError(f"{str(file)!r} is missing, and the index of the weights names it")
@@ -44,6 +41,15 @@ def files_of(folder: Path) -> list[Path]:
         return []
     small = [file for pattern in (*SMALL_FILES, _TEMPLATES) for file in folder.glob(pattern)]
     return sorted({*weights, *(file for file in small if not file.name.startswith("consolidated"))})
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The weights that will be loaded. An index comes before its shards, which may be absent."""
+    weights = []
+    for names in weight_choices(folder):
+        if chosen := next((folder / name for name in names if (folder / name).is_file()), None):
+            weights += [chosen, *(folder / shard for shard in shards_of(chosen))]
+    return weights
 
 
 def weight_choices(folder: Path) -> list[tuple[str, ...]]:

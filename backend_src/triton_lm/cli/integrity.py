@@ -5,7 +5,7 @@ import os
 import pickle
 import re
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 from ..api.errors import SetupError, first_line
 from ..api.settings import Settings
 from ..checkpoint.configs import MODEL_CONFIG, TOKENIZER_CONFIG, read_configs
-from ..checkpoint.files import is_folder, shards_of, weight_choices
+from ..checkpoint.files import is_folder, shards_of, weight_files
 from ..checkpoint.hub import cached
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -34,26 +34,20 @@ def require_intact(settings: Settings, model_dir: Path = Path()) -> None:
         folder = model_dir / source if is_folder(source) else cached(source, revision)
         if folder is None:
             continue
-        _check_weights(folder)
-        _check_tokenizer(folder)
+        for file in weight_files(folder):
+            if file.name.endswith(".index.json"):
+                _require_every_shard(file)
+            elif file.is_file():  # `files_of` names a shard that a folder lacks
+                _check(file, _read_weights)
+        vocabulary = _vocabulary_files(folder)
+        extras = [folder / name for name in _TOKENIZER_EXTRAS if os.path.lexists(folder / name)]
+        for file in (*extras, *vocabulary):
+            _check(file, _read_vocabulary)
         if is_folder(source) and source in (settings.checkpoint, settings.draft_model):
-            _require_tokenizer(folder)
+            _require_tokenizer(folder, {file.name for file in vocabulary})
 
 
-def _check_weights(folder: Path) -> None:
-    for names in weight_choices(folder):
-        chosen = next((folder / name for name in names if (folder / name).is_file()), None)
-        if chosen is None:
-            continue
-        if not chosen.name.endswith(".index.json"):
-            _check(chosen, _read_weights)
-            continue
-        for shard in _listed_shards(chosen):
-            if shard.is_file():  # `files_of` names one that a folder lacks
-                _check(shard, _read_weights)
-
-
-def _listed_shards(index: Path) -> Iterator[Path]:
+def _require_every_shard(index: Path) -> None:
     names = shards_of(index)
     counts = [int(match[1]) for match in map(_SHARD.fullmatch, names) if match]
     # A few exporters count from 0, and so have one shard more than their names say.
@@ -62,31 +56,21 @@ def _listed_shards(index: Path) -> Iterator[Path]:
         raise SetupError(
             f"{str(index)!r} lists {len(names)} of {count} shards; save the checkpoint again"
         )
-    return (index.parent / name for name in names)
 
 
-def _check_tokenizer(folder: Path) -> None:
+def _vocabulary_files(folder: Path) -> list[Path]:
     """Only the files that transformers will read. A broken one beside them does no harm."""
-    for name in _TOKENIZER_EXTRAS:
-        if os.path.lexists(folder / name):
-            _check(folder / name, _read_vocabulary)
-    file = folder / "tokenizer.json"
-    if os.path.lexists(file):
-        _check(file, lambda path: Tokenizer.from_str(path.read_text("utf-8")))
-        return
-    for pattern in (*_VOCABULARIES, "merges.txt"):
-        for file in folder.glob(pattern):
-            _check(file, _read_vocabulary)
+    if os.path.lexists(folder / "tokenizer.json"):
+        return [folder / "tokenizer.json"]
+    return [file for pattern in (*_VOCABULARIES, "merges.txt") for file in folder.glob(pattern)]
 
 
-def _require_tokenizer(folder: Path) -> None:
+def _require_tokenizer(folder: Path, found: set[str]) -> None:
     configs = read_configs(folder)
     config = configs[MODEL_CONFIG] | configs.get(TOKENIZER_CONFIG, {})
     brings_code = "auto_map" in configs.get(TOKENIZER_CONFIG, {})
     if brings_code or config.get("tokenizer_class") in _NO_VOCABULARY:
         return
-    patterns = ("tokenizer.json", "merges.txt", *_VOCABULARIES)
-    found = {file.name for pattern in patterns for file in folder.glob(pattern)}
     if not found:
         raise SetupError(
             f"{str(folder)!r} has no tokenizer files, such as tokenizer.json; "
@@ -118,7 +102,9 @@ def _check(file: Path, read: Callable[[Path], object]) -> None:
 
 def _read_vocabulary(file: Path) -> None:
     content = file.read_bytes()
-    if file.suffix == ".json":
+    if file.name == "tokenizer.json":
+        Tokenizer.from_str(content.decode())
+    elif file.suffix == ".json":
         json.loads(content.decode())
     elif file.suffix in (".model", ".spm") and content.startswith(b"\n"):  # tiktoken's is text
         SentencePieceProcessor(model_proto=content)
