@@ -19,7 +19,6 @@ import psutil
 from ..api.errors import SetupError
 from .binaries import tritonserver
 from .health import is_ready
-from .launcher import launched
 from .reaper import reaping
 from .triton_flags import SERVICES, is_off, triton_value
 
@@ -168,7 +167,7 @@ def run_server(
             command.append(f"--{service}-address={host}")
             command.append(f"--{service}-port={address.port(service)}")
         process = subprocess.Popen(
-            launched(command + extra, reaper.pipe, _STACK_BYTES),
+            reaper.launched(command + extra, _STACK_BYTES),
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
