@@ -121,7 +121,7 @@ def make_parser() -> argparse.ArgumentParser:
     _add_gateway_flags(sub)
 
     sub = command("health", "Exit with 0 only if a server and all its engines can serve.")
-    url = health.announced_url() or Address().url
+    url = health.announced_urls()[0] or Address().url
     _add_value(sub, "--url", "URL", "Triton's HTTP address", type=_url, default=url)
     _add_value(sub, "--gateway", "URL", "also check the gateway there", type=_url)
     return parser

@@ -28,12 +28,8 @@ def announce(url: str, gateway_url: str) -> None:
             ) from None
 
 
-def announced_url() -> str:
-    """Triton's address as `serve` has announced it, or ""."""
-    return _announced()[0]
-
-
-def _announced() -> tuple[str, str]:
+def announced_urls() -> tuple[str, str]:
+    """Triton's address and the gateway's, as `serve` has announced them, or ""."""
     file = Path(os.environ.get(_URL_FILE, ""))
     text = file.read_text("utf-8") if file.is_file() else ""
     url, _, gateway_url = text.partition("\n")
@@ -62,6 +58,10 @@ def is_ready(url: str) -> bool:
     return True
 
 
+def is_changing(index: list[Any]) -> bool:
+    return any(model.get("state") in ("LOADING", "UNLOADING") for model in index)
+
+
 def _require_ready(url: str) -> None:
     """Triton is not ready while any model loads or unloads, yet it serves the others.
 
@@ -70,33 +70,28 @@ def _require_ready(url: str) -> None:
     if is_ready(url):
         return
     index = call(f"{url}/v2/repository/index", {})
-    is_changing = any(model.get("state") in ("LOADING", "UNLOADING") for model in index)
     # Nor is it after a version has failed to load, even once that version is removed.
     failed = {model["name"] for model in index if model.get("reason", "unloaded") != "unloaded"}
     serving = {model["name"] for model in index if model.get("state") == "READY"}
-    if not (is_changing or (failed and failed <= serving)):
+    if not (is_changing(index) or (failed and failed <= serving)):
         call(f"{url}/v2/health/ready")
 
 
-def engines(url: str) -> list[str]:
-    """The loaded models that hold an engine, once each, however many versions are loaded."""
-    return _engines(_configs(url))
-
-
-def _configs(url: str) -> dict[str, Any]:
+def loaded_configs(url: str) -> dict[str, Any]:
+    """By the model's name, once each, however many versions are loaded."""
     index = call(f"{url}/v2/repository/index", {"ready": True})
     names = dict.fromkeys(model["name"] for model in index)
     return {name: call(f"{url}/v2/models/{quote(name)}/config") for name in names}
 
 
-def _engines(configs: dict[str, Any]) -> list[str]:
+def engines(configs: dict[str, Any]) -> list[str]:
     return [name for name, config in configs.items() if holds_engine(config.get("parameters", ()))]
 
 
-def _forwards_to(config: Any, engines: list[str]) -> bool:
+def _forwards_to(config: Any, engine_names: list[str]) -> bool:
     parameters = config.get("parameters", {})
     engine = parameters.get("engine", {}).get("string_value")
-    return "format_version" in parameters and engine in engines
+    return "format_version" in parameters and engine in engine_names
 
 
 def _check_model(url: str, name: str, config: Any, version: str = "") -> None:
@@ -114,8 +109,8 @@ def check_engines(url: str, gateway_url: str | None = None) -> list[str]:
     The gateway is by default the one that `serve` has announced for this server.
     """
     _require_ready(url)
-    configs = _configs(url)
-    names = _engines(configs)
+    configs = loaded_configs(url)
+    names = engines(configs)
     if not names:
         raise SetupError(f"{url} has no triton-lm engine loaded")
     # A forwarding model whose engine the user has unloaded is no fault.
@@ -125,8 +120,9 @@ def check_engines(url: str, gateway_url: str | None = None) -> list[str]:
             _check_model(url, model["name"], configs[model["name"]], model["version"])
     for name in forwarders:
         _check_model(url, name, configs[name])
-    if not gateway_url and url == announced_url():
-        _, gateway_url = _announced()
+    announced_url, announced_gateway = announced_urls()
+    if not gateway_url and url == announced_url:
+        gateway_url = announced_gateway
     if gateway_url:
         call(f"{gateway_url}/health")
     return names

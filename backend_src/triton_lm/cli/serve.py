@@ -14,7 +14,7 @@ from ..gateway.server import in_background
 from ..gateway.tls import Tls
 from .config import require_readable_by_triton, served_stamps
 from .exposure import place_triton
-from .health import announce, call, engines
+from .health import announce, call, engines, loaded_configs
 from .notes import note
 from .pins import download_weights
 from .process import Address, Server, run_server
@@ -117,7 +117,7 @@ def _require_connection(gateway_url: str) -> None:
 
 
 def _greet(address: Address, gateway_url: str) -> None:
-    for name in engines(address.url):
+    for name in engines(loaded_configs(address.url)):
         url = f"{address.url}/v2/models/{name}/generate"
         print(f"\n{name} is ready.\n")
         try:

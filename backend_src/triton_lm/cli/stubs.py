@@ -12,25 +12,27 @@ import psutil
 
 from ..api.errors import SetupError
 from ..processes import ENGINE_PROCESS
-from .health import call
+from .health import call, is_changing
 
 _STUB = "triton_python_backend_stub"
 
 
 class StubWatch:
     def __init__(self, server_pid: int, url: str) -> None:
-        self._server_pid, self._url = server_pid, url
+        self._server_pid = server_pid
+        self._url = url
         self._complete: dict[int, str] | None = None  # the stubs when none was last missing
         self._suspects: list[str] = []
 
     def check(self) -> None:
         """Raise for a death that two calls in a row see. One may catch a load or an unload."""
-        stubs, suspects = self._live_stubs(), []
+        stubs, zombies = self._processes()
+        suspects = []
         if stubs != self._complete:
             with suppress(SetupError):  # Triton is busy loading, or has just unloaded a model
                 suspects = self._missing(stubs)
         # This needs no answer from Triton, whose index may be restricted.
-        suspects += [f"a model's process (pid {pid})" for pid in self._zombies()]
+        suspects += [f"a model's process (pid {pid})" for pid in zombies]
         for suspect in suspects:
             if suspect in self._suspects:
                 raise SetupError(f"{suspect} died; was it out of memory?")
@@ -45,7 +47,7 @@ class StubWatch:
         }
         if len(stubs) >= sum(instances.values()):
             # The stub of a model that is on its way in or out can make up for a dead one.
-            if not any(model.get("state") in ("LOADING", "UNLOADING") for model in index):
+            if not is_changing(index):
                 self._complete = stubs
             return []
         return [
@@ -59,25 +61,18 @@ class StubWatch:
         groups = config["instance_group"] if config["backend"] == "python" else []
         return sum(group["count"] * max(1, len(group["gpus"])) for group in groups)
 
-    def _live_stubs(self) -> dict[int, str]:
-        """Their command lines, by process id. tritonserver may be a script that runs the server."""
+    def _processes(self) -> tuple[dict[int, str], list[int]]:
+        """The live stubs' command lines by process id, and the ids of the models' zombies."""
         stubs = {}
-        for child in self._children():
-            with suppress(psutil.Error):
-                if _STUB in (command := " ".join(child.cmdline())):
-                    stubs[child.pid] = command
-        return stubs
-
-    def _zombies(self) -> list[int]:
         zombies = []
-        for child in self._children():
+        children = []
+        with suppress(psutil.Error):  # tritonserver may be a script that runs the server
+            children = psutil.Process(self._server_pid).children(recursive=True)
+        for child in children:
             with suppress(psutil.Error):
-                is_a_models = child.ppid() == self._server_pid or child.name() == ENGINE_PROCESS
-                if is_a_models and child.status() == psutil.STATUS_ZOMBIE:
-                    zombies.append(child.pid)
-        return zombies
-
-    def _children(self) -> list[psutil.Process]:
-        with suppress(psutil.Error):
-            return psutil.Process(self._server_pid).children(recursive=True)
-        return []
+                if child.status() == psutil.STATUS_ZOMBIE:
+                    if child.ppid() == self._server_pid or child.name() == ENGINE_PROCESS:
+                        zombies.append(child.pid)
+                elif _STUB in (command := " ".join(child.cmdline())):
+                    stubs[child.pid] = command
+        return stubs, zombies
