@@ -3,6 +3,7 @@
 import argparse
 import re
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -127,16 +128,14 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _port(value: str) -> int:
-    if not (value.isdecimal() and 0 < int(value) < 65536):
-        raise argparse.ArgumentTypeError(f"must be from 1 to 65535, got {value!r}")
+def _from_1_to(most: int, value: str) -> int:
+    if not (value.isdecimal() and 1 <= int(value) <= most):
+        raise argparse.ArgumentTypeError(f"must be from 1 to {most}, got {value!r}")
     return int(value)
 
 
-def _version(value: str) -> int:
-    if not (value.isdecimal() and 0 < int(value) < 2**63):  # Triton reads it into an int64
-        raise argparse.ArgumentTypeError(f"must be from 1 to {2**63 - 1}, got {value!r}")
-    return int(value)
+_port = partial(_from_1_to, 65535)
+_version = partial(_from_1_to, 2**63 - 1)  # Triton reads it into an int64
 
 
 def _ranks(value: str) -> str:

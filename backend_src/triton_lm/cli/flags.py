@@ -2,7 +2,6 @@
 
 import argparse
 import os
-from collections.abc import Sequence
 from typing import Any
 
 from ..api.errors import SetupError
@@ -50,18 +49,11 @@ class AddLora(argparse.Action):
         setattr(namespace, self.dest, tuple(loras.values()))
 
 
-class Switch(Once):
+class Switch(Once, argparse.BooleanOptionalAction):
     """--name and --no-name."""
-
-    def __init__(self, option_strings: Sequence[str], dest: str, **options: Any) -> None:
-        (flag,) = option_strings
-        super().__init__([flag, f"--no-{flag[2:]}"], dest, nargs=0, **options)
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option: str | None = None) -> None:
         super().__call__(parser, namespace, option == self.option_strings[0])
 
     def repeated(self, first: str, second: str) -> None:
         raise SetupError(f"{' contradicts '.join(self.option_strings)}; give one of them")
-
-    def format_usage(self) -> str:
-        return " | ".join(self.option_strings)
