@@ -1,8 +1,6 @@
 """`triton-lm verify`: a stamped model's own settings, beside plain transformers in fp32."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -98,15 +96,16 @@ def measure(model_dir: Path, version: int | None = None) -> dict[str, Report]:
         return measure(model_dir.parent / settings, version)
     info, prompts, outputs = _run_engine(settings, model_dir)
     give_back_memory()
-    with _reference(settings, model_dir, info.vocab_size) as model:
-        reports = {"": _compare(model, info, prompts, outputs[""])}
-        for name, source, revision in settings.lora:
-            adapted = _with_adapter(model, fetch(source, revision, str(model_dir)))
-            reports[name] = _compare(adapted, info, prompts, outputs[name])
-            adapted.unload()
+    model = _reference(settings, model_dir, info.vocab_size)
+    reports = {"": _compare(model, info, prompts, outputs[""])}
+    for name, source, revision in settings.lora:
+        adapted = _with_adapter(model, fetch(source, revision, str(model_dir)))
+        reports[name] = _compare(adapted, info, prompts, outputs[name])
+        adapted.unload()
     return reports
 
 
+@torch.no_grad()
 def _compare(
     model: Any, info: ExecutorInfo, prompts: list[list[int]], outputs: list[Output]
 ) -> Report:
@@ -178,8 +177,7 @@ def _run_engine(
         return info, prompts, {name: outputs[i :: len(names)] for i, name in enumerate(names)}
 
 
-@contextmanager
-def _reference(settings: Settings, model_dir: Path, vocab_size: int) -> Iterator[Any]:
+def _reference(settings: Settings, model_dir: Path, vocab_size: int) -> Any:
     """On the CPU, and with nothing of our loading code but the class and an adapter's names."""
     folder = fetch(settings.checkpoint, settings.revision, str(model_dir))
     trust = settings.trust_remote_code
@@ -202,8 +200,7 @@ def _reference(settings: Settings, model_dir: Path, vocab_size: int) -> Iterator
         raise SetupError(
             f"transformers cannot load the fp32 reference: {first_line(error)}"
         ) from None
-    with torch.no_grad():
-        yield model
+    return model
 
 
 def _with_adapter(model: Any, folder: Path) -> Any:
