@@ -1,8 +1,7 @@
 """Says which files in a checkpoint's folder are needed, and how to open them. No torch."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -79,13 +78,10 @@ def _inside(file: Path, name: object) -> str:
     return name
 
 
-@contextmanager
-def ascii_alias(folder: Path) -> Iterator[str]:
+def ascii_alias(folder: Path, resources: ExitStack) -> str:
     """An ASCII name for a folder, for Rust and C++ libraries that cannot take `native_path`s."""
     if str(folder).isascii():
-        yield str(folder)
-        return
-    with TemporaryDirectory(prefix="triton-lm-") as parent:
-        alias = Path(parent, "folder")
-        alias.symlink_to(folder.absolute())
-        yield str(alias)
+        return str(folder)
+    alias = Path(resources.enter_context(TemporaryDirectory(prefix="triton-lm-")), "folder")
+    alias.symlink_to(folder.absolute())
+    return str(alias)

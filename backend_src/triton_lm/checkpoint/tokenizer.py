@@ -70,8 +70,7 @@ def open_tokenizer(settings: Settings, model_dir: str) -> Iterator[LoadedTokeniz
     with ExitStack() as resources:
 
         def folder_of(source: str, revision: str) -> Path:
-            folder = fetch(source, revision, model_dir)
-            return Path(resources.enter_context(ascii_alias(folder)))
+            return Path(ascii_alias(fetch(source, revision, model_dir), resources))
 
         folder = folder_of(settings.checkpoint, settings.revision)
         tokenizer = base = _load(folder, trust)

@@ -1,7 +1,6 @@
 """Checks that LoRAs, a draft model and ranks fit a checkpoint, without that one's weights."""
 
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer
@@ -24,14 +23,10 @@ def check_fit(settings: Settings) -> None:
 
         def read(kind: Any, source: str, revision: str) -> Any:
             try:
-                return kind.from_pretrained(
-                    alias(fetch_small_files(source, revision)), trust_remote_code=trust
-                )
+                folder = ascii_alias(fetch_small_files(source, revision), stack)
+                return kind.from_pretrained(folder, trust_remote_code=trust)
             except (OSError, ValueError, TypeError) as error:
                 raise SetupError(f"cannot read {source!r}: {first_line(error)}") from None
-
-        def alias(folder: Path) -> str:
-            return stack.enter_context(ascii_alias(folder))
 
         config = read(AutoConfig, settings.checkpoint, settings.revision)
         ranks = settings.tensor_parallel
@@ -41,7 +36,7 @@ def check_fit(settings: Settings) -> None:
         tokenizer = read(AutoTokenizer, settings.checkpoint, settings.revision)
         for name, source, revision in settings.lora:
             folder = fetch(source, revision)
-            read_lora(name, alias(folder), config, trust)
+            read_lora(name, ascii_alias(folder, stack), config, trust)
             read_chat_style(folder)
         if settings.draft_model:
             draft_tokenizer = read(AutoTokenizer, settings.draft_model, settings.draft_revision)

@@ -205,14 +205,14 @@ class CheckpointLoader:
         return placement.arguments
 
     def _open(self, source: str, revision: str) -> str:
-        return self._resources.enter_context(ascii_alias(fetch(source, revision, self._model_dir)))
+        return ascii_alias(fetch(source, revision, self._model_dir), self._resources)
 
     def _offload_folder(self) -> str:
         """A folder of this load's own, since a reload overlaps with the model that it replaces."""
         with explained("offload folder"):
             parent = native_path(self._settings.offload_folder)
             parent.mkdir(parents=True, exist_ok=True)
-            alias = self._resources.enter_context(ascii_alias(parent))
+            alias = ascii_alias(parent, self._resources)
             return self._resources.enter_context(TemporaryDirectory(dir=alias))
 
     def _merge_adapter(self, model: Any) -> Any:
