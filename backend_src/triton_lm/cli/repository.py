@@ -18,7 +18,7 @@ from tempfile import mkdtemp
 from ..api.errors import SetupError
 from .signals import stopping_on_signals
 
-_PREFIX = ".stamping-"
+SCRATCH_PREFIX = ".stamping-"
 _AT_FDCWD = -100  # this and the next are from Linux's headers
 _RENAME_EXCHANGE = 2
 _DEFAULT_ACL = "system.posix_acl_default"
@@ -41,16 +41,11 @@ def locked(folder: Path, wait: bool = True) -> Iterator[bool]:
 def clear_leftovers(repository: Path) -> None:
     """Remove the scratch folders of builds that were killed. A running build holds its lock."""
     with suppress(OSError), locked(repository):
-        for parent, prefix in ((repository, _PREFIX), _beside(repository)):
+        for parent, prefix in ((repository, SCRATCH_PREFIX), _beside(repository)):
             for folder in list(parent.glob(f"{glob.escape(prefix)}*")):
                 with suppress(OSError), locked(folder, wait=False) as abandoned:
                     if abandoned:
                         shutil.rmtree(folder)
-
-
-def scratch_inside(repository: Path) -> list[Path]:
-    """The scratch folders that Triton would take for models."""
-    return sorted(filter(Path.is_dir, repository.glob(f"{_PREFIX}*")))
 
 
 @contextmanager
@@ -93,7 +88,7 @@ def swap_in(paths: list[Path], scratch: Path, repository: Path) -> None:
 
 def _beside(repository: Path) -> tuple[Path, str]:
     real = repository.resolve()
-    return real.parent, f".{real.name}{_PREFIX}"
+    return real.parent, f".{real.name}{SCRATCH_PREFIX}"
 
 
 def _make_scratch(repository: Path) -> Path:
@@ -108,10 +103,10 @@ def _make_scratch(repository: Path) -> Path:
         _copy_inheritance(repository, scratch)
         # Only a rename reveals a bind mount. Triton ignores a plain file.
         (scratch / "probe").touch()
-        (scratch / "probe").rename(repository / f"{_PREFIX}probe").unlink()
+        (scratch / "probe").rename(repository / f"{SCRATCH_PREFIX}probe").unlink()
         undo.pop_all()
         return scratch
-    return Path(mkdtemp(prefix=_PREFIX, dir=repository))
+    return Path(mkdtemp(prefix=SCRATCH_PREFIX, dir=repository))
 
 
 def _copy_inheritance(repository: Path, scratch: Path) -> None:

@@ -18,7 +18,7 @@ from .health import announce, call, engines, loaded_configs
 from .notes import note
 from .pins import download_weights
 from .process import Address, Server, run_server
-from .repository import clear_leftovers, scratch_inside
+from .repository import SCRATCH_PREFIX, clear_leftovers
 from .stubs import StubWatch
 from .tls import tls_to_own_triton
 from .triton_flags import is_off, triton_value
@@ -74,10 +74,9 @@ def _check_repository(repository: Path, extra: list[str]) -> None:
             f"{str(repository)!r} holds no model; give a checkpoint, or stamp one there. In a "
             f'container, mount a stamped repository with -v "$PWD/model_repository:{repository}:ro"'
         )
-    scratch = scratch_inside(repository)
     for folder in sorted(repository.iterdir()):
         try:
-            if folder in scratch:
+            if folder.name.startswith(SCRATCH_PREFIX) and folder.is_dir():
                 raise SetupError(
                     f"Triton would take build's scratch folder {str(folder)!r} for a model; "
                     "wait for that build, or remove the folder"
