@@ -200,8 +200,12 @@ def test_if_the_engines_process_dies_every_request_fails_and_a_reload_mends_it(t
 
 def test_the_engines_process_ends_with_its_stub_even_while_it_is_stopped(triton):
     engine = triton.engine_of("m")
-    engine.suspend()
-    engine.parent().kill()
+    with ThreadPoolExecutor() as pool:
+        forwarded = pool.submit(triton.refusal, "m-unary", **ENDLESS)
+        eventually(lambda: triton.metric("requests_running", "m") == 1)
+        engine.suspend()
+        engine.parent().kill()
+        assert "has stopped answering" in forwarded.result()  # it is not sent to another stub
     eventually(lambda: has_ended(engine), 20)
     assert "is not loaded" in health(triton, "m-unary")
 

@@ -32,7 +32,7 @@ class Call(NamedTuple):
 
 
 class Reply(msgspec.Struct, array_like=True):
-    """With neither an update nor an error, it says that a stream has passed its checks."""
+    """With neither an update nor an error, it says that a stream has gone to the engine."""
 
     ticket: str
     number: int  # among its call's replies, since those on different streams can pass each other

@@ -65,7 +65,7 @@ class EngineCore:
 
     def abort(self, request_id: int, index: int | None = None) -> None:
         """End a request, or only one of its outputs. It may have ended already."""
-        self._searches.pop(request_id, None)
+        self._searches.pop(request_id, None)  # it has no output before its end, so this is all
         for sequence in list(self.sequences.get(request_id, ())):
             if index in (None, sequence.index):
                 self._end(sequence)

@@ -13,6 +13,7 @@ import signal
 import socket
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from queue import Empty, SimpleQueue
@@ -56,21 +57,26 @@ def main() -> NoReturn:
     _EngineProcess(connection).serve()
 
 
-class _EngineProcess(logging.Handler):
-    def __init__(self, connection: socket.socket) -> None:
+class _LogToStub(logging.Handler):
+    def __init__(self, send: Callable[[Log], None]) -> None:
         super().__init__()
+        self._send = send
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._send(Log(record.levelno, self.format(record)))
+
+
+class _EngineProcess:
+    def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._sending = threading.Lock()
         self._inbox: SimpleQueue[EngineRequest | Abort | _Refusal | None] = SimpleQueue()
         self._preparing: set[int] = set()  # the ids of requests that are not in the inbox yet
         self._preparing_lock = threading.Lock()
         self._core: EngineCore | None = None
-        log.handlers = [self]
+        log.handlers = [_LogToStub(self._send)]
         log.propagate = False
         log.setLevel(logging.INFO)
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._send(Log(record.levelno, self.format(record)))
 
     def serve(self) -> NoReturn:
         """On the main thread, until the stub closes its side."""
@@ -81,7 +87,7 @@ class _EngineProcess(logging.Handler):
             match message := pickle.loads(data):
                 case Load():
                     threading.Thread(target=self._run, args=(message,), daemon=True).start()
-                case TextTools():
+                case TextTools():  # it comes before the first request that needs it
                     text_tools = message
                 case EngineRequest(needs_tokenizer=True):
                     self._preparing.add(message.id)
@@ -98,6 +104,8 @@ class _EngineProcess(logging.Handler):
         os._exit(0)
 
     def _prepare(self, text_tools: TextTools, request: EngineRequest) -> None:
+        if request.id not in self._preparing:  # it was aborted while it waited for a thread
+            return
         outcome: EngineRequest | _Refusal = request
         try:
             text_tools.prepare(request)
@@ -197,7 +205,7 @@ class _EngineProcess(logging.Handler):
         signal.alarm(_CLOSE_SECONDS)  # which ends it even if a step or the cleanup hangs
 
     def _send(self, message: object) -> None:
-        """It waits if the stub is far behind, so no step is computed for nobody."""
+        """It waits if the stub is far behind, which bounds what the stub has to buffer."""
         data = frame(pickle.dumps(message))
         with self._sending:
             try:

@@ -15,6 +15,7 @@ class Scheduler:
 
     Every sequence must fit the cache alone. The oldest then keeps its blocks, so all finish.
     Where a prompt cannot be split, one that is longer than the budget gets a step to itself.
+    A sequence *awaits a token* if it has computed all its tokens, and the next is not yet known.
     """
 
     def __init__(self, cache: CacheManager, budget: int) -> None:

@@ -3,6 +3,7 @@
 A tokenizer takes up to hundreds of MB. So the engine's process has none until it needs one.
 """
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +15,8 @@ from ..text.vocabulary import Vocabulary
 from .guides import GuideCompiler
 from .request import EngineRequest
 
+_building = threading.Lock()  # so that requests that come together build the guides' table once
+
 
 @dataclass
 class TextTools:
@@ -24,7 +27,9 @@ class TextTools:
     def prepare(self, request: EngineRequest) -> None:
         """It can take a second, and may run on any thread."""
         if request.grammar:
-            request.guide = self._guides.compile(request.grammar)
+            with _building:
+                guides = self._guides
+            request.guide = guides.compile(request.grammar)
         if request.beams and request.beams.text:
             request.beams.completion = Completion(request.beams.text, self._vocabulary)
 

@@ -80,16 +80,16 @@ class AsyncEngine:
         process = partial(self._inputs.process_call, requests)
         is_guided = any(request.is_guided for request in requests)
         rows = await off_loop(process, size, "sandbox" if is_guided else "tokenizer")
-        has_news = asyncio.Event()
-        generation = self._outputs.add(rows, arrival, notify=lambda _: has_news.set())
+        woken = asyncio.Event()
+        generation = self._outputs.add(rows, arrival, notify=lambda _: woken.set())
         answers = Answers(rows)
         try:
             self._submit(rows)
             if generation.is_stream and not is_guided:  # the engine may still refuse a grammar
                 await send(None)
             while True:
-                await has_news.wait()
-                has_news.clear()
+                await woken.wait()
+                woken.clear()
                 update = generation.take()
                 for check in answers.checks(update):
                     await asyncio.to_thread(check)  # not behind the guides that are compiling

@@ -7,7 +7,7 @@ import socket
 import subprocess
 from collections.abc import Callable
 
-from ..api.errors import RequestError, SetupError, unavailable
+from ..api.errors import RequestError, SetupError, describe_crash, unavailable
 from ..engine import process
 from ..engine.messages import HEARTBEAT_SECONDS, Failure, Load, Log, Report, Resizing
 from ..executor.interface import ExecutorInfo
@@ -80,6 +80,13 @@ class EngineClient:
         return None
 
     async def _read(self, on_report: Callable[[Report], None]) -> None:
+        try:
+            await self._read_until_the_end(on_report)
+        except Exception as error:
+            log.error("%s", describe_crash(error))
+            self._fail(unavailable("the engine's report could not be read; reload the model"))
+
+    async def _read_until_the_end(self, on_report: Callable[[Report], None]) -> None:
         while True:
             message = await self._receive()
             self._silence_left = self._step_timeout
@@ -90,7 +97,7 @@ class EngineClient:
                 self._silence_left += _RESIZE_SECONDS
             else:
                 break
-        if isinstance(message, Failure):
+        if isinstance(message, Failure):  # it ends in good order, so `serve` stays up for a reload
             self._fail(RequestError("", message.problem, message.code))
             await asyncio.to_thread(self._process.wait)
         else:  # it stays a zombie, by which `serve` knows of its death

@@ -1,7 +1,7 @@
 """The numbers behind the metrics. Exporting them is slow, so that is done later, on a timer."""
 
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, deque
 
 HISTOGRAMS = {
     "first_token": "Seconds from a request's arrival to a sequence's first token",
@@ -41,7 +41,11 @@ class Stats:
         self.outcomes: Counter[str] = Counter()
         self.inter_token = Histogram()
         # These come once for each sequence or request, and are kept until they are exported.
-        self.latencies: dict[str, list[float]] = {"first_token": [], "request": []}
+        self.latencies: dict[str, deque[float]] = {"first_token": deque(), "request": deque()}
+
+    def keep_no_latencies(self) -> None:
+        """For when nothing exports them."""
+        self.latencies = {name: deque(maxlen=0) for name in self.latencies}
 
     def end_request(self, outcome: str, seconds: float) -> None:
         self.outcomes[outcome] += 1

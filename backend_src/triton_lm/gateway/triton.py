@@ -31,6 +31,8 @@ _OPTIONS = [
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
     ("grpc.enable_http_proxy", 0),
+    # Ends the calls to a machine that has vanished. Triton allows a ping every five minutes.
+    ("grpc.keepalive_time_ms", 330_000),
     ("grpc.initial_reconnect_backoff_ms", 200),  # notice soon that Triton is back
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]

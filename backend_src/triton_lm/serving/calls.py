@@ -1,4 +1,7 @@
-"""One Triton request, from `execute` to its final response. Only the event loop touches it."""
+"""One Triton request, from `execute` to its final response.
+
+Triton's thread makes it. From then on, only the event loop touches it.
+"""
 
 import asyncio
 import json

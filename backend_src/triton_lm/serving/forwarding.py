@@ -1,7 +1,8 @@
 """Both ends of a forwarding model's connection to the stub that holds its engine.
 
-A connection carries one call, and closing it cancels the call. The forwarding model asks for each
-further update by sending a byte. Until then the update grows in the engine's stub.
+A connection carries one call, and closing it cancels the call. The engine's stub first says that it
+accepts the call. The forwarding model asks for each update after the first by sending a byte. Until
+then the update grows in the engine's stub.
 """
 
 import asyncio
@@ -21,6 +22,7 @@ from .handler import Source
 from .instances import Instances
 from .peers import Connection, Peer, Peers
 
+_ACCEPTED = frame(b"accepted")
 _NEXT = b"\1"
 
 
@@ -48,7 +50,7 @@ class Forwarder:
         return bool(self._candidates())
 
     async def _forward(self, verb: str, payload: bytes, send: Send) -> Update:
-        """A stub that is leaving, or has gone, closes the connection without a word."""
+        """Only a call that was not accepted goes to another stub: it may be why this one died."""
         tried: set[int] = set()
         while untried := [peer for peer in self._candidates() if peer.pid not in tried]:
             pid = untried[next(self._turn) % len(untried)].pid
@@ -56,20 +58,19 @@ class Forwarder:
             with suppress(ConnectionError):
                 async with self._peers.connect(pid, verb) as (reader, writer):
                     writer.write(frame(payload))
-                    if first := await next_frame(reader):
-                        return await self._receive(first, (reader, writer), send)
+                    if await next_frame(reader):
+                        return await self._receive((reader, writer), send)
         raise self._unavailable("is not loaded, or is of an earlier release: run triton-lm upgrade")
 
-    async def _receive(self, data: bytes | None, connection: Connection, send: Send) -> Update:
+    async def _receive(self, connection: Connection, send: Send) -> Update:
         reader, writer = connection
-        while data:
+        while data := await next_frame(reader):
             (reply,) = await off_loop(partial(relay.unpack_replies, data), len(data))
             update = reply.unwrap()
             if update and update.final:
                 return update
             await send(update)
             writer.write(_NEXT)
-            data = await next_frame(reader)
         raise self._unavailable("has stopped answering")
 
     def _candidates(self) -> list[Peer]:
@@ -116,6 +117,7 @@ class ForwardedCalls:
         payload = await next_frame(reader)
         if not payload or self._peers.me.is_leaving:
             return
+        writer.write(_ACCEPTED)
         requested = asyncio.Semaphore(0)
 
         async def send(update: Update | None) -> None:
@@ -139,7 +141,9 @@ class ForwardedCalls:
             last = await self._engine.generate(call.requests, send)
             writer.write(await _framed(relay.Reply("", 0, last)))
             outcome = "success"
-        except Exception as cause:
+        except asyncio.CancelledError:
+            raise
+        except BaseException as cause:  # a panic in a library written in Rust is no Exception
             error = as_request_error(cause)
             writer.write(await _framed(relay.Reply.refusal("", error)))
             outcome = error.outcome
@@ -149,6 +153,7 @@ class ForwardedCalls:
     async def _report_health(self, connection: Connection) -> None:
         reader, writer = connection
         await next_frame(reader)
+        writer.write(_ACCEPTED)
         reply = relay.Reply("", 0, Update([], final=True))
         try:
             await self._instances.check()

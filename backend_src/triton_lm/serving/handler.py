@@ -77,7 +77,7 @@ class Handler:
                 await self._answer_relayed(call, message)
             else:
                 await self._answer_client(call, message)
-        except (Exception, asyncio.CancelledError) as cause:
+        except BaseException as cause:  # a cancellation, or a panic in a library written in Rust
             error = _ending_for(call, cause)
             call.finish(error)
             self._count(call, error.outcome)
@@ -155,7 +155,7 @@ class Handler:
             with self._sessions.joined(call, relayed) as stream:
                 await stream.finish(await self._generate(relayed.requests, stream.send))
             self._count(call, "success")
-        except (Exception, asyncio.CancelledError) as cause:
+        except BaseException as cause:
             error = _ending_for(call, cause)
             call.finish(text_tensor(relay.pack_replies([relay.Reply.refusal(ticket, error)])))
             self._count(call, error.outcome)

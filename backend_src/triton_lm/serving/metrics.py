@@ -119,6 +119,7 @@ async def exporting(
         metrics = Metrics(stats, instances, labels)
     except pb_utils.TritonModelException as error:
         log.warning("serving without metrics: %s", error)
+        stats.keep_no_latencies()
         yield
         return
 
