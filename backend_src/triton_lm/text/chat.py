@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -50,17 +50,6 @@ class _Inputs:
     continue_final_message: bool = False
 
 
-@dataclass(frozen=True)
-class Rendered:
-    """A chat as text, with what `Chat.encode` needs to tell who wrote which part of it."""
-
-    text: str
-    inputs: _Inputs  # with placeholders for the tags that must stay text
-    with_placeholders: str  # the template's own output
-    placeholders: Placeholders
-    origins: Sequence[tuple[int, str]]  # each message's index and role in the request
-
-
 class Chat:
     def __init__(self, tokenizer: Any, trust_messages: bool, templates: Templates = "") -> None:
         """`templates` replace the tokenizer's."""
@@ -97,28 +86,30 @@ class Chat:
         if self.source and not trust_messages:
             self._control_tokens = ControlTokens(tokenizer, self.source + self._samples())
 
-    def render(self, request: Request) -> Rendered:
+    def encode(self, request: Request, check_size: Callable[[str], None]) -> tuple[str, list[int]]:
+        """The prompt's text and its ids. `check_size` sees the text before the costly steps."""
         if request.callable_tools and not self._has_tools:
             raise RequestError("tools", "this checkpoint's chat template has no place for tools")
-        inputs = self._inputs(request)
+        variables = self._variables(request)
         sent = request.messages or ()
         order = paired_order(sent)
         placeholders = Placeholders(self._control_tokens.tags if self._control_tokens else ())
-        inputs = replace(
-            inputs,
-            messages=[placeholders.hide_in_message(inputs.messages[index]) for index in order],
-            tools=[placeholders.hide(tool) for tool in inputs.tools],
-            variables=placeholders.hide(inputs.variables),
+        opens_turn = request.add_generation_prompt
+        inputs = _Inputs(
+            messages=[placeholders.hide_in_message(self._adapted(sent[index])) for index in order],
+            tools=placeholders.hide(list(request.tools)) if request.callable_tools else [],
+            variables=placeholders.hide(variables),
+            add_generation_prompt=opens_turn is not False and not request.continue_final_message,
+            continue_final_message=request.continue_final_message,
         )
-        text = self._render(inputs)
-        origins = [(index, sent[index]["role"]) for index in order]
-        return Rendered(placeholders.restore(text), inputs, text, placeholders, origins)
+        rendered = self._render(inputs)
+        text = placeholders.restore(rendered)
+        check_size(text)
+        self._require_printed(inputs, [(index, sent[index]["role"]) for index in order])
+        return text, self._tokenize(rendered, inputs, placeholders)
 
-    def encode(self, chat: Rendered) -> list[int]:
-        """The ids of what `render` gave. The template writes BOS, so the tokenizer adds nothing."""
-        self._require_printed(chat)
-        inputs = chat.inputs
-        rendered = chat.with_placeholders
+    def _tokenize(self, rendered: str, inputs: _Inputs, placeholders: Placeholders) -> list[int]:
+        """The template writes BOS, so the tokenizer adds nothing."""
         ids: list[int] = self._tokenizer.encode(rendered, add_special_tokens=False, verbose=False)
         if not (control := self._control_tokens):
             return ids
@@ -131,18 +122,18 @@ class Chat:
         )
         parts = control.split(rendered if marked == inputs else self._render(marked), marks)
         if (name := control.surplus(ids, parts)) is None:
-            if not chat.placeholders.occur_in(rendered):
+            if not placeholders.occur_in(rendered):
                 return ids
-            return control.encode(control.split(rendered, marks), chat.placeholders)
+            return control.encode(control.split(rendered, marks), placeholders)
         if (aligned := control.align(rendered, parts)) is None:
             raise RequestError(
                 "messages",
                 f"they hold the control token {brief(name)}, and the chat template rewrites them "
                 "so that it cannot be told from the template's own; remove it",
             )
-        return control.encode(aligned, chat.placeholders)
+        return control.encode(aligned, placeholders)
 
-    def _inputs(self, request: Request) -> _Inputs:
+    def _variables(self, request: Request) -> Json:
         variables = request.chat_template_kwargs or {}
         for name in variables.keys() & self._reserved:
             raise RequestError("chat_template_kwargs", f"cannot set {brief(name)}")
@@ -153,14 +144,7 @@ class Chat:
             switch = "enable_thinking" in self.source
             variables = {"enable_thinking": effort != "none", **variables}
             variables |= {} if switch and effort == "none" else {"reasoning_effort": effort}
-        prefill, opens_turn = request.continue_final_message, request.add_generation_prompt
-        return _Inputs(
-            messages=[self._adapted(message) for message in request.messages or ()],
-            tools=request.tools if request.callable_tools else (),
-            variables=variables,
-            add_generation_prompt=not prefill if opens_turn is None else opens_turn,
-            continue_final_message=prefill,
-        )
+        return variables
 
     def _adapted(self, message: Json) -> Json:
         """A message in OpenAI's form, as this template expects it."""
@@ -176,8 +160,8 @@ class Chat:
         messages = list(inputs.messages)
         if self._wants_parts:
             messages = [
-                {**each, "content": [{"type": "text", "text": each["content"]}]}
-                for each in messages
+                {**message, "content": [{"type": "text", "text": message["content"]}]}
+                for message in messages
             ]
         try:
             rendered: str = self._tokenizer.apply_chat_template(
@@ -194,11 +178,12 @@ class Chat:
             raise RequestError("messages", problem) from None
         return rendered
 
-    def _require_printed(self, chat: Rendered) -> None:
+    def _require_printed(self, inputs: _Inputs, origins: list[tuple[int, str]]) -> None:
         """Render the contents and the calls' names with labels, and see which labels come out.
 
         Looking for the contents would not do: a template may rightly shorten one, as when it
         removes the reasoning from an earlier answer, or print only the tool calls beside it.
+        `origins` has each message's index and role in the request.
         """
         secret = random_digits()
         problems: list[str] = []  # what it means if the label of each number is missing
@@ -208,7 +193,7 @@ class Chat:
             return f"{secret}{len(problems) - 1}{secret}"
 
         labelled = []
-        for (index, role), original in zip(chat.origins, chat.inputs.messages, strict=True):
+        for (index, role), original in zip(origins, inputs.messages, strict=True):
             message = dict(original)
             if "tool_calls" in message:
                 message["tool_calls"] = [
@@ -222,7 +207,7 @@ class Chat:
                 label = new_label(_DROPS_MESSAGE.format(index, brief(role)))
                 message["content"] = label + message["content"] + label
             labelled.append(message)
-        text = self._render(replace(chat.inputs, messages=labelled, continue_final_message=False))
+        text = self._render(replace(inputs, messages=labelled, continue_final_message=False))
         printed = set(map(int, re.findall(rf"{secret}(\d+?){secret}", text)))
         for number, problem in enumerate(problems):
             if number not in printed:

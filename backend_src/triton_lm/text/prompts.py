@@ -1,6 +1,7 @@
 """Turns a request's prompt into token ids."""
 
 import re
+from functools import partial
 from typing import Any, NamedTuple
 
 from ..api.errors import RequestError
@@ -28,15 +29,16 @@ class PromptEncoder:
 
     def encode(self, request: Request, most_tokens: int | None = None) -> Prompt:
         """If the prompt is longer than `most_tokens`, its start is cut off."""
-        chat = None if request.messages is None else self._chat.render(request)
-        text = chat.text if chat else request.text_input
-        self._check_size(request, text or "", most_tokens is not None or request.tokenize_only)
+        may_exceed_context = most_tokens is not None or request.tokenize_only
+        check_size = partial(self._check_size, request, may_exceed_context)
+        text = request.text_input
+        check_size(text or "")
         if request.suffix or request.infill:
             return self._fill_in(request, most_tokens)
-        if text is None:
+        if request.messages is not None:
+            text, ids = self._chat.encode(request, check_size)
+        elif text is None:
             ids = list(request.input_ids or ())
-        elif chat:
-            ids = self._chat.encode(chat)
         else:
             add_special = request.add_special_tokens
             ids = self._tokenizer.encode(text, add_special_tokens=add_special, verbose=False)
@@ -61,7 +63,7 @@ class PromptEncoder:
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
         return list(self._tokenizer(texts, **options)["input_ids"])
 
-    def _check_size(self, request: Request, text: str, may_exceed_context: bool) -> None:
+    def _check_size(self, request: Request, may_exceed_context: bool, text: str) -> None:
         """Refuse a hopeless prompt without the cost of tokenizing it."""
         parts = [text, request.suffix, request.line, *(p for file in request.files for p in file)]
         size = sum(len(part.encode()) for part in parts)
