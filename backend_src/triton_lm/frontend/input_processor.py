@@ -23,8 +23,8 @@ from ..text.completion import TextOptions
 from ..text.guides import Grammar, GrammarWriter
 from ..text.healing import Healer
 from ..text.prompts import Prompt, PromptEncoder
-from ..text.replies.grammar import reply_grammar
-from ..text.replies.markup import Markup, Stage
+from ..text.replies.grammar import ReplyGrammar
+from ..text.replies.markup import Markup
 from ..text.replies.parser import ReplyShape
 from ..text.stops import with_stand_ins
 from ..text.vocabulary import Vocabulary
@@ -121,7 +121,7 @@ class InputProcessor:
         if scores_prompt and self._encoder_decoder:
             name = "return_prompt_log_probs" if max_tokens else "max_tokens"
             raise RequestError(name, "an encoder-decoder gives no probabilities for its prompt")
-        reply, stage = self._dialects[request.lora_name].markup.read(request, prompt.text or "")
+        reply, frame = self._dialects[request.lora_name].markup.read(request, prompt.text or "")
         text = self._text_options(request, prompt, reply)
         engine = EngineRequest(
             id=next(self._ids),
@@ -140,7 +140,7 @@ class InputProcessor:
             penalties=self._penalties(request),
             rules=self._token_rules(request, prompt, text),
             beams=_beam_params(request, text),
-            grammar=self._grammar(request, stage),
+            grammar=self._grammar(request, frame),
             guide=self._healer.guide(prompt.healed),
             scores_prompt=scores_prompt,
             num_top_log_probs=request.num_top_log_probs,
@@ -245,15 +245,11 @@ class InputProcessor:
             raise RequestError("lora_name", f"{brief(name)} is no LoRA of this model; {remedy}")
         return self._loras[name]
 
-    def _grammar(self, request: Request, stage: Stage) -> Grammar | None:
+    def _grammar(self, request: Request, frame: ReplyGrammar | None) -> Grammar | None:
         if not request.is_guided:
             return None
         guide = request.guided_decoding_guide_type, request.guided_decoding_guide
-        markup = self._dialects[request.lora_name].markup
-        if frame := reply_grammar(request, markup, stage, self._grammars.atoms):
-            field = "tools" if request.guided_tools else "guided_decoding_guide"
-            return self._grammars.write(*guide, frame, field)
-        return self._grammars.write(*guide)
+        return self._grammars.write(*guide, frame)
 
     def _most_prompt_tokens(self, request: Request) -> int | None:
         if request.truncate_prompt_tokens != -1:

@@ -15,6 +15,7 @@ from llguidance import LLMatcher
 from ..api.errors import RequestError, first_line
 from ..api.rules import json_object
 from .replies.grammar import ReplyGrammar
+from .replies.lark import Lark
 from .schemas import check_size, for_guide
 
 MAX_GBNF_RULES = 1000
@@ -28,17 +29,19 @@ class TokenNames(NamedTuple):
     special: tuple[tuple[str, int], ...]
 
 
-def write_grammars(
-    kind: str, guide: str, frame: ReplyGrammar | None, field: str, names: TokenNames
-) -> str:
-    """As JSON. `frame` goes around the guide, and its errors name `field`."""
+def write_grammars(kind: str, guide: str, frame: ReplyGrammar | None, names: TokenNames) -> str:
+    """As JSON. `frame` is the grammar of a whole reply, with the guide as its answer."""
     own = [_grammar(kind, guide) | {"name": "answer"}] if kind else []
-    grammars = [{"lark_grammar": frame.write()}, *own] if frame else own
+    grammars = [{"lark_grammar": frame.write(Lark(dict(names.special)))}, *own] if frame else own
     if error := _compile_error(grammars, names):
         if frame and own and (own_error := _compile_error(own, names)):
             raise RequestError(GUIDE_FIELD, f"{unusable(kind, None)}: {own_error}")
-        raise RequestError(field, f"{unusable(kind, frame)}: {error}")
+        raise RequestError(blamed_field(frame), f"{unusable(kind, frame)}: {error}")
     return json.dumps({"grammars": grammars})
+
+
+def blamed_field(frame: ReplyGrammar | None) -> str:
+    return "tools" if frame and frame.spelling else GUIDE_FIELD
 
 
 def unusable(kind: str, frame: ReplyGrammar | None) -> str:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ..api.errors import RequestError, first_line
 from . import sandbox
-from .grammars import GUIDE_FIELD, TokenNames, unusable, write_grammars
+from .grammars import TokenNames, blamed_field, unusable, write_grammars
 from .replies.grammar import ReplyGrammar
 
 
@@ -60,11 +60,9 @@ class GrammarWriter:
         added = self._tokenizer.get_added_vocab()
         return {name: token for name, token in added.items() if table.is_special_token(token)}
 
-    def _write(
-        self, kind: str, guide: str, frame: ReplyGrammar | None = None, field: str = GUIDE_FIELD
-    ) -> Grammar:
-        """`frame` is the grammar of a whole reply, with the guide as its answer."""
+    def _write(self, kind: str, guide: str, frame: ReplyGrammar | None) -> Grammar:
+        field = blamed_field(frame)
         names = TokenNames(max(self._vocab_size, len(self._tokenizer)), tuple(self.atoms.items()))
-        work = partial(write_grammars, kind, guide, frame, field, names)
+        work = partial(write_grammars, kind, guide, frame, names)
         source = sandbox.run(work, field, "compiling the grammar")
         return Grammar(source, field, unusable(kind, frame))

@@ -6,20 +6,14 @@ here, or it is tool calls, spelled as the model's template spells them.
 
 import json
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from ...api.chat import Json
 from ...api.errors import RequestError, brief
-from ...api.request import Request
 from ..schemas import alternatives, check_size, for_guide, is_empty, properties
 from .formats import SPACE, Pairs, ReasoningTags, Spelling
 from .lark import ANY, Lark, escaped, quoted
 from .values import JsonValues, Member, members_in_any_order
-
-if TYPE_CHECKING:  # it imports transformers, which the sandbox must not wait for
-    from .markup import Markup, Stage
 
 _PYTHON_CHARACTER = r"""(?:[^'\\\n\r]|\\[\\'"nrt])"""  # in a string with single quotes
 # Outside JSON, we write the grammar of the arguments' object and of its strings ourselves, and
@@ -35,7 +29,6 @@ _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 class ReplyGrammar:
     """All that a reply's grammar depends on. It is a key of the cache, and goes to the sandbox."""
 
-    atoms: tuple[tuple[str, int], ...]  # as `Lark` describes
     tags: ReasoningTags | None  # None if the reply can have no reasoning
     reasoning_start: str | None  # None if the prompt has begun the reasoning
     spelling: Spelling | None  # None if the reply can have no calls
@@ -44,8 +37,7 @@ class ReplyGrammar:
     allows_several_calls: bool
     has_answer_guide: bool
 
-    def write(self) -> str:
-        lark = Lark(dict(self.atoms))
+    def write(self, lark: Lark) -> str:
         answer = _answer_or_calls(lark, self, self.spelling) if self.spelling else "@answer"
         if not self.tags:
             return lark.grammar(answer)
@@ -54,30 +46,6 @@ class ReplyGrammar:
         if self.reasoning_start is not None:
             reasoning = f"({lark.literal(self.reasoning_start)} {reasoning})?"
         return lark.grammar(f"{reasoning} ({answer})")
-
-
-def reply_grammar(
-    request: Request, markup: "Markup", stage: "Stage", atoms: Mapping[str, int]
-) -> ReplyGrammar | None:
-    """None if the request's own guide is all there is."""
-    tags = markup.reasoning if stage != "answer" else None
-    if not (tags or request.guided_tools):
-        return None
-    spelling = None
-    if request.guided_tools:
-        assert markup.tool_format and markup.tool_format.spelling
-        spelling = markup.tool_format.spelling
-    named = isinstance(request.tool_choice, dict)  # which asks for exactly one call
-    return ReplyGrammar(
-        atoms=tuple(atoms.items()),
-        tags=tags,
-        reasoning_start=markup.reasoning_start if stage == "start" else None,
-        spelling=spelling,
-        functions=json.dumps([tool["function"] for tool in request.guided_tools]),
-        must_call=request.must_call,
-        allows_several_calls=request.parallel_tool_calls and not named,
-        has_answer_guide=bool(request.guided_decoding_guide_type),
-    )
 
 
 def _answer_or_calls(lark: Lark, reply: ReplyGrammar, spelling: Spelling) -> str:

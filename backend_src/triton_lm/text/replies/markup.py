@@ -1,5 +1,6 @@
 """Finds out which markup a checkpoint's replies have, and applies it to a request."""
 
+import json
 import logging
 import re
 from functools import cache
@@ -12,6 +13,7 @@ from ..chat import SAMPLE_FUNCTION, SAMPLE_KEY, Chat
 from ..vocabulary import Vocabulary
 from .arguments import ArgumentTags
 from .formats import REASONING_TAGS, SPACE, TOOL_FORMATS, ToolFormat, recognize
+from .grammar import ReplyGrammar
 from .parser import CALLS, REASONING, ReplyShape, Syntax
 
 log = logging.getLogger("triton_lm")
@@ -21,8 +23,8 @@ Stage = Literal["start", "reasoning", "answer"]
 
 
 class Reading(NamedTuple):
-    shape: ReplyShape | None  # None if the reply is all answer
-    stage: Stage
+    shape: ReplyShape | None = None  # None if the reply is all answer
+    frame: ReplyGrammar | None = None  # None if the request's own guide, if any, is all there is
 
 
 class Markup:
@@ -46,7 +48,7 @@ class Markup:
         self._syntax = cache(self._compile)
 
     def read(self, request: Request, prompt: str) -> Reading:
-        """How to read the reply to a request whose prompt has this text."""
+        """How to read and guide the reply to a request whose prompt has this text."""
         reasons = self.reasoning or self._own or "reasoning_effort" in self._chat.source
         if request.reasoning_effort not in ("", "none") and not reasons:
             problem = f"this model does not reason; send none, got {request.reasoning_effort!r}"
@@ -58,7 +60,7 @@ class Markup:
                 problem = f"the chat template does not read {brief(name)}, so it has no effect"
                 raise RequestError("chat_template_kwargs", problem)
         if not (request.return_reasoning or request.tools):
-            return Reading(None, "answer")
+            return Reading()
         functions = [tool["function"] for tool in request.callable_tools]
         if functions and not self.tool_format:
             raise RequestError(
@@ -66,23 +68,36 @@ class Markup:
                 "this checkpoint writes tool calls in a format that is not known; "
                 "if it is one of those of --tool-format, stamp it with that flag",
             )
-        schemas = {each["name"]: each.get("parameters") or {} for each in functions}
-        stage = self._stage(request, prompt)
+        schemas = {function["name"]: function.get("parameters") or {} for function in functions}
         if self._own:
             if request.is_guided:
                 name = "tools" if request.guided_tools else "guided_decoding_guide_type"
                 raise RequestError(name, _CANNOT_GUIDE)
             syntax = self._syntax(True, bool(schemas), False)
-            return Reading(ReplyShape(syntax, prompt, schemas, is_guided=False), stage)
+            return Reading(ReplyShape(syntax, prompt, schemas, is_guided=False))
+        stage = self._stage(request, prompt)
         if stage == "answer" and not schemas:
-            return Reading(None, stage)
+            return Reading()
         prefix = ""
         if stage == "reasoning" and self.reasoning:
             # After a prefill, white space is part of the reasoning and not of its opening tag.
             prefix = self.reasoning.open + "." * request.continue_final_message
         has_answer_guide = bool(request.guided_decoding_guide_type)
         syntax = self._syntax(stage != "answer", bool(schemas), has_answer_guide)
-        return Reading(ReplyShape(syntax, prefix, schemas, request.is_guided), stage)
+        frame = self._frame(request, stage, functions) if request.is_guided else None
+        return Reading(ReplyShape(syntax, prefix, schemas, request.is_guided), frame)
+
+    def _frame(self, request: Request, stage: Stage, functions: list[Json]) -> ReplyGrammar:
+        named = isinstance(request.tool_choice, dict)  # which asks for exactly one call
+        return ReplyGrammar(
+            tags=self.reasoning if stage != "answer" else None,
+            reasoning_start=self.reasoning_start if stage == "start" else None,
+            spelling=self.tool_format.spelling if functions and self.tool_format else None,
+            functions=json.dumps(functions),
+            must_call=request.must_call,
+            allows_several_calls=request.parallel_tool_calls and not named,
+            has_answer_guide=bool(request.guided_decoding_guide_type),
+        )
 
     def _stage(self, request: Request, prompt: str) -> Stage:
         """Only the end of the prompt counts, so that a tag in a user's message means nothing."""
