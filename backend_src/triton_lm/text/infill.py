@@ -2,27 +2,19 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from ..api.errors import RequestError
 from ..api.request import Request
 
-
-class _Layout(NamedTuple):
-    """The names of the tokens that stand before each part."""
-
-    prefix: str
-    suffix: str
-    middle: str | None  # None if the suffix comes first, so that the model continues the prefix
-
-
+# The tokens before the prefix, the suffix and the middle. With none for the middle, the suffix
+# comes first, so that the model continues the prefix.
 _LAYOUTS = (  # by the family that introduced each
-    _Layout("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),  # StarCoder
-    _Layout("<fim-prefix>", "<fim-suffix>", "<fim-middle>"),  # SantaCoder
-    _Layout("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),  # Qwen, CodeGemma
-    _Layout("\u2581<PRE>", "\u2581<SUF>", "\u2581<MID>"),  # Code Llama
-    _Layout(*(f"<\uff5cfim\u2581{part}\uff5c>" for part in ("begin", "hole", "end"))),  # DeepSeek
-    _Layout("[PREFIX]", "[SUFFIX]", None),  # Codestral
+    ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),  # StarCoder
+    ("<fim-prefix>", "<fim-suffix>", "<fim-middle>"),  # SantaCoder
+    ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),  # Qwen, CodeGemma
+    ("\u2581<PRE>", "\u2581<SUF>", "\u2581<MID>"),  # Code Llama
+    tuple(f"<\uff5cfim\u2581{part}\uff5c>" for part in ("begin", "hole", "end")),  # DeepSeek
+    ("[PREFIX]", "[SUFFIX]"),  # Codestral
 )
 _FILE_SEPARATORS = ("<|file_sep|>", "<file_sep>", "<|file_separator|>")
 # Models end a middle with these, and most generation configs do not list them.
@@ -53,11 +45,12 @@ class Gap:
 class Infill:
     def __init__(self, token_ids: Mapping[str, int], encode: Callable[[str], list[int]]) -> None:
         self._encode = encode
-        known = (each for each in _LAYOUTS if all(n in token_ids for n in filter(None, each)))
-        self._markers = [token_ids[name] for name in next(known, ()) if name]
+        known = (layout for layout in _LAYOUTS if all(name in token_ids for name in layout))
+        self._markers = [token_ids[name] for name in next(known, ())]
         self._file_separator = [token_ids[n] for n in _FILE_SEPARATORS if n in token_ids][:1]
         self.endings = [token_ids[name] for name in _ENDINGS if name in token_ids]
-        self.num_markers, self.has_middle = len(self._markers), len(self._markers) == 3
+        self.num_markers = len(self._markers)
+        self.has_middle = self.num_markers == 3
 
     def split(self, request: Request) -> Gap:
         prefix, line = request.text_input or "", request.line
