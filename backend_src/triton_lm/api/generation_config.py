@@ -3,7 +3,7 @@
 `build` and the load both come here. `frontend/defaults.py` applies what passes.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from .errors import SetupError, brief, suggest
@@ -38,43 +38,23 @@ HARMLESS = frozenset(
         "remove_invalid_values",  # it counts only for logits that are not finite, an error here
     )
 )
-
-
-def _always(config: Config) -> bool:
-    return True
-
-
-def _samples(config: Config) -> bool:
-    return bool(config.get("do_sample"))
-
-
-def _has_beams(config: Config) -> bool:
-    return bool(config.get("num_beams", 1) > 1)
-
-
-def _may_contrast(config: Config) -> bool:
-    return not (_samples(config) or _has_beams(config)) and config.get("top_k", DEFAULT_TOP_K) > 1
-
-
-# Each with the value that turns it off, and the configs in which `generate` heeds it.
-REFUSED: dict[str, tuple[Any, Callable[[Config], bool]]] = {
-    "typical_p": (1, _samples),
-    "epsilon_cutoff": (0, _samples),
-    "eta_cutoff": (0, _samples),
-    "top_h": (None, _samples),
-    "num_beam_groups": (1, _has_beams),
-    "penalty_alpha": (0, _may_contrast),
-    "encoder_repetition_penalty": (1, _always),
-    "exponential_decay_length_penalty": (None, _always),
-    "guidance_scale": (1, _always),
-    "watermarking_config": (None, _always),
-    "dola_layers": (None, _always),
-    "constraints": (None, _always),
-    "force_words_ids": (None, _always),
-    "max_time": (None, _always),
-    "token_healing": (False, _always),  # transformers heals in another way than we do
-    "is_assistant": (False, _always),
-    "assistant_ensemble_weight": (None, _always),
+# Each with the value that turns it off.
+_SAMPLING_ONLY = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
+REFUSED = {
+    **_SAMPLING_ONLY,
+    "num_beam_groups": 1,
+    "penalty_alpha": 0,
+    "encoder_repetition_penalty": 1,
+    "exponential_decay_length_penalty": None,
+    "guidance_scale": 1,
+    "watermarking_config": None,
+    "dola_layers": None,
+    "constraints": None,
+    "force_words_ids": None,
+    "max_time": None,
+    "token_healing": False,  # transformers heals in another way than we do
+    "is_assistant": False,
+    "assistant_ensemble_weight": None,
 }
 _LIMITS = {"num_beams": MAX_BEAMS, "num_return_sequences": MAX_SEQUENCES}
 
@@ -112,9 +92,16 @@ def _faults(config: Config) -> dict[str, str]:
     for name, limit in _LIMITS.items():
         if config.get(name, 1) > limit:
             faults[name] = f"{name} {config[name]} (the limit is {limit})"
-    if _samples(config) and _has_beams(config):
+    samples = bool(config.get("do_sample"))
+    has_beams = config.get("num_beams", 1) > 1
+    if samples and has_beams:
         faults["num_beams"] = f"num_beams {config['num_beams']} together with do_sample"
-    for name, (off, is_heeded) in REFUSED.items():
-        if config.get(name, off) != off and is_heeded(config):
+    is_heeded = {  # by `generate`, which always heeds the others
+        **dict.fromkeys(_SAMPLING_ONLY, samples),
+        "num_beam_groups": has_beams,
+        "penalty_alpha": not (samples or has_beams) and config.get("top_k", DEFAULT_TOP_K) > 1,
+    }
+    for name, off in REFUSED.items():
+        if config.get(name, off) != off and is_heeded.get(name, True):
             faults[name] = f"{name} {brief(config[name])}"
     return faults
