@@ -5,7 +5,7 @@ import re
 from typing import Any, Literal
 
 from .errors import RequestError, brief
-from .rules import MAX_JSON_BYTES, flag, json_object, many, parse_json, text
+from .rules import MAX_JSON_BYTES, check_limit, flag, json_object, many, parse_json, text
 
 MAX_MESSAGES = 4096
 MAX_CALLS = 4096  # in one message
@@ -64,8 +64,7 @@ def _message(name: str, value: Any) -> Json:
         message.pop("tool_calls", None)
     elif not (isinstance(calls, list) and all(isinstance(call, dict) for call in calls)):
         raise RequestError(name, f"tool_calls must be a list of objects, got {brief(calls)}")
-    elif len(calls) > MAX_CALLS:
-        raise RequestError(name, f"one has {len(calls)} tool_calls; the limit is {MAX_CALLS}")
+    check_limit(name, "one has {} tool_calls", len(calls or ()), MAX_CALLS)
     return message
 
 
@@ -74,9 +73,9 @@ def tools(name: str, value: Any) -> tuple[Json, ...]:
     checked = many(_tool, MAX_TOOLS)(name, _decoded(name, value or ()))
     as_json(name, checked, MAX_TOOL_BYTES)
     names = [tool["function"]["name"] for tool in checked]
-    for each in names:
-        if names.count(each) > 1:
-            raise RequestError(name, f"two functions are named {brief(each)}")
+    for called in names:
+        if names.count(called) > 1:
+            raise RequestError(name, f"two functions are named {brief(called)}")
     return checked
 
 

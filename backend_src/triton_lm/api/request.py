@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar, get_args
 from . import chat, rules
 from .chat import Effort, Json
 from .errors import RequestError, brief, suggest
-from .rules import Rule, choice, flag, integer, many, number, text
+from .rules import Rule, check_limit, choice, flag, integer, many, number, text
 
 MAX_ROWS = 128
 MAX_SEQUENCES = 256  # rows times sequences or beams, in one call
@@ -69,8 +69,7 @@ def _files(name: str, value: Any) -> tuple[tuple[str, ...], ...]:
 
 def _biases(name: str, value: Any) -> dict[int, float]:
     biases = rules.json_object(name, value)
-    if len(biases) > MAX_BIASES:
-        raise RequestError(name, f"has {len(biases)} entries; the limit is {MAX_BIASES}")
+    check_limit(name, "has {} entries", len(biases), MAX_BIASES)
     for key in map(str, biases):
         if not (key.isdecimal() and len(key) < 11):
             raise RequestError(name, f"keys must be token ids from 0 up, got {brief(key)}")
@@ -337,31 +336,19 @@ def check_call(requests: Sequence[Request]) -> None:
     count = "beam_width" if by_beams else "num_return_sequences"
     if len({request.num_outputs for request in requests}) > 1:
         raise RequestError(count, "must be the same in every row")
-    if (total := sum(len(request.bad_words) for request in requests)) > 4 * MAX_BAD_WORDS:
-        problem = f"the rows have {total} in all; the limit is {4 * MAX_BAD_WORDS}"
-        raise RequestError("bad_words", problem)
-    if (total := sum(request.num_sequences for request in requests)) > MAX_SEQUENCES:
-        problem = f"the rows ask for {total} sequences in all; the limit is {MAX_SEQUENCES}"
-        raise RequestError(count, problem)
-    _check_costs(requests)
-
-
-def _check_costs(requests: Sequence[Request]) -> None:
-    """Refuse what would take seconds to tokenize, or slow every step for everyone."""
-    banned = {
-        ("bad_words", "bytes"): sum(len(w.encode()) for r in requests for w in r.bad_words),
-        ("bad_sequences", "ids"): sum(len(ids) for r in requests for ids in r.bad_sequences),
-    }
-    for (name, unit), total in banned.items():
-        if total > MAX_BANNED_BYTES:
-            problem = f"the rows have {total} {unit} in all; the limit is {MAX_BANNED_BYTES}"
-            raise RequestError(name, problem)
+    num_sequences = sum(request.num_sequences for request in requests)
+    bad_words = [word for request in requests for word in request.bad_words]
+    check_limit("bad_words", "the rows have {} in all", len(bad_words), 4 * MAX_BAD_WORDS)
+    check_limit(count, "the rows ask for {} sequences in all", num_sequences, MAX_SEQUENCES)
+    # More of these would take seconds to tokenize, or slow every step for everyone.
+    num_bytes = sum(len(word.encode()) for word in bad_words)
+    check_limit("bad_words", "the rows have {} bytes in all", num_bytes, MAX_BANNED_BYTES)
+    num_ids = sum(len(ids) for request in requests for ids in request.bad_sequences)
+    check_limit("bad_sequences", "the rows have {} ids in all", num_ids, MAX_BANNED_BYTES)
     guides = {
         "guided_decoding_guide": [len(r.guided_decoding_guide.encode()) for r in requests],
         "tools": [sum(len(repr(tool)) for tool in r.guided_tools) for r in requests],
     }
     for name, sizes in guides.items():
         work = sum(size * r.num_sequences for size, r in zip(sizes, requests, strict=True))
-        if work > MAX_GUIDE_WORK:
-            problem = f"its bytes times its sequences come to {work}; the limit is {MAX_GUIDE_WORK}"
-            raise RequestError(name, problem)
+        check_limit(name, "its bytes times its sequences come to {}", work, MAX_GUIDE_WORK)

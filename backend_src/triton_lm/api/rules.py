@@ -15,6 +15,12 @@ MAX_JSON_DEPTH = 64
 MAX_JSON_CONTAINERS = 1 << 18
 
 
+def check_limit(name: str, amount: str, count: int, most: int) -> None:
+    """Refuse a count above `most`. `amount` words the count, as in "has {} bytes"."""
+    if count > most:
+        raise RequestError(name, f"{amount.format(count)}; the limit is {most}")
+
+
 def integer(low: int, high: int) -> Rule[int]:
     def check(name: str, value: Any) -> int:
         if type(value) is not int or not low <= value <= high:
@@ -45,8 +51,7 @@ def text(max_bytes: int) -> Rule[str]:
             raise RequestError(name, f"must be a string, got {brief(value)}")
         try:
             data = value.encode() if isinstance(value, str) else value
-            if len(data) > max_bytes:
-                raise RequestError(name, f"has {len(data)} bytes; the limit is {max_bytes}")
+            check_limit(name, "has {} bytes", len(data), max_bytes)
             return data.decode()
         except UnicodeError as error:
             raise RequestError(name, f"must be valid UTF-8 ({error})") from None
@@ -70,10 +75,9 @@ def many(item: Rule[T], max_items: int) -> Rule[tuple[T, ...]]:
     def check(name: str, value: Any) -> tuple[T, ...]:
         if not isinstance(value, list | tuple):
             raise RequestError(name, f"must be a list, got {brief(value)}")
-        if len(value) > max_items:
-            raise RequestError(name, f"has {len(value)} items; the limit is {max_items}")
-        items = (item(name, each) for each in value)
-        return tuple(each for each in items if each not in ("", ()))
+        check_limit(name, "has {} items", len(value), max_items)
+        cleaned = (item(name, given) for given in value)
+        return tuple(clean for clean in cleaned if clean not in ("", ()))
 
     return check
 
@@ -83,9 +87,8 @@ def json_text(name: str, value: Any, max_bytes: int) -> str:
     source = outside = text(max_bytes)(name, value)
     if source.count("[") + source.count("{") > MAX_JSON_CONTAINERS:  # some may be inside strings
         outside = "".join(source.replace("\\\\", "").replace('\\"', "").split('"')[::2])
-    if (count := outside.count("[") + outside.count("{")) > MAX_JSON_CONTAINERS:
-        problem = f"has {count} arrays and objects; the limit is {MAX_JSON_CONTAINERS}"
-        raise RequestError(name, problem)
+    count = outside.count("[") + outside.count("{")
+    check_limit(name, "has {} arrays and objects", count, MAX_JSON_CONTAINERS)
     return source
 
 

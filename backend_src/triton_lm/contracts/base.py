@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ..api.errors import RequestError
 from ..api.output import Grid, Output
 from ..api.request import MAX_PROMPT_TOKENS, MAX_ROWS, Request
-from ..api.rules import integer
+from ..api.rules import check_limit, integer
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -104,8 +104,7 @@ def read_rows(tensors: Arrays, inputs: Sequence[TensorSpec]) -> list[dict[str, A
                 f"has {len(array)} rows; all inputs need the same number, from 1 to {MAX_ROWS}"
             )
             raise RequestError(name, problem)
-        if array.size > MAX_PROMPT_TOKENS:
-            raise RequestError(name, f"has {array.size} values; the limit is {MAX_PROMPT_TOKENS}")
+        check_limit(name, "has {} values", array.size, MAX_PROMPT_TOKENS)
         if name in scalars and array.size != size:
             raise RequestError(name, f"needs one value a row, got the shape {list(array.shape)}")
         if array.dtype == np.float32:  # by way of text, so that 0.7 stays 0.7

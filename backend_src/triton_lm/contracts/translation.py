@@ -7,7 +7,7 @@ from typing import Any
 
 from ..api.errors import RequestError, brief
 from ..api.request import MAX_PROMPT_BYTES, Request, check_call
-from ..api.rules import json_object, many, text
+from ..api.rules import check_limit, json_object, many, text
 
 OPENAI_ALIASES = {
     "stop": "stop_words",
@@ -76,9 +76,8 @@ def build(
                 if values.setdefault(target, value) is not value and values[target] != value:
                     raise RequestError(name, f"contradicts {names.pop(target)}; send one of them")
                 names[target] = name
-                if (size := size + _text_size(value)) > MAX_PROMPT_BYTES:
-                    problem = f"brings the text to {size} bytes; the limit is {MAX_PROMPT_BYTES}"
-                    raise RequestError(name, problem)
+                size += _text_size(value)
+                check_limit(name, "brings the text to {} bytes", size, MAX_PROMPT_BYTES)
             requests.append(Request.of({**(defaults or {}), **values}, also_known=aliases))
         check_call(requests)
     except RequestError as error:

@@ -13,7 +13,7 @@ import llguidance
 from llguidance import LLMatcher
 
 from ..api.errors import RequestError, first_line
-from ..api.rules import json_object
+from ..api.rules import check_limit, json_object
 from .replies.grammar import ReplyGrammar
 from .replies.lark import Lark
 from .schemas import check_size, for_guide
@@ -91,8 +91,8 @@ def _grammar(kind: str, guide: str) -> dict[str, Any]:
         check_size(GUIDE_FIELD, schema)
         return {"json_schema": for_guide(schema)}
     # The time to compile grows with the square of this count.
-    if kind == "ebnf_grammar" and (count := guide.count("::=")) > MAX_GBNF_RULES:
-        raise RequestError(GUIDE_FIELD, f"has {count} GBNF rules; the limit is {MAX_GBNF_RULES}")
+    if kind == "ebnf_grammar":
+        check_limit(GUIDE_FIELD, "has {} GBNF rules", guide.count("::="), MAX_GBNF_RULES)
     if kind == "regex":
         return dict(json.loads(LLMatcher.grammar_from_regex(guide))["grammars"][0])
     try:

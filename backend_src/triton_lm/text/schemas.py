@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from ..api.chat import Json
-from ..api.errors import RequestError
+from ..api.rules import check_limit
 
 MAX_SCHEMA_PROPERTIES = 2000
 # With free whitespace, a model can pad a value until max_tokens.
@@ -65,9 +65,8 @@ APPROXIMATE = "x-approximate"
 
 def check_size(field: str, schemas: Any) -> None:
     """The time to compile grows with the square of this count."""
-    if (count := _count_properties(schemas)) > MAX_SCHEMA_PROPERTIES:
-        problem = f"has {count} properties in all; the limit is {MAX_SCHEMA_PROPERTIES}"
-        raise RequestError(field, problem)
+    count = _count_properties(schemas)
+    check_limit(field, "has {} properties in all", count, MAX_SCHEMA_PROPERTIES)
 
 
 def _count_properties(schema: Any) -> int:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 from ...api.chat import Effort
 from ...api.errors import RequestError, brief
 from ...api.request import MAX_ROWS, MAX_TOP
-from ...api.rules import integer, json_object
+from ...api.rules import check_limit, integer, json_object
 from ...contracts.translation import (
     GUIDE_FIELDS,
     OPENAI_ALIASES,
@@ -182,8 +182,7 @@ class CompletionBody(_Completing):
             raise RequestError("prompt", "is required")
         several = isinstance(self.prompt, list) and not isinstance(self.prompt[0], int)
         prompts: list[Any] = list(self.prompt) if several else [self.prompt]
-        if len(prompts) > MAX_ROWS:
-            raise RequestError("prompt", f"has {len(prompts)} prompts; the limit is {MAX_ROWS}")
+        check_limit("prompt", "has {} prompts", len(prompts), MAX_ROWS)
         shared = {"max_tokens": 16, "exclude_input_in_output": not self.echo}
         shared |= self.given("suffix", "add_special_tokens", "token_healing")
         if self.logprobs is not None:

@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Discriminator, Field, Tag
 
 from ...api.chat import MAX_MESSAGES, MAX_TOOLS, Effort, as_json
 from ...api.errors import RequestError, brief
-from ...api.rules import MAX_JSON_BYTES, many
+from ...api.rules import MAX_JSON_BYTES, check_limit
 from ...contracts.translation import GUIDE_FIELDS
 from .base import Ask, Body, Json, List, Part, Reply
 from .completions import Labels, Sampled, StreamOptions, Verbosity
@@ -149,7 +149,7 @@ class ResponseBody(Body, Sampled, Labels):
         # Now, because checking each of a huge number of items takes seconds.
         for name, limit in (("input", MAX_MESSAGES), ("tools", MAX_TOOLS)):
             if isinstance(items := given.get(name), list):
-                many(lambda _, item: item, limit)(name, items)
+                check_limit(name, "has {} items", len(items), limit)
         if isinstance(items := given.get("input"), list) and "item_reference" in map(
             _kind_of, items
         ):
