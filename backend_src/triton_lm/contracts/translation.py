@@ -18,11 +18,6 @@ OPENAI_ALIASES = {
 GUIDE_FIELDS = ("guided_decoding_guide_type", "guided_decoding_guide")
 
 
-def as_stop_list(stop: Any) -> Any:
-    """OpenAI's `stop` may be one string."""
-    return [stop] if isinstance(stop, str) else stop
-
-
 def read_structured_outputs(name: str, options: dict[str, Any]) -> tuple[str, Any]:
     """vLLM's form of a guide, as the guide's type and text."""
     match [(key, value) for key, value in options.items() if value not in (None, False)]:
@@ -72,6 +67,8 @@ def build(
         for row in rows:
             values: dict[str, Any] = {}
             for name, value in row.items():
+                if name == "stop" and isinstance(value, str):  # OpenAI's may be one string
+                    value = [value]
                 target = aliases.get(name, name)
                 if values.setdefault(target, value) is not value and values[target] != value:
                     raise RequestError(name, f"contradicts {names.pop(target)}; send one of them")

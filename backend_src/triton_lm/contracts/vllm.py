@@ -12,7 +12,6 @@ from .base import Contract, Decoded, Message, TensorSpec, read_rows, table
 from .translation import (
     GUIDE_FIELDS,
     OPENAI_ALIASES,
-    as_stop_list,
     build,
     read_structured_outputs,
     require_neutral,
@@ -55,8 +54,6 @@ def _settings(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
     if flag("use_beam_search", values.pop("use_beam_search", False)):
         derived["beam_width"] = "best_of" if values.get("best_of") else "n"
         values["beam_width"] = values.pop("best_of", None) or values.get("n", 1)
-    if "stop" in values:
-        values["stop"] = as_stop_list(values["stop"])
     require_neutral(values, {"best_of": values.setdefault("n", 1)})
     for name in _GUIDES:
         if (guide := values.pop(name, None)) is not None:

@@ -11,7 +11,6 @@ from ...api.rules import check_limit, integer, json_object
 from ...contracts.translation import (
     GUIDE_FIELDS,
     OPENAI_ALIASES,
-    as_stop_list,
     read_structured_outputs,
     require_neutral,
 )
@@ -133,12 +132,9 @@ class _Completing(Body, Sampled, Labels):
         shared = self.sampling() | self.given(
             *("max_tokens", "min_tokens", "ignore_eos", "stop_token_ids", "logit_bias"),
             *("bad_words", "beam_width", "length_penalty", "early_stopping"),
-            "no_repeat_ngram_size",
-            *("skip_special_tokens", "truncate_prompt_tokens"),
+            *("no_repeat_ngram_size", "skip_special_tokens", "truncate_prompt_tokens", "stop"),
         )
         shared["n"] = self.n
-        if self.stop is not None:
-            shared["stop"] = as_stop_list(self.stop)
         source, guide = self._guide()
         rows = [row | shared | guide for row in rows]
         for row in rows:

@@ -5,7 +5,7 @@ from typing import ClassVar
 from pydantic import Field
 
 from ...api.output import Output, Update
-from ...contracts.translation import OPENAI_ALIASES, as_stop_list
+from ...contracts.translation import OPENAI_ALIASES
 from .base import Ask, Body, Json, List, Part, Reply
 from .choices import ChatReply
 from .completions import Labels, Sampled, Sampler, StreamOptions
@@ -17,8 +17,8 @@ class _AtCursor(Body, Sampled):
     """Lets the model rewrite the last tokens before the cursor, which may be part of a word."""
 
     def _row(self) -> Json:
-        stop = as_stop_list(self.stop)
-        return self.sampling() | {"infill": True, "token_healing": self.token_healing, "stop": stop}
+        own = {"infill": True, "token_healing": self.token_healing, "stop": self.stop}
+        return self.sampling() | own
 
 
 class FimBody(_AtCursor, Labels):
