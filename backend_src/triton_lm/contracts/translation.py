@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..api.errors import RequestError, brief
 from ..api.request import MAX_PROMPT_BYTES, Request, check_call
@@ -16,6 +16,11 @@ OPENAI_ALIASES = {
     "top_logprobs": "num_top_log_probs",
 }
 GUIDE_FIELDS = ("guided_decoding_guide_type", "guided_decoding_guide")
+
+
+class Ask(NamedTuple):
+    requests: list[Request]
+    names: dict[str, str]  # Request field -> the client's name
 
 
 def read_structured_outputs(name: str, options: dict[str, Any]) -> tuple[str, Any]:
@@ -55,8 +60,8 @@ def build(
     aliases: Mapping[str, str],
     defaults: Mapping[str, Any] | None = None,
     derived: Mapping[str, str] | None = None,
-) -> tuple[list[Request], dict[str, str]]:
-    """Requests from rows in a client's names, and those names by Request field.
+) -> Ask:
+    """Requests from rows in a client's names.
 
     `derived` has the client's names for fields that the caller has worked out itself.
     """
@@ -79,4 +84,4 @@ def build(
         check_call(requests)
     except RequestError as error:
         raise error.renamed({**names, **(derived or {})}) from None
-    return requests, {**names, **(derived or {})}
+    return Ask(requests, {**names, **(derived or {})})

@@ -13,8 +13,9 @@ from ..api.errors import RequestError, brief
 from ..api.output import Update
 from ..api.rules import MAX_JSON_BYTES, json_object
 from ..concurrency import off_loop
+from ..contracts.translation import Ask
 from .errors import CLIENT_GONE, Refusal
-from .protocols.base import Ask, Body, Reply
+from .protocols.base import Body, Reply
 from .triton import Served, Triton
 
 Updates = AsyncGenerator[Update | None, None]

@@ -7,15 +7,13 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from ...api.errors import RequestError, brief, suggest
 from ...api.output import Update
-from ...api.request import Request
-from ...contracts.translation import build, require_neutral
+from ...contracts.translation import Ask, require_neutral
 from ..errors import Refusal
 
 T = TypeVar("T")
@@ -63,16 +61,6 @@ class Part(BaseModel):
     def given(self, *names: str) -> Json:
         """Those of these fields that the client has set."""
         return {name: getattr(self, name) for name in names if name in self.model_fields_set}
-
-
-@dataclass(frozen=True)
-class Ask:
-    requests: list[Request]
-    names: dict[str, str]  # Request field -> the body's key
-
-    @classmethod
-    def of(cls, rows: list[Json], aliases: Mapping[str, str], derived: Mapping[str, str]) -> "Ask":
-        return cls(*build(rows, aliases, derived=derived))
 
 
 class Reply(ABC):

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...api.output import Output, Token, Update
+from ...contracts.translation import Ask
 from ...text.vocabulary import split_utf8
 from ..errors import Refusal
-from .base import Ask, Json, Reply
+from .base import Json, Reply
 
 
 def _token_text(piece: bytes) -> str:

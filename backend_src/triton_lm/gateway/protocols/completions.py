@@ -11,10 +11,12 @@ from ...api.rules import check_limit, integer, json_object
 from ...contracts.translation import (
     GUIDE_FIELDS,
     OPENAI_ALIASES,
+    Ask,
+    build,
     read_structured_outputs,
     require_neutral,
 )
-from .base import Ask, Body, Json, List, Part, Reply
+from .base import Body, Json, List, Part, Reply
 from .choices import ChatReply, CompletionReply
 
 Verbosity = Literal["low", "medium", "high"]
@@ -140,7 +142,7 @@ class _Completing(Body, Sampled, Labels):
         for row in rows:
             for name in [n for n in ("max_tokens", "max_completion_tokens") if row.get(n) == -1]:
                 row |= {name: None, "fill_context": True}
-        return Ask.of(rows, _ALIASES, derived | dict.fromkeys(GUIDE_FIELDS, source))
+        return build(rows, _ALIASES, derived=derived | dict.fromkeys(GUIDE_FIELDS, source))
 
     def _guide(self) -> tuple[str, dict[str, str]]:
         """The key that asks for a guide, and that guide as the fields of a Request."""

@@ -5,8 +5,8 @@ from typing import ClassVar
 from pydantic import Field
 
 from ...api.output import Output, Update
-from ...contracts.translation import OPENAI_ALIASES
-from .base import Ask, Body, Json, List, Part, Reply
+from ...contracts.translation import OPENAI_ALIASES, Ask, build
+from .base import Body, Json, List, Part, Reply
 from .choices import ChatReply
 from .completions import Labels, Sampled, Sampler, StreamOptions
 
@@ -37,7 +37,7 @@ class FimBody(_AtCursor, Labels):
         )
         if self.max_tokens == -1:
             row |= {"max_tokens": None, "fill_context": True}
-        return Ask.of([row], OPENAI_ALIASES | {"prompt": "text_input", "random_seed": "seed"}, {})
+        return build([row], OPENAI_ALIASES | {"prompt": "text_input", "random_seed": "seed"})
 
     def reply(self, ask: Ask, model: str) -> Reply:
         return ChatReply(ask, model, **self.stream_options.usage())  # as Mistral answers
@@ -87,7 +87,7 @@ class InfillBody(_AtCursor):
             del row["seed"]  # llama.cpp's way to ask for a random one
         if "infill" in (self.samplers or ()):  # which in llama.cpp keeps only very likely tokens
             row.setdefault("temperature", 0)
-        return Ask.of([row], _INFILL_NAMES, {})
+        return build([row], _INFILL_NAMES)
 
     def reply(self, ask: Ask, model: str) -> Reply:
         return _InfillReply(self, model)

@@ -8,8 +8,8 @@ from pydantic import ConfigDict, Discriminator, Field, Tag
 from ...api.chat import MAX_MESSAGES, MAX_TOOLS, Effort, as_json
 from ...api.errors import RequestError, brief
 from ...api.rules import MAX_JSON_BYTES, check_limit
-from ...contracts.translation import GUIDE_FIELDS
-from .base import Ask, Body, Json, List, Part, Reply
+from ...contracts.translation import GUIDE_FIELDS, Ask, build
+from .base import Body, Json, List, Part, Reply
 from .completions import Labels, Sampled, StreamOptions, Verbosity
 from .response_events import ResponseReply
 
@@ -180,7 +180,7 @@ class ResponseBody(Body, Sampled, Labels):
             row[GUIDE_FIELDS[0]] = "json"
         names = dict.fromkeys(GUIDE_FIELDS, "text.format")
         names |= {"reasoning_effort": "reasoning.effort", "max_tokens": "max_output_tokens"}
-        return Ask.of([row], {"input": "messages", "max_output_tokens": "max_tokens"}, names)
+        return build([row], {"input": "messages", "max_output_tokens": "max_tokens"}, derived=names)
 
     def reply(self, ask: Ask, model: str) -> Reply:
         settings = self.model_dump(include=set(_ECHOED), by_alias=True, exclude_none=True)

@@ -4,7 +4,8 @@ from typing import ClassVar
 
 from ...api.errors import RequestError
 from ...api.output import Update
-from .base import Ask, Body, Json, List, Reply
+from ...contracts.translation import Ask, build
+from .base import Body, Json, List, Reply
 
 
 class TokenizeBody(Body):
@@ -37,7 +38,7 @@ class TokenizeBody(Body):
         )
         row |= {"tokenize_only": True, "describe_tokens": self.with_pieces | self.return_token_strs}
         names = {"content": "text_input", "prompt": "text_input"}
-        return Ask.of([row], names | {"add_special": "add_special_tokens"}, {})
+        return build([row], names | {"add_special": "add_special_tokens"})
 
     def reply(self, ask: Ask, model: str) -> Reply:
         return _Tokens(self)
@@ -72,7 +73,7 @@ class DetokenizeBody(Body):
     tokens: List[int]
 
     def ask(self) -> Ask:
-        return Ask.of([{"tokens": self.tokens, "tokenize_only": True}], {"tokens": "input_ids"}, {})
+        return build([{"tokens": self.tokens, "tokenize_only": True}], {"tokens": "input_ids"})
 
     def reply(self, ask: Ask, model: str) -> Reply:
         return _Text()
