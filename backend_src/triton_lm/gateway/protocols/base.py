@@ -22,14 +22,6 @@ List = Annotated[list[T], Field(fail_fast=True)]  # a long list of wrong items i
 Json = dict[str, Any]
 
 
-class _Fault(ValueError):
-    """Carries our error through pydantic, which adds where in the body it happened."""
-
-    def __init__(self, error: RequestError) -> None:
-        super().__init__("refused")
-        self.error = error
-
-
 class Part(BaseModel):
     """An object in a body. A null is the same as an absent key, and an unknown key is refused."""
 
@@ -43,7 +35,8 @@ class Part(BaseModel):
         try:
             return cls.prepare(given)
         except RequestError as error:
-            raise _Fault(error) from None
+            # pydantic takes a ValueError, and adds where in the body it happened.
+            raise ValueError("refused") from error
 
     @classmethod
     def prepare(cls, given: Any) -> Any:
@@ -106,8 +99,8 @@ class Body(Part, ABC):
 def _first_fault(error: ValidationError, values: Json) -> RequestError:
     # A union fails once for each of its members. The one that got furthest says the most.
     faults = error.errors(include_url=False)
-    same_field = [each for each in faults if each["loc"][:1] == faults[0]["loc"][:1]]
-    fault = max(same_field, key=lambda each: len(each["loc"]))
+    same_field = [fault for fault in faults if fault["loc"][:1] == faults[0]["loc"][:1]]
+    fault = max(same_field, key=lambda fault: len(fault["loc"]))
     path: list[object] = []
     inside: Any = values
     is_missing = fault["type"] == "missing"
@@ -121,7 +114,7 @@ def _first_fault(error: ValidationError, values: Json) -> RequestError:
     if is_missing:
         path, problem = [*path, fault["loc"][-1]], "is required"
     elif fault["type"] == "value_error":
-        ours = fault["ctx"]["error"].error
+        ours = fault["ctx"]["error"].__cause__
         path, problem = [*path, ours.field] if ours.field else path, ours.problem
     else:
         expected = re.sub(r"^\w+ should", "must", fault["msg"])
