@@ -7,10 +7,26 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...api.output import Output, Token, Update
-from ...contracts.translation import Ask
+from ...api.rules import json_object
+from ...contracts.translation import Ask, require_neutral
 from ...text.vocabulary import split_utf8
 from ..errors import Refusal
-from .base import Json, Reply
+from .base import Json, Part, Reply
+
+
+class StreamOptions(Part):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+    """With `include_usage`, every chunk has the usage so far."""
+    include_obfuscation: bool | None = None
+    """Has no effect: chunks are never padded."""
+
+    @classmethod
+    def prepare(cls, given: Any) -> Any:
+        """They may come as JSON text, and one that we do not know may be there if it is off."""
+        options = dict(json_object("", given))
+        require_neutral(options, dict.fromkeys(options.keys() - cls.model_fields.keys(), False))
+        return super().prepare(options)
 
 
 def _token_text(piece: bytes) -> str:
@@ -36,7 +52,7 @@ class _TextOffsets:
             text, self._partial = split_utf8(self._partial + output.pieces[token.id])
             if index < len(prompt):  # an echo lacks an added BOS, and SentencePiece's first space
                 shown = (text, text.removeprefix(" "), "")
-                text = next(each for each in shown if output.text.startswith(each, self._offset))
+                text = next(form for form in shown if output.text.startswith(form, self._offset))
             self._offset += len(text)
         scored = tokens[bool(prompt) :]
         unscored = [None] if prompt else []  # nothing comes before a prompt's first token
@@ -51,8 +67,8 @@ class _TextOffsets:
 def _alternatives(token: Token, output: Output) -> dict[str, float]:
     """The top tokens and the chosen one. Of two with the same text, the likelier stays."""
     by_text: dict[str, float] = {}
-    for each, log_prob in (*token.top, (token.id, token.log_prob)):
-        by_text.setdefault(_token_text(output.pieces[each]), log_prob)
+    for token_id, log_prob in (*token.top, (token.id, token.log_prob)):
+        by_text.setdefault(_token_text(output.pieces[token_id]), log_prob)
     return by_text
 
 
@@ -74,15 +90,9 @@ class _Choices(Reply):
     whole_kind: str
     chunk_kind: str
 
-    def __init__(
-        self,
-        ask: Ask,
-        model: str,
-        include_usage: bool = False,
-        continuous_usage_stats: bool = False,
-    ) -> None:
+    def __init__(self, ask: Ask, model: str, options: StreamOptions) -> None:
         self._request = ask.requests[0]  # the rows differ only in their prompts
-        self._include_usage, self._continuous_usage = include_usage, continuous_usage_stats
+        self._options = options
         self._head = {
             "id": self.id_prefix + secrets.token_hex(12),
             "object": self.chunk_kind if self._request.stream else self.whole_kind,
@@ -90,15 +100,14 @@ class _Choices(Reply):
             "model": model,
         }
         self._generated = self._reasoned = 0
-        self._start(ask)
 
     def whole(self, update: Update) -> Json:
         return {**self._head, "choices": self._changed(update), "usage": self._usage(update)}
 
     def chunks(self, update: Update) -> Iterator[Json]:
         choices, usage = self._changed(update), {}
-        if self._include_usage:
-            usage = {"usage": self._usage(update) if self._continuous_usage else None}
+        if self._options.include_usage:
+            usage = {"usage": self._usage(update) if self._options.continuous_usage_stats else None}
         for choice in choices:
             yield {**self._head, "choices": [choice], **usage}
         if update.final and usage:
@@ -106,10 +115,6 @@ class _Choices(Reply):
 
     def last_event(self, failure: Refusal | None) -> str:
         return super().last_event(failure) + "data: [DONE]\n\n"
-
-    @abstractmethod
-    def _start(self, ask: Ask) -> None:
-        """Set up what each choice remembers between chunks."""
 
     @abstractmethod
     def _content(self, index: int, output: Output) -> Json: ...
@@ -140,7 +145,8 @@ class _Choices(Reply):
 class CompletionReply(_Choices):
     id_prefix, whole_kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
 
-    def _start(self, ask: Ask) -> None:
+    def __init__(self, ask: Ask, model: str, options: StreamOptions) -> None:
+        super().__init__(ask, model, options)
         # As at OpenAI, offsets count from the start of the prompt whether or not it is echoed.
         self._offsets = [
             _TextOffsets(len(request.text_input or "") if request.exclude_input_in_output else 0)
@@ -158,7 +164,8 @@ class CompletionReply(_Choices):
 class ChatReply(_Choices):
     id_prefix, whole_kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def _start(self, ask: Ask) -> None:
+    def __init__(self, ask: Ask, model: str, options: StreamOptions) -> None:
+        super().__init__(ask, model, options)
         self._num_calls = [0] * self._request.num_outputs
         self._opened = not self._request.stream
 

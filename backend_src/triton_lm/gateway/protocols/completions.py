@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 from ...api.chat import Effort
 from ...api.errors import RequestError, brief
 from ...api.request import MAX_ROWS, MAX_TOP
-from ...api.rules import check_limit, integer, json_object
+from ...api.rules import check_limit, integer
 from ...contracts.translation import (
     GUIDE_FIELDS,
     OPENAI_ALIASES,
@@ -17,7 +17,7 @@ from ...contracts.translation import (
     require_neutral,
 )
 from .base import Body, Json, List, Part, Reply
-from .choices import ChatReply, CompletionReply
+from .choices import ChatReply, CompletionReply, StreamOptions
 
 Verbosity = Literal["low", "medium", "high"]
 Sampler = Literal[
@@ -68,24 +68,6 @@ class Labels(Part):
     prompt_cache_key: Any = None
     prompt_cache_retention: str | None = None
     prompt_cache_options: Json | None = None
-
-
-class StreamOptions(Part):
-    include_usage: bool = False
-    continuous_usage_stats: bool = False
-    """With `include_usage`, every chunk has the usage so far."""
-    include_obfuscation: bool | None = None
-    """Has no effect: chunks are never padded."""
-
-    @classmethod
-    def prepare(cls, given: Any) -> Any:
-        """They may come as JSON text, and one that we do not know may be there if it is off."""
-        options = dict(json_object("", given))
-        require_neutral(options, dict.fromkeys(options.keys() - cls.model_fields.keys(), False))
-        return super().prepare(options)
-
-    def usage(self) -> Json:
-        return self.given("include_usage", "continuous_usage_stats")
 
 
 class _Completing(Body, Sampled, Labels):
@@ -191,7 +173,7 @@ class CompletionBody(_Completing):
         return self._ask(rows, names)
 
     def reply(self, ask: Ask, model: str) -> Reply:
-        return CompletionReply(ask, model, **self.stream_options.usage())
+        return CompletionReply(ask, model, self.stream_options)
 
 
 class ChatBody(_Completing):
@@ -236,7 +218,7 @@ class ChatBody(_Completing):
         return self._ask([row | {"return_reasoning": self.return_reasoning}], {})
 
     def reply(self, ask: Ask, model: str) -> Reply:
-        return ChatReply(ask, model, **self.stream_options.usage())
+        return ChatReply(ask, model, self.stream_options)
 
 
 def _response_format(form: Any) -> dict[str, str]:

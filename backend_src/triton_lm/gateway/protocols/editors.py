@@ -7,8 +7,8 @@ from pydantic import Field
 from ...api.output import Output, Update
 from ...contracts.translation import OPENAI_ALIASES, Ask, build
 from .base import Body, Json, List, Part, Reply
-from .choices import ChatReply
-from .completions import Labels, Sampled, Sampler, StreamOptions
+from .choices import ChatReply, StreamOptions
+from .completions import Labels, Sampled, Sampler
 
 
 class _AtCursor(Body, Sampled):
@@ -40,7 +40,7 @@ class FimBody(_AtCursor, Labels):
         return build([row], OPENAI_ALIASES | {"prompt": "text_input", "random_seed": "seed"})
 
     def reply(self, ask: Ask, model: str) -> Reply:
-        return ChatReply(ask, model, **self.stream_options.usage())  # as Mistral answers
+        return ChatReply(ask, model, self.stream_options)  # as Mistral answers
 
 
 class File(Part):

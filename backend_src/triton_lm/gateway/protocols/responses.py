@@ -10,7 +10,8 @@ from ...api.errors import RequestError, brief
 from ...api.rules import MAX_JSON_BYTES, check_limit
 from ...contracts.translation import GUIDE_FIELDS, Ask, build
 from .base import Body, Json, List, Part, Reply
-from .completions import Labels, Sampled, StreamOptions, Verbosity
+from .choices import StreamOptions
+from .completions import Labels, Sampled, Verbosity
 from .response_events import ResponseReply
 
 NEEDS_STATE = "needs stored state, and this server keeps none; send the whole history as input"
