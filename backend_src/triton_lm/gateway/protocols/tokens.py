@@ -8,8 +8,16 @@ from ...contracts.translation import Ask, build
 from .base import Body, Json, List, Reply
 
 
-class TokenizeBody(Body):
+class _Stateless(Body, Reply):
+    """Its reply is never a stream, so the body itself can write it."""
+
     takes_any_model: ClassVar[bool] = True
+
+    def reply(self, ask: Ask, model: str) -> Reply:
+        return self
+
+
+class TokenizeBody(_Stateless):
     lacking: ClassVar[Json] = {"parse_special": True}
 
     content: str | None = None
@@ -40,21 +48,13 @@ class TokenizeBody(Body):
         names = {"content": "text_input", "prompt": "text_input"}
         return build([row], names | {"add_special": "add_special_tokens"})
 
-    def reply(self, ask: Ask, model: str) -> Reply:
-        return _Tokens(self)
-
-
-class _Tokens(Reply):
-    def __init__(self, body: TokenizeBody) -> None:
-        self._body = body
-
     def whole(self, update: Update) -> Json:
         ((output,),) = update.grid
         ids = [token.id for token in output.prompt]
         reply: Json = {"tokens": ids, "count": len(ids), "max_model_len": output.context}
-        if self._body.with_pieces:
+        if self.with_pieces:
             reply["tokens"] = [{"id": i, "piece": _piece(output.pieces[i])} for i in ids]
-        if self._body.return_token_strs:
+        if self.return_token_strs:
             reply["token_strs"] = [output.pieces[i].decode(errors="replace") for i in ids]
         return reply
 
@@ -67,19 +67,12 @@ def _piece(data: bytes) -> str | list[int]:
         return list(data)
 
 
-class DetokenizeBody(Body):
-    takes_any_model: ClassVar[bool] = True
-
+class DetokenizeBody(_Stateless):
     tokens: List[int]
 
     def ask(self) -> Ask:
         return build([{"tokens": self.tokens, "tokenize_only": True}], {"tokens": "input_ids"})
 
-    def reply(self, ask: Ask, model: str) -> Reply:
-        return _Text()
-
-
-class _Text(Reply):
     def whole(self, update: Update) -> Json:
         ((output,),) = update.grid
         return {"content": output.text, "prompt": output.text}
