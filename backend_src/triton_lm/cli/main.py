@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..api.errors import SetupError
 from ..api.settings import Settings
-from ..gateway.server import in_foreground
+from ..gateway.server import create_server
 from . import health
 from .arguments import SETTINGS, STAMP_FLAGS, make_parser
 from .build import stamp
@@ -100,7 +100,8 @@ def _run(args: argparse.Namespace, extra: list[str]) -> None:
         case "gateway":
             require_free(args.host, {"--port": args.port})
             tls = read_tls(args)
-            in_foreground(args.triton, args.host, args.port, args.cors_origins.split(), tls)
+            origins = args.cors_origins.split()
+            create_server(args.triton, args.host, args.port, origins, tls, "info").run()
         case "health":
             print(f"healthy: {', '.join(health.check_engines(args.url, args.gateway))}")
 

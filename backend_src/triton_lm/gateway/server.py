@@ -14,7 +14,7 @@ from .tls import Tls
 _DRAIN_SECONDS = 30
 
 
-def _server(
+def create_server(
     triton: str, host: str, port: int, origins: Sequence[str], tls: Tls | None, log_level: str
 ) -> Any:
     try:
@@ -38,17 +38,11 @@ def _server(
     return uvicorn.Server(config)
 
 
-def in_foreground(
-    triton: str, host: str, port: int, origins: Sequence[str] = (), tls: Tls | None = None
-) -> None:
-    _server(triton, host, port, origins, tls, "info").run()
-
-
 @contextmanager
 def in_background(
     triton: str, host: str, port: int, origins: Sequence[str] = (), tls: Tls | None = None
 ) -> Iterator[None]:
-    server = _server(triton, host, port, origins, tls, "warning")
+    server = create_server(triton, host, port, origins, tls, "warning")
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
     while not server.started:
