@@ -123,7 +123,7 @@ def for_guide(schema: Json, lenient: bool = False) -> Json:
 def _map(schema: Any, change: Callable[[Json], Json]) -> Any:
     """A copy, with `change` applied to every schema in it. A `const` or `default` is no schema."""
     if isinstance(schema, list):
-        return [_map(each, change) for each in schema]
+        return [_map(part, change) for part in schema]
     if not isinstance(schema, dict):
         return schema
     node = dict(schema)
@@ -131,7 +131,7 @@ def _map(schema: Any, change: Callable[[Json], Json]) -> Any:
         if keyword in _NESTED:
             node[keyword] = _map(value, change)
         elif keyword in _NESTED_BY_NAME and isinstance(value, dict):
-            node[keyword] = {name: _map(each, change) for name, each in value.items()}
+            node[keyword] = {name: _map(part, change) for name, part in value.items()}
     return change(node)
 
 
@@ -178,7 +178,7 @@ def has_plain_references(root: Json) -> bool:
 def properties(schema: Json) -> Json:
     """The schemas of a function's arguments, by name."""
     options = alternatives({"type": "object", **schema}, schema)
-    return {name: each for option in options for name, each in _own_properties(option).items()}
+    return {name: part for option in options for name, part in _own_properties(option).items()}
 
 
 def alternatives(schema: Any, root: Json) -> list[Json]:

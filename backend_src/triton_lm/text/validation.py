@@ -36,7 +36,7 @@ def validate(text: str, schema: Json, field: str, subject: str) -> None:
     try:
         dialect = _with_our_keywords(validator_for(schema, default=Draft202012Validator))
         # A reference to the root would bring back the stock keywords of the dialect that it names.
-        schema = {keyword: each for keyword, each in schema.items() if keyword != "$schema"}
+        schema = {keyword: part for keyword, part in schema.items() if keyword != "$schema"}
         # The default registry would fetch a remote reference.
         validator = dialect(schema, registry=Registry(), format_checker=_format_checker())
         error = best_match(validator.iter_errors(value))

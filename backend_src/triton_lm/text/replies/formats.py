@@ -196,20 +196,20 @@ TOOL_FORMATS = {  # by the name that --tool-format gives
 
 def recognize(sample: str, name: str, key: str) -> ToolFormat | None:
     """The format of a rendered chat that calls the function `name` with the argument `key`."""
-    spelled = [(each, each.spelling) for each in TOOL_FORMATS.values() if each.spelling]
-    for each, spelling in spelled:
+    spelled = [(known, known.spelling) for known in TOOL_FORMATS.values() if known.spelling]
+    for known, spelling in spelled:
         pairs = spelling.pairs or Pairs('{"', '"')
         start = spelling.opener + spelling.before + name + spelling.middle
         if start + pairs.before_key + key + pairs.after_key in sample:
-            return each
+            return known
     compact = "".join(sample.split())  # some templates space a call differently, or add its id
-    for each, spelling in spelled:
+    for known, spelling in spelled:
         if not spelling.whole_reply and (
             "".join((spelling.opener + spelling.before + name).split()) in compact
         ):
-            return each
+            return known
     # Others print no calls, and only name the markup, as when they tell the model how to call.
-    for each, spelling in () if name in sample else spelled:
+    for known, spelling in () if name in sample else spelled:
         if not spelling.whole_reply and spelling.opener in sample:
-            return each
+            return known
     return None

@@ -51,7 +51,7 @@ class ReplyGrammar:
 def _answer_or_calls(lark: Lark, reply: ReplyGrammar, spelling: Spelling) -> str:
     functions = json.loads(reply.functions)
     check_size("tools", [function.get("parameters") for function in functions])
-    call = lark.define("call", " | ".join(_call(lark, each, spelling) for each in functions))
+    call = lark.define("call", " | ".join(_call(lark, tool, spelling) for tool in functions))
     calls = f"{lark.literal(spelling.before)} {call}"
     if reply.allows_several_calls and spelling.between:
         calls += f" ({lark.literal(spelling.between)} {call})*"
@@ -66,7 +66,7 @@ def _answer_or_calls(lark: Lark, reply: ReplyGrammar, spelling: Spelling) -> str
     openers = [escaped(spelling.opener), *filter(None, [spelling.lookalike])]
     starts = [escaped(reply.tags.open)] if reply.tags else []
     starts += openers if spelling.whole_reply else []
-    free = " & ".join([f"/{ANY}/", *(f"~/{SPACE}{each}{ANY}/" for each in starts)])
+    free = " & ".join([f"/{ANY}/", *(f"~/{SPACE}{start}{ANY}/" for start in starts)])
     if spelling.whole_reply:
         return f"{at_once} | {lark.define('TEXT', free)}"
     return (
@@ -103,9 +103,9 @@ def _pair(lark: Lark, key: str, declared: Json, values: JsonValues, spelling: Sp
     if not re.fullmatch(pairs.key, key):
         raise RequestError("tools", f"this model's format cannot write the argument {brief(key)}")
     end, options = lark.literal(pairs.after_value), alternatives(declared, values.root)
-    unquoted = [each for each in options if each["type"] == "string"]
-    forms = [_unquoted(lark, each, values.strict, pairs, spelling) for each in unquoted]
-    others = [each for each in options if each not in unquoted]
+    unquoted = [option for option in options if option["type"] == "string"]
+    forms = [_unquoted(lark, option, values.strict, pairs, spelling) for option in unquoted]
+    others = [option for option in options if option not in unquoted]
     if pairs.has_escapes or not unquoted:
         others = [declared]
     if others:
