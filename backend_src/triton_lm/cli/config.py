@@ -4,6 +4,7 @@ import codecs
 import re
 import shutil
 from dataclasses import fields
+from functools import lru_cache
 from pathlib import Path
 
 from google.protobuf import text_encoding, text_format
@@ -107,8 +108,7 @@ def is_served(model_dir: Path, version: int) -> bool:
 def read_config(model_dir: Path) -> ModelConfig:
     file = model_dir / "config.pbtxt"
     try:
-        text = file.read_text("utf-8-sig")
-        config = text_format.Parse(text, ModelConfig(), allow_unknown_field=True)
+        config = ModelConfig.FromString(_parse(file.read_text("utf-8-sig")))
     except UnicodeError:
         raise SetupError(f"{str(file)!r} is not UTF-8; save it as UTF-8 without a BOM") from None
     except (OSError, ValueError, text_format.ParseError) as error:
@@ -116,6 +116,13 @@ def read_config(model_dir: Path) -> ModelConfig:
     if not config.ListFields():
         raise SetupError(f"{str(file)!r} is empty; restore it, or remove its model and stamp again")
     return config
+
+
+@lru_cache
+def _parse(text: str) -> bytes:
+    """protobuf parses text in Python, and one command reads each config many times."""
+    config = text_format.Parse(text, ModelConfig(), allow_unknown_field=True)
+    return bytes(config.SerializeToString())
 
 
 def read_parameters(model_dir: Path) -> dict[str, str]:
