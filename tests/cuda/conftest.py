@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from triton.runtime import interpreter
 
@@ -5,7 +7,7 @@ from triton.runtime import interpreter
 @pytest.fixture(autouse=True)
 def quick_interpreter(monkeypatch):
     """Triton's interpreter patches the whole language anew for each call inside a kernel, which
-    takes most of its time. The patches last until the launch ends, so once a module is enough.
+    takes much of its time. The patches last until the launch ends, so once a module is enough.
     """
     patch_language = interpreter._patch_lang
     launch = interpreter.GridExecutor.__call__
@@ -23,3 +25,6 @@ def quick_interpreter(monkeypatch):
 
     monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+    # It also computes each integer operation twice, for an assertion that only debug mode makes.
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))

@@ -176,4 +176,4 @@ def test_whatever_the_guide_allows_fits_a_random_schema():
         model, processed = prepared("qwen2_5", **schema)
         for attempt in range(3):
             ((_, arguments),) = calls_of(ramble(model, processed, attempt))
-            jsonschema.validate(arguments, schema)
+            jsonschema.Draft202012Validator(schema).validate(arguments)

@@ -92,7 +92,7 @@ def test_a_required_call_fits_its_schema(name, markup_is_tokens):
         output = ramble(model, processed, seed, past_reasoning(model, processed))
         assert (output.text, output.finish_reason) == ("", "tool_calls")
         for called, arguments in calls_of(output):
-            jsonschema.validate(arguments, SCHEMAS[called])
+            jsonschema.Draft202012Validator(SCHEMAS[called]).validate(arguments)
             seen |= {called, *arguments}
     assert seen >= {*SCHEMAS, "city", "exact", "days"}
 
