@@ -1,6 +1,7 @@
 """Scheduling a step while the one before it runs, on an executor that lags as a GPU does."""
 
 import json
+import pickle
 import random
 from concurrent.futures import Future
 from dataclasses import replace
@@ -12,10 +13,11 @@ import torch
 from tests.engine.test_loop import TIGHT, run
 from tests.support.forks import FORKS
 from tests.support.reference import Reference
+from tests.support.steps import to_bytes
 from triton_lm.api.request import Request
 from triton_lm.api.settings import Settings
 from triton_lm.executor.startup.build import open_executor
-from triton_lm.executor.step import StepInput, StepOutput, flatten, from_bytes, to_bytes
+from triton_lm.executor.step import StepOutput
 from triton_lm.frontend.engine import complete
 
 PROMPT = tuple(range(100, 114))
@@ -159,8 +161,8 @@ def test_penalties_send_only_the_newest_token(tiny, start_engine):
 def serve_steps(pipe, settings):
     with open_executor(settings) as executor:
         while data := pipe.recv_bytes():
-            output = flatten(executor.submit(from_bytes(StepInput, data)).result())
-            lists = {name: array.tolist() for name, array in output.items()}
+            output = vars(executor.submit(pickle.loads(data)).result())
+            lists = {name: array.tolist() for name, array in output.items() if array is not None}
             pipe.send_bytes(json.dumps(lists).encode())
 
 

@@ -1,13 +1,16 @@
 """Steps made by hand, and an executor that lags behind the engine as a GPU does."""
 
+import pickle
 from array import array
 from collections import deque
 from concurrent.futures import Future
+from dataclasses import is_dataclass
 
+import numpy as np
 import torch
 
 from triton_lm.executor.runners.layout import lay_out, pad_decode
-from triton_lm.executor.step import Chunk, ForwardInput, StepInput, from_bytes, to_bytes
+from triton_lm.executor.step import Chunk, ForwardInput
 from triton_lm.kernels.paged import PackedBatch
 
 
@@ -19,6 +22,16 @@ def packed(chunks, device, bucket=0, scratch_block=0):
     layout = lay_out(ForwardInput.of(chunks))
     layout = pad_decode(layout, bucket, scratch_block) if bucket else layout
     return PackedBatch(layout, torch.from_numpy(layout.flatten()).to(device))
+
+
+def to_bytes(step):
+    def is_plain(value):
+        if is_dataclass(value):
+            return all(map(is_plain, vars(value).values()))
+        return value is None or isinstance(value, np.ndarray | int)
+
+    assert is_plain(step)
+    return pickle.dumps(step)
 
 
 class Delayed:
@@ -45,7 +58,7 @@ class Delayed:
     def run_oldest(self):
         data, future = self.queue.popleft()
         try:
-            future.set_result(self.executor.submit(from_bytes(StepInput, data)).result())
+            future.set_result(self.executor.submit(pickle.loads(data)).result())
         except BaseException as error:
             future.set_exception(error)
 

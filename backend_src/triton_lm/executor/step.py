@@ -6,13 +6,12 @@ Here and in the sampler, a row is always a logit row.
 """
 
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Generic, TypeVar
 
 import numpy as np
-import safetensors.numpy
 from msgspec import Struct
 from msgspec.structs import astuple
 from numpy.typing import NDArray
@@ -212,40 +211,3 @@ class StepOutput:
     candidate_ids: Ints | None = None  # [R, num_candidates] best score first
     candidate_log_probs: Floats | None = None
     candidate_scores: Floats | None = None
-
-
-Record = TypeVar("Record")
-_PARTS: dict[str, type] = {"forward": ForwardInput, "sampling": SamplingInput} | {
-    kind.__name__.lower(): kind
-    for kind in (Scoring, Beams, Biases, Penalties, Forced, Masks, Draws)
-}
-
-
-def flatten(record: object, prefix: str = "") -> dict[str, Any]:
-    """A record's arrays and numbers, under names such as "draws.seeds"."""
-    values: dict[str, Any] = {}
-    for name, value in vars(record).items():
-        if value is not None:
-            path = prefix + name
-            values |= flatten(value, f"{path}.") if name in _PARTS else {path: value}
-    return values
-
-
-def unflatten(kind: type[Record], values: Mapping[str, Any], prefix: str = "") -> Record:
-    found, parts = {}, {name.rpartition(".")[0] for name in values}
-    for field in fields(kind):  # type: ignore[arg-type]
-        if (path := prefix + field.name) in values:
-            found[field.name] = values[path]
-        elif path in parts:
-            found[field.name] = unflatten(_PARTS[field.name], values, f"{path}.")
-    return kind(**found)
-
-
-def to_bytes(record: StepInput | ForwardInput) -> bytes:
-    """For another process, in the safetensors format, which holds data only."""
-    return safetensors.numpy.save({name: np.array(x) for name, x in flatten(record).items()})
-
-
-def from_bytes(kind: type[Record], data: bytes) -> Record:
-    arrays = safetensors.numpy.load(data).items()
-    return unflatten(kind, {name: x if x.ndim else x.item() for name, x in arrays})

@@ -1,12 +1,15 @@
 """Moves arrays between the host and the device, in one copy each way, without stalling either."""
 
 from collections.abc import Mapping
+from dataclasses import is_dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from .step import SamplingInput
 
 _NUMPY_TYPES = {getattr(torch, name): np.dtype(name) for name in ("int64", "float32", "uint8")}
 _TORCH_TYPES = {numpy_type: torch_type for torch_type, numpy_type in _NUMPY_TYPES.items()}
@@ -18,18 +21,22 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
-def upload_all(values: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
-    """The same values, with each array replaced by a tensor."""
-    arrays = [(name, x) for name, x in values.items() if isinstance(x, np.ndarray)]
-    if not arrays:
-        return dict(values)
-    arrays.sort(key=lambda item: -item[1].itemsize)  # so that each starts on a multiple of its size
-    data = upload(np.concatenate([x.ravel().view(np.uint8) for _, x in arrays]), device)
-    parts = data.split([x.nbytes for _, x in arrays])
-    return dict(values) | {
-        name: part.view(_TORCH_TYPES[x.dtype]).view(x.shape)
-        for (name, x), part in zip(arrays, parts, strict=True)
-    }
+def upload_parts(
+    sampling: SamplingInput[NDArray[Any]], device: torch.device
+) -> SamplingInput[Tensor]:
+    """The same parts, with each array replaced by a tensor."""
+    parts: dict[str, Any] = {name: x for name, x in vars(sampling).items() if is_dataclass(x)}
+    values = (value for part in parts.values() for value in vars(part).values())
+    arrays = [value for value in values if isinstance(value, np.ndarray)]
+    tensors = {}  # by the id of the array
+    if arrays:
+        arrays.sort(key=lambda x: -x.itemsize)  # so that each starts on a multiple of its size
+        data = upload(np.concatenate([x.ravel().view(np.uint8) for x in arrays]), device)
+        for x, piece in zip(arrays, data.split([x.nbytes for x in arrays]), strict=True):
+            tensors[id(x)] = piece.view(_TORCH_TYPES[x.dtype]).view(x.shape)
+    for name, part in parts.items():
+        parts[name] = type(part)(*(tensors.get(id(x), x) for x in vars(part).values()))
+    return SamplingInput(**vars(sampling) | parts)
 
 
 def fill_placeholders(token_ids: Tensor, sampled: Tensor | None) -> Tensor:

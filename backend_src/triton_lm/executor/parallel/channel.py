@@ -2,27 +2,22 @@
 
 import struct
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+import safetensors.numpy
 import torch
 import torch.distributed as dist
 
 from ...layers.collectives import note
-from ..step import ForwardInput, from_bytes, to_bytes
+from ..step import ForwardInput
 
 _IDLE_TIMEOUT = timedelta(days=3650)  # followers wait inside a broadcast for the next request
-_HEADER = struct.Struct("<II")  # the length of a step, or else the blocks of a Resize
-
-
-class Resize(NamedTuple):
-    """An order to give the cache another size."""
-
-    num_blocks: int
+_HEADER = struct.Struct("<II")  # the length of a step, or else a number of blocks
 
 
 class Channel:
-    """Each step is one broadcast, of a tensor of safetensors bytes.
+    """Each step is one broadcast, of a tensor of safetensors bytes, which hold data only.
 
     All ranks must know a broadcast's size beforehand. So it is guessed from the step before, and
     only a step that is much larger than that one needs a second broadcast for its rest.
@@ -34,16 +29,17 @@ class Channel:
         self._group.set_timeout(_IDLE_TIMEOUT)
         self._size = _size_after(0)
 
-    def send(self, order: ForwardInput | Resize) -> None:
-        data = b"" if isinstance(order, Resize) else to_bytes(order)
-        header = _HEADER.pack(len(data), order.num_blocks if isinstance(order, Resize) else 0)
+    def send(self, order: ForwardInput | int) -> None:
+        """A step, or the number of blocks to which the cache is resized."""
+        data = b"" if isinstance(order, int) else safetensors.numpy.save(vars(order))
+        header = _HEADER.pack(len(data), order if isinstance(order, int) else 0)
         message = np.zeros(max(self._size, len(header + data)), np.uint8)
         message.data[: len(header + data)] = header + data
         for part in filter(len, np.split(message, [self._size])):
             self._broadcast(part)
         self._size = _size_after(len(data))
 
-    def receive(self) -> ForwardInput | Resize:
+    def receive(self) -> ForwardInput | int:
         data = self._broadcast(np.empty(self._size, np.uint8))
         length, num_blocks = _HEADER.unpack_from(data)
         missing = _HEADER.size + length - len(data)
@@ -51,8 +47,8 @@ class Channel:
             data += self._broadcast(np.empty(missing, np.uint8))
         self._size = _size_after(length)
         if num_blocks:
-            return Resize(num_blocks)
-        return from_bytes(ForwardInput, data[_HEADER.size : _HEADER.size + length])
+            return int(num_blocks)
+        return ForwardInput(**safetensors.numpy.load(data[_HEADER.size : _HEADER.size + length]))
 
     def _broadcast(self, array: np.ndarray[tuple[int], np.dtype[np.uint8]]) -> bytes:
         tensor = torch.from_numpy(array)

@@ -19,7 +19,6 @@ from torch._C._distributed_c10d import Store, TCPStore
 from ...api.errors import first_line
 from ...api.settings import Settings
 from ...layers.collectives import collectives
-from .channel import Resize
 from .group import (
     BEAT,
     BEAT_SECONDS,
@@ -87,8 +86,8 @@ def _follow(settings: Settings, model_dir: str, member: Member) -> NoReturn:
             loaded.set()
             while True:
                 order = channel.receive()
-                if isinstance(order, Resize):
-                    executor.resize_cache(replace(executor.info.cache, num_blocks=order.num_blocks))
+                if isinstance(order, int):
+                    executor.resize_cache(replace(executor.info.cache, num_blocks=order))
                 else:
                     executor.runner.forward(order)
     except Exception as error:

@@ -15,7 +15,7 @@ from ..interface import DeviceError, Executor
 from ..local import LocalExecutor
 from ..startup.build import Tenancy
 from ..step import StepInput, StepOutput, ints
-from .channel import Channel, Resize
+from .channel import Channel
 from .group import joined, open_shard, require_devices
 from .supervisor import Supervisor
 
@@ -45,7 +45,7 @@ class ParallelExecutor:
 
     def resize_cache(self, cache: CacheConfig) -> None:
         with self._supervised():
-            self._channel.send(Resize(cache.num_blocks))
+            self._channel.send(cache.num_blocks)
             self._local.resize_cache(cache)
         self.info = replace(self.info, cache=self._local.info.cache)
 

@@ -6,8 +6,8 @@ from torch.nn.functional import embedding
 
 from ...kernels.reference.sampling import DrawInput
 from ...kernels.table import Kernels
-from ..step import SamplingInput, StepInput, flatten, unflatten
-from ..transfer import upload, upload_all
+from ..step import SamplingInput, StepInput
+from ..transfer import upload, upload_parts
 from .penalties import TokenCounts
 
 
@@ -24,9 +24,7 @@ class Sampler:
     def sample(self, logits: Tensor, step: StepInput, sampled: Tensor | None) -> dict[str, Tensor]:
         """The fields of StepOutput, on the device. `sampled` fills the step's placeholders."""
         host = step.sampling
-        parts: SamplingInput[Tensor] = unflatten(
-            SamplingInput, upload_all(flatten(host), self._device)
-        )
+        parts = upload_parts(host, self._device)
         if len(step.forward.state_copies) and self._counts.in_use:
             self._counts.copy(*upload(step.forward.state_copies, self._device).T)
         if parts.penalties:
