@@ -3,8 +3,8 @@
 import argparse
 import statistics
 import time
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -44,9 +44,9 @@ def add_device_time(engine: Any, seconds: float) -> None:
     """Each result arrives only after a pretend device has worked for this long on the step."""
     submit, device = engine.core.executor.submit, ThreadPoolExecutor(1)
 
-    def queue(step: Any) -> Future[Any]:
-        done = submit(step)
-        return device.submit(lambda: time.sleep(seconds) or done.result())
+    def queue(step: Any) -> Callable[[], Any]:
+        wait = submit(step)
+        return device.submit(lambda: time.sleep(seconds) or wait()).result
 
     engine.core.executor.submit = queue
 

@@ -3,12 +3,9 @@
 import json
 import pickle
 import random
-from concurrent.futures import Future
-from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 
 from tests.engine.test_loop import TIGHT, run
 from tests.support.forks import FORKS
@@ -138,14 +135,11 @@ def test_overlap_is_off_by_default_on_a_cpu(tiny, start_engine):
     assert len(engine.step()) == 1
 
 
-def test_results_can_come_from_the_thread_that_waits_for_a_gpu(tiny, start_engine, monkeypatch):
-    chosen = []
-    monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
+def test_a_result_can_be_fetched_after_the_next_step_has_run(tiny, start_engine):
     engine = start_engine(tiny, device_map="cpu", overlap="on")
-    engine.core.executor = executor = engine.core.executor.executor
-    executor.info = replace(executor.info, asynchronous=True)
+    engine.core.executor = engine.core.executor.executor
     (tokens,) = run(engine, [Request(input_ids=PROMPT, max_tokens=9)])
-    assert (tokens, chosen) == (Reference(tiny).greedy(PROMPT, 9), [torch.device("cpu")])
+    assert tokens == Reference(tiny).greedy(PROMPT, 9)
 
 
 def test_penalties_send_only_the_newest_token(tiny, start_engine):
@@ -161,7 +155,7 @@ def test_penalties_send_only_the_newest_token(tiny, start_engine):
 def serve_steps(pipe, settings):
     with open_executor(settings) as executor:
         while data := pipe.recv_bytes():
-            output = vars(executor.submit(pickle.loads(data)).result())
+            output = vars(executor.submit(pickle.loads(data))())
             lists = {name: array.tolist() for name, array in output.items() if array is not None}
             pipe.send_bytes(json.dumps(lists).encode())
 
@@ -171,8 +165,7 @@ def test_another_process_can_run_the_steps_from_their_bytes(tiny, start_engine, 
         pipe.send_bytes(to_bytes(step))
         assert pipe.poll(300)
         arrays = {name: np.array(values) for name, values in json.loads(pipe.recv_bytes()).items()}
-        (future := Future()).set_result(StepOutput(**arrays))
-        return future
+        return lambda: StepOutput(**arrays)
 
     pipe, theirs = FORKS.Pipe()
     settings = Settings(checkpoint=tiny, precision="fp32", kv_cache_memory="64MiB")

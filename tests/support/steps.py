@@ -47,8 +47,14 @@ class Delayed:
     def submit(self, step):
         self.overlapped += bool(self.queue)
         self.steps.append(step)
-        self.queue.append((to_bytes(step), future := _Lazy(self)))
-        return future
+        self.queue.append((to_bytes(step), future := Future()))
+
+        def wait():
+            while not future.done():
+                self.run_oldest()
+            return future.result()
+
+        return wait
 
     def free_states(self):
         while self.queue:
@@ -58,17 +64,6 @@ class Delayed:
     def run_oldest(self):
         data, future = self.queue.popleft()
         try:
-            future.set_result(self.executor.submit(pickle.loads(data)).result())
+            future.set_result(self.executor.submit(pickle.loads(data))())
         except BaseException as error:
             future.set_exception(error)
-
-
-class _Lazy(Future):
-    def __init__(self, executor):
-        super().__init__()
-        self.executor = executor
-
-    def exception(self, timeout=None):
-        while not self.done():
-            self.executor.run_oldest()
-        return super().exception()

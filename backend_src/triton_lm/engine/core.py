@@ -6,12 +6,11 @@ that token turns out to end the sequence, what was computed after it is dropped.
 """
 
 from collections import deque
-from concurrent.futures import Future
 from typing import NamedTuple
 
 from ..api.settings import Settings
-from ..executor.interface import Executor
-from ..executor.step import Chunk, StepOutput, placeholder
+from ..executor.interface import Executor, Pending
+from ..executor.step import Chunk, placeholder
 from .batch import Batch
 from .beams import BeamSearch
 from .cache.manager import CacheManager
@@ -26,7 +25,7 @@ from .sequence import Sequence, first_sequences
 
 class _Step(NamedTuple):
     batch: Batch
-    result: Future[StepOutput]
+    wait: Pending | BaseException  # the error, if the step could not start
 
 
 class EngineCore:
@@ -104,19 +103,17 @@ class EngineCore:
         else:
             self._collect_oldest()
 
-    def _submit(self, batch: Batch) -> Future[StepOutput]:
+    def _submit(self, batch: Batch) -> Pending | BaseException:
         try:
             return self.executor.submit(self._input_batch.build(batch))
         except BaseException as error:
-            failed: Future[StepOutput] = Future()
-            failed.set_exception(error)
-            return failed
+            return error
 
     def _can_run_ahead(self, step: _Step) -> bool:
         """Whether the next step can be scheduled without knowing this one's tokens."""
         if not self._overlaps or self.speculation.needs_last_token:
             return False
-        if step.result.done() and step.result.exception():
+        if isinstance(step.wait, BaseException):
             return False
         live = [sequence for sequence in step.batch.chunks if not sequence.ended]
         return bool(live) and not any(map(_needs_last_token, live))
@@ -135,8 +132,12 @@ class EngineCore:
 
     def _collect_oldest(self) -> None:
         """Wait for the oldest step, and give each of its sequences what it produced."""
-        batch, result = self._in_flight[0]
-        if failure := result.exception():
+        batch, wait = self._in_flight[0]
+        try:
+            if isinstance(wait, BaseException):
+                raise wait
+            output = wait()
+        except BaseException as failure:
             culprit = self._recovery.recover(failure, [step.batch for step in self._in_flight])
             self._in_flight.clear()
             if culprit and culprit.id in self.sequences:
@@ -144,7 +145,7 @@ class EngineCore:
             return
         self._in_flight.popleft()
         self._recovery.note_success(batch)
-        sampled = SampledRows(result.result())
+        sampled = SampledRows(output)
         first_row = 0
         for sequence, chunk in batch.chunks.items():
             try:

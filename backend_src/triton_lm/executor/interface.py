@@ -1,7 +1,7 @@
 """All that the engine knows about the thing that runs its steps."""
 
 import logging
-from concurrent.futures import Future
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -10,6 +10,8 @@ from .cache_spec import CacheConfig
 from .step import StepInput, StepOutput
 
 log = logging.getLogger("triton_lm")
+
+Pending = Callable[[], StepOutput]  # waits for a step that has been submitted
 
 
 class DeviceError(Exception):
@@ -44,10 +46,10 @@ class ExecutorInfo:
 class Executor(Protocol):
     info: ExecutorInfo
 
-    def submit(self, step: StepInput) -> Future[StepOutput]:
+    def submit(self, step: StepInput) -> Pending:
         """Start a step. Steps run in the order in which they are submitted.
 
-        A failure is raised here or by the future: MemoryError if the step was too large,
+        A failure is raised here or by the wait: MemoryError if the step was too large,
         DeviceError if the executor is broken for good, and anything else for this step alone.
         """
 

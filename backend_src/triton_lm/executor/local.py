@@ -3,16 +3,16 @@
 import re
 import traceback
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from ..kernels.cpu.threads import adjust_threads, adjust_threads_between_layers
 from .cache_memory import CacheMemory
 from .cache_spec import CacheConfig
-from .interface import DeviceError, ExecutorInfo
+from .interface import DeviceError, ExecutorInfo, Pending
 from .runners.runner import Runner
 from .sampling.sampler import Sampler
 from .step import StepInput, StepOutput
@@ -31,13 +31,11 @@ class LocalExecutor:
         self.runner, self._sampler, self.info = runner, sampler, info
         self._no_tokens = torch.empty(0, dtype=torch.int64, device=runner.loaded.device)
         self._sampled = self._no_tokens  # by the previous step, for the next one's placeholders
-        # It waits for the GPU. A thread that has not chosen one would take memory on GPU 0.
-        self._waiter = ThreadPoolExecutor(1, "", torch.cuda.set_device, (runner.loaded.device,))
         if self._no_tokens.is_cpu:
             adjust_threads_between_layers(runner.loaded.model)
 
     @torch.inference_mode()
-    def submit(self, step: StepInput) -> Future[StepOutput]:
+    def submit(self, step: StepInput) -> Pending:
         if self._no_tokens.is_cpu:
             adjust_threads()
         previous, self._sampled = self._sampled, self._no_tokens
@@ -48,11 +46,7 @@ class LocalExecutor:
             )
             download = Download(results)
         self._sampled = results["token_ids"]
-        if self.info.asynchronous:
-            return self._waiter.submit(_output, download)
-        future: Future[StepOutput] = Future()
-        future.set_result(_output(download))
-        return future
+        return partial(_output, download)
 
     def free_states(self) -> None:
         self.runner.free_states()
@@ -67,7 +61,6 @@ class LocalExecutor:
         return ""
 
     def close(self) -> None:
-        self._waiter.shutdown(wait=False)
         self._memory.release()
 
 

@@ -162,7 +162,7 @@ class DraftModel:
                 tokens, start, num_logits, sequence.block_table, sequence.slot
             )
         with self.policy.paying(max(sizes.values())):
-            output = self.executor.submit(self._input_batch.build(batch)).result()
+            output = self.executor.submit(self._input_batch.build(batch))()
         for sequence, chunk in batch.chunks.items():
             sequence.num_computed = chunk.end
             # The last known token may have to be computed again, so its block is not shared yet.

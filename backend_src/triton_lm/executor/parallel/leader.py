@@ -1,7 +1,6 @@
 """Rank 0's executor, which has its followers compute every step with it."""
 
 from collections.abc import Iterator
-from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from itertools import count
@@ -11,10 +10,10 @@ import numpy as np
 from ...api.errors import SetupError
 from ...api.settings import Settings
 from ..cache_spec import CacheConfig
-from ..interface import DeviceError, Executor
+from ..interface import DeviceError, Executor, Pending
 from ..local import LocalExecutor
 from ..startup.build import Tenancy
-from ..step import StepInput, StepOutput, ints
+from ..step import StepInput, ints
 from .channel import Channel
 from .group import joined, open_shard, require_devices
 from .supervisor import Supervisor
@@ -27,15 +26,15 @@ class ParallelExecutor:
         self.info = replace(local.info, asynchronous=False)
         self._numbers, self._sampled = count(), ints(())
 
-    def submit(self, step: StepInput) -> Future[StepOutput]:
+    def submit(self, step: StepInput) -> Pending:
         ids = step.forward.token_ids.copy()
         placeholders = np.flatnonzero(ids < 0)  # only rank 0 knows what was sampled
         ids[placeholders] = self._sampled[-1 - ids[placeholders]]
         with self._supervised():
             self._channel.send(replace(step.forward, token_ids=ids))
-            future = self._local.submit(step)
-            self._sampled = future.result().token_ids
-        return future
+            output = self._local.submit(step)()
+        self._sampled = output.token_ids
+        return lambda: output
 
     def free_states(self) -> None:
         self._local.free_states()
