@@ -2,13 +2,12 @@
 
 import shutil
 from contextlib import ExitStack
-from dataclasses import replace
 
 import pytest
 import torch
 
 from tests.engine.test_loop import tokens_of
-from tests.support.card import pretend
+from tests.support.card import pretend, used
 from tests.support.reference import Reference
 from tests.support.steps import Delayed
 from tests.support.tiny import save_tiny
@@ -182,11 +181,13 @@ def test_a_size_that_the_user_chose_is_kept(tiny, share):
     assert shared.size == 1 << 20
 
 
-def test_a_closed_executor_holds_no_cache_and_no_graphs(tiny, share):
-    shared = share(tiny)
-    executor = shared.engine.core.executor
-    assert executor.runner.graphs
-    executor.close()
-    assert not executor.runner.graphs
-    (holder,) = shared.neighbour.read().values()
-    assert holder == replace(shared.holder, cache=0, allocated=0, wants=(0, 0, 0))
+def test_a_closed_engine_holds_no_cache_and_no_graphs(tiny, share, tmp_path):
+    with open_engine(Settings(checkpoint=tiny, max_sequences=8), served_as="first") as engine:
+        runner = engine.core.executor.runner
+        weights = runner.loaded.model.get_memory_footprint()
+        assert runner.graphs
+        assert len(Ledger("pretend", "neighbour").read()) == 1
+    assert not runner.graphs
+    # Only the scratch block is left.
+    assert used(tmp_path) == weights + sum(layer.block_bytes for layer in runner.cache.layers)
+    assert Ledger("pretend", "neighbour").read() == {}

@@ -109,11 +109,9 @@ class CacheMemory:
         return self._cache
 
     def release(self) -> None:
-        """Give up the cache and the graphs for good."""
-        self._resizable = False
+        """Give up the cache and the graphs for good. Closing the lease tells the other models."""
         with suppress(RuntimeError):  # after a device error, only the process's end frees them
             self._free()
-        self._publish()
 
     def _first_rooms(self, graph_bytes: int, share: float) -> dict[str, int]:
         needs = {}

@@ -62,8 +62,5 @@ class Executor(Protocol):
     def resize_cache(self, cache: CacheConfig) -> None:
         """Call it inside `next_cache`, while no step runs. All that was cached is lost."""
 
-    def close(self) -> None:
-        """Give up the cache's memory. No step can run afterwards."""
-
     def failure(self) -> str:
         """Why no step can run any more, or "". Any thread may ask, even while a step hangs."""

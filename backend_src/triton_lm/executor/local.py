@@ -27,7 +27,7 @@ class LocalExecutor:
     def __init__(
         self, runner: Runner, sampler: Sampler, memory: CacheMemory, info: ExecutorInfo
     ) -> None:
-        self._memory = memory
+        self.memory = memory
         self.runner, self._sampler, self.info = runner, sampler, info
         self._no_tokens = torch.empty(0, dtype=torch.int64, device=runner.loaded.device)
         self._sampled = self._no_tokens  # by the previous step, for the next one's placeholders
@@ -52,16 +52,13 @@ class LocalExecutor:
         self.runner.free_states()
 
     def next_cache(self, may_grow: bool) -> AbstractContextManager[CacheConfig]:
-        return self._memory.next_size(may_grow)
+        return self.memory.next_size(may_grow)
 
     def resize_cache(self, cache: CacheConfig) -> None:
-        self.info = replace(self.info, cache=self._memory.resize(cache))
+        self.info = replace(self.info, cache=self.memory.resize(cache))
 
     def failure(self) -> str:
         return ""
-
-    def close(self) -> None:
-        self._memory.release()
 
 
 def _output(download: Download) -> StepOutput:

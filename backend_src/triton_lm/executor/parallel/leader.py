@@ -48,9 +48,6 @@ class ParallelExecutor:
             self._local.resize_cache(cache)
         self.info = replace(self.info, cache=self._local.info.cache)
 
-    def close(self) -> None:
-        self._local.close()
-
     def failure(self) -> str:
         return self._supervisor.failure
 

@@ -66,7 +66,7 @@ def open_executor(
             )
             with lease.loading():
                 executor = _build(loader.load(lease), settings, lease, tenancy)
-            resources.callback(executor.close)
+            resources.callback(executor.memory.release)
         give_back_memory()
         _describe(executor)
         yield executor
