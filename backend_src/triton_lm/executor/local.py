@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 
-from ..kernels.cpu.threads import adjust_threads, adjust_threads_between_layers
+from ..kernels.cpu.threads import adjust_threads
 from .cache_memory import CacheMemory
 from .cache_spec import CacheConfig
 from .interface import DeviceError, ExecutorInfo, Pending
@@ -27,12 +27,12 @@ class LocalExecutor:
     def __init__(
         self, runner: Runner, sampler: Sampler, memory: CacheMemory, info: ExecutorInfo
     ) -> None:
+        self.runner = runner
+        self.sampler = sampler
         self.memory = memory
-        self.runner, self._sampler, self.info = runner, sampler, info
+        self.info = info
         self._no_tokens = torch.empty(0, dtype=torch.int64, device=runner.loaded.device)
         self._sampled = self._no_tokens  # by the previous step, for the next one's placeholders
-        if self._no_tokens.is_cpu:
-            adjust_threads_between_layers(runner.loaded.model)
 
     @torch.inference_mode()
     def submit(self, step: StepInput) -> Pending:
@@ -41,9 +41,7 @@ class LocalExecutor:
         previous, self._sampled = self._sampled, self._no_tokens
         sampled = previous if step.forward.token_ids.min() < 0 else None
         with _plain_errors():
-            results = self._sampler.sample(
-                self.runner.forward(step.forward, sampled), step, sampled
-            )
+            results = self.sampler.sample(self.runner.forward(step.forward, sampled), step, sampled)
             download = Download(results)
         self._sampled = results["token_ids"]
         return partial(_output, download)

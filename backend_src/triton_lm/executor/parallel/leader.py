@@ -1,9 +1,8 @@
 """Rank 0's executor, which has its followers compute every step with it."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from itertools import count
 
 import numpy as np
 
@@ -19,34 +18,28 @@ from .group import joined, open_shard, require_devices
 from .supervisor import Supervisor
 
 
-class ParallelExecutor:
+class ParallelExecutor(LocalExecutor):
     def __init__(self, local: LocalExecutor, channel: Channel, supervisor: Supervisor) -> None:
-        self.runner, self._local = local.runner, local
-        self._channel, self._supervisor = channel, supervisor
-        self.info = replace(local.info, asynchronous=False)
-        self._numbers, self._sampled = count(), ints(())
+        info = replace(local.info, asynchronous=False)
+        super().__init__(local.runner, local.sampler, local.memory, info)
+        self._channel = channel
+        self._supervisor = supervisor
+        self._sampled_on_host = ints(())
 
     def submit(self, step: StepInput) -> Pending:
         ids = step.forward.token_ids.copy()
         placeholders = np.flatnonzero(ids < 0)  # only rank 0 knows what was sampled
-        ids[placeholders] = self._sampled[-1 - ids[placeholders]]
+        ids[placeholders] = self._sampled_on_host[-1 - ids[placeholders]]
         with self._supervised():
             self._channel.send(replace(step.forward, token_ids=ids))
-            output = self._local.submit(step)()
-        self._sampled = output.token_ids
+            output = super().submit(step)()
+        self._sampled_on_host = output.token_ids
         return lambda: output
-
-    def free_states(self) -> None:
-        self._local.free_states()
-
-    def next_cache(self, may_grow: bool) -> AbstractContextManager[CacheConfig]:
-        return self._local.next_cache(may_grow)
 
     def resize_cache(self, cache: CacheConfig) -> None:
         with self._supervised():
             self._channel.send(cache.num_blocks)
-            self._local.resize_cache(cache)
-        self.info = replace(self.info, cache=self._local.info.cache)
+            super().resize_cache(cache)
 
     def failure(self) -> str:
         return self._supervisor.failure
@@ -54,7 +47,7 @@ class ParallelExecutor:
     @contextmanager
     def _supervised(self) -> Iterator[None]:
         """Work that fails may leave the ranks in different collectives, so it ends them all."""
-        self._supervisor.step = next(self._numbers)
+        self._supervisor.is_in_step = True
         try:
             yield
         except Exception as error:
@@ -62,7 +55,7 @@ class ParallelExecutor:
             raise DeviceError(self._supervisor.failure) from error
         if self._supervisor.failure:  # an aborted NCCL collective raises nothing, and gives garbage
             raise DeviceError(self._supervisor.failure)
-        self._supervisor.step = None
+        self._supervisor.is_in_step = False
 
 
 @contextmanager

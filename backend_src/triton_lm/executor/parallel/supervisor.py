@@ -53,7 +53,7 @@ class Supervisor:
         self._changes: dict[object, tuple[object, float]] = {}  # each value, and since when
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._closing, self._is_loading, self.failure = threading.Event(), True, ""
-        self.step: int | None = None  # the number of the step that runs
+        self.is_in_step = False
 
     def start(self, model_dir: str) -> Store:
         """Returns a connection to the store, once every rank has joined."""
@@ -145,8 +145,8 @@ class Supervisor:
                     f"rank {late[0]} is still loading {limit} seconds after another has finished; "
                     "look in the log for a fast path that only some ranks have lost"
                 )
-        step = self.step
-        if self._unchanged_for("step", (step, progress[0])) > limit + 2 and step is not None:
+        is_in_step = self.is_in_step  # each step starts with a collective, its broadcast
+        if self._unchanged_for("step", (is_in_step, progress[0])) > limit + 2 and is_in_step:
             behind = [rank for rank, count in progress.items() if count < max(progress.values())]
             who = f"rank {behind[0]}" if behind else "a rank"
             return f"{who} has held up a step for {limit} seconds"

@@ -13,7 +13,7 @@ from ...devices.machine import cpu_limit, frugal_allocation, give_back_memory
 from ...devices.memory.lease import Lease
 from ...devices.platform import PLATFORMS
 from ...kernels.blocks import BLOCK_SIZE
-from ...kernels.cpu.threads import AdjustingThreads
+from ...kernels.cpu.threads import AdjustingThreads, adjust_threads_between_layers
 from ...layers.collectives import smallest
 from ...loading.loaded import LoadedModel
 from ...loading.loader import CheckpointLoader
@@ -138,6 +138,8 @@ def _build(
         fallbacks=loaded.fallbacks,
     )
     info.warn_of_short_context()
+    if loaded.device.type == "cpu":
+        adjust_threads_between_layers(loaded.model)
     return LocalExecutor(runner, sampler, memory, info)
 
 
