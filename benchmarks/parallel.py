@@ -1,15 +1,33 @@
 """What tensor parallelism sends in each step, and the weights and speed of a rank."""
 
 import argparse
+from collections import Counter
+from typing import Any
+
+import torch
+import torch.distributed as dist
 
 from triton_lm.api.request import Request
 from triton_lm.api.settings import Settings
 from triton_lm.frontend.engine import open_engine
-from triton_lm.layers.collectives import collective_bytes, collectives
+from triton_lm.layers.collectives import collectives
 
 from .common import timed
 
 PROMPT_TOKENS, STEPS = 64, 32
+collective_bytes = Counter[str]()
+
+
+def count_bytes(kind: str) -> None:
+    """From now on, add up what rank 0 gives to this kind of collective."""
+    name = kind.replace("-", "_")
+    stock = getattr(dist, name)
+
+    def counting(*arguments: Any) -> Any:
+        collective_bytes[kind] += sum(x.nbytes for x in arguments if torch.is_tensor(x))
+        return stock(*arguments)
+
+    setattr(dist, name, counting)
 
 
 def main() -> None:
@@ -18,6 +36,8 @@ def main() -> None:
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--ranks", type=int, default=2)
     args = parser.parse_args()
+    for kind in ("all-reduce", "all-gather", "broadcast"):
+        count_bytes(kind)
     print("| Ranks | Weights of rank 0, MiB | Sequences | ms for a step | Collectives in a step |")
     print("|---|---|---|---|---|")
     for ranks in (1, args.ranks):

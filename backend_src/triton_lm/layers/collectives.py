@@ -10,24 +10,19 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 # What this process has started, by kind. A CUDA graph's replays are not counted.
-collectives, collective_bytes = Counter[str](), Counter[str]()
-
-
-def note(kind: str, data: Tensor) -> None:
-    collectives[kind] += 1
-    collective_bytes[kind] += data.nbytes
+collectives = Counter[str]()
 
 
 # As operators of our own, these two are calls that a tape can replay.
 @torch.library.custom_op("triton_lm::all_reduce", mutates_args=("x",))
 def _all_reduce(x: Tensor) -> None:
-    note("all-reduce", x)
+    collectives["all-reduce"] += 1
     dist.all_reduce(x)
 
 
 @torch.library.custom_op("triton_lm::all_gather", mutates_args=())
 def _all_gather(x: Tensor) -> Tensor:
-    note("all-gather", x)
+    collectives["all-gather"] += 1
     parts = [torch.empty_like(x) for _ in range(dist.get_world_size())]
     dist.all_gather(parts, x)
     return torch.cat(parts, -1)

@@ -9,7 +9,7 @@ import safetensors.numpy
 import torch
 import torch.distributed as dist
 
-from ...layers.collectives import note
+from ...layers.collectives import collectives
 from ..step import ForwardInput
 
 _IDLE_TIMEOUT = timedelta(days=3650)  # followers wait inside a broadcast for the next request
@@ -51,9 +51,8 @@ class Channel:
         return ForwardInput(**safetensors.numpy.load(data[_HEADER.size : _HEADER.size + length]))
 
     def _broadcast(self, array: np.ndarray[tuple[int], np.dtype[np.uint8]]) -> bytes:
-        tensor = torch.from_numpy(array)
-        note("broadcast", tensor)
-        dist.broadcast(tensor, 0, self._group)
+        collectives["broadcast"] += 1
+        dist.broadcast(torch.from_numpy(array), 0, self._group)
         return array.tobytes()
 
 
