@@ -173,7 +173,6 @@ class CacheMemory:
     def _free(self) -> None:
         nothing = CacheConfig(self._specs, 0)
         self._runner.allocate(nothing)
-        self._runner.free_states()
         self._settle(nothing)
 
     def _fill(self, cache: CacheConfig) -> None:

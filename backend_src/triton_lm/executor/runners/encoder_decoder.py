@@ -26,7 +26,7 @@ from ..transfer import fill_placeholders, upload
 from .layout import lay_out
 from .paged_cache import unknown_arguments
 from .positions import PositionTables
-from .runner import Runner, copy_and_free
+from .runner import Runner
 
 _IMPLEMENTATION = "triton_lm_encoder_decoder"
 
@@ -57,7 +57,6 @@ class EncoderDecoderRunner(Runner):
     def __init__(self, loaded: LoadedModel) -> None:
         super().__init__(loaded)
         self._positions = PositionTables(self._model.get_decoder())
-        self._states: dict[int, _State] = {}
         self._calls: list[tuple[bool, str, int]] = []
 
     def check_layers(self) -> None:
@@ -78,13 +77,10 @@ class EncoderDecoderRunner(Runner):
             for is_causal, device, size in self._calls
         )
 
-    def free_states(self) -> None:
-        self._states.clear()
-
     def forward(self, inputs: ForwardInput, sampled: Tensor | None = None) -> Tensor:
         device = self.loaded.device
         layout = lay_out(inputs)
-        copy_and_free(self._states, inputs, dict)
+        self._copy_and_free(inputs, dict)
         self._states |= {int(index): {} for index in inputs.slots[inputs.starts == 0]}
         step = _Step(
             [self._states[index] for index in inputs.slots.tolist()],

@@ -14,7 +14,7 @@ from ...loading.loaded import LoadedModel
 from ..cache_spec import CacheSpec, CrossAttentionSpec, OpaqueSpec
 from ..step import ForwardInput
 from ..transfer import fill_placeholders, upload
-from .runner import Runner, copy_and_free
+from .runner import Runner
 
 # How many tokens the model can add to a cache in one call. With "none", each step starts over.
 Continuation = Literal["many", "one", "none"]
@@ -47,7 +47,6 @@ class FallbackRunner(Runner):
         self._continuation = continuation
         self._trims = "logits_to_keep" in inspect.signature(self._model.forward).parameters
         self._rope_limit = short_rope_limit(self._model.config)
-        self._states: dict[int, _State] = {}
 
     @property
     def cache_specs(self) -> tuple[CacheSpec, ...]:
@@ -62,7 +61,7 @@ class FallbackRunner(Runner):
 
     def forward(self, inputs: ForwardInput, sampled: Tensor | None = None) -> Tensor:
         device = self.loaded.device
-        copy_and_free(self._states, inputs, copy.deepcopy)
+        self._copy_and_free(inputs, copy.deepcopy)
         token_ids = fill_placeholders(upload(inputs.token_ids, device), sampled)
         prompts = upload(inputs.encoder_token_ids, device).split(inputs.num_encoder_tokens.tolist())
         loras = upload(inputs.loras, device)
@@ -76,9 +75,6 @@ class FallbackRunner(Runner):
                 rows = self._extend(self._states[index], new, max(1, wanted))
             logits.append(rows[len(rows) - wanted :])
         return torch.cat(logits)
-
-    def free_states(self) -> None:
-        self._states.clear()
 
     def _encode(self, prompt: Tensor) -> dict[str, Any]:
         if not self._model.config.is_encoder_decoder:

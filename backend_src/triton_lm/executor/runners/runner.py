@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any
 
 from torch import Tensor
 
@@ -12,8 +12,6 @@ from ..cache_spec import CacheConfig, CacheSpec
 from ..step import ForwardInput
 from .graphs import Graphs
 from .paged_cache import PagedCache
-
-State = TypeVar("State")
 
 
 class Runner(ABC):
@@ -26,6 +24,7 @@ class Runner(ABC):
         self.loaded = loaded
         self._model = loaded.model
         self.graphs: dict[str, Graphs] = {}  # "decode", then "mixed": the first that fits is used
+        self._states: dict[int, Any] = {}  # by slot: what a sequence keeps outside the cache
 
     @property
     @abstractmethod
@@ -43,15 +42,12 @@ class Runner(ABC):
         """Replace the cache by an empty one of this size. The first has room for the self-check."""
         self.free_states()
 
-    def free_states(self) -> None:  # noqa: B027
-        """Drop what is kept for sequences outside the paged cache."""
+    def free_states(self) -> None:
+        self._states.clear()
 
-
-def copy_and_free(
-    states: dict[int, State], inputs: ForwardInput, copy: Callable[[State], State]
-) -> None:
-    """Apply a step's `state_copies` and `freed_states` to states that are kept by their index."""
-    sources = {target: states[source] for source, target in inputs.state_copies.tolist()}
-    for index in inputs.freed_states.tolist():
-        states.pop(index, None)
-    states |= {target: copy(state) for target, state in sources.items()}
+    def _copy_and_free(self, inputs: ForwardInput, copy: Callable[[Any], Any]) -> None:
+        """Apply a step's `state_copies` and `freed_states`."""
+        sources = {target: self._states[source] for source, target in inputs.state_copies.tolist()}
+        for slot in inputs.freed_states.tolist():
+            self._states.pop(slot, None)
+        self._states |= {target: copy(state) for target, state in sources.items()}
