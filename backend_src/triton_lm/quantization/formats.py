@@ -1,6 +1,7 @@
 """The formats to which a load can round weights. A new one is a function and a `Format` here."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -18,17 +19,10 @@ class Format(NamedTuple):
     bytes_per_weight: float
 
 
-def _int8_groups(weight: Tensor, dtype: torch.dtype) -> Int8Matrix:
-    return _int8(weight, dtype, INT8_GROUP)
-
-
-def _int8_rows(weight: Tensor, dtype: torch.dtype) -> Int8Matrix:
-    return _int8(weight, dtype, weight.shape[1])
-
-
-def _int8(weight: Tensor, dtype: torch.dtype, group_size: int) -> Int8Matrix:
-    """Rounds to the nearest code, with one scale for each `group_size` inputs of each output."""
+def _int8(weight: Tensor, dtype: torch.dtype, group_size: int = 0) -> Int8Matrix:
+    """Rounds to the nearest code, with one scale for each `group_size` inputs, or for each row."""
     outputs, inputs = weight.shape
+    group_size = group_size or inputs
     groups = -(-inputs // group_size)
     scale_dtype = torch.float32 if group_size == inputs else dtype
     codes = weight.new_empty((outputs, groups, group_size), dtype=torch.int8)
@@ -42,5 +36,5 @@ def _int8(weight: Tensor, dtype: torch.dtype, group_size: int) -> Int8Matrix:
     return Int8Matrix(codes, scales, inputs)
 
 
-INT8_ROWS = Format(_int8_rows, 1)
-INT8_GROUPS = Format(_int8_groups, 1 + 4 / INT8_GROUP)
+INT8_ROWS = Format(_int8, 1)
+INT8_GROUPS = Format(partial(_int8, group_size=INT8_GROUP), 1 + 4 / INT8_GROUP)
