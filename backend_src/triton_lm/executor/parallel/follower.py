@@ -1,4 +1,7 @@
-"""The program of every rank but 0. It ends, whatever it is doing, once rank 0 is gone."""
+"""The program of every rank but 0. It ends, whatever it is doing, once rank 0 is gone.
+
+It ends by `os._exit`, since an orderly exit would wait for the collective that is under way.
+"""
 
 import json
 import logging
@@ -19,21 +22,8 @@ from torch._C._distributed_c10d import Store, TCPStore
 from ...api.errors import first_line
 from ...api.settings import Settings
 from ...layers.collectives import collectives
-from .group import (
-    BEAT,
-    BEAT_SECONDS,
-    CLAIMS,
-    CLOSING,
-    ERROR,
-    JOINED,
-    LEFT,
-    LOADED,
-    STARTING,
-    fingerprint,
-    joined,
-    open_shard,
-    require_devices,
-)
+from . import keys
+from .group import BEAT_SECONDS, fingerprint, joined, open_shard, require_devices
 from .launch import Member
 
 log = logging.getLogger("triton_lm")
@@ -62,27 +52,27 @@ def _wait_for_leader(member: Member, parent: int) -> None:
             return
         except OSError:
             time.sleep(1)
-    _exit(1)
+    os._exit(1)
 
 
 def _follow(settings: Settings, model_dir: str, member: Member) -> NoReturn:
     signal.alarm(_SILENCE_SECONDS)
     store, beats = _connect(member), _connect(member)  # a connection serves one thread at a time
-    if store.add(CLAIMS.format(member.rank), 1) > 1:
+    if store.add(keys.CLAIMS.format(member.rank), 1) > 1:
         log.error("another process has this rank already")
-        _exit(1)
+        os._exit(1)
     loaded = threading.Event()
     threading.Thread(target=_beat, args=(beats, member.rank, loaded), daemon=True).start()
     try:
         require_devices(settings, member)
-        store.set(JOINED.format(member.rank), fingerprint(settings))
-        store.wait([STARTING], timedelta(seconds=settings.join_timeout + _SILENCE_SECONDS))
+        store.set(keys.JOINED.format(member.rank), fingerprint(settings))
+        store.wait([keys.STARTING], timedelta(seconds=settings.join_timeout + _SILENCE_SECONDS))
         with (
             joined(_connect(member), member, settings) as channel,
             open_shard(settings, model_dir, member) as executor,
             torch.inference_mode(),
         ):
-            store.set(LOADED.format(member.rank), "")
+            store.set(keys.LOADED.format(member.rank), "")
             loaded.set()
             while True:
                 order = channel.receive()
@@ -95,9 +85,9 @@ def _follow(settings: Settings, model_dir: str, member: Member) -> NoReturn:
         time.sleep(2 * BEAT_SECONDS)
         log.error("%s", first_line(error))
         try:
-            store.set(ERROR.format(member.rank), first_line(error))
+            store.set(keys.ERROR.format(member.rank), first_line(error))
         finally:
-            _exit(1)
+            os._exit(1)
 
 
 def _connect(member: Member) -> Store:
@@ -107,17 +97,13 @@ def _connect(member: Member) -> Store:
 def _beat(store: Store, rank: int, loaded: threading.Event) -> NoReturn:
     """Tell rank 0 how many collectives this rank has started."""
     try:
-        while not store.check([CLOSING]):
+        while not store.check([keys.CLOSING]):
             # The alarm ends the process even while this thread is blocked.
             signal.alarm(_SILENCE_SECONDS if loaded.is_set() else _LOADING_SILENCE_SECONDS)
-            store.set(BEAT.format(rank), f"{collectives.total()} {time.monotonic()}")
+            store.set(keys.BEAT.format(rank), f"{collectives.total()} {time.monotonic()}")
             time.sleep(BEAT_SECONDS)
-        store.add(LEFT, 1)
+        store.add(keys.LEFT, 1)
     except dist.DistError:
         log.error("rank 0 is gone")
-        _exit(1)
-    _exit(0)
-
-
-def _exit(status: int) -> NoReturn:
-    os._exit(status)  # an orderly exit would wait for the collective that is under way
+        os._exit(1)
+    os._exit(0)

@@ -12,18 +12,8 @@ from torch._C._distributed_c10d import Store, TCPStore
 from ...api.errors import SetupError, first_line
 from ...api.settings import Settings, parse_address
 from ...layers.collectives import collectives
-from .group import (
-    BEAT,
-    BEAT_SECONDS,
-    CLOSING,
-    ERROR,
-    JOINED,
-    LEFT,
-    LOADED,
-    STARTING,
-    abort_collectives,
-    fingerprint,
-)
+from . import keys
+from .group import BEAT_SECONDS, abort_collectives, fingerprint
 from .launch import Member, start_follower
 
 log = logging.getLogger("triton_lm")
@@ -66,7 +56,7 @@ class Supervisor:
         seconds = self._settings.join_timeout
         store = TCPStore(self.member.host, self.member.port, timeout=timedelta(seconds=seconds))
         ours, deadline = fingerprint(self._settings), time.monotonic() + seconds
-        while absent := [r for r in self._followers if not store.check([JOINED.format(r)])]:
+        while absent := [r for r in self._followers if not store.check([keys.JOINED.format(r)])]:
             if time.monotonic() > deadline:
                 raise SetupError(
                     f"rank {', '.join(map(str, absent))} did not join within {seconds} seconds; "
@@ -74,18 +64,18 @@ class Supervisor:
                 )
             time.sleep(0.1)
         for rank in self._followers:
-            theirs = store.get(JOINED.format(rank)).decode()
+            theirs = store.get(keys.JOINED.format(rank)).decode()
             if theirs != ours:
                 raise SetupError(
                     f"rank {rank} runs {theirs}, and rank 0 runs {ours}; make them equal"
                 )
-        store.set(STARTING, "")
+        store.set(keys.STARTING, "")
         return store
 
     def wait_for_loads(self, store: Store) -> None:
         """Call it once rank 0 has loaded its part."""
-        store.set(LOADED.format(0), "")
-        while not store.check([LOADED.format(rank) for rank in self._followers]):
+        store.set(keys.LOADED.format(0), "")
+        while not store.check([keys.LOADED.format(rank) for rank in self._followers]):
             time.sleep(0.05)
         self._is_loading = False
 
@@ -110,9 +100,9 @@ class Supervisor:
         if self.failure:
             log.error("%s", self.failure)
         else:  # followers that hear this leave with the status 0
-            store.set(CLOSING, "")
+            store.set(keys.CLOSING, "")
             deadline = time.monotonic() + 4 * BEAT_SECONDS
-            while store.add(LEFT, 0) < len(self._followers) and time.monotonic() < deadline:
+            while store.add(keys.LEFT, 0) < len(self._followers) and time.monotonic() < deadline:
                 time.sleep(0.05)
         for child in self._children.values():
             child.kill()
@@ -125,19 +115,21 @@ class Supervisor:
         progress = {0: collectives.total()}
         limit = _LOADING_HANG_SECONDS if self._is_loading else _HANG_SECONDS
         for rank, child in self._children.items():  # first, as a death makes the others fail too
-            if child.poll() is not None and not store.check([ERROR.format(rank)]):
+            if child.poll() is not None and not store.check([keys.ERROR.format(rank)]):
                 return f"rank {rank} has ended with the status {child.returncode}"
         for rank in self._followers:
-            if store.check([ERROR.format(rank)]):
-                return f"rank {rank} has failed: {store.get(ERROR.format(rank)).decode()}"
-            if store.check([BEAT.format(rank)]):
-                beat = store.get(BEAT.format(rank))
+            if store.check([keys.ERROR.format(rank)]):
+                return f"rank {rank} has failed: {store.get(keys.ERROR.format(rank)).decode()}"
+            if store.check([keys.BEAT.format(rank)]):
+                beat = store.get(keys.BEAT.format(rank))
                 progress[rank] = int(beat.split()[0])
                 if self._unchanged_for(rank, beat) > limit:
                     return f"rank {rank} has not answered for {limit} seconds"
         if self._is_loading:
             late = [
-                rank for rank in (0, *self._followers) if not store.check([LOADED.format(rank)])
+                rank
+                for rank in (0, *self._followers)
+                if not store.check([keys.LOADED.format(rank)])
             ]
             # The load ends with collectives, so ranks that are in step finish it together.
             if self._unchanged_for("late", late) > limit and 0 < len(late) <= len(self._followers):
