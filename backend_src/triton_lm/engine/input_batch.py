@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..api.request import Sampling
-from ..executor.step import Draws, ForwardInput, Ints, SamplingInput, Scoring, StepInput, ints
+from ..executor.step import Cells, Draws, ForwardInput, Ints, SamplingInput, StepInput, ints
 from .batch import Batch
 from .beams import beam_input
 from .guides import mask_input
@@ -99,6 +99,6 @@ def _sampling_input(rows: list[LogitRow], draws: Draws[Array] | None) -> Samplin
     )
 
 
-def _scoring_input(rows: list[LogitRow]) -> Scoring[Array] | None:
+def _scoring_input(rows: list[LogitRow]) -> Cells[Array] | None:
     token_ids = [row.sequence.tokens[row.position + 1] for row in rows]
-    return Scoring(numbers_of(rows), ints(token_ids)) if rows else None
+    return Cells(numbers_of(rows), ints(token_ids)) if rows else None

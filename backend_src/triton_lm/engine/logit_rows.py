@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..executor.step import Biases, Forced, Ints, Penalties, ints
+from ..executor.step import Biases, Cells, Ints, Penalties, ints
 from .sequence import Sequence
 
 Array = NDArray[Any]
@@ -53,14 +53,14 @@ def bias_input(rows: list[LogitRow]) -> Biases[Array] | None:
     return Biases(ints(numbers), ints(token_ids), np.array(amounts, np.float32))
 
 
-def forced_input(rows: list[LogitRow]) -> Forced[Array] | None:
+def forced_input(rows: list[LogitRow]) -> Cells[Array] | None:
     cells = [
         (row.number, token_id)
         for row in rows
         for token_id in row.sequence.request.forced(row.position + 1)
         if not row.is_healing
     ]
-    return Forced(*map(ints, zip(*cells, strict=True))) if cells else None
+    return Cells(*map(ints, zip(*cells, strict=True))) if cells else None
 
 
 def penalty_input(rows: list[LogitRow]) -> Penalties[Array] | None:

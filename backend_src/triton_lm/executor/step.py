@@ -109,8 +109,8 @@ class ForwardInput:
 
 
 @dataclass(frozen=True)
-class Scoring(Generic[Array]):
-    """Rows inside a prompt, which report the prompt's own next token."""
+class Cells(Generic[Array]):
+    """Single logits: one row for each token."""
 
     rows: Array
     token_ids: Array
@@ -150,14 +150,6 @@ class Penalties(Generic[Array]):
 
 
 @dataclass(frozen=True)
-class Forced(Generic[Array]):
-    """Tokens that get the score 0, in rows where all others are banned."""
-
-    rows: Array  # one for each token
-    token_ids: Array
-
-
-@dataclass(frozen=True)
 class Masks(Generic[Array]):
     """Rows that follow a guide."""
 
@@ -183,11 +175,11 @@ class SamplingInput(Generic[Array]):
 
     num_top_log_probs: int = 0
     with_ranks: bool = False
-    scoring: Scoring[Array] | None = None
+    scoring: Cells[Array] | None = None  # rows inside a prompt report the prompt's own next token
     beams: Beams[Array] | None = None
     biases: Biases[Array] | None = None
     penalties: Penalties[Array] | None = None
-    forced: Forced[Array] | None = None
+    forced: Cells[Array] | None = None  # these get the score 0, and the rest of their rows a ban
     masks: Masks[Array] | None = None
     draws: Draws[Array] | None = None
 
