@@ -20,7 +20,7 @@ from ...loading.upcast import widen_matrices
 from ..runners.paged_cache import PagedCache
 from ..runners.runner import Runner
 from ..step import Chunk, ForwardInput
-from .sampler_check import SAMPLER_KERNELS, add_sampler_kernel
+from .sampler_check import SAMPLER_KERNELS, require_like_reference
 from .selection import in_steps
 
 FastPath = Callable[[LoadedModel, Edits], None]
@@ -33,11 +33,8 @@ def add_fast_paths(runner: Runner, check: SelfCheck) -> None:
     kernels = platform.kernels(loaded.device, loaded.dtype, products)
     # With several places, accelerate's hooks hold on to the modules that we would replace.
     fusions = {} if loaded.is_split else FUSIONS
-    for name in SAMPLER_KERNELS:
-        if kernel := kernels.pop(name, None):
-            add_sampler_kernel(loaded, name, kernel, check.vocab_size)
     matmul = kernels.pop("matmul", None)
-    entries = {f"the {name} kernel": partial(_use, name, kernels[name]) for name in kernels}
+    entries = {f"the {name} kernel": partial(_use, check, name, kernels[name]) for name in kernels}
     _add_checked(runner, check, {**fusions, **entries})
     # Last, since fusions need the weights as they were. accelerate cannot offload a repacked one.
     if matmul and not (platform.repacks_weights and loaded.is_split):
@@ -57,12 +54,14 @@ def add_fast_paths(runner: Runner, check: SelfCheck) -> None:
         compile_attention(runner, runner.cache)
 
 
-def _use(name: str, kernel: Any, loaded: LoadedModel, edits: Edits) -> None:
+def _use(check: SelfCheck, name: str, kernel: Any, loaded: LoadedModel, edits: Edits) -> None:
+    if name in SAMPLER_KERNELS:
+        require_like_reference(loaded, name, kernel, check.vocab_size)
     edits.set(loaded.kernels, name, kernel)
 
 
 def _use_matmul(kernel: Any, loaded: LoadedModel, edits: Edits) -> None:
-    _use("matmul", kernel, loaded, edits)
+    edits.set(loaded.kernels, "matmul", kernel)
     give_back_memory()  # the load's peak comes next, while the token table is held twice
     repack(loaded, edits)
 
@@ -97,7 +96,7 @@ def _narrow_cache(runner: Runner, cache: PagedCache, check: SelfCheck) -> None:
     kernel = kernels.attention
     kernels.attention = reference.kernel_for
     check.expect(in_steps(runner))
-    _add_checked(runner, check, {"the attention kernel": partial(_use, "attention", kernel)})
+    _add_checked(runner, check, {"the attention kernel": partial(_use, check, "attention", kernel)})
 
 
 def compile_attention(runner: Runner, cache: PagedCache) -> None:

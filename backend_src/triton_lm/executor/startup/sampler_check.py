@@ -1,4 +1,4 @@
-"""Gives the sampler its kernels. The self-check sees only logits, so these have their own."""
+"""Checks the sampler's kernels, which the self-check cannot, as it sees only logits."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...api.errors import first_line
 from ...kernels.reference.sampling import DrawInput, PenaltyInput
 from ...loading.loaded import LoadedModel
 
@@ -41,14 +40,9 @@ SAMPLER_KERNELS: dict[str, Callable[[Any, Tensor], Tensor]] = {
 }
 
 
-def add_sampler_kernel(loaded: LoadedModel, name: str, kernel: Any, vocab_size: int) -> None:
-    """Use it if it equals the reference on random scores. That also compiles its one variant."""
+def require_like_reference(loaded: LoadedModel, name: str, kernel: Any, vocab_size: int) -> None:
+    """On random scores. That also compiles the kernel's one variant."""
     scores = torch.randn(_ROWS, vocab_size, generator=torch.Generator().manual_seed(0))
     scores = scores.to(loaded.device)
     run = SAMPLER_KERNELS[name]
-    try:
-        torch.testing.assert_close(run(kernel, scores), run(getattr(loaded.kernels, name), scores))
-    except Exception as error:
-        loaded.fall_back(f"serving without the {name} kernel: {first_line(error)}")
-    else:
-        setattr(loaded.kernels, name, kernel)
+    torch.testing.assert_close(run(kernel, scores), run(getattr(loaded.kernels, name), scores))
