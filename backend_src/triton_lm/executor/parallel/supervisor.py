@@ -126,11 +126,8 @@ class Supervisor:
                 if self._unchanged_for(rank, beat) > limit:
                     return f"rank {rank} has not answered for {limit} seconds"
         if self._is_loading:
-            late = [
-                rank
-                for rank in (0, *self._followers)
-                if not store.check([keys.LOADED.format(rank)])
-            ]
+            ranks = range(self._settings.tensor_parallel)
+            late = [rank for rank in ranks if not store.check([keys.LOADED.format(rank)])]
             # The load ends with collectives, so ranks that are in step finish it together.
             if self._unchanged_for("late", late) > limit and 0 < len(late) <= len(self._followers):
                 return (
