@@ -105,7 +105,8 @@ class CheckpointLoader:
         if "disk" in places or (gpus and "cpu" in places):
             log.warning("%s", offloading_cost(model, places))
         if self._adapter:
-            model = self._merge_adapter(model)
+            with explained("adapter"), named_for(model, self._adapter) as adapter:
+                model = merge_adapter(model, adapter)
             remove_towers(model)
         model.requires_grad_(False).eval()
         quantizer.finish(model)
@@ -214,10 +215,6 @@ class CheckpointLoader:
             parent.mkdir(parents=True, exist_ok=True)
             alias = ascii_alias(parent, self._resources)
             return self._resources.enter_context(TemporaryDirectory(dir=alias))
-
-    def _merge_adapter(self, model: Any) -> Any:
-        with explained("adapter"), named_for(model, self._adapter) as adapter:
-            return merge_adapter(model, adapter)
 
 
 def _cast_unquantized(model: torch.nn.Module, dtype: torch.dtype) -> None:

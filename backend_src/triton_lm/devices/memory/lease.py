@@ -54,7 +54,7 @@ class Lease:
         with ExitStack() as turns:
             for device, ledger in self._ledgers.items():
                 if not turns.enter_context(ledger.turn(wait=False)):
-                    log.info("waiting for another model to load on %s", _label(device))
+                    log.info("waiting for another model to load on GPU %s", device)
                     turns.enter_context(ledger.turn(wait=True))
             try:
                 yield
@@ -154,7 +154,7 @@ class Lease:
                     "happens while a very long request runs or a step hangs; load this model again"
                 )
             if not announced:
-                log.info("waiting for the cache of %s to shrink on %s", names, _label(device))
+                log.info("waiting for the cache of %s to shrink on GPU %s", names, device)
                 announced = True
             time.sleep(0.1)
 
@@ -184,7 +184,7 @@ class Lease:
             if pid not in known
         ]
         sizes = f"{format_size(card.total)}, of which {format_size(card.free)} is free"
-        return f"{_label(device)} has {sizes}: {'; '.join(parts) or 'no other holder is visible'}"
+        return f"GPU {device} has {sizes}: {'; '.join(parts) or 'no other holder is visible'}"
 
 
 def _is_fixed(wants: Wants) -> bool:
@@ -196,7 +196,3 @@ def _is_for_lack_of_memory(error: BaseException | None) -> bool:
         return False
     is_itself = isinstance(error, NoRoomError | torch.OutOfMemoryError)
     return is_itself or _is_for_lack_of_memory(error.__cause__)
-
-
-def _label(device: Device) -> str:
-    return f"GPU {device}"

@@ -63,15 +63,12 @@ def keep_likely(scores: Tensor, draws: DrawInput) -> Tensor:
     ordered, k = scores.sort(descending=True).values, draws.top_k.long()[:, None]
     kth = ordered.gather(1, (k - 1) % scores.shape[1])
     ordered = ordered.masked_fill(ordered < kth, -torch.inf)
-    nucleus = ordered.gather(1, last_of_nucleus(ordered.softmax(-1), draws.top_p[:, None]))
+    # Where the probabilities first add up to top_p, or else their end.
+    last = (ordered.softmax(-1).cumsum(-1) < draws.top_p[:, None]).sum(-1, keepdim=True)
+    nucleus = ordered.gather(1, last.clamp(max=ordered.shape[1] - 1))
     floor = torch.where(draws.top_p[:, None] < 1, nucleus.maximum(kth), kth)
     floor = floor.maximum(ordered[:, :1] + draws.min_p[:, None].log())
     return scores.masked_fill(scores < floor, -torch.inf)
-
-
-def last_of_nucleus(ordered: Tensor, p: Tensor) -> Tensor:
-    """[rows, 1]: where these descending probabilities first add up to p, or else their end."""
-    return (ordered.cumsum(-1) < p).sum(-1, keepdim=True).clamp(max=ordered.shape[1] - 1)
 
 
 def uniform(seeds: Tensor, count: int) -> Tensor:
