@@ -305,7 +305,8 @@ class Request:
             raise RequestError(name, problem)
 
     def _check_guide(self) -> None:
-        kind, guide = self.guided_decoding_guide_type, self.guided_decoding_guide
+        kind = self.guided_decoding_guide_type
+        guide = self.guided_decoding_guide
         if guide and kind in ("", "json"):
             problem = f"must be json_schema, regex or ebnf_grammar to use a guide, got {kind!r}"
             raise RequestError("guided_decoding_guide_type", problem)

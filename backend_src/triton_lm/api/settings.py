@@ -175,7 +175,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         for setting in fields(self):
-            value, check = getattr(self, setting.name), setting.metadata["check"]
+            value = getattr(self, setting.name)
+            check = setting.metadata["check"]
             try:
                 if check and value != setting.default:
                     check(value)

@@ -145,7 +145,8 @@ def _adapter_files(base: Path, adapter: Path) -> dict[str, Path]:
     def matching(folder: Path, patterns: tuple[str, ...]) -> dict[str, Path]:
         return {file.name: file for pattern in patterns for file in folder.glob(pattern)}
 
-    settings, vocabulary = matching(adapter, _TOKENIZER_SETTINGS), matching(adapter, _VOCABULARY)
+    settings = matching(adapter, _TOKENIZER_SETTINGS)
+    vocabulary = matching(adapter, _VOCABULARY)
     if not settings and not vocabulary:
         return {}
     files = matching(base, ("config.json", "*.py")) | matching(adapter, ("*.py",))

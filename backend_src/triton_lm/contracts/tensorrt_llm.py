@@ -22,7 +22,8 @@ OUTPUTS = (
 
 
 def decode(message: Message) -> Decoded:
-    tensors, parameters = dict(message.tensors), message.parameters
+    tensors = dict(message.tensors)
+    parameters = message.parameters
     if "stop" in tensors and tensors.pop("stop").any():
         return Decoded([], lambda grid: {})
     derived = {}

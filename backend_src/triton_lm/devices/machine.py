@@ -59,7 +59,8 @@ def start_cuda(gpu: int) -> None:
     try:
         torch.cuda.set_device(gpu)
     except RuntimeError as error:
-        remedy, cuda = "check nvidia-smi", torch.version.cuda or ""
+        remedy = "check nvidia-smi"
+        cuda = torch.version.cuda or ""
         if "driver" in str(error) and (driver := _OLDEST_DRIVERS.get(cuda.split(".")[0])):
             remedy = (
                 f"this torch is built for CUDA {cuda}, which needs NVIDIA driver {driver} or "

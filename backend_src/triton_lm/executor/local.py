@@ -38,7 +38,8 @@ class LocalExecutor:
     def submit(self, step: StepInput) -> Pending:
         if self._no_tokens.is_cpu:
             adjust_threads()
-        previous, self._sampled = self._sampled, self._no_tokens
+        previous = self._sampled
+        self._sampled = self._no_tokens
         sampled = previous if step.forward.token_ids.min() < 0 else None
         with _plain_errors():
             results = self.sampler.sample(self.runner.forward(step.forward, sampled), step, sampled)

@@ -34,7 +34,9 @@ class GatedMlp(nn.Module):
         self, gate_up: Linear, down: nn.Module, gating: Callable[[Tensor], Tensor]
     ) -> None:
         super().__init__()
-        self.gate_up, self.down, self._gating = gate_up, down, gating
+        self.gate_up = gate_up
+        self.down = down
+        self._gating = gating
 
     def forward(self, x: Tensor) -> Tensor:
         y: Tensor = self.down.forward(self._gating(self.gate_up.forward(x)))

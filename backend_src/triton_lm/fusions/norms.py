@@ -21,8 +21,11 @@ class Norm(nn.Module):
         self, weight: Tensor, bias: Tensor | None, epsilon: float, centered: bool, kernels: Kernels
     ) -> None:
         super().__init__()
-        self.weight, self.bias = frozen(weight), None if bias is None else frozen(bias)
-        self._epsilon, self._centered, self._kernels = epsilon, centered, kernels
+        self.weight = frozen(weight)
+        self.bias = None if bias is None else frozen(bias)
+        self._epsilon = epsilon
+        self._centered = centered
+        self._kernels = kernels
         self._held: list[tuple[Tensor, Tensor]] = []  # the last sum from `add`, and its norm
 
     def add(self, x: Tensor, addend: Tensor) -> Tensor:

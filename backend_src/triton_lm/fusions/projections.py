@@ -16,7 +16,8 @@ class SharedLinear(nn.Module):
 
     def __init__(self, linear: Linear, num_readers: int) -> None:
         super().__init__()
-        self.linear, self._num_readers = linear, num_readers
+        self.linear = linear
+        self._num_readers = num_readers
         self._held: list[tuple[Tensor, Tensor]] = []  # (input, result) for each reader to come
 
     def forward(self, x: Tensor) -> Tensor:
@@ -30,7 +31,8 @@ class Columns(nn.Module):
 
     def __init__(self, shared: SharedLinear, columns: slice) -> None:
         super().__init__()
-        self.shared, self._columns = shared, columns
+        self.shared = shared
+        self._columns = columns
 
     @property
     def weight(self) -> Tensor:
@@ -60,7 +62,8 @@ def unshard_qkv(loaded: LoadedModel, edits: Edits) -> None:
     With the weight's rows reordered as a single shard, those copies become views.
     """
     for module in loaded.model.modules():
-        stored, layer = getattr(module, "mp_num", 1), getattr(module, "qkv_proj", None)
+        stored = getattr(module, "mp_num", 1)
+        layer = getattr(module, "qkv_proj", None)
         if stored > 1 and layer and is_linear(layer):
             # With tensor parallelism, this rank has only some of the shards.
             shards = stored * as_linear(layer).matrix.outputs // (3 * module.embed_dim)

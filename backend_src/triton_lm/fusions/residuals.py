@@ -20,7 +20,9 @@ class PreNormForward:
     """
 
     def __init__(self, layer: Any, attention_name: str, next_norm: Norm | None) -> None:
-        self._layer, self._attention_name, self._next_norm = layer, attention_name, next_norm
+        self._layer = layer
+        self._attention_name = attention_name
+        self._next_norm = next_norm
         self._norms = _norms_of(layer)
         self._argument_names = list(inspect.signature(layer.forward).parameters)[1:]
 

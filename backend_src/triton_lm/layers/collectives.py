@@ -86,7 +86,8 @@ class SummedExperts(Joined):
 
     def __init__(self, part: nn.Module, first: int, count: int) -> None:
         super().__init__(part)
-        self._first, self._count = first, count
+        self._first = first
+        self._count = count
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """As in transformers, the index after the last expert stands for one of another rank."""

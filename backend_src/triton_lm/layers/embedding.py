@@ -12,7 +12,8 @@ class Embedding(nn.Module):
     def __init__(self, matrix: Matrix, dtype: torch.dtype, scale: Tensor | None = None) -> None:
         """The rows are multiplied by `scale` in its own dtype, as Gemma's are."""
         super().__init__()
-        self.matrix, self._scale = matrix, scale
+        self.matrix = matrix
+        self._scale = scale
         # transformers takes a model's dtype from its first parameter, which is usually here.
         self.dtype_marker = frozen(torch.empty(0, dtype=dtype))
 

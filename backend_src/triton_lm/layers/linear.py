@@ -23,7 +23,9 @@ class Linear(nn.Module):
         loras: LayerLoras | None = None,
     ) -> None:
         super().__init__()
-        self.matrix, self.dtype, self.loras = matrix, dtype, loras
+        self.matrix = matrix
+        self.dtype = dtype
+        self.loras = loras
         self.bias = None if bias is None else frozen(bias.to(dtype))
 
     @property

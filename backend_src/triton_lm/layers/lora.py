@@ -49,10 +49,12 @@ class LayerLoras:
         if choice is None or not x.numel():
             return y
         loras = choice.encoded_loras if x is choice.encoded else choice.loras
-        x, y = x.reshape(-1, x.shape[-1]).to(y.device), y.contiguous()
+        x = x.reshape(-1, x.shape[-1]).to(y.device)
+        y = y.contiguous()
         if loras is None or len(loras) not in (1, len(x)):
             raise ValueError("a layer with a LoRA does not take one row for each token")
-        loras, rows = loras.to(y.device).expand(len(x)), y.view(len(x), -1)
+        loras = loras.to(y.device).expand(len(x))
+        rows = y.view(len(x), -1)
         for start, updates in self.parts.items():
             if updates.down.device != y.device:  # only at load: accelerate chose where it runs
                 updates.move_to(y.device)

@@ -60,7 +60,8 @@ def _share_embeddings(loaded: LoadedModel, edits: Edits) -> set[Linear]:
         scale = getattr(table, "embed_scale", None)
         scale = None if scale is None else weight.new_tensor(float(scale))
         replacements[table] = Embedding(matrix, loaded.dtype, scale)
-        expected, got = table(ids), replacements[table](ids)
+        expected = table(ids)
+        got = replacements[table](ids)
         if expected.dtype != got.dtype or (got - expected).norm() > _ROUNDING * expected.norm():
             return set()
     tied = set()

@@ -113,7 +113,8 @@ class SelfCheck:
         return torch.cat([self._uncached(tokens, tokens, lora) for tokens, lora in pairs])
 
     def _uncached(self, tokens: list[int], encoder_tokens: list[int], lora: int) -> Tensor:
-        model, device = self._loaded.model, self._loaded.device
+        model = self._loaded.model
+        device = self._loaded.device
         inputs = {"input_ids": tokens}
         if model.config.is_encoder_decoder:
             inputs = {"input_ids": encoder_tokens, "decoder_input_ids": tokens}

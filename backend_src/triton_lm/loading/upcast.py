@@ -20,7 +20,8 @@ from .loaded import LoadedModel
 
 
 def upcast(loaded: LoadedModel, half: torch.dtype, edits: Edits) -> None:
-    tokens, is_half = loaded.model.get_input_embeddings(), half == loaded.precision.dtype
+    tokens = loaded.model.get_input_embeddings()
+    is_half = half == loaded.precision.dtype
     edits.set(loaded, "dtype", torch.float32)
     for parent, name, module in [(loaded.model, "", loaded.model), *submodules(loaded.model)]:
         own = chain(module.parameters(recurse=False), module.buffers(recurse=False))

@@ -19,7 +19,9 @@ from .tags import Placeholders, random_digits
 from .tool_results import paired_order
 
 # A chat with a tool and a call, whose rendering shows how a template writes them.
-SAMPLE_FUNCTION, SAMPLE_KEY, _SAMPLE_TOOL = "sample_function", "sample_key", "sample_tool"
+SAMPLE_FUNCTION = "sample_function"
+SAMPLE_KEY = "sample_key"
+_SAMPLE_TOOL = "sample_tool"
 _QUESTION = {"role": "user", "content": "?"}
 _SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}}
 _TOOL = {

@@ -91,7 +91,8 @@ class ControlTokens:
 
     def surplus(self, ids: list[int], parts: list[Part]) -> str | None:
         """The name of a control token in `ids` that the template's own do not account for."""
-        written, found = iter(parts), [token for token in ids if token in self._names]
+        written = iter(parts)
+        found = [token for token in ids if token in self._names]
         if all(token in written for token in found):
             return None
         extra = Counter(found) - Counter(part for part in parts if isinstance(part, int))
@@ -103,7 +104,8 @@ class ControlTokens:
         Marks keep a template from stripping white space, so positions do not count it.
         """
         written: Counter[tuple[int, Part]] = Counter()
-        texts, position = [], 0
+        texts = []
+        position = 0
         for part in parts:
             if isinstance(part, int):
                 written[position, part] += 1
@@ -133,7 +135,8 @@ class ControlTokens:
                 items = list(run)
                 tokens = self._as_text("".join(map(str, items))) if is_text else map(int, items)
                 encoded += [(token, is_text) for token in tokens]
-        ids, unknown = [], self._tokenizer.unk_token_id
+        ids = []
+        unknown = self._tokenizer.unk_token_id
         for token, is_text in encoded:
             if token in self._spelled_names:
                 ids += self._spell(self._spelled_names[token])
@@ -170,7 +173,8 @@ class _AliasedTokenizer:
 
     def __init__(self, backend: Any, control_ids: Collection[int]) -> None:
         self._twin: Any = Tokenizer(backend.model)
-        self._twin.normalizer, self._twin.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+        self._twin.normalizer = backend.normalizer
+        self._twin.pre_tokenizer = backend.pre_tokenizer
         secret = secrets.token_hex(16)
         self._aliases = {i: f"<{secret}{i}>" for i in control_ids}
         added = backend.get_added_tokens_decoder()

@@ -22,7 +22,9 @@ class Healer:
     """It compares tokens by their names, which begin alike when their texts do."""
 
     def __init__(self, tokenizer: Any, vocabulary: Vocabulary, vocab_size: int) -> None:
-        self._tokenizer, self._vocabulary, self._vocab_size = tokenizer, vocabulary, vocab_size
+        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
+        self._vocab_size = vocab_size
 
     @cached_property
     def _sorted(self) -> tuple[list[str], NDArray[np.int64]]:
@@ -63,7 +65,9 @@ class Healer:
 
 class _Rewrite:
     def __init__(self, mask: NDArray[np.uint8], original: int, rest: Guide | None) -> None:
-        self._mask, self._original, self._rest = mask, original, rest
+        self._mask = mask
+        self._original = original
+        self._rest = rest
 
     def copy(self) -> Guide:
         return self  # it never changes

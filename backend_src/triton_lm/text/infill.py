@@ -53,7 +53,8 @@ class Infill:
         self.has_middle = self.num_markers == 3
 
     def split(self, request: Request) -> Gap:
-        prefix, line = request.text_input or "", request.line
+        prefix = request.text_input or ""
+        line = request.line
         if not self._markers:
             if request.suffix.strip() or not request.infill:
                 raise RequestError("suffix", "this checkpoint has no fill-in-the-middle tokens")

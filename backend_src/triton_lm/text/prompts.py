@@ -20,7 +20,9 @@ class Prompt(NamedTuple):
 
 class PromptEncoder:
     def __init__(self, tokenizer: Any, chat: Chat, healer: Healer, max_bytes: int) -> None:
-        self._tokenizer, self._chat, self._healer = tokenizer, chat, healer
+        self._tokenizer = tokenizer
+        self._chat = chat
+        self._healer = healer
         self._max_bytes = max_bytes
         self.infill = Infill(tokenizer.get_vocab(), self.plain)
         # [BOS] if the tokenizer puts one before every text.
@@ -76,7 +78,8 @@ class PromptEncoder:
         size = gap.size()
         if most_tokens is not None:
             gap.cut_to(max(0, most_tokens - len(self._lead) - self.infill.num_markers))
-        truncated, healed = gap.size() < size, []
+        truncated = gap.size() < size
+        healed = []
         # A prefix that a marker follows is not continued token by token, so only a word needs it.
         in_word = re.match(r"\w", (request.text_input or "")[-1:])
         if request.token_healing and (gap.line or in_word or not self.infill.has_middle):
@@ -87,5 +90,6 @@ class PromptEncoder:
     def _take_unfinished(self, ids: list[int], keep: int) -> list[int]:
         """Removes them from `ids`, but never its first `keep`: a prompt must not become empty."""
         start = len(ids) - self._healer.unfinished(ids[keep:])
-        ids[start:], removed = [], ids[start:]
+        removed = ids[start:]
+        del ids[start:]
         return removed

@@ -79,7 +79,8 @@ def _count_properties(schema: Any) -> int:
 
 def _own_properties(schema: Json) -> Json:
     """A required name is a property even if it is not described."""
-    own, required = schema.get("properties"), schema.get("required")
+    own = schema.get("properties")
+    required = schema.get("required")
     described = own if isinstance(own, dict) else {}
     names = required if isinstance(required, list) else []
     return described | {n: {} for n in names if isinstance(n, str) and n not in described}
@@ -221,7 +222,8 @@ def _type_names(declared: Any) -> list[str]:
 
 
 def _common_types(first: Any, second: Any) -> list[str]:
-    one, other = _type_names(first), _type_names(second)
+    one = _type_names(first)
+    other = _type_names(second)
     common = [name for name in one if name in other]
     numeric = {"integer", "number"}
     if numeric.isdisjoint(common) and numeric.intersection(one) and numeric.intersection(other):
@@ -247,7 +249,8 @@ def _both(first: Json, second: Any) -> Json:
     joined: Json = first | second
     unions = []
     for keyword in sorted(first.keys() & second.keys()):
-        one, other = first[keyword], second[keyword]
+        one = first[keyword]
+        other = second[keyword]
         if keyword in ("anyOf", "oneOf"):
             unions.append({keyword: one})
         elif keyword != "properties" and keyword not in _ANNOTATIONS:

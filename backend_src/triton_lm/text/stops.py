@@ -52,14 +52,17 @@ class StopMatcher:
 
     def push(self, piece: str, active: bool = True) -> str:
         """Return the text that is now safe to send. Stops that complete count only if `active`."""
-        seen, held = len(self._held), self._held + piece
+        seen = len(self._held)
+        held = self._held + piece
         for stop in self._stops if active else ():
             start = held.find(stop, max(0, seen - len(stop) + 1))
             if start >= 0 and (self.match is None or self._released + start < self.match):
-                self.match, self.overshoot = self._released + start, held[start + len(stop) :]
+                self.match = self._released + start
+                self.overshoot = held[start + len(stop) :]
         safe = min((_partial_start(held, stop) for stop in self._stops), default=len(held))
         if self.match is not None and self.match - self._released <= safe:
-            safe, self.stopped = self.match - self._released, True
+            safe = self.match - self._released
+            self.stopped = True
         self._held = held[safe:]
         self._released += safe
         return held[:safe]
@@ -75,7 +78,8 @@ class LineStops(StopMatcher):
     def __init__(self, stops: tuple[str, ...], min_indent: int, seconds: float) -> None:
         super().__init__(stops)
         self._dedent = re.compile(rf"\n[ \t]{{0,{min_indent - 1}}}\S" if min_indent else "(?!)")
-        self._seconds, self._deadline = seconds or inf, inf
+        self._seconds = seconds or inf
+        self._deadline = inf
         self._new_line = ""  # a line break and an indent that is not yet known to be enough
         self._ended = False
 
@@ -98,7 +102,8 @@ class LineStops(StopMatcher):
         return "" if self._ended else self._new_line + super().flush()
 
 
-_LINE_BREAK, _OPEN_LINE = re.compile(r"\n"), re.compile(r"\n[ \t]*\Z")
+_LINE_BREAK = re.compile(r"\n")
+_OPEN_LINE = re.compile(r"\n[ \t]*\Z")
 
 
 def _partial_start(text: str, stop: str) -> int:

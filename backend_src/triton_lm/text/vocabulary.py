@@ -65,7 +65,8 @@ class Vocabulary:
 
     def spell(self, data: bytes) -> list[int]:
         """Tokens that add exactly these few bytes in the middle of a text, or none if none do."""
-        tokenizer, text = self._tokenizer, data.decode(errors="ignore")
+        tokenizer = self._tokenizer
+        text = data.decode(errors="ignore")
         for tokens in (
             tokenizer.encode(text, add_special_tokens=False),
             tokenizer.encode(f"\n{text}", add_special_tokens=False),  # SentencePiece adds no space

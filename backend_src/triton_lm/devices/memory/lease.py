@@ -69,7 +69,8 @@ class Lease:
     def turn_if_free(self) -> Iterator[bool]:
         """Yields whether this model may take more memory now."""
         with ExitStack() as turns:
-            ledgers, has_turn = self._ledgers.values(), False
+            ledgers = self._ledgers.values()
+            has_turn = False
             with suppress(OSError):  # someone has removed the files
                 has_turn = all(turns.enter_context(ledger.turn(wait=False)) for ledger in ledgers)
             yield has_turn

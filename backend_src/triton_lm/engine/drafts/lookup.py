@@ -43,7 +43,8 @@ class _NgramIndex:
         source = self._follows.get(tuple(tokens[-_NGRAM:]))
         if source is None:
             return []
-        matched, enough = _NGRAM, min(source, most + self.misses + 1)
+        matched = _NGRAM
+        enough = min(source, most + self.misses + 1)
         while matched < enough and tokens[source - matched - 1] == tokens[-matched - 1]:
             matched += 1
         period = len(tokens) - source  # a draft that reaches the end repeats itself

@@ -27,8 +27,10 @@ class StepTimer:
     """Measures what a decode step of the served model takes without drafts, host time included."""
 
     def __init__(self, cheap_tokens: int, clock: Callable[[], float] = time.perf_counter) -> None:
-        self.clock, self.token_cost = clock, (_CHEAP_STEP - 1) / cheap_tokens
-        self.steps, self.num_sequences = 0, 1
+        self.clock = clock
+        self.token_cost = (_CHEAP_STEP - 1) / cheap_tokens
+        self.steps = 0
+        self.num_sequences = 1
         self._recent: deque[float] = deque(maxlen=7)
         self._running: tuple[float, int] | None = None  # its start, and its number of drafts
 
@@ -46,7 +48,8 @@ class StepTimer:
             start, num_drafts = self._running
             self._recent.append((self.clock() - start) / (1 + num_drafts * self.token_cost))
             self.steps += 1
-        self._running, self.num_sequences = None, max(1, num_sequences)
+        self._running = None
+        self.num_sequences = max(1, num_sequences)
 
 
 class _Cost:
@@ -63,15 +66,18 @@ class _Cost:
 
 class DraftPolicy:
     def __init__(self, timer: StepTimer) -> None:
-        self._timer, self._paid_steps = timer, 0
+        self._timer = timer
+        self._paid_steps = 0
         self._balance = self._recent = _FIRST_BALANCE
         self.forward_cost = _Cost(0.25)  # of one decode step of the draft model
         self._prompt_token_cost = _Cost(0.25 * timer.token_cost)
-        self._acceptance, self._by_confidence = 0.8, list(_FIRST_CHANCES)
+        self._acceptance = 0.8
+        self._by_confidence = list(_FIRST_CHANCES)
 
     def catch_up_with_time(self) -> None:
         """Call it before each round of drafts. Bad estimates fade, as only drafts can mend them."""
-        steps, self._paid_steps = self._timer.steps - self._paid_steps, self._timer.steps
+        steps = self._timer.steps - self._paid_steps
+        self._paid_steps = self._timer.steps
         self._earn(steps * _ALLOWANCE)
         fading = min(0.5, steps * _FORGETTING)
         self._prompt_token_cost.steps *= 1 - fading / 10

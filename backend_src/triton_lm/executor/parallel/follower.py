@@ -34,7 +34,8 @@ _LOADING_SILENCE_SECONDS = 90  # a load can keep the heartbeat's thread from run
 
 def main() -> NoReturn:
     parameters, model_dir, values, parent = json.loads(sys.argv[1])
-    settings, member = Settings.from_parameters(parameters), Member(*values)
+    settings = Settings.from_parameters(parameters)
+    member = Member(*values)
     logging.basicConfig(format=f"triton-lm rank {member.rank}: %(message)s")
     log.setLevel(logging.INFO)
     for number in (signal.SIGINT, signal.SIGTERM):  # Triton drains first, and rank 0 then ends us

@@ -47,7 +47,8 @@ def open_shard(
     settings: Settings, model_dir: str, member: Member, tenancy: Tenancy = ALONE
 ) -> Iterator[LocalExecutor]:
     """The executor of this rank's part, on its own GPU or with its share of the CPU."""
-    on_gpu, threads = bool(gpus_for(settings)), torch.get_num_threads()
+    on_gpu = bool(gpus_for(settings))
+    threads = torch.get_num_threads()
     if not on_gpu:
         torch.set_num_threads(max(1, min(threads, cpu_limit() // member.num_local)))
     device = str(member.local_rank) if on_gpu else "cpu"
@@ -88,7 +89,8 @@ def joined(store: Store, member: Member, settings: Settings) -> Iterator[Channel
         backend, None, _CONNECT_TIMEOUT, settings.tensor_parallel, member.rank, store
     )
     try:
-        channel, world = Channel(_CONNECT_TIMEOUT), dist.group.WORLD
+        channel = Channel(_CONNECT_TIMEOUT)
+        world = dist.group.WORLD
         assert world is not None
         world.set_timeout(_LOAD_TIMEOUT)
         store.set_timeout(_LOAD_TIMEOUT)  # NCCL connects through it at the first collective

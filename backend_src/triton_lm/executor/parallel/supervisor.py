@@ -26,7 +26,8 @@ class Supervisor:
     """On the first failure it ends every rank, since no step can run without all of them."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._followers = settings, range(1, settings.tensor_parallel)
+        self._settings = settings
+        self._followers = range(1, settings.tensor_parallel)
         host, listener = _listen(settings.rank_address)
         num_local = settings.local_ranks or settings.tensor_parallel
         self.member = Member(0, 0, num_local, host, listener.getsockname()[1])
@@ -42,7 +43,9 @@ class Supervisor:
         self._children: dict[int, subprocess.Popen[bytes]] = {}
         self._changes: dict[object, tuple[object, float]] = {}  # each value, and since when
         self._watcher = threading.Thread(target=self._watch, daemon=True)
-        self._closing, self._is_loading, self.failure = threading.Event(), True, ""
+        self._closing = threading.Event()
+        self._is_loading = True
+        self.failure = ""
         self.is_in_step = False
 
     def start(self, model_dir: str) -> Store:
@@ -55,7 +58,8 @@ class Supervisor:
             self._watcher.start()
         seconds = self._settings.join_timeout
         store = TCPStore(self.member.host, self.member.port, timeout=timedelta(seconds=seconds))
-        ours, deadline = fingerprint(self._settings), time.monotonic() + seconds
+        ours = fingerprint(self._settings)
+        deadline = time.monotonic() + seconds
         while absent := [r for r in self._followers if not store.check([keys.JOINED.format(r)])]:
             if time.monotonic() > deadline:
                 raise SetupError(

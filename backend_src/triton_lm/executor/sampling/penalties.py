@@ -33,9 +33,12 @@ class TokenCounts:
         _count(self._generated, cells)
 
     def penalty_input(self, new: Penalties[Tensor]) -> PenaltyInput:
-        table_rows, seen, counts = new.slots, self._seen, self._generated
+        table_rows = new.slots
+        seen = self._seen
+        counts = self._generated
         if len(new.draft_tokens):  # they may be wrong, so they are counted in a copy
-            seen, counts = seen.index_select(0, table_rows), counts.index_select(0, table_rows)
+            seen = seen.index_select(0, table_rows)
+            counts = counts.index_select(0, table_rows)
             table_rows = torch.arange(len(table_rows), device=table_rows.device)
             _mark(seen, cells := self._cells(*new.draft_tokens.T))
             _count(counts, cells)

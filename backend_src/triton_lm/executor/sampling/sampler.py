@@ -15,7 +15,9 @@ class Sampler:
     def __init__(
         self, vocab_size: int, max_sequences: int, device: torch.device, kernels: Kernels
     ) -> None:
-        self._vocab_size, self._device, self._kernels = vocab_size, device, kernels
+        self._vocab_size = vocab_size
+        self._device = device
+        self._kernels = kernels
         self._counts = TokenCounts(max_sequences, vocab_size, device)
         # [256, 8]: for each byte of a mask, what to add to the scores of its eight tokens.
         bits = torch.arange(256)[:, None] >> torch.arange(8) & 1
@@ -50,7 +52,8 @@ class Sampler:
             results["top_log_probs"], results["top_ids"] = log_probs.topk(count)
         if host.beams:
             values, ids = scores.topk(min(self._vocab_size, host.beams.num_candidates))
-            results["candidate_scores"], results["candidate_ids"] = values, ids
+            results["candidate_scores"] = values
+            results["candidate_ids"] = ids
             results["candidate_log_probs"] = log_probs.gather(1, ids)
         return results
 

@@ -107,15 +107,18 @@ def _first_fault(error: ValidationError, values: Json) -> RequestError:
     for step in fault["loc"][: -1 if is_missing else None]:
         # A step can also name a member of a union, which the body does not have.
         if isinstance(inside, list) and isinstance(step, int):
-            inside, path[-1] = inside[step], f"{path[-1]}[{step}]"
+            inside = inside[step]
+            path[-1] = f"{path[-1]}[{step}]"
         elif isinstance(inside, dict) and step in inside:
             inside = inside[step]
             path.append(step)
     if is_missing:
-        path, problem = [*path, fault["loc"][-1]], "is required"
+        path = [*path, fault["loc"][-1]]
+        problem = "is required"
     elif fault["type"] == "value_error":
         ours = fault["ctx"]["error"].__cause__
-        path, problem = [*path, ours.field] if ours.field else path, ours.problem
+        path = [*path, ours.field] if ours.field else path
+        problem = ours.problem
     else:
         expected = re.sub(r"^\w+ should", "must", fault["msg"])
         problem = f"{expected.split(' or instance of')[0]}, got {brief(fault['input'])}"

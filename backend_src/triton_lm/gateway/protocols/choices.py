@@ -41,7 +41,8 @@ class _TextOffsets:
     """Follows one completion's text across the chunks of a stream."""
 
     def __init__(self, offset: int) -> None:
-        self._offset, self._partial = offset, b""
+        self._offset = offset
+        self._partial = b""
 
     def log_probs(self, output: Output, echo: bool) -> dict[str, Any]:
         prompt = output.prompt if echo else []
@@ -105,7 +106,8 @@ class _Choices(Reply):
         return {**self._head, "choices": self._changed(update), "usage": self._usage(update)}
 
     def chunks(self, update: Update) -> Iterator[Json]:
-        choices, usage = self._changed(update), {}
+        choices = self._changed(update)
+        usage = {}
         if self._options.include_usage:
             usage = {"usage": self._usage(update) if self._options.continuous_usage_stats else None}
         for choice in choices:
@@ -131,7 +133,8 @@ class _Choices(Reply):
         ]
 
     def _usage(self, update: Update) -> Json:
-        prompt, generated = sum(row[0].num_input_tokens for row in update.grid), self._generated
+        prompt = sum(row[0].num_input_tokens for row in update.grid)
+        generated = self._generated
         usage: Json = {
             "prompt_tokens": prompt,
             "completion_tokens": generated,
@@ -143,7 +146,9 @@ class _Choices(Reply):
 
 
 class CompletionReply(_Choices):
-    id_prefix, whole_kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
+    id_prefix = "cmpl-"
+    whole_kind = "text_completion"
+    chunk_kind = "text_completion"
 
     def __init__(self, ask: Ask, model: str, options: StreamOptions) -> None:
         super().__init__(ask, model, options)
@@ -162,7 +167,9 @@ class CompletionReply(_Choices):
 
 
 class ChatReply(_Choices):
-    id_prefix, whole_kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl-"
+    whole_kind = "chat.completion"
+    chunk_kind = "chat.completion.chunk"
 
     def __init__(self, ask: Ask, model: str, options: StreamOptions) -> None:
         super().__init__(ask, model, options)
@@ -174,7 +181,8 @@ class ChatReply(_Choices):
 
         OpenAI's SDK counts twice any logprobs in a choice's first chunk.
         """
-        opened, self._opened = self._opened, True
+        opened = self._opened
+        self._opened = True
         delta = {"role": "assistant", "content": ""}
         return [
             {"index": index, "finish_reason": None, "logprobs": None, "delta": delta}

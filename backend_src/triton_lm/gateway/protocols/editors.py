@@ -108,13 +108,16 @@ _INFILL_NAMES = {
 
 class _InfillReply(Reply):
     def __init__(self, body: InfillBody, model: str) -> None:
-        self._body, self._model = body, model
-        self._generated, self._truncated = 0, False
+        self._body = body
+        self._model = model
+        self._generated = 0
+        self._truncated = False
 
     def whole(self, update: Update) -> Json:
         ((output,),) = update.grid
         if self._body.n_predict == 0:  # one token was asked for, so that the prompt is computed
-            output.text, output.tokens = "", []
+            output.text = ""
+            output.tokens = []
         self._generated += len(output.tokens)
         self._truncated |= output.truncated
         reply: Json = {"content": output.text, "stop": update.final}

@@ -48,7 +48,8 @@ class ResponseReply(Reply):
             yield from self._finish(output)
 
     def event(self, chunk: Json) -> str:
-        number, self._num_events = self._num_events, self._num_events + 1
+        number = self._num_events
+        self._num_events = self._num_events + 1
         return f"event: {chunk['type']}\n" + super().event(chunk | {"sequence_number": number})
 
     def last_event(self, failure: Refusal | None) -> str:

@@ -65,7 +65,8 @@ def _join_shards(model: nn.Module, splits: dict[str, Split]) -> None:
             if isinstance(weight, DTensor):
                 part._parameters[name] = frozen(weight.to_local().detach())
         if stack_names(part):
-            part.num_experts, part._is_expert_parallel = len(part.down_proj), True
+            part.num_experts = len(part.down_proj)
+            part._is_expert_parallel = True
             model.set_submodule(
                 path, SummedExperts(part, rank * part.num_experts, part.num_experts)
             )

@@ -37,7 +37,8 @@ def splits_of(model: Any, num_ranks: int) -> dict[str, Split]:
     The embedding and the output layer stay whole. Splitting them would save little, and would add
     two collectives to each step.
     """
-    name, splits = model.config.model_type, {}
+    name = model.config.model_type
+    splits = {}
     if not has_only_attention(model):
         raise SetupError(f"--tensor-parallel cannot split {name}'s encoder or recurrent layers")
     if getattr(model.config, "quantization_config", None):

@@ -65,7 +65,8 @@ def unpack(parts: Parts, config: Config) -> Codes:
 def as_matrix(layer: Codes) -> Matrix:
     """An Int8Matrix, which has kernels, wherever that holds the same weights."""
     codes, scales, zeros, groups = layer
-    inputs, size = len(groups), int(groups.bincount().max())
+    inputs = len(groups)
+    size = int(groups.bincount().max())
     order = groups.argsort(stable=True)
     if not torch.equal(groups[order], torch.arange(inputs) // size):
         raise ValueError("a layer's groups have different sizes")
@@ -126,7 +127,8 @@ def _scaled(parts: Parts, config: Config) -> Codes:
     scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
     zeros = parts.get("weight_zero_point")
     if "weight_packed" not in parts:
-        codes, bits = parts["weight"], 0
+        codes = parts["weight"]
+        bits = 0
         zeros = torch.zeros_like(scales) if zeros is None else zeros.float()
     else:  # signed numbers, stored with half their range added
         inputs = int(parts["weight_shape"][1])

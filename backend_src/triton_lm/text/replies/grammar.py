@@ -76,7 +76,8 @@ def _answer_or_calls(lark: Lark, reply: ReplyGrammar, spelling: Spelling) -> str
 
 
 def _call(lark: Lark, function: Json, spelling: Spelling) -> str:
-    schema, strict = function.get("parameters") or _NO_PARAMETERS, bool(function.get("strict"))
+    schema = function.get("parameters") or _NO_PARAMETERS
+    strict = bool(function.get("strict"))
     head = lark.literal(function["name"] + spelling.middle)
     if not spelling.pairs:
         root = {"type": "object", **schema}
@@ -85,7 +86,8 @@ def _call(lark: Lark, function: Json, spelling: Spelling) -> str:
         problem = f"the parameters of {function['name']} must be one object in this model's format"
         raise RequestError("tools", problem)
     _require_enforceable(options[0], strict)
-    required, declared = options[0].get("required"), properties(schema)
+    required = options[0].get("required")
+    declared = properties(schema)
     keys = sorted(declared, key=str.lower) if spelling.pairs.is_sorted else list(declared)
     values = JsonValues(lark, schema, strict)
     members = []
@@ -102,7 +104,8 @@ def _pair(lark: Lark, key: str, declared: Json, values: JsonValues, spelling: Sp
     assert pairs
     if not re.fullmatch(pairs.key, key):
         raise RequestError("tools", f"this model's format cannot write the argument {brief(key)}")
-    end, options = lark.literal(pairs.after_value), alternatives(declared, values.root)
+    end = lark.literal(pairs.after_value)
+    options = alternatives(declared, values.root)
     unquoted = [option for option in options if option["type"] == "string"]
     forms = [_unquoted(lark, option, values.strict, pairs, spelling) for option in unquoted]
     others = [option for option in options if option not in unquoted]
@@ -121,7 +124,8 @@ def _require_enforceable(schema: Json, strict: bool) -> None:
 def _unquoted(lark: Lark, schema: Json, strict: bool, pairs: Pairs, spelling: Spelling) -> str:
     """A string as the model writes it outside JSON, and what follows it."""
     _require_enforceable(schema, strict)
-    quote, schema = pairs.quote, for_guide(schema, lenient=not strict)
+    quote = pairs.quote
+    schema = for_guide(schema, lenient=not strict)
     character = _PYTHON_CHARACTER if pairs.has_escapes else "(?s:.)"
     body = f"/{character}{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}}/"
     if "enum" in schema:

@@ -31,7 +31,8 @@ class Markup:
     def __init__(
         self, tokenizer: Any, chat: Chat, vocabulary: Vocabulary, tool_format: str
     ) -> None:
-        self._chat, self._special_tokens = chat, vocabulary.special_by_text
+        self._chat = chat
+        self._special_tokens = vocabulary.special_by_text
         known = chat.source + " ".join(tokenizer.get_added_vocab())
         self.reasoning = next((t for t in REASONING_TAGS if any(tag in known for tag in t)), None)
         # What a guide lets the model write to begin its reasoning. GLM 4.5 starts a new line.

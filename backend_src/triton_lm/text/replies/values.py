@@ -45,7 +45,8 @@ def members_in_any_order(
     num_required = sum(member.is_required for member in members)
     if_complete = f" %if is_ones([0:{num_required}])" if num_required else ""
     if_any_is_left = "" if undeclared else f" %if not(is_ones([0:{len(members)}]))"
-    one, rest = lark.new_name("member"), lark.new_name("rest")
+    one = lark.new_name("member")
+    rest = lark.new_name("rest")
     choices = [
         f"{member.rule} {rest}::set_bit({bit}) %if bit_clear({bit})"
         for bit, member in enumerate(members)
@@ -76,7 +77,9 @@ class JsonValues:
     """Rules for the values in one function's parameters, `root`."""
 
     def __init__(self, lark: Lark, root: Json, strict: bool) -> None:
-        self._lark, self.root, self.strict = lark, root, strict
+        self._lark = lark
+        self.root = root
+        self.strict = strict
         self._rules: dict[str, str] = {}  # by schema; this is what ends a recursive one
         self._leaves: dict[str, str] = {}  # by the text after `%json`
 
@@ -130,7 +133,8 @@ class JsonValues:
         )
 
     def _object(self, schema: Json) -> str:
-        lark, required = self._lark, schema.get("required", [])
+        lark = self._lark
+        required = schema.get("required", [])
         undeclared = schema.get("additionalProperties", True)
         described = schema.get("properties", {})
         declared = described | {name: undeclared for name in required if name not in described}
@@ -148,7 +152,8 @@ class JsonValues:
         return f'"{{" {members_in_any_order(lark, members, ", ", further)} "}}"'
 
     def _array(self, schema: Json) -> str:
-        item, least = self.rule(schema["items"]), schema.get("minItems", 0)
+        item = self.rule(schema["items"])
+        least = schema.get("minItems", 0)
         most_further = schema["maxItems"] - 1 if "maxItems" in schema else ""
         items = item
         if most_further != 0:
