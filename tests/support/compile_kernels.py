@@ -91,7 +91,6 @@ def compile_for(arch):
     target = GPUTarget("cuda", arch, 32)
     # ptxas's optimizer takes much of the time. It has a say only in the spills.
     triton.knobs.nvidia.disable_ptxas_opt = arch >= 80
-    triton.knobs.compilation.disable_line_info = True
     return [describe(launch, target) for launch in launches]
 
 
