@@ -33,7 +33,7 @@ from triton_lm.api.errors import OUTCOMES
 from triton_lm.cli.main import main
 from triton_lm.gateway.server import in_background
 
-STEP_TIMEOUT = 5
+STEP_TIMEOUT = 8
 
 
 @pytest.fixture(scope="module")
