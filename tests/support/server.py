@@ -6,6 +6,7 @@ import re
 import time
 import urllib.error
 import urllib.request
+from collections import namedtuple
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
 import numpy as np
@@ -65,6 +66,14 @@ def serving(repository, *extra, forked=False):
         yield Client(address, server.process.pid, log)
 
 
+Declared = namedtuple("Declared", "name datatype shape")
+Metadata = namedtuple("Metadata", "inputs outputs")
+
+
+def _declared(tensors):
+    return [Declared(tensor.name, tensor.datatype, list(tensor.shape)) for tensor in tensors]
+
+
 class Client:
     def __init__(self, address, pid=None, log=None):
         self.address, self.pid, self.log = address, pid, log
@@ -95,8 +104,10 @@ class Client:
                     yield strict_json(line[6:])
 
     def metadata(self, model):
+        """Plain values, since threads that iterate over one protobuf message can corrupt it."""
         if model not in self._metadata:
-            self._metadata[model] = self.grpc.get_model_metadata(model)
+            found = self.grpc.get_model_metadata(model)
+            self._metadata[model] = Metadata(_declared(found.inputs), _declared(found.outputs))
         return self._metadata[model]
 
     def tensors(self, model, values):
@@ -114,7 +125,7 @@ class Client:
     def arrays(self, model, result):
         """A response's outputs, each checked against the model's metadata."""
         if len(result.get_response().outputs) > len(self.metadata(model).outputs):
-            self._metadata[model] = self.grpc.get_model_metadata(model)  # it has been upgraded
+            self._metadata.pop(model, None)  # it has been upgraded
         declared = {tensor.name: tensor for tensor in self.metadata(model).outputs}
         arrays = {}
         for output in result.get_response().outputs:
