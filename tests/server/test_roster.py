@@ -3,6 +3,8 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
+
 from tests.server.test_supervision import GATE, append
 from tests.support.fragile import health, set_instances
 from tests.support.reloading import MODES
@@ -66,7 +68,8 @@ def test_health_fails_for_a_dead_instance_and_not_for_one_that_left(
         (first,) = server.stubs("native")
         load(2)
         (added,) = set(server.stubs("native")) - {first}
-        added.kill()
+        added.kill()  # which only begins its end: its socket closes with its last thread
+        eventually(lambda: added.status() == psutil.STATUS_ZOMBIE and added.num_threads() == 1)
         seen = errors()
         assert all(seen)
         assert any("an instance's process has died" in error for error in seen)

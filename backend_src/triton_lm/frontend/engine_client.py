@@ -27,7 +27,9 @@ class EngineClient:
         """The load begins at once. The kernel ends the process if the calling thread ends."""
         self.failure: RequestError | None = None  # why no request can be served now
         self._step_timeout = load.settings.step_timeout
-        self._silence_left = float(self._step_timeout)
+        # An idle engine's last report may be a heartbeat old when a step begins, and may be late.
+        self._allowed_silence = self._step_timeout + 2 * HEARTBEAT_SECONDS
+        self._silence_left = self._allowed_silence
         self._tasks: list[asyncio.Task[None]] = []
         self._socket, theirs = socket.socketpair()
         with theirs:
@@ -89,7 +91,7 @@ class EngineClient:
     async def _read_until_the_end(self, on_report: Callable[[Report], None]) -> None:
         while True:
             message = await self._receive()
-            self._silence_left = self._step_timeout
+            self._silence_left = self._allowed_silence
             if isinstance(message, Report):
                 self.failure = None
                 on_report(message)
