@@ -8,7 +8,7 @@ from accelerate.hooks import add_hook_to_module
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ..kernels.reference.matrix import FloatMatrix, Int8Matrix, Matrix, frozen
+from ..kernels.reference.matrix import FloatMatrix, Matrix, frozen
 from .lora import LayerLoras, loras_of
 
 
@@ -71,28 +71,24 @@ def can_merge(*modules: Any) -> bool:
     """Whether these are linear layers whose stored tensors differ only in their outputs."""
     if not all(map(is_linear, modules)):
         return False
-    matrices = [as_linear(module).matrix for module in modules]
-    return all(isinstance(m, FloatMatrix | Int8Matrix) for m in matrices) and (
-        len({(m.inputs, *((x.dtype, x.shape[1:]) for x in m.parameters())) for m in matrices}) == 1
-    )
+    return len({as_linear(module).matrix.layout() for module in modules}) == 1
 
 
 def merge(*modules: Any) -> Linear:
     """One layer that gives the outputs of these side by side."""
     layers = [as_linear(module) for module in modules]
     first = layers[0]
+    tensors = {
+        name: _join([layer.matrix.get_parameter(name) for layer in layers])
+        for name, _ in first.matrix.named_parameters()
+    }
+    matrix = first.matrix.with_rows(tensors)
     bias = None
-    tensors = [*map(_join, zip(*(layer.matrix.parameters() for layer in layers), strict=True))]
     if any(layer.bias is not None for layer in layers):
-        zeros = tensors[0].new_zeros(1, dtype=first.dtype)
+        zeros = next(matrix.parameters()).new_zeros(1, dtype=first.dtype)
         bias = torch.cat(
             [zeros.expand(x.matrix.outputs) if x.bias is None else x.bias for x in layers]
         )
-    matrix: Matrix
-    if isinstance(first.matrix, Int8Matrix):
-        matrix = Int8Matrix(tensors[0], tensors[1], first.matrix.inputs)
-    else:
-        matrix = FloatMatrix(tensors[0])
     return Linear(matrix, bias, first.dtype, _merge_loras(layers))
 
 
@@ -107,7 +103,7 @@ def _merge_loras(layers: list[Linear]) -> LayerLoras | None:
     return merged
 
 
-def _join(parts: tuple[Tensor, ...]) -> Tensor:
+def _join(parts: list[Tensor]) -> Tensor:
     """The parts become views of the result, so the old layers still work and take no memory."""
     whole = torch.cat(parts)
     for part, end in zip(parts, accumulate(map(len, parts)), strict=True):

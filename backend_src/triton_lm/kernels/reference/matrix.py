@@ -47,8 +47,17 @@ class Matrix(nn.Module):
         raise NotImplementedError
 
     def unpack(self) -> "Matrix":
-        """The same weights as a FloatMatrix or an Int8Matrix."""
+        """The same weights in a format that no kernel has to read."""
         return self
+
+    def layout(self) -> object:
+        """Equal for matrices whose rows can be joined. Each parameter has a row for each output."""
+        parameters = self.named_parameters()
+        return type(self), self.inputs, *((name, x.dtype, x.shape[1:]) for name, x in parameters)
+
+    def with_rows(self, tensors: dict[str, Tensor]) -> "Matrix":
+        """A matrix of this layout that has these parameters, by name."""
+        raise NotImplementedError
 
 
 class FloatMatrix(Matrix):
@@ -69,6 +78,9 @@ class FloatMatrix(Matrix):
     def rows(self, ids: Tensor) -> Tensor:
         return embedding(ids, self.values)
 
+    def with_rows(self, tensors: dict[str, Tensor]) -> Matrix:
+        return FloatMatrix(**tensors)
+
 
 class Int8Matrix(Matrix):
     """int8 codes with scales. Activations stay floats, so no row of a batch affects another.
@@ -86,6 +98,12 @@ class Int8Matrix(Matrix):
         codes = self.codes[rows]
         values = torch.empty_like(codes, dtype=dtype)
         return torch.mul(codes, self.scales[rows], out=values).flatten(1)[:, : self.inputs]
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return (self.codes[ids] * self.scales[ids]).flatten(-2)[..., : self.inputs]
+
+    def with_rows(self, tensors: dict[str, Tensor]) -> Matrix:
+        return Int8Matrix(inputs=self.inputs, **tensors)
 
 
 def pack(matrix: Matrix, dtype: torch.dtype) -> Matrix:

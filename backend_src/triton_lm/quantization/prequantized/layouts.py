@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...kernels.reference.grouped import GroupedMatrix
+from ...kernels.reference.grouped import Code, GroupedMatrix, pack_nibbles
 from ...kernels.reference.matrix import INT8_GROUP, Int8Matrix, Matrix
 
 Config = Mapping[str, Any]  # the checkpoint's quantization_config
@@ -20,6 +20,12 @@ PART_NAMES = {
 }
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight neighbouring outputs, in their int32
 _COMPRESSED = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+_CODES = {
+    torch.uint8: Code.INT4,
+    torch.int8: Code.INT8,
+    torch.float8_e4m3fn: Code.FP8,
+    torch.float8_e5m2: Code.FP8_E5M2,
+}
 
 
 class Codes(NamedTuple):
@@ -80,12 +86,17 @@ def as_matrix(layer: Codes) -> Matrix:
             return Int8Matrix(codes.reshape(len(codes), -1, INT8_GROUP), scales, inputs)
     raw = codes.view(torch.uint8)  # not every operation takes FP8
     raw = pad(raw if is_ordered else raw[:, order], (0, -inputs % size)).contiguous()
+    code = _CODES[codes.dtype]
+    if code is Code.INT4:
+        raw = pack_nibbles(raw)
+        zeros = zeros - 8
     return GroupedMatrix(
-        raw.view(len(codes), -1, size).view(codes.dtype),
-        scales.contiguous(),
-        zeros.to(torch.int8)[..., None].contiguous() if zeros.any() else None,
+        code,
+        raw.view(len(codes), scales.shape[1], -1),
+        scales[..., 0].contiguous(),
         inputs,
-        None if is_ordered else order.argsort(),
+        zeros.to(torch.int8).contiguous() if zeros.any() else None,
+        order=None if is_ordered else pad(order.int(), (0, -inputs % size), value=inputs),
     )
 
 
