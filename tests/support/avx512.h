@@ -35,6 +35,14 @@ static __m512 cvtph_ps(__m256i a) { return FLOATS(WIDEN, _mm256_cvtph_ps, a); }
 static __m512i cvtepu16_epi32(__m256i a) { return INTS(WIDEN, _mm256_cvtepu16_epi32, a); }
 static __m512i cvtepi8_epi16(__m256i a) { return INTS(WIDEN, _mm256_cvtepi8_epi16, a); }
 static __m512i madd_epi16(__m512i a, __m512i b) { return INTS(SI2, _mm256_madd_epi16, a, b); }
+#define IN_HALVES(name) static __m512i name(__m512i a, __m512i b) { return INTS(SI2, _mm256_##name, a, b); }
+IN_HALVES(mulhrs_epi16)
+IN_HALVES(shuffle_epi8)
+IN_HALVES(min_epi8)
+IN_HALVES(unpacklo_epi8)
+IN_HALVES(unpackhi_epi8)
+IN_HALVES(unpacklo_epi16)
+IN_HALVES(unpackhi_epi16)
 static __m512i dpwssd_epi32(__m512i sums, __m512i a, __m512i b) {
   const __m512i products = madd_epi16(a, b);
   return INTS(SI2, _mm256_add_epi32, sums, products);
@@ -70,6 +78,13 @@ static __m256i cvtneps_pbh(__m512 a) {
 #define _mm512_cvtepu16_epi32 cvtepu16_epi32
 #define _mm512_cvtepi8_epi16 cvtepi8_epi16
 #define _mm512_madd_epi16 madd_epi16
+#define _mm512_mulhrs_epi16 mulhrs_epi16
+#define _mm512_shuffle_epi8 shuffle_epi8
+#define _mm512_min_epi8 min_epi8
+#define _mm512_unpacklo_epi8 unpacklo_epi8
+#define _mm512_unpackhi_epi8 unpackhi_epi8
+#define _mm512_unpacklo_epi16 unpacklo_epi16
+#define _mm512_unpackhi_epi16 unpackhi_epi16
 #define _mm512_dpwssd_epi32 dpwssd_epi32
 #define _mm512_castsi256_si512 castsi256_si512
 #define _mm512_permutex2var_epi16 permutex2var_epi16

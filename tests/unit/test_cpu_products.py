@@ -11,9 +11,11 @@ from torch.testing import assert_close
 
 from tests.support.instruction_sets import AVX2, running_on
 from triton_lm.kernels.cpu import instruction_sets, library, panels
+from triton_lm.kernels.cpu.codes import CodedMatrix
 from triton_lm.kernels.cpu.instruction_sets import INSTRUCTION_SETS
 from triton_lm.kernels.cpu.library import FLOAT_KINDS, Kind
-from triton_lm.kernels.cpu.matrix import PanelMatrix
+from triton_lm.kernels.cpu.matrix import PanelMatrix, pack
+from triton_lm.kernels.reference.grouped import Code, GroupedMatrix, pack_nibbles
 from triton_lm.kernels.reference.matrix import FloatMatrix, Int8Matrix
 from triton_lm.quantization.formats import INT8_GROUPS
 
@@ -46,13 +48,13 @@ def checked_product(matrix, x, bias):
     return whole
 
 
-def assert_within_int16_rounding(matrix, weight, x, bias):
-    """Rounding to 1/32,767 of a run's length errs by 7e-5 of a typical number, on each side."""
+def assert_within_int16_rounding(matrix, weight, x, bias, roundings=2):
+    """Rounding to 1/32,767 of a run's length errs by 7e-5 of a typical number, each time."""
     x = x * torch.logspace(-8, 8, len(x))[:, None] if bias is None else x
     expected = linear(x.double(), weight.double(), None if bias is None else bias.double())
     typical = x.norm(dim=1, keepdim=True) * weight.norm(dim=1) / weight.shape[1] ** 0.5
     errors = (checked_product(matrix, x, bias) - expected) / typical
-    assert errors.square().mean().sqrt() < 1.3e-4
+    assert errors.square().mean().sqrt() < 1.3e-4 * (roundings / 2) ** 0.5
     assert errors.abs().max() < 8e-4
 
 
@@ -83,7 +85,76 @@ def test_int8_codes_are_kept_and_multiplied_in_int16(instruction_set, scales, ou
     matrix, weight = PanelMatrix(plain), plain.dense(torch.float32)
     assert matrix.kind == Kind.INT8
     assert torch.equal(matrix.unpack().dense(torch.float32), weight)
+    ids = torch.arange(outputs).flip(0)[None]
+    assert torch.equal(matrix.rows(ids), weight[ids])
+    assert torch.equal(plain.rows(ids), weight[ids])
     assert_within_int16_rounding(matrix, weight, x, bias)
+
+
+def random_codes(code, outputs, inputs, group, zeros=False, rows=False, shuffled=False):
+    """A GroupedMatrix that uses every finite code, and its weights by the format's definition."""
+    groups = -(-inputs // group)
+    finite = code.numbers.isfinite().nonzero()[:, 0]
+    codes = finite[torch.randint(len(finite), (outputs, groups, group))]
+    scales = (torch.rand(outputs, groups) + 0.5) * torch.randn(outputs, groups).sign()
+    zeros = torch.randint(-8, 8, scales.shape, dtype=torch.int8) if zeros else None
+    row_scales = torch.logspace(-6, 2, outputs) if rows else None
+    weight = (code.numbers[codes] - (0 if zeros is None else zeros[..., None])) * scales[..., None]
+    weight = weight.flatten(1) * (row_scales[:, None] if rows else 1)
+    order = torch.randperm(groups * group).clamp(max=inputs).int() if shuffled else None
+    weight = (weight[:, order.argsort()] if shuffled else weight)[:, :inputs]
+    stored = pack_nibbles(codes.byte()) if code.bits == 4 else codes.byte()
+    return GroupedMatrix(code, stored, scales, inputs, zeros, row_scales, order), weight
+
+
+CODED = {  # the code, the group, and what else the matrix has
+    "int4": (Code.INT4, 32, {}),
+    "AWQ": (Code.INT4, 128, {"zeros": True}),
+    "desc_act": (Code.INT4, 48, {"zeros": True, "shuffled": True}),
+    "nf4": (Code.NF4, 64, {}),
+    "NVFP4": (Code.FP4, 16, {"rows": True}),
+    "int8 with zeros": (Code.INT8, 32, {"zeros": True}),
+    "int8 in small groups": (Code.INT8, 16, {}),
+    "FP8 in blocks": (Code.FP8, 128, {}),
+    "FP8 by row": (Code.FP8, None, {}),
+}
+
+
+@pytest.mark.parametrize("form", CODED)
+def test_codes_are_kept_and_multiplied_in_int16(instruction_set, form):
+    code, group, extras = CODED[form]
+    for outputs, inputs in [(70, 45), (128, 321)]:
+        plain, weight = random_codes(code, outputs, inputs, group or inputs, **extras)
+        assert_close(plain.dense(torch.float32), weight, atol=0, rtol=1e-6)
+        matrix = pack(plain, torch.float32)
+        assert type(matrix) is CodedMatrix
+        unpacked = matrix.unpack()
+        assert torch.equal(unpacked.codes, plain.codes)
+        errors = (unpacked.dense(torch.float32) - weight).norm(dim=1)
+        assert (errors < 2e-4 * weight.norm(dim=1)).all()
+        # The inputs are rounded, the factors and offsets, and the weights that those give.
+        assert_within_int16_rounding(matrix, weight, torch.randn(45, inputs), None, roundings=3)
+        bias = torch.randn(outputs)
+        assert torch.equal(checked_product(matrix, torch.zeros(17, inputs), bias)[16], bias)
+
+
+@pytest.mark.parametrize("code", [Code.INT4, Code.NF4, Code.FP4, Code.INT8, Code.FP8])
+def test_each_code_alone_in_its_row_gives_its_number_and_cannot_overflow(instruction_set, code):
+    """A lone weight is as large as int16 allows, and so is a lone input."""
+    numbers = code.numbers.nan_to_num(0)
+    codes = torch.full((len(numbers), 1, 64), int((numbers == 0).nonzero()[0]), dtype=torch.uint8)
+    finite = code.numbers.isfinite()
+    codes[finite, 0, 5] = torch.arange(len(numbers), dtype=torch.uint8)[finite]
+    stored = pack_nibbles(codes) if code.bits == 4 else codes
+    matrix = CodedMatrix(GroupedMatrix(code, stored, torch.ones(len(codes), 1), 64))
+    got = checked_product(matrix, torch.eye(64)[5].expand(17, 64), None)[0]
+    assert_close(got, numbers, atol=4e-5 * numbers.abs().max(), rtol=0)
+
+
+@pytest.mark.parametrize(("code", "group"), [(Code.FP8_E5M2, 32), (Code.INT4, 8)])
+def test_what_the_kernel_cannot_read_stays_as_it_is(code, group):
+    plain, _ = random_codes(code, 8, 64, group)
+    assert pack(plain, torch.float32) is plain
 
 
 @SHAPES

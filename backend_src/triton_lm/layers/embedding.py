@@ -1,5 +1,7 @@
 """The token table, whatever the format of its weights."""
 
+from itertools import chain
+
 import torch
 from torch import Tensor, nn
 
@@ -13,9 +15,10 @@ class Embedding(nn.Module):
         """The rows are multiplied by `scale` in its own dtype, as Gemma's are."""
         super().__init__()
         self.matrix = matrix
-        self._scale = scale
-        # transformers takes a model's dtype from its first parameter, which is usually here.
-        self.dtype_marker = frozen(torch.empty(0, dtype=dtype))
+        self.embed_scale = scale
+        # transformers takes a model's dtype and device from its first parameter: usually this.
+        device = next(chain(matrix.parameters(), matrix.buffers())).device
+        self.dtype_marker = frozen(torch.empty(0, dtype=dtype, device=device))
 
     @property
     def weight(self) -> Tensor:
@@ -23,6 +26,6 @@ class Embedding(nn.Module):
 
     def forward(self, ids: Tensor) -> Tensor:
         rows = self.matrix.rows(ids)
-        if self._scale is not None:
-            rows = rows.to(self._scale.dtype) * self._scale
+        if self.embed_scale is not None:
+            rows = rows.to(self.embed_scale.dtype) * self.embed_scale
         return rows.to(self.dtype_marker.dtype)

@@ -8,14 +8,15 @@ from transformers import BitsAndBytesConfig
 
 from ..api.errors import SetupError
 from ..kernels.reference.matrix import Products
-from .formats import INT8_GROUPS, INT8_ROWS, Format
+from .formats import INT4, INT8_GROUPS, INT8_ROWS, NF4, Format
 
 
 class Traits(NamedTuple):
     bounds: tuple[float, float]  # for `verify`: mean log-probability error, disagreeing tokens
     dtype: torch.dtype | None = None  # of the weights and the cache; None is that of `auto`
     linears: Format | None = None  # to which a load rounds the linear layers
-    rounds_every_linear: bool = False  # the output layer too, and those that a model keeps in fp32
+    sensitive: Format | None = None  # for the output layer, and those that a model keeps in fp32
+    token_table: Format | None = None  # for the input embedding, and an output layer tied to it
     experts: Format | None = None  # to which it rounds a mixture's experts
     bitsandbytes: dict[str, Any] | None = None  # its config for the same precision, if it has one
     library_bytes: float = 0  # for each linear weight, where another library holds the codes
@@ -38,21 +39,32 @@ TRAITS = {
     ),
     "nf4": Traits(
         (0.75, 0.45),
-        experts=INT8_GROUPS,
+        linears=NF4,
+        experts=NF4,
         bitsandbytes={"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
         library_bytes=0.5625,
         offloads=False,
+        cpu_products="int16",
+    ),
+    "int4": Traits(
+        (0.75, 0.45),
+        linears=INT4,
+        sensitive=INT8_ROWS,
+        token_table=INT8_ROWS,
+        experts=INT4,
+        offloads=False,
+        cpu_products="int16",
     ),
     "int8-weights": Traits(
         (0.1, 0.15),
         linears=INT8_GROUPS,
-        rounds_every_linear=True,
+        sensitive=INT8_GROUPS,
         experts=INT8_GROUPS,
         cpu_products="int16",
     ),
 }
 # A stored format, such as GPTQ.
-_OTHER = Traits(TRAITS["nf4"].bounds, library_bytes=0.5, offloads=False)
+_OTHER = Traits(TRAITS["nf4"].bounds, library_bytes=0.5, offloads=False, cpu_products="int16")
 
 
 def traits_of(name: str) -> Traits:

@@ -21,10 +21,14 @@ from ..layers.edits import after_init, submodules
 from ..layers.expert_stacks import expert_weights, matrices_of, stack_names
 from ..layers.experts import Experts
 from ..layers.linear import Linear, is_stock_linear, matrix_of, with_hook_of
+from ..layers.token_table import find_token_table
+from .formats import Format
 from .precision import Precision
 from .sizes import QuantizedSizes
 
 log = logging.getLogger("triton_lm")
+
+_INT8_TOLERANCE = 0.05  # of the norm of a token table's rows; rounding explains about 0.01
 
 
 class Quantizer:
@@ -39,9 +43,7 @@ class Quantizer:
         self._waits = has_adapter or is_shard
         # --eager means stock transformers, and PEFT can keep a LoRA beside bitsandbytes' layers.
         prefers_stock = (eager or has_adapter) and not is_shard
-        self._uses_library = precision.prequantized or (
-            traits.bitsandbytes is not None and (prefers_stock or traits.linears is None)
-        )
+        self._uses_library = precision.prequantized or bool(traits.bitsandbytes and prefers_stock)
         self._linears = None if self._uses_library else traits.linears
         self._experts = None if precision.prequantized else traits.experts
         self._rounded_stacks: defaultdict[nn.Module, dict[str, list[Matrix]]] = defaultdict(dict)
@@ -80,7 +82,8 @@ class Quantizer:
                 return None
             model, path = waiting.pop((module, name))
             if is_stock_linear(module):
-                model.set_submodule(path, self._round_linear(module, weight))
+                assert self._linears
+                model.set_submodule(path, self._round_linear(module, weight, self._linears))
             else:
                 self._round_stack(module, name, weight)
             empty = frozen(weight.new_empty((0, *weight.shape[1:])))
@@ -100,15 +103,31 @@ class Quantizer:
 
     def finish(self, model: nn.Module) -> None:
         """Round what is left, one layer at a time. Offloaded weights stay as they are."""
+        traits = self._precision.traits
         if self._linears:
-            kept = [] if self._precision.traits.rounds_every_linear else self._sensitive_layers()
-            for path in _stock_linears(model, kept):
-                layer: Any = model.get_submodule(path)
-                if not layer.weight.is_meta:
-                    rounded = self._round_linear(layer, layer.weight)
-                    model.set_submodule(path, with_hook_of(layer, rounded))
+            self._finish_linears(model, self._linears, skipped=self._sensitive_layers())
+        if traits.token_table:
+            self._finish_token_table(model, traits.token_table)
+        if traits.sensitive:
+            self._finish_linears(model, traits.sensitive, skipped=[])
         if self._experts:
             self._finish_experts(model)
+
+    def _finish_linears(self, model: nn.Module, to: Format, skipped: list[str]) -> None:
+        for path in _stock_linears(model, skipped):
+            layer: Any = model.get_submodule(path)
+            if not layer.weight.is_meta:
+                rounded = self._round_linear(layer, layer.weight, to)
+                model.set_submodule(path, with_hook_of(layer, rounded))
+
+    def _finish_token_table(self, model: nn.Module, to: Format) -> None:
+        table = find_token_table(model)
+        if table is None:
+            return
+        dtype = self._precision.dtype
+        rounded = to.round(table.weight.detach(), dtype)
+        for parent, name, layer in table.layers_on(rounded, dtype, _INT8_TOLERANCE):
+            setattr(parent, name, with_hook_of(getattr(parent, name), layer))
 
     def _finish_experts(self, model: nn.Module) -> None:
         for parent, name, module in submodules(model):
@@ -121,11 +140,10 @@ class Quantizer:
         if expert_weights(model):
             log.warning("experts that are offloaded, or of a class of their own, stay unquantized")
 
-    def _round_linear(self, layer: Any, weight: Tensor) -> Linear:
-        assert self._linears
+    def _round_linear(self, layer: Any, weight: Tensor, to: Format) -> Linear:
         # transformers keeps some layers in fp32, such as those of T5 that overflow fp16.
         dtype = torch.promote_types(weight.dtype, self._precision.dtype)
-        matrix = self._linears.round(matrix_of(layer, weight.detach()), dtype)
+        matrix = to.round(matrix_of(layer, weight.detach()), dtype)
         return Linear(matrix, layer.bias, dtype)
 
     def _round_stack(self, module: nn.Module, name: str, stack: Tensor) -> None:

@@ -89,7 +89,7 @@ INLINE void accumulate(int kind, int rows, floats sums[][2], Strip a, Rows b, i6
     return;
   }
   i64 k = 0;
-  _Pragma("GCC unroll 1") for (; k + stride <= count; k += stride) {
+  NO_UNROLL for (; k + stride <= count; k += stride) {
     UNROLL for (int h = 0; h < LANES / 8; h++) UNROLL for (int i = 0; i < stride; i++)
       __builtin_prefetch(b.next[h] + (k + i) * b.row_bytes);
     add_product(kind, rows, sums, a, b, k, 1);

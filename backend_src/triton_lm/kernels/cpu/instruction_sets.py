@@ -8,7 +8,7 @@ import torch
 class InstructionSet(NamedTuple):
     name: str
     features: tuple[str, ...]  # as torch names them
-    panel: int  # outputs whose weights lie together; PANEL in linear.h
+    panel: int  # outputs whose weights lie together; PANEL in tile.h
 
     @property
     def flags(self) -> list[str]:

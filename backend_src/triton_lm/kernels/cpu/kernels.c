@@ -9,6 +9,7 @@
 #define INLINE static inline __attribute__((always_inline))
 #define KERNEL static __attribute__((noinline)) /* reached through `play` */
 #define UNROLL _Pragma("GCC unroll 8")
+#define NO_UNROLL _Pragma("GCC unroll 1")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
@@ -18,10 +19,15 @@ enum { SMALL = 1 << 17 }; /* multiplications not worth waking a thread for */
 /* How weights are stored. The first three are multiplied in fp32, and also serve keys and values. */
 enum { F32, BF16, F16, INT8, INT16, BF16_PAIRS };
 static const int WIDTH[] = {4, 2, 2, 1, 2, 2}; /* the bytes of each */
+enum { INT4_ZEROS = BF16_PAIRS + 1, TABLE4, INT8_ZEROS, FP8 }; /* see codes.h */
 
 #include "vectors.h"
 
 #include "elementwise.h"
+
+#include "tile.h"
+
+#include "codes.h"
 
 #include "attention.h"
 #include "linear.h"

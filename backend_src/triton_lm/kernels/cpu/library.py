@@ -29,7 +29,7 @@ _SOURCE = Path(__file__).with_name("kernels.c")
 _FLAGS = shlex.split("-O2 -ftree-vectorize -fno-math-errno -fopenmp -shared -fPIC -lm")
 _CALL_BYTES = 13 * 8
 _PLAY_SECONDS = 0.05  # a longer run of calls may be stalled, so it pauses to adjust the threads
-RUN = 64  # as in linear.h
+RUN = 64  # as in tile.h
 WIDEST_VECTOR = 16  # in floats; most kernels leave other widths to the reference
 
 
@@ -37,6 +37,7 @@ class Kind(IntEnum):
     """How weights are stored, as kernels.c numbers it."""
 
     F32, BF16, F16, INT8, INT16, BF16_PAIRS = range(6)
+    INT4_ZEROS, TABLE4, INT8_ZEROS, FP8 = range(6, 10)
 
 
 FLOAT_KINDS = {torch.float32: Kind.F32, torch.bfloat16: Kind.BF16, torch.float16: Kind.F16}

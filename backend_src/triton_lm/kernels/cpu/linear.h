@@ -1,168 +1,35 @@
-/* Matrix products, on weights at their stored width.
- *
- * A product advances in steps. In each, every output takes 32 bits of a row of x: one float, or a
- * pair of 16-bit numbers. Instructions multiply such a pair as fast as one float. */
+/* Matrix products: rounds x, and shares the tiles among the threads. */
 
-enum { PANEL = 2 * LANES }; /* outputs whose weights lie together */
-enum { WIDEST = 64 };       /* the most outputs in a tile */
-enum { RUN = 64 };          /* inputs that are summed apart, and whose integers share a scale */
-
-INLINE int is_paired(int kind) { return kind >= INT8; }
-INLINE int is_integer(int kind) { return kind == INT8 || kind == INT16; }
-INLINE i64 step_bytes(int kind) { return PANEL * WIDTH[kind] << is_paired(kind); }
-
-/* A weight matrix: weights [panels, steps, PANEL], and for integers scales [panels, groups, PANEL].
- * Outputs are padded with zeros to a multiple of WIDEST, and pairs to whole runs. `groups` is the
- * number of runs, or 1 if a single scale serves all the weights of an output. */
-typedef struct {
-  i64 kind, inputs, outputs, steps, groups;
-  const char *weights;
-  const float *scales, *bias;
-} Matrix;
-
-/* One run of one row of x, in 16 bits. A tile's rows lie as [runs, rows], to be read in order. */
-typedef struct {
-  int16_t values[RUN];
-  float scale;
-} Run;
-
-/* Integers are scaled so that the run, as a vector, has a length of 32767. No run of weights is
- * longer than that, so by the Cauchy-Schwarz inequality a run's products sum to at most about 2^30. */
-INLINE void round_run(int kind, const float *x, i64 count, Run *run) {
-  float padded[RUN];
-  if (count < RUN) x = memcpy(memset(padded, 0, sizeof padded), x, count * sizeof(float));
-  if (kind == BF16_PAIRS) {
-    UNROLL for (int i = 0; i < RUN; i += LANES) *(shorts *)(run->values + i) = round_to_bf16(load(x + i));
-    return;
-  }
-  eight squares = {0};
-  UNROLL for (int i = 0; i < RUN; i += 8) squares += *(const eight *)(x + i) * *(const eight *)(x + i);
-  run->scale = sqrtf(total(squares) + 1e-36f) / 32767;
-  UNROLL for (int i = 0; i < RUN; i += LANES)
-    *(shorts *)(run->values + i) = __builtin_convertvector(round_to_ints(load(x + i) * (1 / run->scale)), shorts);
-}
-
-/* One step of a panel, as two vectors. BF16 is stored interleaved, to widen by a shift and a mask. */
-INLINE void widen(int kind, const char *w, floats *low, floats *high) {
-  const char *second = w + step_bytes(kind) / 2;
-  if (kind == BF16) *low = (floats)((ints)load(w) << 16), *high = (floats)((ints)load(w) & ~0xFFFF);
-  else if (kind == F16) *low = widen_f16(w), *high = widen_f16(second);
-  else if (kind == INT8) *low = widen_int8(w), *high = widen_int8(second);
-  else *low = load(w), *high = load(second);
-}
-
-INLINE floats product_step(int kind, floats x, floats w, floats sums) {
-  return is_integer(kind) ? dot_int16(x, w, sums) : is_paired(kind) ? dot_bf16(x, w, sums) : multiply_add(x, w, sums);
-}
-
-static __attribute__((noinline)) void store_edge(const Matrix *m, float *y, i64 column, floats v) {
-  for (i64 j = 0; column + j < m->outputs; j++) y[column + j] = v[j] + (m->bias ? m->bias[column + j] : 0);
-}
-
-/* Some rows of x and y, and the panels that they meet. */
-typedef struct {
-  const char *w; /* the first panel's weights */
-  const void *x; /* floats, or Runs */
-  float *y;
-  i64 panel, apart;  /* the first panel, and the distance to each further one */
-  const char *ahead; /* weights to fetch meanwhile, */
-  i64 pace;          /* this many bytes in each step */
-} Tile;
-
-/* `kind`, `rows` and `panels` are constants once inlined, so that the sums stay in registers. */
-#define EACH UNROLL for (int r = 0; r < rows; r++) UNROLL for (int p = 0; p < panels; p++) \
-  UNROLL for (int h = 0; h < 2; h++)
-
-/* Adds one step's products. Rows of x are `row_bytes` apart, and panels `panel_bytes`. */
-INLINE void step(int kind, int rows, int panels, floats sums[][4][2], const char *x, i64 row_bytes,
-                 const char *w, const char *ahead, i64 panel_bytes) {
-  UNROLL for (int p = 0; p < panels; p++) {
-    floats low, high;
-    UNROLL for (int line = 0; line < step_bytes(kind); line += 64)
-      __builtin_prefetch(ahead + p * panel_bytes + line, 0, LOCALITY);
-    widen(kind, w + p * panel_bytes, &low, &high);
-    UNROLL for (int r = 0; r < rows; r++) {
-      const floats value = splat_bits(x + r * row_bytes);
-      sums[r][p][0] = product_step(kind, value, low, sums[r][p][0]);
-      sums[r][p][1] = product_step(kind, value, high, sums[r][p][1]);
-    }
-  }
-}
-
-INLINE void multiply(int kind, int rows, int panels, const Matrix *m, const Tile *t) {
-  const i64 bytes = step_bytes(kind), panel_bytes = t->apart * m->steps * bytes, pace = t->pace;
-  const i64 row_bytes = is_paired(kind) ? sizeof(Run) : 4 * m->inputs;
-  const int unrolled = is_integer(kind) && rows > 3 ? LANES / 4 : 1; /* these are limited by the instruction rate */
-  const char *w = t->w, *ahead = t->ahead;
-  const float *scales = m->scales + t->panel * m->groups * PANEL;
-  const Run *runs = t->x;
-  floats totals[ROWS][4][2], sums[ROWS][4][2];
-  EACH totals[r][p][h] = splat(0);
-  if (rows > 3) EACH __builtin_prefetch(t->y + r * m->outputs + t->panel * PANEL + h * LANES, 1);
-  for (i64 from = 0; from < m->inputs; from += RUN, runs += rows) {
-    const char *x = is_paired(kind) ? (const char *)runs : (const char *)t->x + 4 * from;
-    const char *end = x + (is_paired(kind) ? 2 * RUN : 4 * MIN(RUN, m->inputs - from));
-    EACH sums[r][p][h] = splat(0);
-    _Pragma("GCC unroll 1") do
-      UNROLL for (int i = 0; i < unrolled; i++, x += 4, w += bytes, ahead += pace)
-        step(kind, rows, panels, sums, x, row_bytes, w, ahead, panel_bytes);
-    while (x < end);
-    if (!is_integer(kind)) {
-      EACH totals[r][p][h] += sums[r][p][h];
-    } else {
-      EACH totals[r][p][h] = multiply_add(to_floats((ints)sums[r][p][h]),
-        load(scales + p * t->apart * m->groups * PANEL + h * LANES) * runs[r].scale, totals[r][p][h]);
-      if (m->groups > 1) scales += PANEL;
-    }
-    __asm__("" : "+m"(totals)); /* keep them in memory: `sums` needs the registers */
-  }
-  for (int p = 0; p < panels; p++)
-    for (int h = 0; h < 2; h++) {
-      const i64 column = (t->panel + p * t->apart) * PANEL + h * LANES;
-      for (int r = 0; r < rows; r++) {
-        float *y = t->y + r * m->outputs;
-        if (column + LANES > m->outputs) store_edge(m, y, column, totals[r][p][h]);
-        else if (m->bias) store(y + column, totals[r][p][h] + load(m->bias + column));
-        else store(y + column, totals[r][p][h]);
-      }
-    }
-}
-#undef EACH
-
-/* How many panels a tile has. Few rows wait on memory, which is faster for several streams. */
-INLINE i64 tile_width(i64 rows) { return rows == 1 ? WIDEST / PANEL : rows == 2 ? 2 : 1; }
-
-INLINE void multiply_rows(int kind, i64 rows, const Matrix *m, const Tile *t) {
-#define CASE(n) case n: if (n <= ROWS) multiply(kind, n, tile_width(n), m, t); break;
-  switch (rows) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8) }
-#undef CASE
-}
-
-static __attribute__((noinline)) void multiply_tile(int kind, i64 rows, const Matrix *m, const Tile *t) {
-#define CASE(kind) case kind: if (kind != BF16_PAIRS || HAS_BF16) multiply_rows(kind, rows, m, t); break;
-  switch (kind) { CASE(F32) CASE(BF16) CASE(F16) CASE(INT8) CASE(INT16) CASE(BF16_PAIRS) }
-#undef CASE
-}
-
-/* Many rows wait on arithmetic, so a panel of 16-bit floats is widened once for all of them. With
- * the many sums of an AVX-512 tile, it costs less to widen in passing. Returns the panel's new kind. */
-static int widen_panel(int kind, const char *w, i64 steps, floats *wide) {
-  if (LANES == 16 || is_paired(kind)) return kind;
+/* Many rows wait on arithmetic, so a panel of 16-bit floats is widened once for all of them. With the
+ * many sums of an AVX-512 tile, it costs less to widen in passing. Returns the panel's new kind. */
+static int widen_panel(const Matrix *m, i64 panel, floats *wide) {
+  if (LANES == 16 || is_paired(m->kind)) return m->kind;
+  const char *w = m->weights + panel * m->steps * step_bytes(m->kind);
 #define CASE(kind) case kind: \
-  for (i64 i = 0; i < steps; i++) widen(kind, w + i * step_bytes(kind), wide + 2 * i, wide + 2 * i + 1); \
+  for (i64 i = 0; i < m->steps; i++) widen(kind, w + i * step_bytes(kind), wide + 2 * i, wide + 2 * i + 1); \
   break;
-  switch (kind) { CASE(BF16) CASE(F16) }
+  switch (m->kind) { CASE(BF16) CASE(F16) }
 #undef CASE
   return F32;
 }
 
-static void round_tile(const Matrix *m, const float *x, i64 rows, Run *runs) {
-  for (i64 from = 0; from < m->inputs; from += RUN)
-    for (i64 r = 0; r < rows; r++)
-      round_run(HAS_BF16 ? m->kind : INT16, x + r * m->inputs + from, m->inputs - from, runs++);
+/* The inputs that `count` columns meet, from the column `from` on. `gathered` is room for a run. */
+INLINE const float *inputs_of(const Matrix *m, const float *x, i64 from, i64 count, float *gathered) {
+  if (!m->order) return x + from;
+  for (i64 i = 0; i < count; i++) gathered[i] = m->order[from + i] < m->inputs ? x[m->order[from + i]] : 0;
+  return gathered;
 }
 
-INLINE i64 count_runs(const Matrix *m) { return (m->inputs + RUN - 1) / RUN; }
+static void round_tile(const Matrix *m, const float *x, i64 rows, Run *runs) {
+  float gathered[RUN];
+  for (i64 from = 0; from < m->columns; from += RUN)
+    for (i64 r = 0; r < rows; r++) {
+      const i64 count = MIN(RUN, m->columns - from);
+      round_run(HAS_BF16 ? m->kind : INT16, inputs_of(m, x + r * m->inputs, from, count, gathered), count, runs++);
+    }
+}
+
+INLINE i64 count_runs(const Matrix *m) { return (m->columns + RUN - 1) / RUN; }
 
 /* One tile's rows, as in decoding. The time goes to reading the weights. */
 static void few_rows(const Matrix *m, const float *x, float *y, i64 rows) {
@@ -177,12 +44,13 @@ static void few_rows(const Matrix *m, const float *x, float *y, i64 rows) {
       const char *w = m->weights + panel * m->steps * bytes;
       const char *ahead = w + (width == 1 ? AHEAD : 2048 / width);
       const Tile t = {w, is_paired(m->kind) ? (const void *)rounded : x, y, panel, apart, ahead, bytes};
-      multiply_tile(m->kind, rows, m, &t);
+      if (is_coded(m->kind)) multiply_coded_tile(rows, m, &t, NULL);
+      else multiply_tile(m->kind, rows, m, &t);
     }
   }
 }
 
-/* Several tiles of even height, so each has over two rows. The time goes to arithmetic. */
+/* Tiles of even height, so each has over two rows. The time goes to arithmetic. */
 static int many_rows(const Matrix *m, const float *x, float *y, i64 rows) {
   const i64 tiles = (rows + ROWS - 1) / ROWS, runs = count_runs(m), panels = (m->outputs - 1) / PANEL + 1;
   const i64 bytes = step_bytes(m->kind), size = m->steps * bytes;
@@ -208,14 +76,18 @@ static int many_rows(const Matrix *m, const float *x, float *y, i64 rows) {
       const i64 band = job / panels, panel = job % panels;
       const i64 from = band * tiles / bands, to = (band + 1) * tiles / bands;
       const char *w = m->weights + panel * size;
-      const int kind = widen_panel(m->kind, w, m->steps, wide);
+      int kind = widen_panel(m, panel, wide);
       /* Each tile fetches a part of the next panel. */
       Tile t = {.w = kind == m->kind ? w : (const char *)wide, .panel = panel, .ahead = w + size,
                 .pace = (bytes - 1) / (to - from) + 1};
       for (i64 i = from; i < to; i++, t.ahead += m->steps * t.pace) {
         t.x = rounded ? (const void *)(rounded + firsts[i] * runs) : x + firsts[i] * m->inputs;
         t.y = y + firsts[i] * m->outputs;
-        multiply_tile(kind, firsts[i + 1] - firsts[i], m, &t);
+        if (is_coded(kind)) { /* the first tile decodes for the others */
+          multiply_coded_tile(firsts[i + 1] - firsts[i], m, &t, wide);
+          kind = INT16;
+          t.w = (const char *)wide;
+        } else multiply_tile(kind, firsts[i + 1] - firsts[i], m, &t);
       }
     }
     free(wide);

@@ -1,30 +1,23 @@
 """Weight formats that a CPU multiplies faster than plain torch does."""
 
-import ctypes
-from ctypes import c_int64, c_void_p
-
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, pad
+from torch.nn.functional import linear
 
-from ..reference.matrix import INT8_GROUP, FloatMatrix, Int8Matrix, Matrix, Products
+from ..reference.grouped import GroupedMatrix
+from ..reference.matrix import FloatMatrix, Int8Matrix, Matrix, Products
 from . import library
-from .library import FLOAT_KINDS, RUN, Kernel, Kind, address, call, dense
+from .codes import CodedMatrix, has_kernel
+from .library import FLOAT_KINDS, RUN, Kind, address
 from .panels import Panels, row_slices
+from .product import KernelMatrix, MatrixStruct, longest_runs
 
 # Of a product's norm. Rounding the activations to bf16 explains 0.002.
 _TOLERANCE = 0.01
 
 
-class _Matrix(ctypes.Structure):
-    _fields_ = (
-        *((name, c_int64) for name in ("kind", "inputs", "outputs", "steps", "groups")),
-        *((name, c_void_p) for name in ("weights", "scales", "bias")),
-    )
-
-
-class PanelMatrix(Matrix):
-    """Weights in the layout of linear.h. Their kind decides the arithmetic of the product."""
+class PanelMatrix(KernelMatrix):
+    """Weights in the layout of tile.h. Their kind decides the arithmetic of the product."""
 
     def __init__(self, plain: Matrix, products: Products = "fp32") -> None:
         super().__init__(plain.outputs, plain.inputs)
@@ -44,8 +37,16 @@ class PanelMatrix(Matrix):
         # As buffers, they count in the model's memory footprint.
         self.panels = nn.Buffer(self._weights.memory)
         self.scales = nn.Buffer(self._scales.memory) if self._scales else None
-        sizes = (self.kind, self.inputs, self.outputs, self._weights.steps, groups)
-        self._struct = _Matrix(*sizes, address(self.panels), address(self.scales))
+        self.struct = MatrixStruct(
+            kind=self.kind,
+            inputs=self.inputs,
+            outputs=self.outputs,
+            steps=self._weights.steps,
+            groups=groups,
+            weights=address(self.panels),
+            scales=address(self.scales),
+            columns=self.inputs,
+        )
 
     def _store_floats(self, values: Tensor, products: Products) -> tuple[Panels, Tensor | None]:
         """Sets the kind. Returns the weights, and their scales [outputs, 1] if they need any."""
@@ -57,27 +58,24 @@ class PanelMatrix(Matrix):
             self.kind = FLOAT_KINDS[dtype]
             return self._panels(dtype).fill(values.__getitem__), None
         self.kind = Kind.INT16
-        scales = torch.cat([_int16_scales(values[rows]) for rows in row_slices(*values.shape)])
+        parts = row_slices(*values.shape)
+        scales = torch.cat([longest_runs(values[rows]) for rows in parts]) / 32767
         codes = self._panels(torch.int16).fill(lambda rows: (values[rows] / scales[rows]).round_())
         return codes, scales
 
     def _panels(self, dtype: torch.dtype) -> Panels:
-        return Panels(self.outputs, self.inputs, dtype, paired=self.kind >= Kind.INT8)
-
-    def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        wide = dense(x.float(), self.inputs)
-        bias = None if bias is None else dense(bias.float(), self.outputs)
-        y, rows = wide.new_empty((*x.shape[:-1], self.outputs)), x.numel() // self.inputs
-        matrix = ctypes.addressof(self._struct)
-        call(Kernel.LINEAR, matrix, address(bias), address(wide), address(y), rows)
-        return y.to(x.dtype)
+        if self.kind >= Kind.INT8:
+            return Panels(self.outputs, -(-self.inputs // RUN) * RUN, dtype, paired=True)
+        # bf16 widens by a shift and a mask if neighbours belong to different vectors.
+        return Panels(self.outputs, self.inputs, dtype, interleaved=int(self.kind == Kind.BF16))
 
     def rows(self, ids: Tensor) -> Tensor:
         """INT16 has rounded each weight, by at most 1/65,534 of the length of its row."""
         rows = self._weights.read(ids)
-        if self._scales and self.kind == Kind.INT16:
-            return rows * self._scales.read(ids)
-        return rows
+        if self._scales:
+            scales = self._scales.read(ids)[..., None]
+            rows = (rows.unflatten(-1, (scales.shape[-2], -1)) * scales).flatten(-2)
+        return rows[..., : self.inputs]
 
     def unpack(self) -> Matrix:
         ids = torch.arange(self.outputs)
@@ -85,7 +83,7 @@ class PanelMatrix(Matrix):
             return FloatMatrix(self.rows(ids).to(self._stored_dtype))
         scales = self._scales.read(ids)[..., None]
         groups = scales.shape[1]
-        codes = pad(self.rows(ids), (0, -self.inputs % INT8_GROUP if groups > 1 else 0))
+        codes = self._weights.read(ids)[:, : self.inputs if groups == 1 else None]
         return Int8Matrix(codes.unflatten(1, (groups, -1)), scales, self.inputs)
 
 
@@ -98,21 +96,20 @@ def narrowest(weight: Tensor) -> torch.dtype:
     return weight.dtype
 
 
-def _int16_scales(rows: Tensor) -> Tensor:
-    """[rows, 1]: they give each row's longest run a length of 32767, as linear.h demands."""
-    runs = pad(rows.float(), (0, -rows.shape[1] % RUN)).unflatten(1, (-1, RUN))
-    longest: Tensor = torch.linalg.vector_norm(runs, dim=2).amax(1, keepdim=True)
-    return longest.clamp(min=1e-18) / 32767
-
-
 def pack(matrix: Matrix, dtype: torch.dtype, products: Products = "fp32") -> Matrix:
     """The product is checked while the old weights still exist, since INT16 rounds them."""
-    if not isinstance(matrix, FloatMatrix | Int8Matrix):
+    packed: Matrix
+    if isinstance(matrix, FloatMatrix | Int8Matrix):
+        packed = PanelMatrix(matrix, products)
+    elif isinstance(matrix, GroupedMatrix) and has_kernel(matrix):
+        packed = CodedMatrix(matrix)
+    else:
         return matrix
-    packed = PanelMatrix(matrix, products)
     x = torch.randn(9, matrix.inputs, generator=torch.Generator().manual_seed(0))
     sample = slice(None, None, matrix.outputs // 64 | 1)  # of the outputs
     expected = linear(x, matrix.dense(torch.float32, sample))
-    if not (packed(x, None)[:, sample] - expected).norm() <= _TOLERANCE * expected.norm():
-        raise ValueError("its product differs from the reference")
+    for rows in (1, len(x)):  # few rows and many take different ways
+        error = packed(x[:rows], None)[:, sample] - expected[:rows]
+        if not error.norm() <= _TOLERANCE * expected.norm() * (rows / len(x)) ** 0.5:
+            raise ValueError("its product differs from the reference")
     return packed

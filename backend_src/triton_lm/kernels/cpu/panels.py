@@ -1,4 +1,4 @@
-"""The layout of linear.h: a matrix [outputs, inputs] as panels of neighbouring outputs."""
+"""The layout of tile.h: a matrix [outputs, inputs] as panels of neighbouring outputs."""
 
 import mmap
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from . import library
 
-_WIDEST = 64  # as in linear.h
+_WIDEST = 64  # as in tile.h
 _AT_ONCE = 1 << 20  # this many weights, so that a large matrix is never copied whole
 
 
@@ -46,33 +46,45 @@ def row_slices(outputs: int, inputs: int) -> list[slice]:
 class Panels:
     """Memory of the shape [panels, steps, panel], or [panels, steps, panel, 2] for pairs."""
 
-    def __init__(self, outputs: int, inputs: int, dtype: torch.dtype, paired: bool = False) -> None:
-        self._outputs, self._inputs = outputs, inputs
+    def __init__(
+        self,
+        outputs: int,
+        inputs: int,
+        dtype: torch.dtype,
+        paired: bool = False,
+        interleaved: int = 0,
+    ) -> None:
+        """A step has two vectors. If `interleaved`, they take turns, with that many lanes each."""
+        self._outputs = outputs
+        self._inputs = inputs
         self._panel = library.load().instruction_set.panel
-        count, lanes = -(-outputs // _WIDEST) * _WIDEST // self._panel, self._panel // 2
-        self.steps = -(-inputs // library.RUN) * library.RUN // 2 if paired else inputs
-        self.memory = _ARENA.take(count * self._panel * self.steps * (1 + paired), dtype)
-        if dtype == torch.bfloat16 and not paired:  # a panel's two vectors are interleaved
-            steps = self.memory.view(count, self.steps, lanes, 2, 1).transpose(2, 3)
-        else:
-            steps = self.memory.view(count, self.steps, 2, lanes, 1 + paired)
-        self._rows = steps.permute(0, 2, 3, 1, 4)  # [panels, 2, lanes, steps, 1 or 2]
+        count = -(-outputs // _WIDEST) * _WIDEST // self._panel
+        lanes = self._panel // 2
+        turn = interleaved or lanes
+        self.steps = inputs // (1 + paired)
+        self.memory = _ARENA.take(count * self._panel * inputs, dtype)
+        steps = self.memory.view(count, self.steps, lanes // turn, 2, turn, 1 + paired)
+        self._rows = steps.permute(0, 3, 2, 4, 1, 5)  # [panels, 2, turns, turn, steps, 1 or 2]
         # For `read`: where each row starts, and a view that has a row at every such place.
-        shape, strides = self._rows.shape, self._rows.stride()
-        panel, half, lane = (torch.arange(shape[i]) * strides[i] for i in range(3))
-        self._starts = (panel[:, None, None] + half[:, None] + lane).flatten()[:outputs]
+        shape = self._rows.shape
+        strides = self._rows.stride()
+        starts = torch.tensor(0)
+        for size, stride in zip(shape[:4], strides[:4], strict=True):
+            starts = starts[..., None] + torch.arange(size) * stride
+        self._starts = starts.flatten()[:outputs]
         places = int(self._starts.max()) + 1
-        self._row_at = self.memory.as_strided((places, *shape[3:]), (1, *strides[3:]))
+        self._row_at = self.memory.as_strided((places, *shape[4:]), (1, *strides[4:]))
 
     def fill(self, rows_of: Callable[[slice], Tensor]) -> "Panels":
+        """Rows that are too short are filled with zeros."""
         for part in row_slices(self._outputs, self._inputs):
             target = self._rows[part.start // self._panel : part.stop // self._panel]
             rows = rows_of(part)
-            height, width = len(target) * self._panel, target[0, 0, 0].numel()
-            padded = pad(rows, (0, width - rows.shape[1], 0, height - len(rows)))
+            height = len(target) * self._panel
+            padded = pad(rows, (0, self._inputs - rows.shape[1], 0, height - len(rows)))
             target.copy_(padded.reshape(target.shape))
         return self
 
     def read(self, ids: Tensor) -> Tensor:
         """[..., inputs]: the rows with these ids."""
-        return self._row_at[self._starts[ids]].flatten(-2)[..., : self._inputs]
+        return self._row_at[self._starts[ids]].flatten(-2)

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding, linear
 
-INT8_GROUP = 64  # inputs that share a scale; RUN in cpu/linear.h
+INT8_GROUP = 64  # inputs that share a scale; RUN in cpu/tile.h
 _CONVERTED_AT_ONCE = 3 << 16  # weights; as floats, this many stay in a CPU's cache
 ALL_ROWS = slice(None)
 
-# The arithmetic in which a CPU kernel multiplies float weights. int8 codes are always multiplied
+# The arithmetic in which a CPU kernel multiplies float weights. Codes are always multiplied
 # in int16, and so are the floats of "bf16" where the CPU has no fast bf16 product.
 Products = Literal["fp32", "int16", "bf16"]
 

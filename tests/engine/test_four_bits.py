@@ -1,0 +1,122 @@
+"""The precisions int4 and nf4, which round a checkpoint as it loads."""
+
+import pytest
+import torch
+from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+from torch import nn
+
+from tests.engine.test_architectures import ARCHITECTURES
+from tests.engine.test_narrow_precisions import PROMPT, errors, scores
+from tests.support.reference import SMOL, Reference
+from tests.support.tiny import TEXT, save_tiny
+from triton_lm.api.request import Request
+from triton_lm.frontend.engine import complete
+from triton_lm.kernels.cpu import library
+from triton_lm.kernels.cpu.codes import CodedMatrix
+from triton_lm.kernels.reference.grouped import GroupedMatrix
+from triton_lm.layers.expert_stacks import matrices_of, stack_names
+from triton_lm.layers.linear import is_stock_linear, matrix_of
+from triton_lm.quantization import formats
+from triton_lm.quantization.formats import INT4, INT8_ROWS, NF4
+from triton_lm.quantization.quantizer import Quantizer
+
+pytestmark = pytest.mark.skipif(library.load() is None, reason="needs gcc and AVX2")
+
+
+def through_bitsandbytes(weight):
+    return dequantize_4bit(*quantize_4bit(weight.contiguous(), quant_type="nf4"))
+
+
+def through(to, weight):
+    return to.round(weight, torch.float32).dense(torch.float32)
+
+
+@torch.no_grad()
+def rounded_reference(checkpoint, precision):
+    """Plain transformers, on the floats that the precision's codes stand for."""
+    expected = Reference(checkpoint)
+    model = expected.model
+    head = model.get_output_embeddings()
+    matrices = []
+    for layer in model.modules():
+        if is_stock_linear(layer) and layer is not head:
+            matrices.append(matrix_of(layer, layer.weight))
+        for name in stack_names(layer):
+            matrices += matrices_of(layer, getattr(layer, name))
+    for weight in matrices:
+        weight.copy_(through_bitsandbytes(weight) if precision == "nf4" else through(INT4, weight))
+    if precision == "int4":
+        for weight in {head.weight, model.get_input_embeddings().weight}:
+            weight.copy_(through(INT8_ROWS, weight))
+    return expected
+
+
+def test_nf4_gives_the_weights_that_bitsandbytes_does(monkeypatch):
+    monkeypatch.setattr(formats, "_AT_ONCE", 1000)  # so that it is rounded in several parts
+    weight = torch.randn(50, 192, generator=torch.Generator().manual_seed(0))
+    weight[3] = 0
+    assert torch.equal(through(NF4, weight), through_bitsandbytes(weight))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_int4_errs_less_than_a_grid_from_each_groups_lowest_weight_to_its_highest(dtype):
+    weight = torch.randn(200, 96, generator=torch.Generator().manual_seed(0))
+    groups = weight.view(-1, 32)
+    step = (groups.amax(1, True) - groups.amin(1, True)) / 15
+    plain_error = ((groups / step).round() * step - groups).norm()
+    error = (INT4.round(weight, dtype).dense(torch.float32) - weight).norm()
+    assert error < 0.97 * plain_error
+
+
+def test_int4_rounds_groups_that_are_zero_constant_of_one_sign_or_cut_short():
+    weight = torch.rand(5, 45, generator=torch.Generator().manual_seed(0))
+    weight[0] = 0
+    weight[1] = 3
+    weight[2] = -1e-12
+    weight[3] *= -1
+    largest = weight.abs().amax(1, True)
+    assert ((through(INT4, weight) - weight).abs() <= largest / 15).all()
+
+
+@pytest.mark.parametrize("precision", ["int4", "nf4"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "gemma2", "mixtral"])
+def test_the_kernel_multiplies_the_codes_that_were_rounded_while_reading(
+    name, precision, tmp_path, start_engine, monkeypatch
+):
+    finish = Quantizer.finish
+    floats_after_reading = []
+
+    def watched(self, model):
+        floats_after_reading.extend(filter(is_stock_linear, model.modules()))
+        finish(self, model)
+
+    monkeypatch.setattr(Quantizer, "finish", watched)
+    # bitsandbytes' groups run on into the next row unless 64 divides its length.
+    sizes = {"n_inner" if name == "gpt2" else "intermediate_size": 128}
+    checkpoint = save_tiny(tmp_path, name, **ARCHITECTURES[name] | sizes)
+    engine = start_engine(checkpoint, precision=precision, device_map="cpu", prefix_cache=False)
+    runner = engine.core.executor.runner
+    assert len(floats_after_reading) == 1  # the output layer
+    assert (runner.name, runner.loaded.fallbacks) == ("packed", [])
+    assert runner.graphs
+    kinds = set(map(type, runner.loaded.model.modules()))
+    assert CodedMatrix in kinds
+    assert GroupedMatrix not in kinds
+    assert errors(engine, rounded_reference(checkpoint, precision)).mean() < 1e-3
+    alone, crowded = scores(engine, PROMPT), scores(engine, PROMPT, PROMPT[::-1], [9] * 70)
+    assert alone[1] == crowded[1]
+    assert (alone[0] - crowded[0]).abs().max() < 1e-5
+
+
+def test_int4_takes_at_most_36_percent_of_16_bits_and_predicts_no_worse_than_nf4(start_engine):
+    engine = start_engine(SMOL, precision="int4", device_map="cpu", max_sequences=1)
+    nf4 = Reference(SMOL)
+    footprint = engine.core.executor.runner.loaded.model.get_memory_footprint()
+    assert footprint <= 0.36 * 2 * nf4.model.num_parameters()
+
+    for layer in nf4.model.model.modules():
+        if type(layer) is nn.Linear:
+            layer.weight.data = through_bitsandbytes(layer.weight.data)
+    ids = nf4.encode(TEXT)[:256]
+    ((output,),) = complete(engine, [Request(input_ids=tuple(ids), max_tokens=0)])
+    assert sum(token.log_prob for token in output.prompt[1:]) >= sum(nf4.chosen(ids[:1], ids[1:]))
