@@ -13,7 +13,7 @@ PANELS = {
 
 
 def _weight_bits(system: str) -> int:
-    return 8 if "8" in system else 16 if "16" in system else 32
+    return next((bits for bits in (4, 8, 16) if str(bits) in system), 32)
 
 
 def draw(samples: dict[str, dict[str, dict[str, list[float]]]], file: Path) -> None:

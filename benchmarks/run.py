@@ -24,10 +24,12 @@ from .workloads import Workloads
 PLAIN = ("--no-prefix-cache", "--speculative-tokens=0")
 OURS, DEFAULTS = "triton-lm", "triton-lm defaults"
 MAIN_WORKLOADS = ("single", "batch", "long")
+FOUR_BITS = ("int4", "nf4")
 SAME_WIDTH = {  # by our precision, a pattern of the peers whose weights are as wide
     OURS: ".* (f32|float32)",
     **{f"{OURS} {name}": "(llama.cpp|OpenVINO) (b?f|fp)16" for name in ("bf16", "fp16")},
     **{f"{OURS} {name}": "(?!triton-lm).* (int8|q8_0)" for name in ("int8", "int8-weights")},
+    **{f"{OURS} {name}": "(?!triton-lm).* (int4|q4_0)" for name in FOUR_BITS},
 }
 TAKING_PART = {  # by workload, a pattern of system names
     **dict.fromkeys(MAIN_WORKLOADS, "(?!triton-lm defaults).*"),
@@ -41,6 +43,11 @@ TAKING_PART = {  # by workload, a pattern of system names
 REPEATS = {"single": 2, "long": 3, "prose": 5}  # times the rounds: these are short, and so noisy
 COMPARISONS = [  # workload, our system, and a pattern of the systems whose best it is held to
     *((workload, *pair) for pair in SAME_WIDTH.items() for workload in MAIN_WORKLOADS),
+    *(
+        (workload, f"{OURS} {name}", f"{OURS} int8")
+        for name in FOUR_BITS
+        for workload in MAIN_WORKLOADS
+    ),
     *((workload, OURS, "transformers") for workload in MAIN_WORKLOADS),
     *((workload, OURS, "bare engine") for workload in MAIN_WORKLOADS),
     ("editor", DEFAULTS, "llama.cpp f.*"),
@@ -59,7 +66,7 @@ def openers(args: argparse.Namespace) -> dict[str, Any]:
         DEFAULTS: partial(systems.ours, args.model),
         **{
             f"{OURS} {name}": partial(systems.ours, args.model, *PLAIN, f"--precision={name}")
-            for name in (half, "int8", "int8-weights")
+            for name in (half, "int8", "int8-weights", *FOUR_BITS)
         },
         "bare engine": partial(systems.library, systems.bare_engine, args.model),
         "transformers": partial(systems.library, systems.transformers_generate, args.model),

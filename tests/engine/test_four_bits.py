@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-from bitsandbytes.functional import dequantize_4bit, quantize_4bit
-from torch import nn
 
 from tests.engine.test_architectures import ARCHITECTURES
 from tests.engine.test_narrow_precisions import PROMPT, errors, scores
+from tests.support.nf4 import in_nf4, through_nf4
 from tests.support.reference import SMOL, Reference
 from tests.support.tiny import TEXT, save_tiny
 from triton_lm.api.request import Request
@@ -21,10 +20,6 @@ from triton_lm.quantization.formats import INT4, INT8_ROWS, NF4
 from triton_lm.quantization.quantizer import Quantizer
 
 pytestmark = pytest.mark.skipif(library.load() is None, reason="needs gcc and AVX2")
-
-
-def through_bitsandbytes(weight):
-    return dequantize_4bit(*quantize_4bit(weight.contiguous(), quant_type="nf4"))
 
 
 def through(to, weight):
@@ -44,7 +39,7 @@ def rounded_reference(checkpoint, precision):
         for name in stack_names(layer):
             matrices += matrices_of(layer, getattr(layer, name))
     for weight in matrices:
-        weight.copy_(through_bitsandbytes(weight) if precision == "nf4" else through(INT4, weight))
+        weight.copy_(through_nf4(weight) if precision == "nf4" else through(INT4, weight))
     if precision == "int4":
         for weight in {head.weight, model.get_input_embeddings().weight}:
             weight.copy_(through(INT8_ROWS, weight))
@@ -52,10 +47,10 @@ def rounded_reference(checkpoint, precision):
 
 
 def test_nf4_gives_the_weights_that_bitsandbytes_does(monkeypatch):
-    monkeypatch.setattr(formats, "_AT_ONCE", 1000)  # so that it is rounded in several parts
-    weight = torch.randn(50, 192, generator=torch.Generator().manual_seed(0))
+    monkeypatch.setattr(formats, "_AT_ONCE_ON_CPU", 1000)  # to round it in several parts
+    weight = torch.randn(50, 200, generator=torch.Generator().manual_seed(0))
     weight[3] = 0
-    assert torch.equal(through(NF4, weight), through_bitsandbytes(weight))
+    assert torch.equal(through(NF4, weight), through_nf4(weight))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -91,9 +86,7 @@ def test_the_kernel_multiplies_the_codes_that_were_rounded_while_reading(
         finish(self, model)
 
     monkeypatch.setattr(Quantizer, "finish", watched)
-    # bitsandbytes' groups run on into the next row unless 64 divides its length.
-    sizes = {"n_inner" if name == "gpt2" else "intermediate_size": 128}
-    checkpoint = save_tiny(tmp_path, name, **ARCHITECTURES[name] | sizes)
+    checkpoint = save_tiny(tmp_path, name, **ARCHITECTURES[name])
     engine = start_engine(checkpoint, precision=precision, device_map="cpu", prefix_cache=False)
     runner = engine.core.executor.runner
     assert len(floats_after_reading) == 1  # the output layer
@@ -114,9 +107,7 @@ def test_int4_takes_at_most_36_percent_of_16_bits_and_predicts_no_worse_than_nf4
     footprint = engine.core.executor.runner.loaded.model.get_memory_footprint()
     assert footprint <= 0.36 * 2 * nf4.model.num_parameters()
 
-    for layer in nf4.model.model.modules():
-        if type(layer) is nn.Linear:
-            layer.weight.data = through_bitsandbytes(layer.weight.data)
+    in_nf4(nf4.model)
     ids = nf4.encode(TEXT)[:256]
     ((output,),) = complete(engine, [Request(input_ids=tuple(ids), max_tokens=0)])
     assert sum(token.log_prob for token in output.prompt[1:]) >= sum(nf4.chosen(ids[:1], ids[1:]))

@@ -4,10 +4,11 @@ import random
 
 import pytest
 import torch
-from transformers import AutoTokenizer, BitsAndBytesConfig
+from transformers import AutoTokenizer
 
 from tests.engine.test_architectures import ARCHITECTURES, FALLBACK
 from tests.support.loras import peft_reference, save_lora
+from tests.support.nf4 import in_nf4
 from tests.support.reference import stock_model
 from tests.support.tiny import save_tiny
 from triton_lm.api.errors import RequestError, SetupError
@@ -101,10 +102,9 @@ def test_every_precision_keeps_its_graphs_and_its_rows_apart(tiny, loras, start_
     plain = start_engine(tiny, precision=precision, device_map="cpu").core.executor
     assert engine.core.executor.info.fallbacks == plain.info.fallbacks
     assert engine.core.executor.runner.graphs.keys() == plain.runner.graphs.keys()
-    nf4 = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")}
     choices = [None, *loras]
     references = [
-        peft_reference(tiny, lora, stock_model(tiny, **nf4) if precision == "nf4" else None)
+        peft_reference(tiny, lora, in_nf4(stock_model(tiny)) if precision == "nf4" else None)
         for lora in choices
     ]
     requests = [

@@ -122,7 +122,7 @@ def test_a_cached_library_that_was_cut_short_is_built_again(tmp_path, monkeypatc
 
 @pytest.mark.parametrize("int8", [formats.INT8_GROUPS, formats.INT8_ROWS])
 def test_int8_weights_round_to_the_nearest_step(monkeypatch, int8):
-    monkeypatch.setattr(formats, "_AT_ONCE", 140)  # two rows at a time
+    monkeypatch.setattr(formats, "_AT_ONCE_ON_CPU", 140)  # two rows at a time
     torch.manual_seed(0)
     weight = torch.randn(5, 70) / 10
     weight[0] = 0

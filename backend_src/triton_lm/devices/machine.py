@@ -100,7 +100,7 @@ def frugal_allocation() -> Iterator[None]:
     """
     tune = getattr(ctypes.CDLL(None), "mallopt", lambda option, size: None)
     tune(_MMAP_THRESHOLD, 1 << 20)
-    tune(_TRIM_THRESHOLD, 1 << 20)
+    tune(_TRIM_THRESHOLD, 4 << 20)  # with less, a loop's temporaries fault in anew at each turn
     try:
         yield
     finally:  # the values that glibc would reach by itself

@@ -11,7 +11,9 @@ from torch.nn.functional import pad
 from ..kernels.reference.grouped import Code, GroupedMatrix, pack_nibbles
 from ..kernels.reference.matrix import INT8_GROUP, Int8Matrix, Matrix
 
-_AT_ONCE = 1 << 20  # this many weights, to bound the fp32 scratch memory
+# This many weights, to bound the fp32 scratch memory. A CPU's should stay in its cache.
+_AT_ONCE = 1 << 21
+_AT_ONCE_ON_CPU = 1 << 15
 _NF4_GROUP = 64  # as in bitsandbytes
 _INT4_GROUP = 32  # with 64, the perplexity is worse than nf4's
 # Into how many steps a group's range may be cut. Beyond 15, its extremes are clipped.
@@ -29,7 +31,7 @@ def _by_groups(
 ) -> list[Tensor]:
     """`round_groups` takes some rows, as fp32 [rows, groups, group_size]. Its results are joined."""
     outputs, inputs = weight.shape
-    height = max(1, _AT_ONCE // inputs)
+    height = max(1, (_AT_ONCE_ON_CPU if weight.is_cpu else _AT_ONCE) // inputs)
     joined: list[Tensor] = []
     for start in range(0, outputs, height):
         rows = slice(start, start + height)
@@ -58,12 +60,16 @@ def _int8(weight: Tensor, dtype: torch.dtype, group_size: int = 0) -> Int8Matrix
 
 def _nf4(weight: Tensor, dtype: torch.dtype) -> GroupedMatrix:
     """As bitsandbytes rounds, except that no group runs on into the next row."""
-    numbers = Code.NF4.numbers.to(weight.device)
-    midpoints = (numbers[:-1] + numbers[1:]) / 2
+    numbers = Code.NF4.numbers
+    midpoints = ((numbers[:-1] + numbers[1:]) / 2).tolist()
 
     def round_groups(groups: Tensor) -> tuple[Tensor, Tensor]:
         scales = groups.abs().amax(2, keepdim=True)
-        codes = torch.bucketize((groups / scales).nan_to_num(0), midpoints, out_int32=True)
+        scaled = (groups / scales).nan_to_num(0)
+        codes = torch.zeros_like(scaled)
+        is_above = torch.empty_like(scaled)
+        for midpoint in midpoints:  # several times as fast as torch.bucketize
+            codes += torch.gt(scaled, midpoint, out=is_above)
         return pack_nibbles(codes.to(torch.uint8)), scales[..., 0]
 
     codes, scales = _by_groups(weight, _NF4_GROUP, round_groups)
@@ -72,39 +78,33 @@ def _nf4(weight: Tensor, dtype: torch.dtype) -> GroupedMatrix:
 
 def _int4(weight: Tensor, dtype: torch.dtype) -> GroupedMatrix:
     """Tries several grids on each group, and keeps the one that errs least."""
+    step_counts = torch.tensor(_INT4_STEPS, device=weight.device)[:, None, None, None]
 
     def round_groups(groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        # Each is [grids, rows, groups, 1].
-        scales, zeros, errors = map(torch.stack, zip(*_int4_grids(groups), strict=True))
-        best = errors.argmin(0, keepdim=True)
+        low = groups.amin(2, keepdim=True).clamp(max=0)
+        high = groups.amax(2, keepdim=True).clamp(min=0)
+        # Each grid is centred on its group's range. These are [grids, rows, groups, 1].
+        scales = (high - low) / step_counts
+        zeros = (-0.5 - (low + high) / 2 / scales).nan_to_num(0).round().clamp(-8, 7)
+        steps = _nearest_int4(groups, scales, zeros).sub_(zeros)
+
+        # Least squares gives the scale that suits a grid's codes best, and what that gains.
+        overlaps = (steps * groups).sum(3, keepdim=True)
+        scales = (overlaps / steps.square_().sum(3, keepdim=True)).nan_to_num(0)
+        best = (scales * overlaps).max(0, keepdim=True).indices
+
         scale = scales.gather(0, best)[0].to(dtype)
         zero = zeros.gather(0, best)[0]
-        codes = _nearest_steps(groups, scale, zero) + zero + 8
-        return pack_nibbles(codes.to(torch.uint8)), scale[..., 0], zero[..., 0].to(torch.int8)
+        codes = _nearest_int4(groups, scale, zero).add_(8).to(torch.uint8)
+        return pack_nibbles(codes), scale[..., 0], zero[..., 0].to(torch.int8)
 
     codes, scales, zeros = _by_groups(weight, _INT4_GROUP, round_groups)
     return GroupedMatrix(Code.INT4, codes, scales, weight.shape[1], zeros)
 
 
-def _int4_grids(groups: Tensor) -> list[tuple[Tensor, Tensor, Tensor]]:
-    """Each grid's scale, its zero, and its squared error less the group's squared length."""
-    low = groups.amin(2, keepdim=True).clamp(max=0)
-    high = groups.amax(2, keepdim=True).clamp(min=0)
-    grids = []
-    for count in _INT4_STEPS:
-        scale = (high - low) / count
-        zero = (-0.5 - (low + high) / 2 / scale).nan_to_num(0).round().clamp(-8, 7)
-        steps = _nearest_steps(groups, scale, zero)
-        # The scale that suits these codes best, by least squares.
-        overlap = (steps * groups).sum(2, keepdim=True)
-        fitted = (overlap / steps.square().sum(2, keepdim=True)).nan_to_num(0)
-        grids.append((fitted, zero, -fitted * overlap))
-    return grids
-
-
-def _nearest_steps(groups: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-    """Each weight in multiples of its scale, as far as the 16 codes reach from the zero."""
-    return (groups / scale).nan_to_num_(0).round_().clamp_(-8 - zero, 7 - zero)
+def _nearest_int4(groups: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+    """From -8 to 7, as floats."""
+    return (groups / scales).nan_to_num_(0).round_().add_(zeros).clamp_(-8, 7)
 
 
 INT8_ROWS = Format(_int8, 1)
