@@ -168,7 +168,7 @@ def test_verify_covers_an_adapter_with_added_tokens(tied, tmp_path):
     adapter = tmp_path / "adapter"
     adapt(tied, adapter, len(grown_tokenizer(adapter)))
     build(tmp_path, tied, "--name", "m", "--adapter", adapter, "--precision", "fp32")
-    (report,) = measure(tmp_path / "m").values()
+    (report,) = measure(tmp_path / "m").by_lora.values()
     assert (report.vocab_size, report.agreement) == (VOCAB + 2, 1)
     assert report.max_error < 1e-4
 

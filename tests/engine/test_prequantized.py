@@ -1,153 +1,219 @@
-"""AWQ, GPTQ, compressed-tensors and FP8 checkpoints, whose layers other libraries pack."""
+"""Quantized checkpoints, whose layers other libraries pack."""
 
 import json
-import re
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
-from compressed_tensors.compressors import BaseCompressor
-from compressed_tensors.quantization import QuantizationScheme
-from safetensors.torch import load, save_file
-from transformers.integrations.finegrained_fp8 import Fp8Quantize
+from peft import PeftModel
 
+from tests.engine.test_adapters import adapt, largest_error
 from tests.engine.test_narrow_precisions import errors
 from tests.engine.test_published_checkpoints import VISION_LANGUAGE
-from tests.support.auto_round_packers import GROUP, awq, gptq, on_grid
-from tests.support.forks import FORKS
+from tests.support import quantized
+from tests.support.auto_round_packers import GROUP
+from tests.support.forks import FORKS, ForkedFollower
+from tests.support.instruction_sets import use_torchs_products
+from tests.support.loras import save_lora
+from tests.support.quantized import FORMATS, GPTQ
 from tests.support.reference import Reference
-from tests.support.tiny import save_tiny
+from tests.support.server import build
+from tests.support.tiny import save_tiny, sentencepiece_tokenizer
 from triton_lm.api.errors import SetupError
-from triton_lm.kernels.cpu.matrix import PanelMatrix
-from triton_lm.kernels.reference.grouped import GroupedMatrix
-from triton_lm.layers.linear import Linear
+from triton_lm.api.request import Request
+from triton_lm.cli import verify
+from triton_lm.cli.main import main
+from triton_lm.engine.drafts.policy import DraftPolicy
+from triton_lm.executor.parallel import supervisor
+from triton_lm.frontend.engine import complete
+from triton_lm.kernels.reference.grouped import Code
+from triton_lm.kernels.reference.matrix import Matrix
+from triton_lm.loading import loader
+from triton_lm.quantization.prequantized.codes import Codes, as_matrix
 from triton_lm.quantization.prequantized.layouts import unpack
 
-
-def compressed(form, **weights):
-    scheme = QuantizationScheme(targets=["Linear"], weights=weights, format=form)
-    compressor = BaseCompressor.get_value_from_registry(form)
-
-    def pack(weight):
-        size = weights.get("group_size", weight.shape[1])
-        _, scales, zeros = on_grid(weight, weights["num_bits"], size, scheme.weights.symmetric)
-        zeros = (zeros - 2 ** (weights["num_bits"] - 1)).to(scheme.weights.pytorch_dtype())
-        if weights["strategy"] == "tensor":
-            scales, zeros = scales[0], zeros[0]
-        state = {"weight": weight, "weight_scale": scales, "weight_zero_point": zeros}
-        parts = compressor.compress(state, scheme)
-        return parts, compressor.decompress(parts, scheme)["weight"]
-
-    groups = {"group_0": scheme.model_dump(mode="json")}
-    return (
-        pack,
-        {"quant_method": "compressed-tensors", "format": form, "config_groups": groups},
-        weights["num_bits"],
-    )
-
-
-def fp8(weight, exponents=False):
-    config = SimpleNamespace(
-        weight_block_size=(32, 32), scale_fmt="ue8m0" if exponents else "float"
-    )
-    stored = Fp8Quantize(SimpleNamespace(quantization_config=config)).convert({"x.weight": weight})
-    codes, scales = stored["x.weight"], stored["x.weight_scale_inv"]
-    parts = {"weight": codes, "weight_scale_inv": scales.view(torch.uint8) if exponents else scales}
-    return parts, codes.float() * scales.float().kron(torch.ones(32, 32))
-
-
-FP8 = {"quant_method": "fp8", "weight_block_size": [32, 32]}
-GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": GROUP}
-BY_GROUP = {"num_bits": 4, "strategy": "group", "group_size": GROUP}
-FORMATS = {  # the packer, the quantization_config, and the bits
-    "awq": (awq, {"quant_method": "awq", "bits": 4, "group_size": GROUP, "version": "GEMM"}, 4),
-    "gptq": (gptq, GPTQ, 4),
-    "gptq v2": (partial(gptq, version=2), GPTQ | {"checkpoint_format": "gptq_v2"}, 4),
-    "gptq desc_act": (partial(gptq, shuffled=True), GPTQ | {"desc_act": True}, 4),
-    "gptq 8 bits": (partial(gptq, bits=8), GPTQ | {"bits": 8}, 8),
-    "gptq int8": (partial(gptq, bits=8, symmetric=True), GPTQ | {"bits": 8}, 8),
-    "w4a16": compressed("pack-quantized", **BY_GROUP),
-    "w4a16 asymmetric": compressed("pack-quantized", **BY_GROUP, symmetric=False),
-    "w8a16 int8": compressed("pack-quantized", num_bits=8, strategy="channel"),
-    "w8a8 int8": compressed("int-quantized", num_bits=8, strategy="channel"),
-    "fp8 by row": compressed("float-quantized", num_bits=8, type="float", strategy="channel"),
-    "fp8 by tensor": compressed("float-quantized", num_bits=8, type="float", strategy="tensor"),
-    "fp8 by block": (fp8, FP8, 8),
-    "fp8 with exponents": (partial(fp8, exponents=True), FP8, 8),
-}
+PROMPT = tuple(range(30, 50))
+ROUNDING = 5e-3  # of a logprob, since the CPU's kernels round activations to int16
 
 
 @pytest.fixture(scope="module")
 def save_quantized():
     with ProcessPoolExecutor(1, FORKS, torch.random.manual_seed, (0,)) as process:
-        yield partial(save, process)
+        yield partial(quantized.save_quantized, process=process)
 
 
-def save(
-    process,
-    folder,
-    model_type,
-    form,
-    extra=None,
-    layers=r"layers\..*(_proj|w[123])\.weight",
-    **overrides,
-):
-    """Returns transformers' model with the weights that the checkpoint stands for."""
-    pack, config, _ = FORMATS[form]
-    save_tiny(folder, model_type, **overrides)
-    floats, stored = load((file := folder / "model.safetensors").read_bytes()), extra or {}
-    for key, weight in floats.items():
-        if re.search(layers, key) and "vision" not in key:
-            is_apart = config["quant_method"] in ("awq", "gptq")
-            parts, floats[key] = process.submit(pack, weight).result() if is_apart else pack(weight)
-            stored |= {key.removesuffix("weight") + name: part for name, part in parts.items()}
-        else:
-            stored[key] = weight
-    save_file({key: x.contiguous() for key, x in floats.items()}, file, {"format": "pt"})
-    reference = Reference(folder)
-    file.unlink()  # the reference may still map it
-    save_file({key: x.contiguous() for key, x in stored.items()}, file, {"format": "pt"})
-    whole = json.loads((folder / "config.json").read_text()) | {"quantization_config": config}
-    (folder / "config.json").write_text(json.dumps(whole))
-    return reference
+@pytest.fixture
+def start_exact(start_engine, monkeypatch):
+    """Its products round nothing, so any wrong weight shows."""
+    use_torchs_products(monkeypatch)
+    return partial(start_engine, precision="auto", device_map="cpu")
 
 
-def quantized_matrices(engine):
-    model = engine.core.executor.runner.loaded.model
-    return [m.matrix for path, m in model.named_modules() if type(m) is Linear and "layers" in path]
+def model_of(engine):
+    return engine.core.executor.runner.loaded.model
 
 
-@pytest.mark.parametrize("form", FORMATS)
+def bits_per_weight(engine, within="layers"):
+    modules = model_of(engine).named_modules()
+    matrices = [m for path, m in modules if isinstance(m, Matrix) and within in path]
+    held = sum(x.nbytes for matrix in matrices for x in matrix.state_dict().values())
+    return 8 * held / sum(matrix.outputs * matrix.inputs for matrix in matrices)
+
+
+@pytest.mark.parametrize("form", [form for form in FORMATS if form != "gpt-oss"])
 def test_each_format_gives_its_own_weights_and_stays_quantized(
-    form, tmp_path, start_engine, save_quantized
+    form, tmp_path, start_exact, save_quantized
 ):
     reference = save_quantized(
         tmp_path, "qwen2", form, intermediate_size=128, num_key_value_heads=4
     )
-    engine = start_engine(tmp_path, precision="auto", device_map="cpu")
-    info, (_, config, bits) = engine.core.executor.info, FORMATS[form]
-    assert (info.precision, info.fallbacks) == (config["quant_method"], [])
-    matrices, has_kernel = quantized_matrices(engine), "int8" in form
-    assert {type(each) for each in matrices} == {PanelMatrix if has_kernel else GroupedMatrix}
-    # The int8 kernel rounds activations to int16.
-    assert errors(engine, reference).max() < (5e-3 if has_kernel else 1e-4)
-    held = sum(x.nbytes for each in matrices for x in each.state_dict().values())
-    assert bits <= 8 * held / sum(each.outputs * each.inputs for each in matrices) < bits + 2.3
+    engine = start_exact(tmp_path)
+    _, config, bits = FORMATS[form]
+    name = config.get("quant_method", "modelopt").replace("bitsandbytes", "nf4")
+    assert (engine.core.executor.info.precision, engine.core.executor.info.fallbacks) == (name, [])
+    assert errors(engine, reference).max() < 1e-4
+    assert bits <= bits_per_weight(engine) < bits + 1.5
 
 
 @pytest.mark.parametrize(
-    ("name", "form"), [("mixtral", "awq"), ("qwen3_moe", "fp8 by block"), ("mistral3", "w4a16")]
+    ("name", "form"),
+    [
+        ("mixtral", "awq"),
+        ("qwen3_moe", "fp8 by block"),
+        ("qwen3_moe", "modelopt nvfp4"),
+        ("mixtral", "nf4 twice"),  # 96 inputs, so its blocks of 64 run on into the next row
+        ("mistral3", "w4a16"),
+    ],
 )
 def test_experts_and_renamed_layers_find_their_rows(
-    name, form, tmp_path, start_engine, save_quantized
+    name, form, tmp_path, start_exact, save_quantized
 ):
     reference = save_quantized(tmp_path, name, form, **VISION_LANGUAGE.get(name, {}))
-    engine = start_engine(tmp_path, precision="auto", device_map="cpu")
+    engine = start_exact(tmp_path)
     assert engine.core.executor.info.fallbacks == []
-    assert {type(each) for each in quantized_matrices(engine)} == {GroupedMatrix}
+    assert bits_per_weight(engine) < FORMATS[form][2] + 2
     assert errors(engine, reference).max() < 1e-4
+
+
+def test_gpt_oss_stays_in_mxfp4_and_is_placed_by_that_size(
+    tmp_path, start_exact, save_quantized, monkeypatch
+):
+    reference = save_quantized(tmp_path, "gpt_oss", "gpt-oss", intermediate_size=256)
+    sizes = []
+    place = loader.place
+    monkeypatch.setattr(loader, "place", lambda *args: sizes.append(args[2]) or place(*args))
+    engine = start_exact(tmp_path, max_memory="cpu=1MiB")
+    assert reference.model.get_memory_footprint() > 1 << 20
+    assert engine.core.executor.info.fallbacks == []
+    assert errors(engine, reference).max() < 1e-4
+    assert bits_per_weight(engine, "experts") == 4.5
+    assert sizes == [pytest.approx(model_of(engine).get_memory_footprint(), rel=0.02)]
+
+
+@pytest.mark.parametrize(("name", "form"), [("qwen2", "gptq desc_act"), ("gpt_oss", "gpt-oss")])
+def test_two_ranks_share_a_quantized_checkpoint(
+    name, form, tmp_path, start_engine, save_quantized, monkeypatch
+):
+    monkeypatch.setattr(supervisor, "start_follower", ForkedFollower)
+    reference = save_quantized(tmp_path, name, form)
+    engine = start_engine(tmp_path, precision="auto", tensor_parallel=2)
+    assert engine.core.executor.info.fallbacks == []
+    assert errors(engine, reference).max() < ROUNDING
+
+
+@pytest.mark.parametrize("num_ranks", [1, 2, 4, 8])
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_a_rank_gets_its_inputs_wherever_the_groups_end(num_ranks, shuffled):
+    torch.manual_seed(0)
+    groups = (torch.randperm(1408) if shuffled else torch.arange(1408)) // 128
+    codes = torch.randint(16, (8, 1408), dtype=torch.uint8)
+    scales = torch.rand(8, 11).half()
+    zeros = torch.randint(-8, 8, (8, 11))
+    expected = (codes.float() - 8 - zeros[:, groups]) * scales[:, groups]
+    count = 1408 // num_ranks
+    for inputs in (slice(start, start + count) for start in range(0, 1408, count)):
+        matrix = as_matrix(Codes(Code.INT4, codes, groups, scales, zeros).inputs(inputs))
+        assert torch.equal(matrix.dense(torch.float32), expected[:, inputs])
+        assert (matrix.group % 16, matrix.scales.dtype) == (0, torch.float16)
+        assert matrix.columns <= (2 * count if shuffled else count + 127)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(("form", "use_dora"), [("gptq desc_act", False), ("nvfp4", True)])
+def test_an_adapter_stays_beside_the_codes(form, use_dora, tmp_path, start_exact, save_quantized):
+    reference = save_quantized(tmp_path / "base", "qwen2", form)
+    reference.model.save_pretrained(tmp_path / "floats")
+    targets = ["q_proj", "down_proj", "lm_head"]
+    adapted = adapt(tmp_path / "floats", tmp_path / "a", target_modules=targets, use_dora=use_dora)
+    engine = start_exact(tmp_path / "base", adapter=str(tmp_path / "a"))
+    assert engine.core.executor.info.fallbacks == []
+    assert largest_error(engine, adapted) < 1e-4 < 0.01 < largest_error(engine, reference.model)
+    assert bits_per_weight(engine) < 6
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"target_parameters": ["experts.down_proj"]}, r"experts.*lora_A.weight changes quantized"),
+        ({"modules_to_save": ["o_proj"]}, "o_proj.weight changes quantized weights"),
+        ({"init_lora_weights": "olora"}, "olora, rewrites quantized weights"),
+    ],
+)
+def test_an_adapter_that_changes_the_codes_is_refused(
+    options, message, tmp_path, start_exact, save_quantized
+):
+    save_quantized(tmp_path / "base", "qwen3_moe", "mxfp4").model.save_pretrained(tmp_path / "f")
+    adapt(tmp_path / "f", tmp_path / "a", target_modules=["q_proj"], **options)
+    with pytest.raises(SetupError, match=message):
+        start_exact(tmp_path / "base", adapter=str(tmp_path / "a"))
+
+
+def test_a_lora_and_a_quantized_draft_serve_a_quantized_model(
+    tmp_path, start_engine, save_quantized, monkeypatch
+):
+    monkeypatch.setattr(DraftPolicy, "is_worth", lambda self, _: self._timer.seconds > 0)
+    reference = save_quantized(tmp_path / "base", "llama", "gptq desc_act")
+    save_quantized(tmp_path / "draft", "llama", "modelopt fp8")
+    reference.model.save_pretrained(tmp_path / "floats")
+    reference.tokenizer.save_pretrained(tmp_path / "floats")
+    lora = save_lora(tmp_path / "floats", tmp_path / "a")
+    settings = {"precision": "auto", "lora": (lora,), "draft_model": str(tmp_path / "draft")}
+    engine = start_engine(tmp_path / "base", **settings)
+    assert engine.core.executor.info.fallbacks == []
+    for name in ("", "a"):
+        if name:
+            PeftModel.from_pretrained(reference.model, lora.source)
+        ((output,),) = complete(engine, [Request(input_ids=PROMPT, max_tokens=24, lora_name=name)])
+        expected = reference.chosen(PROMPT, [token.id for token in output.tokens])
+        assert [token.log_prob for token in output.tokens] == pytest.approx(expected, abs=ROUNDING)
+    assert engine.core.speculation.accepted > 0
+
+
+@pytest.mark.usefixtures("few_buckets")
+def test_verify_dequantizes_and_reports_what_quantizing_cost(
+    tmp_path, save_quantized, capsys, monkeypatch
+):
+    monkeypatch.setattr(verify, "PASSAGES", verify.PASSAGES[:2])
+    rounded = save_quantized(tmp_path / "m", "gpt_oss", "gpt-oss")
+    original = save_tiny(tmp_path / "original", "gpt_oss")
+    build(tmp_path / "out", tmp_path / "m", "--device-map", "cpu", "--kv-cache-memory", "8MiB")
+    measures = verify.measure(tmp_path / "out/m", original=original)
+    assert measures.by_lora[""].max_error < ROUNDING
+    passages = [rounded.encode(text)[:64] for text in verify.PASSAGES]
+    for model, got in (
+        (rounded, measures.cost.perplexity),
+        (Reference(original), measures.cost.reference_perplexity),
+    ):
+        scores = torch.tensor([model.chosen(ids[:1], ids[1:]) for ids in passages])
+        assert got == pytest.approx(scores.mean().neg().exp().item(), rel=1e-3)
+    assert 0.3 < measures.cost.agreement < 1
+
+    other = save_tiny(tmp_path / "other", tokenizer=sentencepiece_tokenizer())
+    for wrong, message in ((tmp_path / "m", "is quantized too"), (other, "another vocabulary")):
+        assert main(["verify", str(tmp_path / "out/m"), "--original", str(wrong)]) == 1
+        assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -160,13 +226,13 @@ def test_gptq_zero_points_of_0_borrow_from_their_neighbours(bits):
     qweight = torch.zeros(4 * bits, 64, dtype=torch.int32)
     parts = {"qweight": qweight, "qzeros": words, "scales": torch.ones(4, 64)}
     layer = unpack(parts, GPTQ | {"bits": bits})
-    assert torch.equal(layer.codes[:, ::GROUP] - layer.zeros, -zeros.T.float())
+    assert torch.equal(as_matrix(layer).dense(torch.float32)[:, ::GROUP], -zeros.T.float())
 
 
-def test_a_quantized_router_and_embedding_become_floats(tmp_path, start_engine, save_quantized):
+def test_a_quantized_router_and_embedding_become_floats(tmp_path, start_exact, save_quantized):
     layers = r"(_proj|gate|embed_tokens|lm_head)\.weight"
     reference = save_quantized(tmp_path, "qwen3_moe", "w4a16", layers=layers)
-    assert errors(start_engine(tmp_path, precision="auto"), reference).max() < 1e-4
+    assert errors(start_exact(tmp_path), reference).max() < 1e-4
 
 
 def test_what_would_be_read_wrongly_is_refused_by_name(tmp_path, start_engine, save_quantized):
@@ -183,5 +249,9 @@ def test_what_would_be_read_wrongly_is_refused_by_name(tmp_path, start_engine, s
     save_quantized(tmp_path / "b", "llama", "awq")
     config = json.loads((file := tmp_path / "b/config.json").read_text())
     file.write_text(json.dumps(config | {"intermediate_size": 128}))
-    with pytest.raises(SetupError, match=r"a layer is \[96, 64\], and config.json makes it"):
+    with pytest.raises(SetupError, match=r"gate_proj is \[96, 64\], and config.json makes it"):
         start_engine(tmp_path / "b", precision="auto")
+    smoothing = {"model.layers.0.mlp.up_proj.pre_quant_scale": torch.full((64,), 2.0)}
+    save_quantized(tmp_path / "d", "llama", "modelopt nvfp4", smoothing)
+    with pytest.raises(SetupError, match="up_proj.pre_quant_scale is no part of a format"):
+        start_engine(tmp_path / "d", precision="auto")

@@ -132,7 +132,6 @@ def test_a_rank_that_never_joins_fails_the_load_by_its_number(tiny, start_engine
         ("llama", "4", "the model's 2 key value heads do not divide among 4 ranks"),
         ("llama", "3", "do not divide among 3 ranks"),
         ("codegen", "8", "4 groups of heads do not divide among 8 ranks"),
-        ("llama", "2 --precision nf4", "cannot be used with the precision nf4"),
         ("llama", "2 --lora a=/b", "cannot be used with lora"),
         ("llama", "2 --device-map balanced", "cannot be used with a device_map"),
         ("llama", "2 --local-ranks 1", "need both rank_address and a local_ranks"),

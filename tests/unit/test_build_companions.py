@@ -157,7 +157,7 @@ def test_a_bundle_holds_everything_and_verify_covers_each_lora(tiny, tmp_path, c
     draft = shutil.copytree(tiny, sources / "draft")
     build(out, tiny, *flags, "--draft-model", draft, "--bundle", "--precision=fp32")
     shutil.rmtree(sources)
-    reports = measure(out / "tiny")
+    reports = measure(out / "tiny").by_lora
     assert list(reports) == ["", "a", "b"]
     assert max(report.max_error for report in reports.values()) < 1e-4
     assert len({report.perplexity for report in reports.values()}) == 3
@@ -172,6 +172,6 @@ def test_a_bundle_holds_everything_and_verify_covers_each_lora(tiny, tmp_path, c
     assert read_parameters(out / "tiny")["lora.b"] == "./1/loras/b"
 
     monkeypatch.setattr(attach, "_narrow", lambda weight, _: 2 * weight)
-    base, broken = measure(out / "tiny").values()
+    base, broken = measure(out / "tiny").by_lora.values()
     assert "diverges" in broken.problem()
     assert "diverges" not in base.problem()

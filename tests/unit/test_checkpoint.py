@@ -23,7 +23,7 @@ from triton_lm.api.request import Request
 from triton_lm.checkpoint.configs import read_configs
 from triton_lm.cli.config import read_parameters
 from triton_lm.cli.main import main
-from triton_lm.cli.refusals import require_servable
+from triton_lm.cli.refusals import require_known_quantization, require_servable
 from triton_lm.frontend.engine import complete
 
 
@@ -239,6 +239,7 @@ def test_gguf_is_refused_by_name(checkpoint, tmp_path, capsys):
         ({"model_type": "llama99"}, "'llama99', which the installed transformers does not know"),
         ({"model_type": "own", "auto_map": {"AutoConfig": "a.B"}}, "use --trust-remote-code"),
         ({"quantization_config": {"quant_method": "exl2"}}, "quantized with 'exl2'"),
+        ({"quantization_config": {"quant_algo": "W4A8_AWQ"}}, "ModelOpt's quant_algo 'W4A8_AWQ'"),
         ({"quantization": {"bits": 4, "group_size": 64}}, "quantized with 'MLX'"),
     ],
 )
@@ -251,6 +252,7 @@ def test_build_refuses_no_model_type_or_quantization_that_transformers_knows():
     for kind in CONFIG_MAPPING:
         require_servable("m", {"model_type": kind}, trust_remote_code=False)
     for method in ("awq", "gptq", "compressed-tensors", "fp8", "bitsandbytes", "mxfp4"):
-        require_servable("m", {"quantization_config": {"quant_method": method}}, False)
+        config = {"quantization_config": {"quant_method": method}}
+        require_known_quantization("m", {"config.json": config})
     with pytest.raises(SetupError):
         require_servable("m", {"model_type": "llam"}, trust_remote_code=False)

@@ -235,7 +235,7 @@ def test_join_runs_the_settings_and_the_runtime_of_one_version(model, monkeypatc
 def test_serve_downloads_and_verify_loads_each_versions_own(
     model, tiny, other, monkeypatch, capsys
 ):
-    def run_engine(settings, model_dir):
+    def run_engine(settings, *_):
         raise SetupError(settings.checkpoint)
 
     downloaded = []

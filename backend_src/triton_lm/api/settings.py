@@ -204,7 +204,6 @@ class Settings:
         clashes = {
             "adapter": self.adapter,
             "lora": self.lora,
-            "the precision nf4": self.precision == "nf4",
             "a device_map other than auto or cpu": self.device_map not in ("auto", "cpu"),
             "max_memory": self.max_memory,
             "offload_folder": self.offload_folder,

@@ -18,6 +18,7 @@ from ..api.errors import SetupError, brief
 MODEL_CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 PROCESSOR_TEMPLATE = "chat_template.json"  # where vision-language checkpoints used to keep theirs
 
@@ -100,6 +101,7 @@ _KEYS_BY_FILE = {
     MODEL_CONFIG: _MODEL_KEYS,
     GENERATION_CONFIG: _GENERATION_KEYS,
     ADAPTER_CONFIG: _ADAPTER_KEYS,
+    MODELOPT_CONFIG: {"quantization": _OBJECT},
     TOKENIZER_CONFIG: _TOKENIZER_KEYS,
     PROCESSOR_TEMPLATE: {"chat_template": _STRING},
 }

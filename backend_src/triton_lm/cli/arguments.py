@@ -113,6 +113,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     sub = command("verify", "Compare a stamped model with plain transformers at full precision.")
     _add_model(sub, "the version to compare (default: the newest)")
+    _add_value(sub, "--original", "CHECKPOINT", "the unquantized one: report what quantizing cost")
 
     sub = command("gateway", "Run an OpenAI-compatible endpoint in front of Triton.")
     sub.epilog = "Set TRITON_LM_API_KEY to require that key from clients."

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoTokenizer
 
 from ..api.errors import SetupError, first_line
 from ..api.settings import Settings
@@ -11,37 +11,47 @@ from ..checkpoint.chat_template import read_chat_style
 from ..checkpoint.files import ascii_alias
 from ..checkpoint.hub import fetch, fetch_small_files
 from ..checkpoint.tokenizer import require_same_vocabulary
-from ..loading.architectures import build_skeleton, has_only_attention, plain_linears, remove_towers
+from ..loading.architectures import (
+    build_skeleton,
+    has_only_attention,
+    plain_linears,
+    read_config,
+    remove_towers,
+)
+from ..loading.hub_kernels import forbid_hub_kernels
 from ..loading.loras.reader import read_lora
 from ..loading.shards.plan import require_working_shard, splits_of
 
 
 def check_fit(settings: Settings) -> None:
     """The load makes the same checks, but a running server would be the one to find out."""
+    forbid_hub_kernels()
     trust = settings.trust_remote_code
     with ExitStack() as stack:
 
-        def read(kind: Any, source: str, revision: str) -> Any:
+        def read(reader: Any, source: str, revision: str) -> Any:
             try:
                 folder = ascii_alias(fetch_small_files(source, revision), stack)
-                return kind.from_pretrained(folder, trust_remote_code=trust)
+                return reader(folder, trust_remote_code=trust)
             except (OSError, ValueError, TypeError) as error:
                 raise SetupError(f"cannot read {source!r}: {first_line(error)}") from None
 
-        config = read(AutoConfig, settings.checkpoint, settings.revision)
+        config = read(read_config, settings.checkpoint, settings.revision)
         ranks = settings.tensor_parallel
         if ranks > 1:
             skeleton = _skeleton(config, trust)
             require_working_shard(skeleton, splits_of(skeleton, ranks), ranks)
-        tokenizer = read(AutoTokenizer, settings.checkpoint, settings.revision)
+        tokenizer = read(AutoTokenizer.from_pretrained, settings.checkpoint, settings.revision)
         for name, source, revision in settings.lora:
             folder = fetch(source, revision)
             read_lora(name, ascii_alias(folder, stack), config, trust)
             read_chat_style(folder)
         if settings.draft_model:
-            draft_tokenizer = read(AutoTokenizer, settings.draft_model, settings.draft_revision)
+            draft_tokenizer = read(
+                AutoTokenizer.from_pretrained, settings.draft_model, settings.draft_revision
+            )
             require_same_vocabulary(tokenizer, draft_tokenizer)
-            draft_config = read(AutoConfig, settings.draft_model, settings.draft_revision)
+            draft_config = read(read_config, settings.draft_model, settings.draft_revision)
             for model_config in (config, draft_config):
                 if not has_only_attention(_skeleton(model_config, trust)):
                     raise SetupError(

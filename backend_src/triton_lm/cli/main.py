@@ -26,10 +26,10 @@ from .triton_flags import SERVICES, check_triton_flags, take_ports
 from .upgrade import upgrade
 
 
-def _verify(model_dir: Path, version: int | None = None) -> None:
+def _verify(model_dir: Path, version: int | None = None, original: str | None = None) -> None:
     from .verify import verify  # imports torch
 
-    verify(model_dir, version)
+    verify(model_dir, version, original)
 
 
 def _build(args: argparse.Namespace, output: Path, version: int | None = None) -> list[Model]:
@@ -96,7 +96,7 @@ def _run(args: argparse.Namespace, extra: list[str]) -> None:
             with stopping_on_signals():
                 join(args.model_dir, [*map(int, args.ranks.split(","))], args.version)
         case "verify":
-            _verify(args.model_dir, args.version)
+            _verify(args.model_dir, args.version, args.original)
         case "gateway":
             require_free(args.host, {"--port": args.port})
             tls = read_tls(args)

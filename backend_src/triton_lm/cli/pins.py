@@ -19,12 +19,12 @@ from ..checkpoint.configs import (
 )
 from ..checkpoint.files import files_of, is_folder
 from ..checkpoint.hub import download_configs, fetch, from_hub
-from .refusals import refuse_gguf, require_same_base, require_servable
+from .refusals import refuse_gguf, require_known_quantization, require_same_base, require_servable
 
 
 def resolve(settings: Settings) -> Settings:
     """The settings with folders made absolute and hub revisions pinned to commits."""
-    checkpoint, revision, configs = _pin(settings.checkpoint, settings.revision, MODEL_CONFIG)
+    checkpoint, revision, configs = pin(settings.checkpoint, settings.revision, MODEL_CONFIG)
     require_servable(settings.checkpoint, configs[MODEL_CONFIG], settings.trust_remote_code)
     usable_config(generation_settings(configs), settings.drop_generation_settings)
     settings = replace(settings, checkpoint=checkpoint, revision=revision)
@@ -36,14 +36,14 @@ def resolve(settings: Settings) -> Settings:
         settings = replace(settings, chat_template=template)
     settings = replace(settings, lora=tuple(_pin_lora(lora, checkpoint) for lora in settings.lora))
     if settings.draft_model:
-        draft, revision, configs = _pin(settings.draft_model, settings.draft_revision, MODEL_CONFIG)
+        draft, revision, configs = pin(settings.draft_model, settings.draft_revision, MODEL_CONFIG)
         require_servable(settings.draft_model, configs[MODEL_CONFIG], settings.trust_remote_code)
         settings = replace(settings, draft_model=draft, draft_revision=revision)
     if not settings.adapter:
         if settings.adapter_revision:
             raise SetupError("--adapter-revision needs --adapter")
         return settings
-    adapter, revision, configs = _pin(settings.adapter, settings.adapter_revision, ADAPTER_CONFIG)
+    adapter, revision, configs = pin(settings.adapter, settings.adapter_revision, ADAPTER_CONFIG)
     if configs[ADAPTER_CONFIG].get("peft_type") != "LORA":
         raise SetupError(f"{settings.adapter!r} is not a LoRA; only those can be merged")
     return replace(settings, adapter=adapter, adapter_revision=revision)
@@ -57,13 +57,13 @@ def download_weights(settings: Settings) -> None:
 
 
 def _pin_lora(lora: Lora, checkpoint: str) -> Lora:
-    source, revision, configs = _pin(lora.source, lora.revision, ADAPTER_CONFIG)
+    source, revision, configs = pin(lora.source, lora.revision, ADAPTER_CONFIG)
     trained_on = configs[ADAPTER_CONFIG].get("base_model_name_or_path") or ""
     require_same_base(lora.name, trained_on, checkpoint)
     return Lora(lora.name, source, revision)
 
 
-def _pin(source: str, revision: str, config_name: str) -> tuple[str, str, dict[str, Any]]:
+def pin(source: str, revision: str, config_name: str) -> tuple[str, str, dict[str, Any]]:
     """The source, its commit, and its configs by file name, of which it must have this one."""
     folder = Path(os.path.expanduser(source))
     refuse_gguf(source, folder)
@@ -82,4 +82,6 @@ def _pin(source: str, revision: str, config_name: str) -> tuple[str, str, dict[s
         folder = from_hub(source, partial(download_configs, source, revision, config_name))
         revision = folder.name
         configs = read_configs(folder)
+    if config_name == MODEL_CONFIG:
+        require_known_quantization(source, configs)
     return source, revision, configs

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from ..api.errors import SetupError, brief
+from ..checkpoint.configs import MODEL_CONFIG
 from ..checkpoint.files import files_of, is_folder
+from ..checkpoint.quantization import USE_ORIGINAL, is_readable, stored_quantization
 from .notes import note
 
 _GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel", "Decoder")
 _NOT_TEXT = ("num_mel_bins", "input_feat_per_channel")  # speech models generate too
-_USE_ORIGINAL = "give the checkpoint that it was made from, and choose a --precision"
 # What the name of a quantized or converted copy adds to its original's, as in "-bnb-4bit".
 _COPY = re.compile(
     r"^meta-|([-_.](awq|gptq|fp8|dynamic|bnb|unsloth|quantized|int[48]|[48]bit|w[48]a\d+|hf))+$"
@@ -25,7 +26,7 @@ def refuse_gguf(source: str, folder: Path) -> None:
     else:
         is_gguf = source.lower().split(":")[0].endswith((".gguf", "-gguf"))
     if is_gguf:
-        raise SetupError(f"{source!r} is GGUF, which is llama.cpp's format; {_USE_ORIGINAL}")
+        raise SetupError(f"{source!r} is GGUF, which is llama.cpp's format; {USE_ORIGINAL}")
 
 
 def require_servable(source: str, config: dict[str, Any], trust_remote_code: bool) -> None:
@@ -47,13 +48,18 @@ def require_servable(source: str, config: dict[str, Any], trust_remote_code: boo
             raise SetupError(
                 f"{source!r} needs code of its own; read that code, then use --trust-remote-code"
             )
-    stored = config.get("quantization_config") or {}
-    is_mlx = isinstance(config.get("quantization"), dict)
-    method = stored.get("quant_method") or ("MLX" if is_mlx else None)
-    if method and not _transformers_names(method, "utils/quantization_config.py"):
+
+
+def require_known_quantization(source: str, configs: dict[str, dict[str, Any]]) -> None:
+    stored = stored_quantization(configs)
+    is_mlx = isinstance(configs[MODEL_CONFIG].get("quantization"), dict)
+    method = "MLX" if is_mlx else stored.get("quant_method")
+    if not method or (is_readable(stored) and not is_mlx):
+        return
+    if not _transformers_names(method, "utils/quantization_config.py"):
         raise SetupError(
             f"{source!r} is quantized with {brief(method)}, which transformers cannot read; "
-            + _USE_ORIGINAL
+            + USE_ORIGINAL
         )
 
 

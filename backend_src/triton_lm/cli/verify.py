@@ -1,25 +1,26 @@
 """`triton-lm verify`: a stamped model's own settings, beside plain transformers in fp32."""
 
-import math
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from pydoc_data.topics import topics
+from typing import Any, NamedTuple
 
-import torch
-from transformers import AutoConfig
+from transformers import AutoTokenizer
 
-from ..api.errors import RequestError, SetupError, first_line
-from ..api.output import Output
+from ..api.errors import RequestError, SetupError
 from ..api.request import Request
 from ..api.settings import Settings
+from ..checkpoint.configs import MODEL_CONFIG, read_configs
+from ..checkpoint.errors import explained
 from ..checkpoint.hub import fetch
+from ..checkpoint.quantization import stored_quantization
 from ..devices.machine import give_back_memory
-from ..executor.interface import ExecutorInfo
-from ..frontend.engine import complete, open_engine
-from ..loading.adapter_names import named_for
-from ..loading.architectures import auto_class
-from ..quantization.precision import traits_of
+from ..frontend.engine import Engine, complete, open_engine
+from ..loading.hub_kernels import forbid_hub_kernels
+from .comparison import Report, Run, compare
 from .config import read_stamp
+from .pins import pin
+from .reference import load_reference, with_adapter
 
 PROMPTS = (
     "The lighthouse keeper climbed the stairs every evening, lit the lamp, and wrote down the "
@@ -30,182 +31,132 @@ PROMPTS = (
     "Translate to German: The train to the city leaves at seven in the morning.",
 )
 NEW_TOKENS = 24
+# A perplexity needs more text than those. Every Python carries its language reference.
+PASSAGES = tuple(
+    topics[name]
+    for name in ("objects", "execmodel", "exceptions", "types", "import", "class", "calls", "try")
+)
+_LONGEST_PROMPT = 256  # tokens
 
 
-@dataclass
-class Report:
-    precision: str
-    agreement: float  # how often the reference, given our tokens so far, picks our next one
-    mean_error: float
-    max_error: float
-    perplexity: float
-    reference_perplexity: float
-    vocab_size: int
-    sample: str
-    is_prequantized: bool  # the reference then has the same quantized weights
-
-    def distance(self) -> str:
-        """How far the output is from the reference's."""
-        change = self.perplexity / self.reference_perplexity - 1
-        figures = (
-            f"{self.agreement:.1%} of the tokens agree, logprobs are off by {self.mean_error:.2g} "
-            f"on average, and the perplexity changes by {change:+.1%}"
-        )
-        if self.is_prequantized:
-            return (
-                f"against transformers on the same quantized weights, {figures}. "
-                "What quantizing them cost is not measured"
-            )
-        return f"against the original in fp32, {figures}"
-
-    def problem(self) -> str:
-        most_error, most_disagreement = traits_of(self.precision).bounds
-        if not (self.mean_error <= most_error and 1 - self.agreement <= most_disagreement):
-            return (
-                f"the output diverges by more than {self.precision} explains (mean error "
-                f"{most_error}, agreement {1 - most_disagreement:.0%}); try a wider --precision"
-            )
-        if self.reference_perplexity > self.vocab_size:
-            return "it predicts text worse than chance; the weights are damaged or untrained"
-        return ""
+class Measures(NamedTuple):
+    by_lora: dict[str, Report]  # the base model is under ""
+    is_quantized: bool  # the checkpoint, so that the reference has the same rounded weights
+    cost: Report | None  # against the original, on the passages
 
 
-def verify(model_dir: Path, version: int | None = None) -> None:
-    reports = measure(model_dir, version)
-    for lora, report in reports.items():
-        print(
-            (f"\nLoRA              {lora}\n" if lora else "")
-            + f"precision         {report.precision}\n"
-            f"token agreement   {report.agreement:.1%}\n"
-            f"logprob error     mean {report.mean_error:.2g}, max {report.max_error:.2g}\n"
-            f"perplexity        {report.perplexity:.3f}, "
-            f"transformers {report.reference_perplexity:.3f}\n"
-            f"sample            {report.sample!r}"
-        )
+def verify(model_dir: Path, version: int | None = None, original: str | None = None) -> None:
+    by_lora, is_quantized, cost = measure(model_dir, version, original)
+    for lora, report in by_lora.items():
+        if lora:
+            print(f"\nLoRA              {lora}")
+        print(f"precision         {report.precision}")
+        _print_figures(report, "transformers")
+        print(f"sample            {report.sample!r}")
         if problem := report.problem():
             raise SetupError(f"with the LoRA {lora!r}, {problem}" if lora else problem)
-    worst = max(reports.values(), key=lambda report: report.mean_error)
-    print(f"verified: within the bounds of {worst.precision}; {worst.distance()}")
+    worst = max(by_lora.values(), key=lambda report: report.mean_error)
+    distance = f"against the original in fp32, {(cost or worst).distance()}"
+    if cost:
+        print(f"\noriginal          {original}, on {cost.num_tokens:,} tokens")
+        _print_figures(cost, "original")
+    elif is_quantized:
+        distance = (
+            f"against transformers on the same quantized weights, {worst.distance()}. "
+            "Add --original CHECKPOINT to measure what quantizing them cost"
+        )
+    print(f"verified: within the bounds of {worst.precision}; {distance}")
 
 
-def measure(model_dir: Path, version: int | None = None) -> dict[str, Report]:
-    """A report for the base model, under "", and one for each LoRA."""
-    model_dir = model_dir.absolute()
-    settings = read_stamp(model_dir, version).source
-    if not isinstance(settings, Settings):
-        return measure(model_dir.parent / settings, version)
-    info, prompts, outputs = _run_engine(settings, model_dir)
-    give_back_memory()
-    model = _reference(settings, model_dir, info.vocab_size)
-    reports = {"": _compare(model, info, prompts, outputs[""])}
-    for name, source, revision in settings.lora:
-        adapted = _with_adapter(model, fetch(source, revision, str(model_dir)))
-        reports[name] = _compare(adapted, info, prompts, outputs[name])
-        adapted.unload()
-    return reports
-
-
-@torch.no_grad()
-def _compare(
-    model: Any, info: ExecutorInfo, prompts: list[list[int]], outputs: list[Output]
-) -> Report:
-    ours: list[float] = []
-    theirs: list[float] = []
-    agreed: list[bool] = []
-    text: list[int] = []  # which of them score the prompts
-    for prompt, output in zip(prompts, outputs, strict=True):
-        tokens = output.prompt[1:] + output.tokens
-        new = [token.id for token in output.tokens]
-        if model.config.is_encoder_decoder:
-            config = model.generation_config
-            start = [config.decoder_start_token_id, config.forced_bos_token_id]
-            fed = [token for token in start if token is not None] + new[:-1]
-            logits = model(
-                input_ids=torch.tensor([prompt]), decoder_input_ids=torch.tensor([fed])
-            ).logits
-        else:
-            logits = model(input_ids=torch.tensor([prompt + new[:-1]])).logits
-        log_probs = logits[0, -len(tokens) :].float().log_softmax(-1)
-        text += range(len(ours), len(ours) + (len(output.prompt[1:]) or len(tokens)))
-        for row, token in zip(log_probs, tokens, strict=True):
-            ours.append(token.log_prob)
-            theirs.append(float(row[token.id]))
-            agreed.append(int(row.argmax()) == token.top[0][0])
-    errors = [abs(a - b) for a, b in zip(ours, theirs, strict=True)]
-
-    def perplexity(values: list[float]) -> float:
-        return math.exp(min(700, -sum(values[i] for i in text) / len(text)))
-
-    return Report(
-        info.precision,
-        sum(agreed) / len(agreed),
-        sum(errors) / len(errors),
-        max(errors),
-        perplexity(ours),
-        perplexity(theirs),
-        info.vocab_size,
-        outputs[-2].text,
-        bool(getattr(model.config, "quantization_config", None)),
+def _print_figures(report: Report, other: str) -> None:
+    print(
+        f"token agreement   {report.agreement:.1%}\n"
+        f"logprob error     mean {report.mean_error:.2g}, max {report.max_error:.2g}\n"
+        f"perplexity        {report.perplexity:.3f}, {other} {report.reference_perplexity:.3f}"
     )
 
 
+def measure(model_dir: Path, version: int | None = None, original: str | None = None) -> Measures:
+    """The engine, the reference and the original are in memory one at a time."""
+    model_dir = model_dir.absolute()
+    settings = read_stamp(model_dir, version).source
+    if not isinstance(settings, Settings):
+        return measure(model_dir.parent / settings, version, original)
+    forbid_hub_kernels()
+    trust = settings.trust_remote_code
+
+    def folder_of(source: str, revision: str) -> Path:
+        return fetch(source, revision, str(model_dir))
+
+    folder = folder_of(settings.checkpoint, settings.revision)
+    original_folder = None if original is None else _fetch_original(original, folder, trust)
+    runs, passages = _run_engine(settings, model_dir, PASSAGES if original else ())
+    adapter = folder_of(settings.adapter, settings.adapter_revision) if settings.adapter else None
+
+    def reference(checkpoint: Path) -> Any:
+        give_back_memory()
+        return load_reference(checkpoint, adapter, passages.info.vocab_size, trust)
+
+    cost = compare(reference(original_folder), passages) if original_folder else None
+    model = reference(folder)
+    by_lora = {"": compare(model, runs[""])}
+    for name, source, revision in settings.lora:
+        adapted = with_adapter(model, folder_of(source, revision))
+        by_lora[name] = compare(adapted, runs[name])
+        adapted.unload()
+    return Measures(by_lora, bool(stored_quantization(read_configs(folder))), cost)
+
+
+def _fetch_original(original: str, checkpoint: Path, trust_remote_code: bool) -> Path:
+    source, revision, configs = pin(original, "", MODEL_CONFIG)
+    if stored_quantization(configs):
+        raise SetupError(f"--original {original!r} is quantized too; give a checkpoint of floats")
+    folder = fetch(source, revision)
+    with explained("tokenizer"):
+        ours, theirs = (
+            AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code).get_vocab()
+            for path in (checkpoint, folder)
+        )
+    # A quantizer may add a token for padding.
+    if not theirs.items() <= ours.items():
+        raise SetupError(
+            f"--original {original!r} has another vocabulary; give the checkpoint that the model "
+            "was made from"
+        )
+    return folder
+
+
 def _run_engine(
-    settings: Settings, model_dir: Path
-) -> tuple[ExecutorInfo, list[list[int]], dict[str, list[Output]]]:
-    """The prompts, and their outputs by LoRA. All of them run in one batch."""
+    settings: Settings, model_dir: Path, passages: Sequence[str]
+) -> tuple[dict[str, Run], Run]:
+    """The prompts' run for each LoRA, all in one batch, and the base model's on the passages."""
     names = ["", *(lora.name for lora in settings.lora)]
     with open_engine(settings, str(model_dir)) as engine:
-        info = engine.core.executor.info
-        half = engine.core.context // 2
-        prompts = [engine.inputs.prompts.encode(Request(text_input=p)).ids[:half] for p in PROMPTS]
-        requests = [
-            Request(
-                input_ids=tuple(prompt),
-                lora_name=name,
-                max_tokens=min(NEW_TOKENS, half),
-                temperature=0,
-                num_top_log_probs=1,
-                return_prompt_log_probs=not info.cache.has_encoder,
-            )
-            for prompt in prompts
-            for name in names
-        ]
-        try:
-            outputs = [row[0] for row in complete(engine, requests)]
-        except RequestError as error:
-            raise SetupError(str(error)) from None
-        return info, prompts, {name: outputs[i :: len(names)] for i, name in enumerate(names)}
+        runs = _run(engine, PROMPTS, names)
+        (on_passages,) = _run(engine, passages, [""])
+    return dict(zip(names, runs, strict=True)), on_passages
 
 
-def _reference(settings: Settings, model_dir: Path, vocab_size: int) -> Any:
-    """On the CPU, and with nothing of our loading code but the class and an adapter's names."""
-    folder = fetch(settings.checkpoint, settings.revision, str(model_dir))
-    trust = settings.trust_remote_code
-    try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
-        model = auto_class(config).from_pretrained(
-            folder,
-            dtype=torch.float32,
-            device_map="cpu",
-            attn_implementation="eager",
-            trust_remote_code=trust,
-            use_kernels=False,
+def _run(engine: Engine, texts: Sequence[str], loras: list[str]) -> list[Run]:
+    info = engine.core.executor.info
+    half = engine.core.context // 2
+    encode = engine.inputs.prompts.encode
+    encoded = (encode(Request(text_input=text, tokenize_only=True)) for text in texts)
+    prompts = [prompt.ids[: min(half, _LONGEST_PROMPT)] for prompt in encoded]
+    requests = [
+        Request(
+            input_ids=tuple(prompt),
+            lora_name=lora,
+            max_tokens=min(NEW_TOKENS, half),
+            temperature=0,
+            num_top_log_probs=1,
+            return_prompt_log_probs=not info.cache.has_encoder,
         )
-        if settings.adapter:
-            adapter = fetch(settings.adapter, settings.adapter_revision, str(model_dir))
-            if vocab_size != model.config.get_text_config(decoder=True).vocab_size:
-                model.resize_token_embeddings(vocab_size)  # the adapter brings the new rows
-            model = _with_adapter(model, adapter)
-    except Exception as error:
-        raise SetupError(
-            f"transformers cannot load the fp32 reference: {first_line(error)}"
-        ) from None
-    return model
-
-
-def _with_adapter(model: Any, folder: Path) -> Any:
-    """PEFT's own forward, which merges nothing."""
-    from peft import PeftModel
-
-    with named_for(model, str(folder)) as renamed:
-        return PeftModel.from_pretrained(model, renamed, torch_device="cpu")
+        for prompt in prompts
+        for lora in loras
+    ]
+    try:
+        outputs = [row[0] for row in complete(engine, requests)]
+    except RequestError as error:
+        raise SetupError(str(error)) from None
+    return [Run(info, prompts, outputs[i :: len(loras)]) for i in range(len(loras))]

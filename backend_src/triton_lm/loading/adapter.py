@@ -2,26 +2,48 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..api.errors import SetupError
 from ..kernels.reference.matrix import frozen
+from ..layers.edits import submodules
+from ..layers.experts import has_split_experts
+from ..layers.linear import Linear
+
+_USE_FLOATS = "give an unquantized checkpoint, in floats or with --precision int8-weights"
+_KEEPS_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # values of init_lora_weights
+
+
+class _StandIn(nn.Linear):
+    """What PEFT sees in place of a layer that the checkpoint stores quantized. It has no memory."""
+
+    def __init__(self, layer: Linear) -> None:
+        matrix = layer.matrix
+        super().__init__(matrix.inputs, matrix.outputs, device="meta")
+        one = next(matrix.parameters()).new_ones((), dtype=layer.dtype)
+        self.weight = frozen(one.expand(matrix.outputs, matrix.inputs))
+        self.bias = layer.bias  # type: ignore[assignment]
 
 
 def merge_adapter(model: Any, folder: str) -> Any:
     """The model with the adapter in its weights. It computes what PEFT does without merging."""
     from peft import PeftModel, load_peft_weights
 
-    added_rows = _fit_vocabulary(model, load_peft_weights(folder, device="cpu"))
+    saved = load_peft_weights(folder, device="cpu")
+    quantized = {path: layer for path, layer in model.named_modules() if type(layer) is Linear}
+    if quantized or has_split_experts(model):
+        _require_codes_kept(model, quantized, folder, saved)
+    added_rows = _fit_vocabulary(model, saved)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*missing adapter keys")
         warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # `_untie` sees to that
-        adapted = PeftModel.from_pretrained(model, folder, torch_device="cpu")
+        with _stood_in_for(model, quantized):
+            adapted = PeftModel.from_pretrained(model, folder, torch_device="cpu")
         _untie(adapted)
         with _quantized_layers_set_aside(model):
             model = adapted.merge_and_unload(safe_merge=True)
@@ -33,9 +55,42 @@ def merge_adapter(model: Any, folder: str) -> Any:
     return model
 
 
+def _require_codes_kept(
+    model: Any, quantized: Iterable[str], folder: str, saved: dict[str, Tensor]
+) -> None:
+    """Refuse an adapter whose change cannot stand beside a quantized checkpoint's layers."""
+    from peft import LoraConfig
+
+    start = LoraConfig.from_pretrained(folder).init_lora_weights
+    if start not in _KEEPS_THE_BASE:
+        raise SetupError(
+            f"its init_lora_weights, {start}, rewrites quantized weights; {_USE_FLOATS}"
+        )
+    weights = {f"{path}.weight" for path in quantized}
+    has_quantized_experts = has_split_experts(model)
+    for key in saved:
+        name = key.removeprefix("base_model.model.").replace(".base_layer.", ".")
+        if name in weights or (has_quantized_experts and ".experts." in name):
+            raise SetupError(f"its weight {name} changes quantized weights; {_USE_FLOATS}")
+
+
+@contextmanager
+def _stood_in_for(model: Any, quantized: dict[str, Linear]) -> Iterator[None]:
+    """Inside, these layers are ones that PEFT can wrap. Then they return, inside their wrappers."""
+    layers: dict[nn.Module, Linear] = {}
+    for path, layer in quantized.items():
+        stand_in = _StandIn(layer)
+        layers[stand_in] = layer
+        model.set_submodule(path, stand_in)
+    yield
+    for parent, name, module in submodules(model):
+        if module in layers:
+            setattr(parent, name, layers[module])
+
+
 @contextmanager
 def _quantized_layers_set_aside(model: Any) -> Iterator[None]:
-    """Keep the LoRA of each bitsandbytes layer out of the merge, and beside that layer.
+    """Keep the LoRA of each quantized layer out of the merge, and beside that layer.
 
     A merge would round to the same steps again, which erases every change below half a step.
     """
@@ -46,7 +101,7 @@ def _quantized_layers_set_aside(model: Any) -> Iterator[None]:
         name: layer
         for name, layer in model.named_modules()
         if isinstance(layer, LoraLayer)
-        and isinstance(layer.get_base_layer(), Linear4bit | Linear8bitLt)
+        and isinstance(layer.get_base_layer(), Linear | Linear4bit | Linear8bitLt)
     }
     for name, layer in quantized.items():
         if layer.lora_variant:
@@ -68,8 +123,8 @@ def _make_plain(layer: Any) -> None:
     if not layer.use_dora["default"]:
         variant = type(layer.lora_variant["default"]).__name__
         raise SetupError(
-            f"merging its {variant} into bitsandbytes' weights would round its changes away; "
-            "use --precision int8-weights or an unquantized one"
+            f"merging its {variant} into quantized weights would round its changes away; "
+            + _USE_FLOATS
         )
     base = layer.get_base_layer()
     update = layer.lora_B.default.weight.float() @ layer.lora_A.default.weight.float()
@@ -106,7 +161,7 @@ def _untie(adapted: Any) -> None:
 
     uses = Counter(id(weight) for _, weight in adapted.named_parameters(remove_duplicate=False))
     for module in adapted.modules():
-        if isinstance(module, BaseTunerLayer):
+        if isinstance(module, BaseTunerLayer) and type(module.get_base_layer()) is not Linear:
             layer: Any = module.get_base_layer()
             if uses[id(getattr(layer, "weight", None))] > 1:
                 uses[id(layer.weight)] -= 1

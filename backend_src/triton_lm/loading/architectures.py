@@ -1,6 +1,7 @@
 """Chooses transformers' class for a checkpoint, and builds only the parts that text needs."""
 
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,7 +9,22 @@ import transformers
 from torch import nn
 from transformers.monkey_patching import apply_patches
 
+from ..checkpoint.configs import read_configs
+from ..checkpoint.quantization import stored_quantization
 from ..layers.edits import after_init, submodules
+
+
+def read_config(folder: str, trust_remote_code: bool) -> Any:
+    """transformers' config. It has a `quantization_config` just if the weights are quantized."""
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    vars(config).pop("quantization_config", None)
+    if stored := stored_quantization(read_configs(Path(folder))):
+        config.quantization_config = stored
+    return config
+
+
+def quantization_of(config: Any) -> dict[str, Any]:
+    return getattr(config, "quantization_config", {})
 
 
 def auto_class(config: Any) -> Any:

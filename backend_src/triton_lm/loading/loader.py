@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig
 
 from ..api.errors import SetupError
 from ..api.loras import Lora
@@ -24,7 +23,8 @@ from ..kernels.cpu import library
 from ..kernels.cuda.toolchain import require_toolchain
 from ..quantization.bitsandbytes import keep_nf4_in_fp32, replace_llm_int8
 from ..quantization.precision import Precision, choose_precision
-from ..quantization.prequantized.reader import can_read, loaded_bytes, read_quantized
+from ..quantization.prequantized.reader import WHOLE, QuantizedReader, open_quantized
+from ..quantization.prequantized.stored import StoredWeights
 from ..quantization.quantizer import Quantizer
 from .adapter import merge_adapter
 from .adapter_names import named_for
@@ -33,10 +33,13 @@ from .architectures import (
     build_skeleton,
     built_without_towers,
     plain_linears,
+    quantization_of,
+    read_config,
     remove_towers,
 )
 from .context import choose_context
 from .frugal_read import matrices_kept_in, stored_half_dtype, unmapped_files
+from .hub_kernels import forbid_hub_kernels
 from .load_errors import require_scales_used, require_whole
 from .loaded import LoadedModel
 from .loras.attach import attach_loras
@@ -50,6 +53,7 @@ class CheckpointLoader:
     """Offloaded weights are read from the checkpoint's files until `resources` closes."""
 
     is_shard = False  # whether it loads one rank's part of the model
+    _share = WHOLE
 
     def __init__(self, settings: Settings, model_dir: str, resources: ExitStack) -> None:
         self._settings = settings
@@ -58,6 +62,7 @@ class CheckpointLoader:
         self._folder = self._open(settings.checkpoint, settings.revision)
         self._adapter = settings.adapter and self._open(settings.adapter, settings.adapter_revision)
         self._trust: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
+        forbid_hub_kernels()
         transformers.logging.disable_progress_bar()
         # It would warn of a cast in every layer of every step.
         logging.getLogger("bitsandbytes.autograd").setLevel(logging.ERROR)
@@ -65,11 +70,7 @@ class CheckpointLoader:
         if self._adapter:
             read_configs(Path(self._adapter))
         with explained("config.json"):
-            self._config = AutoConfig.from_pretrained(self._folder, **self._trust)
-        text = self._config.get_text_config(decoder=True)
-        nested = getattr(text, "quantization_config", None)  # a wrapper may keep it there
-        if nested:
-            vars(self._config).setdefault("quantization_config", nested)
+            self._config = read_config(self._folder, settings.trust_remote_code)
 
     def start_devices(self) -> Sequence[Device]:
         """Returns those that the settings allow."""
@@ -95,8 +96,6 @@ class CheckpointLoader:
         ):
             model, quantizer = self._read(precision)
         keep_nf4_in_fp32(model)
-        if precision.prequantized:
-            _cast_unquantized(model, precision.dtype)
         places = devices_of(model)
         if "disk" in places and not settings.offload_folder:
             raise SetupError(
@@ -143,7 +142,7 @@ class CheckpointLoader:
         """The model, with each weight on its device, and the quantizer that has yet to finish it.
 
         PEFT needs the model as transformers builds it. So with an adapter, it keeps its towers,
-        its stacks of experts, and the layers of a quantized format's own library.
+        and its float weights are not rounded yet.
         """
         with explained("model"):
             skeleton = build_skeleton(self._config, self._settings.trust_remote_code)
@@ -155,25 +154,41 @@ class CheckpointLoader:
             return self._read_weights(skeleton, quantizer), quantizer
 
     def _read_weights(self, skeleton: Any, quantizer: Quantizer) -> Any:
-        config = self._config
-        folder = Path(self._folder)
         precision = quantizer.precision_as_read
-        reads_codes = not self._adapter and can_read(config, folder)
-        size = loaded_bytes(folder, precision.dtype) if reads_codes else quantizer.weight_bytes()
-        arguments = self._load_arguments(precision, size)
-        device_map = arguments["device_map"]
-        on_one_device = isinstance(device_map, dict) and len(device_map) == 1
-        with explained("weights"):
-            if reads_codes:
-                stored = config.quantization_config
-                model, report = read_quantized(skeleton, stored, folder, **arguments)
-            else:
-                with quantizer.reading(on_one_device) as rounding:
-                    read = auto_class(config).from_pretrained
-                    model, report = read(self._folder, **self._trust, **arguments, **rounding)
+        with ExitStack() as files:
+            with explained("weights"):
+                stored = self._open_quantized(files)
+                size = stored.loaded_bytes(precision.dtype) if stored else quantizer.weight_bytes()
+            arguments = self._load_arguments(precision, size)
+            with explained("weights"):
+                if stored:
+                    reader = QuantizedReader(stored, skeleton, self._share)
+                    model, report = reader.read(size, **arguments)
+                else:
+                    model, report = self._from_pretrained(quantizer, arguments)
         require_whole(report)
         require_scales_used(model, report)
         return model
+
+    def _open_quantized(self, files: ExitStack) -> StoredWeights | None:
+        stored = quantization_of(self._config)
+        if (
+            self._settings.eager
+            and not self.is_shard
+            and stored.get("quant_method") == "bitsandbytes"
+        ):
+            return None  # --eager means stock transformers, which can read this format
+        return open_quantized(stored, Path(self._folder), files)
+
+    def _from_pretrained(self, quantizer: Quantizer, arguments: dict[str, Any]) -> Any:
+        device_map = arguments["device_map"]
+        on_one_device = isinstance(device_map, dict) and len(device_map) == 1
+        with quantizer.reading(on_one_device) as rounding:
+            read = auto_class(self._config).from_pretrained
+            model, report = read(self._folder, **self._trust, **arguments, **rounding)
+        if quantization_of(self._config):
+            _cast_unquantized(model, arguments["dtype"])
+        return model, report
 
     def _load_arguments(self, precision: Precision, size: int) -> dict[str, Any]:
         """For from_pretrained, where the weights will take `size` bytes."""

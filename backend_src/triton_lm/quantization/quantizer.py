@@ -35,8 +35,7 @@ class Quantizer:
         traits = precision.traits
         self._precision = precision
         self._skeleton = skeleton
-        # PEFT merges into floats, and a rank's weights are plain tensors only after the read.
-        self._waits = has_adapter or is_shard
+        self._waits = has_adapter  # PEFT merges into floats
         # --eager means stock transformers, and PEFT can keep a LoRA beside bitsandbytes' layers.
         prefers_stock = (eager or has_adapter) and not is_shard
         self._uses_library = precision.prequantized or (

@@ -1,12 +1,14 @@
 """Reads only this rank's part of each weight, and makes a model of those parts."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ...api.settings import parse_device_map
 from ...kernels.reference.matrix import frozen
@@ -14,9 +16,12 @@ from ...layers.collectives import Gathered, Summed, SummedExperts, rank_0_first
 from ...layers.edits import after_init
 from ...layers.expert_stacks import stack_names
 from ...quantization.precision import Precision
+from ...quantization.prequantized.reader import Share
+from ...quantization.prequantized.stored import StoredWeights
 from ...quantization.quantizer import Quantizer
+from ..architectures import quantization_of
 from ..loader import CheckpointLoader
-from .plan import Split, splits_of
+from .plan import UNREADABLE, Split, splits_of
 
 
 class ShardLoader(CheckpointLoader):
@@ -26,10 +31,18 @@ class ShardLoader(CheckpointLoader):
 
     def _read_weights(self, skeleton: Any, quantizer: Quantizer) -> Any:
         splits = splits_of(skeleton, dist.get_world_size())
+        dims = {path: split.dim for path, split in splits.items()}
+        self._share = Share(dist.get_rank(), dist.get_world_size(), dims)
         with _reading_shards(type(skeleton), splits):
             model = super()._read_weights(skeleton, quantizer)
-        _join_shards(model, splits)
+        _join_shards(model, skeleton, splits)
         return model
+
+    def _open_quantized(self, files: ExitStack) -> StoredWeights | None:
+        stored = super()._open_quantized(files)
+        if quantization_of(self._config) and not stored:
+            raise ValueError(UNREADABLE)
+        return stored
 
     def _place(self, precision: Precision, size: int, vocab_size: int) -> dict[str, Any]:
         """Rank 0 finds out for all whether their parts fit, and makes room for them."""
@@ -39,8 +52,12 @@ class ShardLoader(CheckpointLoader):
             return super()._place(precision, size // dist.get_world_size(), vocab_size)
 
 
-def _reading_shards(model_class: Any, splits: dict[str, Split]) -> AbstractContextManager[None]:
-    """Inside, the split weights are DTensors, of which from_pretrained reads the local slices."""
+@contextmanager
+def _reading_shards(model_class: Any, splits: dict[str, Split]) -> Iterator[None]:
+    """Inside, from_pretrained finds DTensors for the split weights, and reads their local slices.
+
+    Each becomes a plain tensor as it is set, so that every format, fusion and kernel takes it.
+    """
     world = dist.group.WORLD
     assert world is not None
     mesh = DeviceMesh.from_group(world, "cuda" if dist.get_backend() == "nccl" else "cpu")
@@ -53,28 +70,38 @@ def _reading_shards(model_class: Any, splits: dict[str, Split]) -> AbstractConte
                     part = distribute_tensor(whole, mesh, [Shard(split.dim)], src_data_rank=None)
                     weights[name] = frozen(part)
 
-    return after_init(model_class, distribute)
+    def keep_slice(module: nn.Module, name: str, weight: Tensor) -> Tensor | None:
+        if not isinstance(weight, DTensor):
+            return None
+        local = frozen(weight.to_local().detach())
+        local._is_hf_initialized = getattr(weight, "_is_hf_initialized", False)  # type: ignore[attr-defined]
+        return local
+
+    with (
+        after_init(model_class, distribute),
+        register_module_parameter_registration_hook(keep_slice),  # type: ignore[arg-type]
+    ):
+        yield
 
 
-def _join_shards(model: nn.Module, splits: dict[str, Split]) -> None:
-    """Leave plain tensors in plain layers, so that every format, fusion and kernel takes them."""
+def _join_shards(model: nn.Module, skeleton: Any, splits: dict[str, Split]) -> None:
+    """Put in the modules that join the ranks' results. `skeleton` has the whole shapes."""
     rank = dist.get_rank()
     for path, split in splits.items():
         part: Any = model.get_submodule(path)
-        for name, weight in part._parameters.items():
-            if isinstance(weight, DTensor):
-                part._parameters[name] = frozen(weight.to_local().detach())
-        if stack_names(part):
-            part.num_experts = len(part.down_proj)
-            part._is_expert_parallel = True
-            model.set_submodule(
-                path, SummedExperts(part, rank * part.num_experts, part.num_experts)
-            )
-            continue
-        part.out_features, part.in_features = part.weight.shape
-        if split.dim:
+        whole = skeleton.get_submodule(path)
+        if stack_names(whole):
+            count = len(whole.down_proj) // dist.get_world_size()
+            if stack_names(part):  # it is still transformers' own module
+                part.num_experts = count
+                part._is_expert_parallel = True
+            model.set_submodule(path, SummedExperts(part, rank * count, count))
+        elif split.dim:
             part.bias = None if rank else part.bias  # the sum must have it once
-            start = rank * part.in_features if split.has_whole_edge else 0
-            model.set_submodule(path, Summed(part, slice(start, start + part.in_features)))
+            inputs = whole.in_features // dist.get_world_size()
+            start = rank * inputs if split.has_whole_edge else 0
+            model.set_submodule(path, Summed(part, slice(start, start + inputs)))
         elif split.has_whole_edge:
             model.set_submodule(path, Gathered(part))
+        if type(part) is nn.Linear:
+            part.out_features, part.in_features = part.weight.shape

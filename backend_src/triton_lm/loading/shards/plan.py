@@ -7,8 +7,11 @@ import torch
 from torch import nn
 
 from ...api.errors import SetupError
+from ...checkpoint.quantization import USE_ORIGINAL, is_readable
 from ...layers.expert_stacks import stack_names
-from ..architectures import has_only_attention
+from ..architectures import has_only_attention, quantization_of
+
+UNREADABLE = f"--tensor-parallel cannot split a format that only transformers reads; {USE_ORIGINAL}"
 
 
 class Split(NamedTuple):
@@ -41,11 +44,9 @@ def splits_of(model: Any, num_ranks: int) -> dict[str, Split]:
     splits = {}
     if not has_only_attention(model):
         raise SetupError(f"--tensor-parallel cannot split {name}'s encoder or recurrent layers")
-    if getattr(model.config, "quantization_config", None):
-        raise SetupError(
-            "--tensor-parallel cannot split a quantized checkpoint; give the one that it was made "
-            "from, with --precision int8"
-        )
+    stored = quantization_of(model.config)
+    if stored and not is_readable(stored):
+        raise SetupError(UNREADABLE)
     tables = model.get_input_embeddings(), model.get_output_embeddings()
     for path, module in model.named_modules():
         pattern = re.sub(r"\.\d+(?=\.|$)", ".*", path)
@@ -62,7 +63,8 @@ def splits_of(model: Any, num_ranks: int) -> dict[str, Split]:
             )
         if hasattr(module, "mp_num"):  # CodeGen's q, k and v lie in this many groups
             _require_divisible(module.mp_num, "groups of heads", num_ranks)
-    if not any(split.dim for split in splits.values()):
+    has_experts = any(stack_names(model.get_submodule(path)) for path in splits)
+    if not has_experts and not any(split.dim for split in splits.values()):
         raise SetupError(
             f"transformers has no plan that splits the attention and MLPs of {name}; "
             "drop --tensor-parallel, and let --device-map spread its layers"

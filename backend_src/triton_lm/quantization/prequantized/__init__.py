@@ -1,5 +1,8 @@
-"""Reads AWQ, GPTQ, compressed-tensors and FP8 checkpoints, and keeps their weights quantized.
+"""Reads quantized checkpoints, and keeps their weights quantized.
 
-transformers' own support needs compiled packages for the first two, and on a CPU it converts the
-other two to floats.
+transformers' own support needs a compiled package or a kernel from the hub for most formats, and
+on a CPU it converts others to floats.
+
+`stored.py` finds the quantized layers in the files, `layouts.py` unpacks one to the `Codes` of
+`codes.py`, and `reader.py` puts their matrices into the model.
 """

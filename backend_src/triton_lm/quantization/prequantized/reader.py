@@ -1,158 +1,172 @@
 """Loads a quantized checkpoint through from_pretrained, which never sees a quantized tensor.
 
-In place of each quantized weight, transformers gets a column of *row numbers*, [outputs, 1]. It
-renames, joins and stacks those as it would the weights, for instance into a mixture's experts.
-Afterwards the numbers in each parameter say which stored rows belong there.
+In place of each quantized weight, transformers gets a column of *row numbers*. It renames, joins,
+stacks and splits those as it would the weights, for instance into a mixture's experts. Afterwards
+the numbers in each parameter say which stored rows belong there.
 """
 
 import copy
-import math
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
-from ...checkpoint.files import files_of
+from ...checkpoint.quantization import USE_ORIGINAL, Config, is_readable
 from ...kernels.reference.matrix import Matrix
-from ...layers.edits import submodules
 from ...layers.expert_stacks import stack_names
 from ...layers.experts import Experts
-from ...layers.linear import Linear, is_stock_linear, matrix_of, with_hook_of
+from ...layers.linear import Linear, is_stock_linear, with_hook_of
 from ..sizes import QuantizedSizes
-from .layouts import PART_NAMES, Codes, Config, as_matrix, count_outputs, is_readable, unpack
+from .codes import Codes, as_matrix, join
+from .stored import StoredWeights
 
 _ROWS = 1 << 32  # a row's number is its layer's number times this, plus its place in the layer
+# transformers would take ModelOpt's codes for weights, and needs code from the hub for MXFP4.
+_ONLY_OURS = ("modelopt", "mxfp4")
+_LEAST_WIDTH = 0.5  # bytes for each weight
 
 
-def can_read(config: Any, folder: Path) -> bool:
-    """Whether we know the format, and every quantized tensor in the files."""
-    if not is_readable(getattr(config, "quantization_config", None) or {}):
-        return False
-    with _opened(folder) as tensors:
-        return bool(_take_quantized_layers(tensors)) and not any(
-            # AWQ divides the activations of some older models by scales of their own.
-            (key.endswith(".scales") and not tensor[...].eq(1).all())
-            or tensor.get_dtype().startswith(("F8", "I8"))
-            for key, tensor in tensors.items()
+class Share(NamedTuple):
+    """One rank's part of a model."""
+
+    rank: int = 0
+    num_ranks: int = 1
+    dims: Mapping[str, int] = {}  # along which a module's parameters are split, by its path
+
+    def shape(self, path: str, whole: torch.Size) -> list[int]:
+        dim = self.dims.get(path)
+        return [size // self.num_ranks if i == dim else size for i, size in enumerate(whole)]
+
+
+WHOLE = Share()
+
+
+def open_quantized(config: Config, folder: Path, resources: ExitStack) -> StoredWeights | None:
+    """None if the checkpoint has floats, or a format that is left to transformers."""
+    if not is_readable(config):
+        return None
+    weights = StoredWeights(config, folder, resources)
+    problem = weights.problem()
+    if problem and config["quant_method"] in _ONLY_OURS:
+        raise ValueError(
+            f"its quant_method is {config['quant_method']}, but {problem}; {USE_ORIGINAL}"
         )
+    return None if problem else weights
 
 
-def loaded_bytes(folder: Path, dtype: torch.dtype) -> int:
-    """About the memory of the weights, where those that are not quantized become `dtype`."""
-    with _opened(folder) as tensors:
-        layers = _take_quantized_layers(tensors).values()
-        codes = sum(part[...].nbytes for parts in layers for part in parts.values())
-        floats = sum(math.prod(tensor.get_shape()) for tensor in tensors.values())
-        return codes + floats * dtype.itemsize
+class QuantizedReader:
+    def __init__(self, weights: StoredWeights, skeleton: Any, share: Share = WHOLE) -> None:
+        """`skeleton` is the whole model on the `meta` device."""
+        self._weights = weights
+        self._layers = weights.all_layers()
+        self._skeleton = skeleton
+        self._share = share
 
-
-@contextmanager
-def _opened(folder: Path) -> Iterator[dict[str, Any]]:
-    """Each tensor of the checkpoint, by name. Indexing one reads it."""
-    with ExitStack() as stack:
-        paths = (path for path in files_of(folder) if path.suffix == ".safetensors")
-        files = [stack.enter_context(safe_open(path, "pt")) for path in paths]
-        yield {name: file.get_slice(name) for file in files for name in file.keys()}  # noqa: SIM118
-
-
-def read_quantized(skeleton: Any, stored: Config, folder: Path, **arguments: Any) -> Any:
-    """As from_pretrained with `output_loading_info`, for a model like `skeleton`."""
-    config = copy.deepcopy(skeleton.config)
-    width = loaded_bytes(folder, arguments["dtype"]) / skeleton.num_parameters()
-    keys = (
-        f"{path}.{name}"
-        for path, module in skeleton.named_modules(remove_duplicate=False)
-        for name in ("weight", *stack_names(module))
-    )
-    config.quantization_config = QuantizedSizes(dict.fromkeys(keys, width)).to_dict()
-    with _opened(folder) as tensors:
-        layers = _take_quantized_layers(tensors)
-        for number, (path, parts) in enumerate(layers.items()):
-            outputs = count_outputs({name: part.get_shape() for name, part in parts.items()})
-            tensors[f"{path}.weight"] = number * _ROWS + torch.arange(outputs)[:, None]
-        model, report = type(skeleton).from_pretrained(
+    def read(self, size: int, as_floats: bool = False, **arguments: Any) -> Any:
+        """As from_pretrained with `output_loading_info`, for weights that take `size` bytes."""
+        dtype = arguments["dtype"]
+        config = copy.deepcopy(self._skeleton.config)
+        config.quantization_config = QuantizedSizes(self._widths(size, dtype)).to_dict()
+        tensors = self._weights.others | self._row_numbers()
+        model, report = type(self._skeleton).from_pretrained(
             None, config=config, state_dict=tensors, **arguments
         )
-        _Rows(list(layers.values()), stored).put_into(model, skeleton, arguments["dtype"])
-    return model, report
+        if not as_floats:
+            self._put_matrices(model, dtype)
+        self._put_floats(model, dtype)
+        return model, report
 
+    def _widths(self, size: int, dtype: torch.dtype) -> dict[str, float]:
+        """The bytes for each weight, by which transformers spreads the layers over devices."""
+        skeleton = self._skeleton
+        tables = {skeleton.get_input_embeddings(), skeleton.get_output_embeddings()}
+        in_tables = sum(weight.numel() for weight in {table.weight for table in tables})
+        width = (size - in_tables * dtype.itemsize) / (skeleton.num_parameters() - in_tables)
+        return {
+            f"{path}.{name}": dtype.itemsize if module in tables else max(width, _LEAST_WIDTH)
+            for path, module in skeleton.named_modules(remove_duplicate=False)
+            for name in ("weight", *stack_names(module))
+        }
 
-def _take_quantized_layers(tensors: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Move their parts out of `tensors`."""
-    modules: defaultdict[str, dict[str, Any]] = defaultdict(dict)
-    for key, tensor in tensors.items():
-        path, _, name = key.rpartition(".")
-        if name in PART_NAMES:
-            modules[path][name] = tensor
-    layers = {
-        path: parts
-        for path, parts in modules.items()
-        if count_outputs({name: part.get_shape() for name, part in parts.items()})
-    }
-    for path, parts in layers.items():
-        for name in parts:
-            del tensors[f"{path}.{name}"]
-    return layers
+    def _row_numbers(self) -> dict[str, Tensor]:
+        """A layer gets [outputs, ranks], so that a split by inputs leaves each rank a column."""
+        columns = (
+            (number * _ROWS + torch.arange(layer.outputs)).expand(self._share.num_ranks, -1).T
+            for number, layer in enumerate(self._layers)
+        )
+        numbers = {key: next(columns) for key in self._weights.layers}
+        for key, stack in self._weights.stacks.items():  # gpt-oss transposes its float stacks
+            numbers[key] = torch.stack([next(columns) for _ in stack]).mT
+        return numbers
 
-
-@dataclass
-class _Rows:
-    """The rows of the checkpoint's quantized layers, by their numbers."""
-
-    layers: list[dict[str, Any]]
-    stored: Config
-
-    def put_into(self, model: Any, skeleton: Any, dtype: torch.dtype) -> None:
-        """`skeleton` has the shapes that the weights must have."""
-        paths = {module: path for path, module in model.named_modules()}
-        for parent, name, module in submodules(model):
+    def _put_matrices(self, model: Any, dtype: torch.dtype) -> None:
+        for path, module in list(model.named_modules()):
             names = ("weight",) if is_stock_linear(module) else stack_names(module)
-            if not names or not all(_is_numbers(getattr(module, key)) for key in names):
+            if not names or not all(self._is_numbers(model, path, name) for name in names):
                 continue
-            expected = skeleton.get_submodule(paths[module])
+            matrices = {name: self._matrices(model, path, name) for name in names}
             new: nn.Module
             if is_stock_linear(module):
-                shape = matrix_of(module, expected.weight).shape
-                new = Linear(self._matrix(module.weight, shape), module.bias, dtype)
+                new = Linear(matrices["weight"][0], module.bias, dtype)
             else:
-                shapes = {key: getattr(expected, key).shape[1:] for key in names}
-                matrices = {
-                    key: [self._matrix(rows, shapes[key]) for rows in getattr(module, key)]
-                    for key in names
-                }
                 new = Experts(module, matrices, dtype)
-            setattr(parent, name, with_hook_of(module, new))
-        shapes = {path: weight.shape for path, weight in skeleton.named_parameters()}
-        for path, weight in model.named_parameters():
-            if _is_numbers(weight):  # a router or an embedding, which needs floats
-                weight.data = self._matrix(weight, shapes[path]).dense(dtype)
-            if weight.shape != shapes.get(path, weight.shape):
-                raise ValueError(f"{path} does not have the shape that config.json gives it")
+            model.set_submodule(path, with_hook_of(module, new))
 
-    def _matrix(self, numbers: Tensor, shape: torch.Size) -> Matrix:
-        """`numbers` is [outputs, 1], on the device where the matrix belongs."""
+    def _put_floats(self, model: Any, dtype: torch.dtype) -> None:
+        """Dequantize what is left, such as a router or an embedding, and check every shape."""
+        shapes = {key: weight.shape for key, weight in self._skeleton.named_parameters()}
+        for key, weight in model.named_parameters():
+            if key not in shapes:
+                continue
+            path, _, name = key.rpartition(".")
+            if self._is_numbers(model, path, name):
+                floats = torch.stack([x.dense(dtype) for x in self._matrices(model, path, name)])
+                floats = floats.mT if _is_transposed(model.get_submodule(path)) else floats
+                weight.data = (floats if weight.ndim == 3 else floats[0]).contiguous()
+            if [*weight.shape] != self._share.shape(path, shapes[key]):
+                raise ValueError(f"{key} does not have the shape that config.json gives it")
+
+    def _is_numbers(self, model: Any, path: str, name: str) -> bool:
+        key = f"{path}.{name}".lstrip(".")
+        is_integer = model.get_parameter(key).dtype == torch.int64
+        return bool(is_integer and self._skeleton.get_parameter(key).is_floating_point())
+
+    def _matrices(self, model: Any, path: str, name: str) -> list[Matrix]:
+        """Those whose row numbers are in this parameter: one, or one for each expert."""
+        module = model.get_submodule(path)
+        numbers = getattr(module, name)
         if numbers.is_meta:
             raise ValueError("quantized weights cannot be offloaded; change --device-map")
-        flat = numbers.flatten().cpu()
-        pieces = []
-        layers, counts = (flat // _ROWS).unique_consecutive(return_counts=True)
-        for layer, rows in zip(layers.tolist(), (flat % _ROWS).split(counts.tolist()), strict=True):
-            parts = {name: part[...] for name, part in self.layers[layer].items()}
-            codes, scales, zeros, groups = unpack(parts, self.stored)
-            pieces.append(Codes(codes[rows], scales[rows], zeros[rows], groups))
-        if not all(torch.equal(piece.groups, pieces[0].groups) for piece in pieces):
-            raise ValueError("layers that transformers joins have different groups")
-        codes, scales, zeros, _ = map(torch.cat, zip(*pieces, strict=True))
-        if codes.shape != shape:
-            raise ValueError(f"a layer is {[*codes.shape]}, and config.json makes it {[*shape]}")
-        return as_matrix(Codes(codes, scales, zeros, pieces[0].groups)).to(numbers.device)
+        whole = getattr(self._skeleton.get_submodule(path), name)
+        shape = self._share.shape(path, whole.shape)
+        if _is_transposed(module):
+            whole = whole.mT
+            shape[-2:] = shape[-1], shape[-2]
+            numbers = numbers.mT if numbers.ndim == 3 else numbers
+        inputs = slice(None)
+        if shape[-1] < whole.shape[-1]:
+            inputs = slice(self._share.rank * shape[-1], (self._share.rank + 1) * shape[-1])
+        matrices = []
+        for rows in numbers[..., 0].reshape(-1, numbers.shape[-2]).cpu():
+            layer = self._rows(rows)
+            found = [*numbers.shape[:-1], layer.codes.shape[1]]
+            expected = [*shape[:-1], whole.shape[-1]]
+            if found != expected:
+                raise ValueError(f"{path} is {found}, and config.json makes it {expected}")
+            matrices.append(as_matrix(layer.inputs(inputs)).to(numbers.device))
+        return matrices
+
+    def _rows(self, numbers: Tensor) -> Codes:
+        layers, counts = (numbers // _ROWS).unique_consecutive(return_counts=True)
+        pieces = zip(layers.tolist(), (numbers % _ROWS).split(counts.tolist()), strict=True)
+        config = self._weights.config
+        return join([self._layers[layer].read(config).rows(rows) for layer, rows in pieces])
 
 
-def _is_numbers(weight: Tensor) -> bool:
-    return weight.dtype == torch.int64 and weight.shape[-1:] == (1,)
+def _is_transposed(module: nn.Module) -> bool:
+    """Whether it keeps its floats as [inputs, outputs]."""
+    return type(module) is Conv1D or bool(stack_names(module) and module.is_transposed)
