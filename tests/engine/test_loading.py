@@ -143,10 +143,16 @@ def test_an_old_pickled_checkpoint_loads_and_runs_no_code(tmp_path, start_engine
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """bitsandbytes' CPU kernel misreads a row that is not whole blocks of 64."""
+    return save_tiny(tmp_path_factory.mktemp("wide"), intermediate_size=128)
+
+
 @pytest.mark.parametrize(("precision", "flag"), [("int8", "load_in_8bit"), ("nf4", "load_in_4bit")])
-def test_a_prequantized_checkpoint_loads_as_it_is(tiny, tmp_path, start_engine, precision, flag):
+def test_a_prequantized_checkpoint_loads_as_it_is(wide, tmp_path, start_engine, precision, flag):
     config = BitsAndBytesConfig(**{flag: True}, bnb_4bit_quant_type="nf4")
-    model = stock_model(tiny, quantization_config=config)
+    model = stock_model(wide, quantization_config=config)
     model.save_pretrained(tmp_path)
     byte_level_tokenizer().save_pretrained(tmp_path)
     engine = start_engine(tmp_path, precision="auto", device_map="cpu", eager=True)
@@ -161,15 +167,15 @@ def test_a_prequantized_checkpoint_loads_as_it_is(tiny, tmp_path, start_engine, 
         greedy(engine) == model.generate(torch.tensor([PROMPT]), max_new_tokens=8)[0, 20:].tolist()
     )
     tuned = start_engine(tmp_path, precision="auto", device_map="cpu")
-    assert greedy(tuned) == greedy(start_engine(tiny, precision=precision, device_map="cpu"))
+    assert greedy(tuned) == greedy(start_engine(wide, precision=precision, device_map="cpu"))
     with pytest.raises(SetupError, match=f"stored as {precision}, not fp16"):
         start_engine(tmp_path, precision="fp16")
 
 
 @pytest.mark.parametrize("flag", ["load_in_8bit", "load_in_4bit"])
-def test_a_checkpoint_that_was_quantized_from_bf16_loads(tiny, tmp_path, start_engine, flag):
+def test_a_checkpoint_that_was_quantized_from_bf16_loads(wide, tmp_path, start_engine, flag):
     config = BitsAndBytesConfig(**{flag: True}, bnb_4bit_quant_type="nf4")
-    model = stock_model(tiny, quantization_config=config, dtype=torch.bfloat16)
+    model = stock_model(wide, quantization_config=config, dtype=torch.bfloat16)
     model.save_pretrained(tmp_path)
     byte_level_tokenizer().save_pretrained(tmp_path)
     engine = start_engine(tmp_path, precision="auto", device_map="cpu")

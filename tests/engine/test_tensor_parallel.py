@@ -19,6 +19,7 @@ from triton_lm.frontend.engine import complete, open_engine
 from triton_lm.fusions.mlps import GatedMlp
 from triton_lm.fusions.projections import Columns
 from triton_lm.layers.collectives import collectives
+from triton_lm.quantization.quantizer import Quantizer
 
 PROMPTS = [tuple(range(30, 30 + length)) for length in (3, 50, 21)]
 
@@ -98,8 +99,19 @@ def test_a_plan_that_gathers_its_outputs_from_a_relative_path(tmp_path, monkeypa
     ("name", "precision"), [("gptj", "int8"), ("qwen3_moe", "int8-weights"), ("llama", "fp16")]
 )
 @pytest.mark.usefixtures("forked_followers")
-def test_a_narrow_precision_is_as_close_as_on_one_rank(name, precision, tmp_path, start_engine):
+def test_a_narrow_precision_is_as_close_as_on_one_rank(
+    name, precision, tmp_path, start_engine, monkeypatch
+):
     checkpoint = save_tiny(tmp_path, name)
+    as_read = []
+    finish = Quantizer.finish
+
+    def measure_and_finish(quantizer, model):
+        weights = model.named_parameters()
+        as_read.append({key.replace(".part", "") for key, weight in weights if weight.numel()})
+        finish(quantizer, model)
+
+    monkeypatch.setattr(Quantizer, "finish", measure_and_finish)
     expected = torch.tensor(Reference(checkpoint).chosen(PROMPTS[1][:1], PROMPTS[1][1:]))
     errors, sizes = [], []
     for ranks in (1, 2):
@@ -111,6 +123,7 @@ def test_a_narrow_precision_is_as_close_as_on_one_rank(name, precision, tmp_path
         sizes.append(engine.core.executor.runner.loaded.model.get_memory_footprint())
     assert errors[1] < 2 * errors[0]
     assert sizes[1] < sizes[0]
+    assert as_read[1] == as_read[0]  # so a rank too has rounded each weight as it read it
 
 
 def test_a_rank_that_never_joins_fails_the_load_by_its_number(tiny, start_engine):

@@ -3,13 +3,16 @@
 import shutil
 from contextlib import ExitStack
 
+import kernels
 import pytest
 import torch
 from transformers import BitsAndBytesConfig
 
+from tests.support.quantized import save_quantized
 from tests.support.reference import FLAN, reference, stock_model
 from tests.support.server import build, serving
 from tests.support.tiny import save_tiny
+from triton_lm.loading.hub_kernels import forbid_hub_kernels
 
 PROMPT = list(range(30, 50))
 QUESTION = "Translate to German: The house is small and very old."
@@ -35,6 +38,8 @@ def served(tmp_path_factory, tiny):
     layers = ["linear_attention", "full_attention"]
     hybrid = save_tiny(folder / "hybrid", "qwen3_5_moe_text", layer_types=layers)
     build(repository, hybrid, *on_cpu)
+    dequantized = save_quantized(folder / "gpt-oss", "gpt_oss", "gpt-oss")
+    build(repository, folder / "gpt-oss", *on_cpu)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_TOKEN", TOKEN)
         build(repository, FLAN, "--bundle", "--precision", "fp32")
@@ -47,6 +52,7 @@ def served(tmp_path_factory, tiny):
             patch.setenv("HF_HUB_CACHE", str(folder / "empty"))
             client = stack.enter_context(serving(moved, forked=True))
         client.repository, client.files, client.hybrid = moved, files, hybrid
+        client.dequantized = dequantized
         yield client
     assert times_of_change(moved) == files  # nor does an unload write
 
@@ -64,6 +70,20 @@ def test_an_eager_precision_equals_transformers_at_that_precision(served, tiny, 
         f"{precision}: precision {precision}, placement cpu, runner packed"
         in served.log.read_text()
     )
+
+
+def test_gpt_oss_is_served_as_it_is_published(served):
+    reply = served.generate("gpt-oss", input_ids=PROMPT, max_tokens=8, return_log_probs=True)
+    expected = served.dequantized.chosen(PROMPT, reply["output_ids"])
+    assert reply["cum_log_probs"] == pytest.approx(sum(expected), abs=0.01)
+    assert "gpt-oss: precision mxfp4, placement cpu, runner packed" in served.log.read_text()
+
+
+def test_bitsandbytes_gets_no_kernel_from_the_hub_and_does_not_say_so(served):
+    assert "kernels-community" not in served.log.read_text()
+    forbid_hub_kernels()
+    with pytest.raises(ImportError, match="fetches no kernel"):
+        kernels.get_kernel("kernels-community/quantization-bitsandbytes", version=1)
 
 
 def test_disk_offload_from_a_path_with_quotes_spaces_and_accents(served, tiny):

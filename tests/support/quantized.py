@@ -112,7 +112,8 @@ def bitsandbytes(weight, **options):
 
     codes, state = quantize_4bit(weight.bfloat16().float(), **options)
     parts = {f"weight.{name}": x.clone() for name, x in state.as_dict(packed=True).items()}
-    return parts | {"weight": codes}, dequantize_4bit(codes, state)
+    state.shape = (1, weight.numel())  # its CPU kernel misreads blocks that cross a row's end
+    return parts | {"weight": codes}, dequantize_4bit(codes, state).view_as(weight)
 
 
 BNB = {"quant_method": "bitsandbytes", "load_in_4bit": True}

@@ -36,9 +36,9 @@ def _modelopt(stored: dict[str, Any]) -> dict[str, Any]:
     algorithms = [stored.get("quant_algo")]
     if algorithms == [None]:  # it describes only a quantized KV cache
         return {}
-    if algorithms == ["MIXED_PRECISION"]:
-        layers = stored.get("quantized_layers") or {}
-        algorithms = [layer.get("quant_algo") for layer in layers.values()]
+    layers = stored.get("quantized_layers")
+    if algorithms == ["MIXED_PRECISION"] and isinstance(layers, dict):
+        algorithms = [x.get("quant_algo") if isinstance(x, dict) else x for x in layers.values()]
     for algorithm in algorithms:
         if str(algorithm).upper() not in _MODELOPT_ALGORITHMS:
             raise SetupError(
@@ -71,4 +71,5 @@ def gptq_format(config: Config) -> str:
 
 def weight_schemes(config: Config) -> list[Config]:
     """compressed-tensors' groups of layers, without those that quantize only activations."""
-    return [scheme for scheme in config.get("config_groups", {}).values() if scheme.get("weights")]
+    groups = config.get("config_groups") or {}
+    return [scheme for scheme in groups.values() if scheme.get("weights")]

@@ -8,7 +8,7 @@ from typing import Any
 from ..api.errors import SetupError, brief
 from ..checkpoint.configs import MODEL_CONFIG
 from ..checkpoint.files import files_of, is_folder
-from ..checkpoint.quantization import USE_ORIGINAL, is_readable, stored_quantization
+from ..checkpoint.quantization import USE_ORIGINAL, stored_quantization
 from .notes import note
 
 _GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel", "Decoder")
@@ -54,7 +54,7 @@ def require_known_quantization(source: str, configs: dict[str, dict[str, Any]]) 
     stored = stored_quantization(configs)
     is_mlx = isinstance(configs[MODEL_CONFIG].get("quantization"), dict)
     method = "MLX" if is_mlx else stored.get("quant_method")
-    if not method or (is_readable(stored) and not is_mlx):
+    if method in (None, "modelopt"):  # which we read ourselves
         return
     if not _transformers_names(method, "utils/quantization_config.py"):
         raise SetupError(

@@ -9,7 +9,7 @@ from typing import Any
 @cache
 def forbid_hub_kernels() -> None:
     """For the whole process. Call it before anything imports bitsandbytes, as PEFT does."""
-    import kernels  # a dependency of transformers
+    import kernels  # it comes with transformers
 
     os.environ.setdefault("USE_HUB_KERNELS", "NO")  # transformers' own switch
     get_kernel = kernels.get_kernel

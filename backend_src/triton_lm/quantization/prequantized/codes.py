@@ -1,7 +1,7 @@
 """One quantized layer, in a form that can be cut and joined, and the Matrix that it becomes."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ class Codes(NamedTuple):
     def inputs(self, inputs: slice) -> "Codes":
         return self._replace(codes=self.codes[:, inputs], groups=self.groups[inputs])
 
-    def by_row(self) -> dict[str, Tensor]:
+    def by_row(self) -> dict[str, Any]:
         """The fields that have a row for each output."""
         names = ("codes", "scales", "zeros", "row_scales")
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
@@ -45,7 +45,9 @@ def join(layers: list[Codes]) -> Codes:
         is_alike = layer.code == first.code and layer.by_row().keys() == first.by_row().keys()
         if not (is_alike and torch.equal(layer.groups, first.groups)):
             raise ValueError("layers that transformers joins have different formats or groups")
-    fields = {name: torch.cat([x.by_row()[name] for x in layers]) for name in first.by_row()}
+    fields = first.by_row()
+    for name in fields:
+        fields[name] = torch.cat([getattr(layer, name) for layer in layers])
     return first._replace(**fields)
 
 

@@ -14,6 +14,8 @@ from ...checkpoint.quantization import Config
 from .codes import Codes, as_matrix
 from .layouts import PART_NAMES, UNUSED_NAMES, count_outputs, unpack
 
+_MASKS = ("bias", "causal_mask")  # older checkpoints store attention's masks, as bytes
+
 
 class StoredLayer(NamedTuple):
     """One quantized matrix. Its tensors are safetensors' slices, which are read when indexed."""
@@ -61,7 +63,8 @@ class StoredWeights:
                 is_unknown = not tensor[...].eq(1).all()
             else:
                 is_unknown = f"{path}.weight" in self.layers and name != "bias"
-            if is_unknown or tensor.get_dtype().startswith(("F8", "I8", "U8")):
+            has_codes = tensor.get_dtype().startswith(("F8", "I8", "U8")) and name not in _MASKS
+            if is_unknown or has_codes:
                 return f"its tensor {key} is no part of a format that we read"
         return ""
 
