@@ -112,6 +112,7 @@ def test_gpt_oss_stays_in_mxfp4_and_is_placed_by_that_size(
 
 
 @pytest.mark.parametrize(("name", "form"), [("qwen2", "gptq desc_act"), ("gpt_oss", "gpt-oss")])
+@pytest.mark.parametrize("few_buckets", [None])  # the follower records them all
 def test_two_ranks_share_a_quantized_checkpoint(
     name, form, tmp_path, start_engine, save_quantized, monkeypatch
 ):
