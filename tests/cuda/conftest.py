@@ -3,6 +3,8 @@ from dataclasses import replace
 import pytest
 from triton.runtime import interpreter
 
+from tests.support.interpreter import ADDITIONS
+
 
 @pytest.fixture(autouse=True)
 def quick_interpreter(monkeypatch):
@@ -28,3 +30,9 @@ def quick_interpreter(monkeypatch):
     # It also computes each integer operation twice, for an assertion that only debug mode makes.
     builder = interpreter.interpreter_builder
     monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+
+
+@pytest.fixture(autouse=True)
+def complete_interpreter(monkeypatch):
+    for name, method in ADDITIONS.items():
+        monkeypatch.setattr(interpreter.InterpreterBuilder, name, method)

@@ -5,6 +5,7 @@ import torch
 
 from tests.support.cuda import DEVICE, H100, HALVES, T4, as_on, recorded_launches
 from triton_lm.kernels.cuda import int8 as cuda
+from triton_lm.kernels.cuda import tiles
 from triton_lm.kernels.cuda.matrix import MatvecFloatMatrix, pack
 from triton_lm.kernels.reference.matrix import FloatMatrix, Int8Matrix
 
@@ -81,7 +82,7 @@ def test_products_go_to_cublas_sooner_without_tensor_cores(gpu, tokens, kernel):
 @pytest.mark.parametrize("grouped", [False, True])
 @pytest.mark.parametrize("tokens", [16, 17])
 def test_a_t4s_products_equal_the_reference(tokens, grouped, monkeypatch):
-    monkeypatch.setattr(cuda, "_MOST_DEQUANTIZED", 16 * 640)  # three parts, the last one short
+    monkeypatch.setattr(tiles, "_MOST_DEQUANTIZED", 16 * 640)  # three parts, the last one short
     matrix = random_matrix(37, 600, grouped, torch.float16)
     x = torch.randn(1, tokens, 600).to(DEVICE, torch.float16)
     bias = torch.randn(37).to(DEVICE, torch.float16)

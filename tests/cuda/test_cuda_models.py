@@ -46,7 +46,8 @@ def test_the_kernels_drive_a_whole_model_to_the_same_tokens(
     runner = engine.core.executor.runner
     compile_attention(runner, runner.cache)
     assert runner.loaded.fallbacks == []
-    assert runner.loaded.kernels == table.Kernels(**table.cuda_kernels())
+    unused = {"experts": table.Kernels.experts, "fp8": table.Kernels.fp8}
+    assert runner.loaded.kernels == table.Kernels(**table.cuda_kernels() | unused)
     assert runner.cache.attention_functions == {attention.attend}
     prompts = [tuple(range(20, 55)), (7, 8, 9) * 3]
     rows = complete(engine, [Request(input_ids=prompt, max_tokens=4) for prompt in prompts])
@@ -88,8 +89,7 @@ if DEVICE == "cuda":
         checkpoint, rng, compiled = save_tiny(tmp_path, name), random.Random(0), []
         engine = start_engine(checkpoint, precision=precision)
         runner = engine.core.executor.runner
-        graphs = [] if name == "mixtral" and "int8" in precision else ["decode", "mixed"]
-        assert (runner.loaded.fallbacks, list(runner.graphs)) == ([], graphs)
+        assert (runner.loaded.fallbacks, list(runner.graphs)) == ([], ["decode", "mixed"])
         kinds = set(map(type, runner.loaded.model.modules()))
         assert (int8.FusedInt8Matrix in kinds) == ("int8" in precision)
         hook = lambda **details: compiled.append(details["repr"])  # noqa: E731

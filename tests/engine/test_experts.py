@@ -34,7 +34,8 @@ def test_int8_halves_the_experts_as_they_are_read(
         finish(self, model)
 
     monkeypatch.setattr(Quantizer, "finish", watched)
-    engine, reference = start_engine(checkpoint, precision=precision), Reference(checkpoint)
+    engine = start_engine(checkpoint, precision=precision, device_map="cpu")
+    reference = Reference(checkpoint)
     assert (engine.core.executor.info.fallbacks, set(left)) == ([], {0})
     matrices = [layer.matrix for each in experts_of(engine) for layer in (*each.up, *each.down)]
     held = sum(x.nbytes for matrix in matrices for x in matrix.state_dict().values())

@@ -15,7 +15,7 @@ from triton.runtime.jit import create_function_from_signature
 from tests.support.cuda import recorded_launches
 from tests.support.loras import Case
 from tests.support.steps import chunk, packed
-from triton_lm.kernels.cuda import attention, elementwise, int8, lora, matvec, sampling
+from triton_lm.kernels.cuda import attention, elementwise, int8, lora, matvec, sampling, tiles
 from triton_lm.kernels.cuda.launch import Gpu
 from triton_lm.kernels.paged import AttentionLayer
 from triton_lm.kernels.reference.matrix import Int8Matrix
@@ -40,7 +40,7 @@ def launch_the_largest_variants(gpu, half):
         layer.sinks = empty(torch.float32, 8)
         layer.allocate(1)
         attention.attend(q, k, k, layer, packed([chunk(0, each, 1, [0])] * sequences, "meta"))
-    grouped = (1, min(65, int8.most_tokens(gpu)))
+    grouped = (1, min(65, tiles.most_tokens(gpu)))
     for dtype, groups, counts in ((torch.float16, 1, (2, 64, 129, 513)), (half, 64, grouped)):
         codes = empty(torch.int8, 16384 if groups == 1 else 4096, groups, 4096 // groups)
         fused = int8.FusedInt8Matrix(Int8Matrix(codes, codes[..., :1].to(dtype), 4096))

@@ -7,13 +7,14 @@ from unittest.mock import patch
 import torch
 from triton.runtime.jit import KernelInterface
 
-from triton_lm.kernels.cuda import attention, int8, launch
+from triton_lm.kernels.cuda import attention, codes, grouped, int8, launch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HALVES = [torch.float16]
 if DEVICE == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
     HALVES.append(torch.bfloat16)  # the interpreter gets bf16 wrong
 H100 = launch.Gpu(90, 132)
+ADA = launch.Gpu(89, 4)
 T4 = launch.Gpu(75, 40)
 
 
@@ -41,8 +42,18 @@ class Launch(NamedTuple):
 def as_on(gpu):
     """Inside, kernels and their tiles are chosen as on this GPU."""
     with ExitStack() as stack:
-        for module in (attention, int8, launch):
+        for module in (attention, codes, grouped, int8, launch):
             stack.enter_context(patch.object(module, "gpu_of", lambda device: gpu))
+        yield
+
+
+@contextmanager
+def interpreted_as(gpu):
+    """With that card's layouts and tiles, but no dependent launch. A real card stays itself."""
+    with ExitStack() as stack:
+        if DEVICE == "cpu":
+            stack.enter_context(as_on(gpu))
+            stack.enter_context(patch.object(launch, "gpu_of", lambda device: ADA))
         yield
 
 

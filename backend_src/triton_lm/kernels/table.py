@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .cpu import attention as cpu_attention
 from .cpu import elementwise as cpu_elementwise
@@ -21,6 +21,7 @@ from .reference.attention import Attend
 from .reference.lora import LowRank, add_lora
 from .reference.matrix import Matrix, Products
 from .reference.sampling import DrawInput, PenaltyInput
+from .reference.stack import Fp8Steps, Stack, no_fp8, no_stack
 
 
 @dataclass
@@ -32,6 +33,8 @@ class Kernels:
 
     attention: Callable[[AttentionLayer], Attend] = attention.kernel_for
     matmul: Callable[[Matrix, torch.dtype], Matrix] = matrix.pack
+    experts: Callable[[list[Matrix], torch.dtype], Stack | None] = no_stack
+    fp8: Callable[[nn.Module, Fp8Steps], bool] = no_fp8
     gelu: Callable[[Tensor, bool], Tensor] = elementwise.gelu
     norm: Callable[..., tuple[Tensor, Tensor]] = elementwise.norm
     rotary: Callable[..., tuple[Tensor, ...]] = elementwise.rotary
@@ -74,6 +77,8 @@ def cuda_kernels() -> dict[str, Any]:
     return {
         "attention": attention.kernel_for,
         "matmul": matrix.pack,
+        "experts": matrix.stack,
+        "fp8": matrix.use_fp8,
         "norm": elementwise.norm,
         "rotary": elementwise.rotary,
         "silu_gate": elementwise.silu_gate,

@@ -12,7 +12,9 @@ from ...devices.machine import give_back_memory
 from ...fusions import FUSIONS
 from ...kernels.blocks import blocks_for
 from ...kernels.reference import attention as reference
+from ...kernels.reference.stack import no_fp8
 from ...layers.edits import Edits
+from ...layers.experts import experts_of
 from ...loading.loaded import LoadedModel
 from ...loading.repack import repack
 from ...loading.self_check import SelfCheck
@@ -34,8 +36,12 @@ def add_fast_paths(runner: Runner, check: SelfCheck) -> None:
     # With several places, accelerate's hooks hold on to the modules that we would replace.
     fusions = {} if loaded.is_split else FUSIONS
     matmul = kernels.pop("matmul", None)
+    experts = kernels.pop("experts", None)
+    fp8 = kernels.pop("fp8", None)
     entries = {f"the {name} kernel": partial(_use, check, name, kernels[name]) for name in kernels}
     _add_checked(runner, check, {**fusions, **entries})
+    if experts and experts_of(loaded.model):
+        _add_checked(runner, check, {"the experts kernel": partial(_use_experts, experts)})
     # Last, since fusions need the weights as they were. accelerate cannot offload a repacked one.
     if matmul and not (platform.repacks_weights and loaded.is_split):
         if platform.repacks_weights and products != "fp32":
@@ -43,6 +49,8 @@ def add_fast_paths(runner: Runner, check: SelfCheck) -> None:
         _add_checked(runner, check, {"the matmul kernel": partial(_use_matmul, matmul)})
         if loaded.kernels.matmul is not matmul:
             widen_matrices(loaded)  # or torch would convert them in every step
+    if fp8:
+        _add_fp8(runner, check, fp8)
     if runner.cache is None:
         return
     if loaded.dtype != loaded.precision.dtype:
@@ -64,6 +72,32 @@ def _use_matmul(kernel: Any, loaded: LoadedModel, edits: Edits) -> None:
     edits.set(loaded.kernels, "matmul", kernel)
     give_back_memory()  # the load's peak comes next, while the token table is held twice
     repack(loaded, edits)
+
+
+def _use_experts(kernel: Any, loaded: LoadedModel, edits: Edits) -> None:
+    edits.set(loaded.kernels, "experts", kernel)
+    for experts in experts_of(loaded.model):
+        edits.callback(experts.unstack)
+        experts.stack(kernel)
+
+
+def _add_fp8(runner: Runner, check: SelfCheck, kernel: Any) -> None:
+    """Only large steps will use it. The self-check's are small, so for that check all steps do."""
+    loaded = runner.loaded
+    if not kernel(loaded.model, "all"):
+        return
+    loaded.kernels.fp8 = kernel
+    try:
+        check.require(in_steps(runner))
+        kernel(loaded.model, "large")
+    except Exception as error:
+        drop_fp8(loaded, error)
+
+
+def drop_fp8(loaded: LoadedModel, error: Exception) -> None:
+    loaded.kernels.fp8(loaded.model, "none")
+    loaded.kernels.fp8 = no_fp8
+    loaded.fall_back(f"serving without FP8 arithmetic: {first_line(error)}")
 
 
 def _add_checked(runner: Runner, check: SelfCheck, paths: Mapping[str, FastPath]) -> None:

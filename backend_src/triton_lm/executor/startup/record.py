@@ -15,8 +15,9 @@ from ...kernels.blocks import BLOCK_SIZE, blocks_for
 from ...kernels.paged import Layout, PackedBatch
 from ...kernels.reference.attention import attend as reference_attention
 from ...kernels.reference.grouped import GroupedMatrix
+from ...kernels.reference.stack import no_fp8
 from ...layers.expert_stacks import recordable_experts
-from ...layers.experts import has_split_experts
+from ...layers.experts import experts_of
 from ...loading.self_check import relative_error
 from ..runners.graphs import Graphs, MixedGraphs
 from ..runners.layout import lay_out
@@ -24,6 +25,7 @@ from ..runners.paged_cache import PagedCache
 from ..runners.runner import Runner
 from ..step import Chunk, ForwardInput
 from ..transfer import upload
+from .fast_paths import drop_fp8
 
 log = logging.getLogger("triton_lm")
 
@@ -47,11 +49,18 @@ class GraphRecorder(NamedTuple):
         if obstacle := self._obstacle():
             log.info("%s: %s", _OFF, obstacle)
             return
+        used_fp8 = self._uses_fp8()
         decode = [size for size in loaded.platform.decode_buckets if size <= self.token_budget]
         mixed = [size for size in loaded.platform.mixed_buckets if size <= self.token_budget]
         self._add("decode", Graphs(decode, self.cache.scratch_block))
         if self.runner.graphs and mixed:
             self._add("mixed", MixedGraphs(mixed, self.cache.scratch_block, self.max_sequences))
+        if used_fp8 and not self._uses_fp8():
+            self.runner.graphs.clear()
+            self.record()
+
+    def _uses_fp8(self) -> bool:
+        return self.runner.loaded.kernels.fp8 is not no_fp8
 
     def _obstacle(self) -> str:
         """Why this model is not meant to have graphs, if it is not."""
@@ -63,8 +72,8 @@ class GraphRecorder(NamedTuple):
         if reference_attention in self.cache.attention_functions:
             return "no attention kernel covers this model here"
         if loaded.platform.is_asynchronous:
-            is_quantized = has_split_experts(loaded.model)
-            return "quantized experts are chosen on the host" if is_quantized else ""
+            on_device = all(experts.is_stacked for experts in experts_of(loaded.model))
+            return "" if on_device else "no kernel covers these quantized experts"
         if any(isinstance(module, GroupedMatrix) for module in loaded.model.modules()):
             return "converting the weights takes far longer than the Python would"
         return ""
@@ -82,7 +91,10 @@ class GraphRecorder(NamedTuple):
                     self._check(graphs)
                     self.runner.graphs[name] = graphs
         except Exception as error:
-            loaded.fall_back(f"{name} {_OFF}: {first_line(error)}")
+            if self._uses_fp8():  # it amplifies rounding, and graphs are worth more
+                drop_fp8(loaded, error)
+            else:
+                loaded.fall_back(f"{name} {_OFF}: {first_line(error)}")
         if loaded.platform.has_own_memory and name in self.runner.graphs:
             cost = time.monotonic() - start, format_size(max(0, _held_memory() - held))
             log.info("%d %s graphs took %.1f s and %s", len(graphs.buckets), name, *cost)
@@ -109,7 +121,8 @@ class GraphRecorder(NamedTuple):
         for bucket in graphs.buckets:
             count = min(bucket, longest)
             layout = layout_of(count, min(count, most_rows))
-            expected = first_logits[:count] if count <= most_rows else without_graph(layout)
+            is_alike = count <= most_rows and not self._uses_fp8()  # only large steps round to FP8
+            expected = first_logits[:count] if is_alike else without_graph(layout)
             for layer in self.cache.layers:  # so that a graph which writes no keys cannot pass
                 layer.keys[: len(table)] = 0
                 layer.values[: len(table)] = 0

@@ -1,26 +1,26 @@
 """Multiplies 16-bit activations by int8 weights, and reads each weight as one byte."""
 
 import math
-from typing import NamedTuple
+from functools import partial
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
 from ..reference.matrix import INT8_GROUP, Int8Matrix, Matrix
 from .launch import Gpu, gpu_of, launch, wait_for_inputs
 from .matvec import matvec
+from .tiles import (
+    MOST_TOKENS,
+    Tiles,
+    count_splits,
+    most_tokens,
+    multiply_on_cublas,
+    store_split_sum,
+)
 
-# Beyond this many tokens the arithmetic dominates, and cuBLAS wins even after dequantizing.
-_MOST_TOKENS = 512
-# Without tensor cores that comes far sooner. The way through cuBLAS moves 5 bytes a weight, and the
-# kernel makes one multiply-add a weight for each token. By a T4's and a V100's data sheets, with
-# the kernel at a third of their fp32 rate, the two take equal time at 15 to 21 tokens.
-_MOST_TOKENS_WITHOUT_TENSOR_CORES = 16
-_MOST_DEQUANTIZED = 1 << 28  # weights at once, which bounds the scratch memory
-VARIANT_TOKENS = (1, 2, 17, 33, 65, 129, _MOST_TOKENS + 1)  # between them, these use every variant
+VARIANT_TOKENS = (1, 9, 17, 33, 65, 129, MOST_TOKENS + 1)  # between them, these use every variant
 
 
 @triton.jit
@@ -76,17 +76,8 @@ def int8_matmul(
     if SPLITS == 1:
         tl.store(y + at, total, mask=live)
     else:
-        # The last split to finish adds them all up, in a fixed order so that results repeat.
         size = num_tokens * num_outputs
-        tl.store(partial_sums + split * size + at, total, mask=live)
-        tl.debug_barrier()  # every thread has stored before one of them counts the arrival
-        counter = arrivals + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-        if tl.atomic_add(counter, 1) == SPLITS - 1:
-            whole = tl.zeros([OUTPUTS, TOKENS], tl.float32)
-            for other in tl.static_range(SPLITS):
-                whole += tl.load(partial_sums + other * size + at, live, cache_modifier=".cg")
-            tl.store(y + at, whole, mask=live)
-            tl.store(counter, 0)
+        store_split_sum(total, y, at, live, size, partial_sums, arrivals, SPLITS, SPLITS)
 
 
 @triton.jit
@@ -101,15 +92,6 @@ def dequantize(
     scale = tl.load(scales + at // GROUP, mask=live) if GROUP else tl.load(scales + row)
     exact = _widen(tl.load(codes + at, mask=live), tl.float16).to(tl.float32)
     tl.store(values + at, exact * scale, mask=live)
-
-
-class Tiles(NamedTuple):
-    tokens: int
-    outputs: int
-    inputs: int
-    num_warps: int
-    num_stages: int
-    per_multiprocessor: int  # how many programs it should get, if splitting the sums can help
 
 
 def tiles_for(gpu: Gpu, num_tokens: int, num_outputs: int, grouped: bool) -> Tiles:
@@ -127,19 +109,6 @@ def tiles_for(gpu: Gpu, num_tokens: int, num_outputs: int, grouped: bool) -> Til
     return Tiles(128, 64, 128, 4, 3, 1)
 
 
-def most_tokens(gpu: Gpu) -> int:
-    """The most that the kernel multiplies. More go to cuBLAS."""
-    return _MOST_TOKENS if gpu.dot_uses_tensor_cores else _MOST_TOKENS_WITHOUT_TENSOR_CORES
-
-
-def count_splits(gpu: Gpu, tiles: Tiles, matrix: Matrix) -> int:
-    """How many programs share each sum, so that a matrix with few outputs still fills the GPU."""
-    programs = triton.cdiv(matrix.outputs, tiles.outputs)
-    wanted = tiles.per_multiprocessor * gpu.multiprocessors // programs
-    longest = matrix.inputs // (4 * tiles.inputs)  # a shorter loop would not fill its pipeline
-    return int(max(1, min(wanted, longest, 8)))
-
-
 class FusedInt8Matrix(Int8Matrix):
     """The same codes and scales, multiplied by the kernel."""
 
@@ -148,7 +117,7 @@ class FusedInt8Matrix(Int8Matrix):
         self._group = INT8_GROUP if plain.scales.shape[1] > 1 else 0
         self._row_size = plain.codes[0].numel()
         # For each tile of the result, how many splits have finished. Zero between launches.
-        num_tiles = max(math.prod(self._tiling(n)[1]) for n in (*VARIANT_TOKENS, _MOST_TOKENS))
+        num_tiles = max(math.prod(self._tiling(n)[1]) for n in (*VARIANT_TOKENS, MOST_TOKENS))
         self.arrivals = nn.Buffer(plain.codes.new_zeros(num_tiles, dtype=torch.int32))
 
     def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -157,9 +126,9 @@ class FusedInt8Matrix(Int8Matrix):
             return matvec(x, self.codes, bias, self.scales, self._group)
         gpu = gpu_of(x.device)
         if num_tokens > most_tokens(gpu):
-            return self._multiply_on_cublas(x, bias)
+            return multiply_on_cublas(x, partial(self._dequantize, x.dtype), self.outputs, bias)
         tiles, grid = self._tiling(num_tokens)
-        splits = count_splits(gpu, tiles, self)
+        splits = count_splits(gpu, tiles, grid[1], self.inputs)
         y = x.new_empty((*x.shape[:-1], self.outputs))
         partial_sums = x.new_empty(splits * y.numel() if splits > 1 else 1, dtype=torch.float32)
         launch(
@@ -182,17 +151,7 @@ class FusedInt8Matrix(Int8Matrix):
         grid = triton.cdiv(num_tokens, tiles.tokens), triton.cdiv(self.outputs, tiles.outputs)
         return tiles, grid
 
-    def _multiply_on_cublas(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        # A multiple of 16 rows keeps each part aligned, so all parts use one variant.
-        height = max(16, _MOST_DEQUANTIZED // self._row_size // 16 * 16)
-        parts = []
-        for start in range(0, self.outputs, height):
-            rows = slice(start, start + height)
-            part_bias = None if bias is None else bias[rows]
-            parts.append(linear(x, self._dequantize(rows, x.dtype), part_bias))
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
-
-    def _dequantize(self, rows: slice, dtype: torch.dtype) -> Tensor:
+    def _dequantize(self, dtype: torch.dtype, rows: slice) -> Tensor:
         codes = self.codes[rows]
         values = codes.new_empty((len(codes), self._row_size), dtype=dtype)
         tile = 2048

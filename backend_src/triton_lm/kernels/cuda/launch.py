@@ -25,6 +25,10 @@ class Gpu(NamedTuple):
         """Before sm_80, `tl.dot` compiles to fp32 multiply-adds. cuBLAS has no such limit."""
         return self.capability >= 80
 
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= 89
+
 
 @cache
 def gpu_of(device: torch.device) -> Gpu:
