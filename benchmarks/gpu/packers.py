@@ -63,6 +63,12 @@ def _fp8(weight: Tensor) -> Packed:
     return {"weight": codes, "weight_scale_inv": scales}, codes.float() * spread
 
 
+def _fp8_rows(weight: Tensor) -> Packed:
+    scales = weight.abs().amax(1, keepdim=True).float() / torch.finfo(torch.float8_e4m3fn).max
+    codes = (weight / scales).to(torch.float8_e4m3fn)
+    return {"weight": codes, "weight_scale_inv": scales}, codes.float() * scales
+
+
 _W4A16 = {"num_bits": 4, "strategy": "group", "group_size": _GROUP, "symmetric": True}
 FORMATS = {  # the packer, and the quantization_config
     "AWQ": (_awq, {"quant_method": "awq", "bits": 4, "group_size": _GROUP, "version": "GEMM"}),
@@ -76,6 +82,7 @@ FORMATS = {  # the packer, and the quantization_config
         },
     ),
     "FP8": (_fp8, {"quant_method": "fp8", "weight_block_size": [_GROUP, _GROUP]}),
+    "FP8 by row": (_fp8_rows, {"quant_method": "fp8"}),
 }
 
 

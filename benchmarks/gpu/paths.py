@@ -103,7 +103,6 @@ def _quantized_experts(workspace: Workspace) -> Case:
     case = _tiny(workspace, "mixtral")
     case.settings["precision"] = "int8"
     case.limit = TRAITS["int8"].bounds[0]  # the reference's experts are not rounded
-    case.known_losses = "experts are chosen on the host"
     return case
 
 

@@ -29,7 +29,8 @@ def compiled():
 def test_it_compiles_within_each_cards_shared_memory(compiled, arch, limit):
     variants = compiled[arch]
     kernels = re.findall(r"def (\w+)\([^)]*, *\s*PDL: tl.constexpr", SOURCE)
-    assert {variant["name"] for variant in variants} == set(kernels)
+    lacking = set() if Gpu(int(arch), 1).has_fp8 else {"round_to_fp8_kernel"}
+    assert {variant["name"] for variant in variants} == set(kernels) - lacking
     assert max(variant["shared"] for variant in variants) <= limit * 1024, variants
 
 
@@ -38,7 +39,8 @@ def products(variants):
     return [
         variant
         for variant in variants
-        if variant["name"] in ("int8_matmul", "paged_attention") and "16" in variant["dtype"]
+        if variant["name"] in ("int8_matmul", "grouped_matmul", "paged_attention")
+        if "16" in variant["dtype"]
     ]
 
 
@@ -50,3 +52,9 @@ def test_we_know_on_which_cards_our_products_get_tensor_cores(compiled, arch):
 
 def test_products_without_tensor_cores_stay_in_registers(compiled):
     assert {variant["spilled"] for variant in products(compiled["75"])} == {0}
+
+
+@pytest.mark.parametrize("arch", ["80", "86", "90"])
+def test_codes_are_decoded_in_the_threads_that_multiply_them(compiled, arch):
+    packed = [each for each in products(compiled[arch]) if each["name"] == "grouped_matmul"]
+    assert {variant["decodes_for_tensor_cores"] for variant in packed} == {True}

@@ -115,7 +115,7 @@ def test_large_steps_round_each_token_to_fp8_by_itself(name, gpu, dtype):
     others = [0, 2, *range(4, 129)]
     with interpreted_as(gpu):
         packed = PackedMatrix(plain, dtype)
-        packed.product.fp8_steps = "large"
+        packed.product.uses_fp8 = True
         large = packed.forward(x, None)
         small = packed.forward(x[4:], None)
     assert_close(large[others], exact(through_fp8(x[others]), plain))
@@ -129,7 +129,7 @@ def test_large_steps_round_each_token_to_fp8_by_itself(name, gpu, dtype):
 def test_fp8_arithmetic_needs_the_card_and_the_format(name, gpu, expected):
     with as_on(gpu):
         packed = PackedMatrix(random_grouped(name, 16, 128, "meta"), torch.bfloat16)
-        assert cuda.use_fp8(packed, "all") == expected
+        assert packed.product.fits_fp8 == expected
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_fp8_arithmetic_needs_the_card_and_the_format(name, gpu, expected):
         (["AWQ", "GPTQ with desc_act", "GPTQ with desc_act"], ADA, 5, 200),
         (["nf4"] * 9, H100, 30, 64),  # the first expert fills several tiles
         (["int8"] * 3, T4, 2, 64),
-        pytest.param(["FP8 in blocks"] * 2, ADA, 3, 256, marks=with_fp8),
+        pytest.param(["FP8 in blocks"] * 2, ADA, 43, 256, marks=with_fp8),
     ],
 )
 def test_each_choice_gets_its_experts_product(names, gpu, tokens, inputs, monkeypatch):
@@ -153,7 +153,7 @@ def test_each_choice_gets_its_experts_product(names, gpu, tokens, inputs, monkey
     weights = randn(torch.float32, tokens, 3)
     with interpreted_as(gpu):
         stack = PackedStack(plain, x.dtype)
-        in_fp8 = cuda.use_fp8(stack, "all")
+        in_fp8 = cuda.use_fp8(stack, True)
         routes = stack.route(choices)
         rows = stack.forward(x, bias, routes)
         rows[-1] = torch.nan
@@ -177,7 +177,7 @@ def test_the_load_runs_every_variant_that_traffic_can_need(name, gpu, monkeypatc
     with recorded_launches(gpu) as at_load:
         packed = cuda.pack(plain, x.dtype)
         stack = cuda.stack([plain] * 5, x.dtype)
-        cuda.use_fp8(torch.nn.ModuleList([packed, stack]), "large")
+        cuda.use_fp8(torch.nn.ModuleList([packed, stack]), True)
     with recorded_launches(gpu) as in_traffic:
         for count in (*range(1, 20), *range(20, 500, 19)):
             packed.forward(x[:count], x[0, :1024])

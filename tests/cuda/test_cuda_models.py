@@ -6,8 +6,9 @@ import pytest
 import torch
 import triton
 
+from benchmarks.gpu.packers import store_as
 from tests.engine.test_loop import ids, mixed_requests
-from tests.support.cuda import DEVICE
+from tests.support.cuda import ADA, DEVICE, interpreted_as
 from tests.support.platforms import add_kernels, change_platform
 from tests.support.reference import Reference
 from tests.support.tiny import save_tiny
@@ -15,8 +16,13 @@ from triton_lm.api.request import Request
 from triton_lm.executor.startup.fast_paths import compile_attention
 from triton_lm.frontend.engine import complete
 from triton_lm.kernels import table
-from triton_lm.kernels.cuda import attention, int8, matvec, sampling
-from triton_lm.quantization.precision import TRAITS
+from triton_lm.kernels.cuda import attention, grouped, int8, matvec, sampling
+from triton_lm.kernels.cuda.experts import PackedStack
+from triton_lm.kernels.cuda.grouped import Product
+from triton_lm.kernels.cuda.matrix import pack, stack, use_fp8
+from triton_lm.kernels.reference.grouped import GroupedMatrix
+from triton_lm.layers.experts import experts_of
+from triton_lm.quantization.precision import TRAITS, choose_precision
 
 pytestmark = pytest.mark.kernel
 # The interpreter takes about 10 ms for each program, so these are as small as can be.
@@ -55,6 +61,91 @@ def test_the_kernels_drive_a_whole_model_to_the_same_tokens(
     assert [[t.id for t in row[0].tokens] for row in rows] == [
         expected.greedy(p, 4) for p in prompts
     ]
+
+
+@pytest.fixture
+def quantized_kernels(monkeypatch):
+    """Loads as on a GPU with FP8, in 16 bits, but with no other kernel and no graph."""
+
+    def matmul(matrix, dtype):
+        return pack(matrix, dtype) if isinstance(matrix, GroupedMatrix) else matrix
+
+    entries = {"matmul": matmul, "experts": stack, "fp8": use_fp8}
+    if DEVICE == "cpu":
+        like_cuda = {"repacks_weights": False, "splits_experts": False, "decode_buckets": ()}
+        change_platform(monkeypatch, "cpu", kernels=lambda *_: {**entries}, **like_cuda)
+        monkeypatch.setattr("triton_lm.kernels.cuda.matrix.VARIANT_TOKENS", (1,))
+        monkeypatch.setattr("triton_lm.kernels.cuda.matrix._EXPERTS_TOKENS", (1,))
+        monkeypatch.setattr("triton_lm.kernels.cpu.library.load", lambda: None)
+        monkeypatch.setattr(
+            "triton_lm.loading.loader.choose_precision",
+            lambda asked, config, *_: choose_precision(asked, config, cuda=True, cuda_bf16=True),
+        )
+    with interpreted_as(ADA):
+        yield
+
+
+def lost(engine):
+    return [loss for loss in engine.core.executor.info.fallbacks if "attention" not in loss]
+
+
+def prompt_error(engine, reference, length):
+    prompt = random.Random(0).choices(range(6, 500), k=length)
+    request = Request(input_ids=prompt, max_tokens=1, return_prompt_log_probs=True)
+    ((output,),) = complete(engine, [request])
+    got = torch.tensor([token.log_prob for token in output.prompt[1:]])
+    return (got - torch.tensor(reference.chosen(prompt[:1], prompt[1:]))).abs().mean()
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_experts_with_biases_and_a_clamped_gate_are_stacked_if_the_logits_hold(
+    is_right, tmp_path, start_engine, quantized_kernels, monkeypatch
+):
+    checkpoint = save_tiny(tmp_path, "gpt_oss", num_hidden_layers=1, intermediate_size=32)
+    if not is_right:
+        mix = PackedStack.mix
+        monkeypatch.setattr(PackedStack, "mix", lambda *args: -mix(*args))
+    engine = start_engine(checkpoint, precision="int8")
+    (experts,) = experts_of(engine.core.executor.runner.loaded.model)
+    assert experts.is_stacked == is_right
+    names = [loss.partition(":")[0] for loss in lost(engine)]
+    assert names == ([] if is_right else ["serving without the experts kernel"])
+    assert prompt_error(engine, Reference(checkpoint), 20) < TRAITS["int8-weights"].bounds[0]
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="gpu-check has this path")
+@pytest.mark.parametrize("is_right", [True, False])
+def test_an_fp8_checkpoint_keeps_its_kernel_with_or_without_fp8_arithmetic(
+    is_right, tmp_path, start_engine, quantized_kernels, monkeypatch
+):
+    checkpoint = save_tiny(
+        tmp_path, num_hidden_layers=1, intermediate_size=32, max_position_embeddings=256
+    )
+    reference = Reference(checkpoint)
+    store_as("FP8 by row", reference.model, tmp_path)
+    if not is_right:
+        wrong = lambda x, codes, real=grouped.round_to_fp8: real(-x, codes)  # noqa: E731
+        monkeypatch.setattr(grouped, "round_to_fp8", wrong)
+    engine = start_engine(checkpoint, precision="auto")
+    modules = engine.core.executor.runner.loaded.model.modules()
+    assert [each.uses_fp8 for each in modules if isinstance(each, Product)] == [is_right] * 4
+    names = [loss.partition(":")[0] for loss in lost(engine)]
+    assert names == ([] if is_right else ["serving without FP8 arithmetic"])
+    assert prompt_error(engine, reference, 140) < TRAITS["bf16" if is_right else "fp16"].bounds[0]
+
+
+def test_graphs_pass_their_check_where_large_steps_round_to_fp8(tiny, start_engine, monkeypatch):
+    def coarse_in_large_steps(model, is_on):
+        def hook(layer, inputs):
+            return inputs[0].to(torch.float8_e4m3fn).float() if inputs[0].shape[1] > 64 else None
+
+        return bool(model.model.layers[0].mlp.register_forward_pre_hook(hook))
+
+    add_kernels(monkeypatch, DEVICE, fp8=coarse_in_large_steps)
+    change_platform(monkeypatch, DEVICE, decode_buckets=(1, 96))
+    runner = start_engine(tiny).core.executor.runner
+    assert runner.loaded.kernels.fp8 is coarse_in_large_steps
+    assert (runner.loaded.fallbacks, runner.graphs["decode"].buckets) == ([], [1, 96])
 
 
 def test_a_wrong_sampler_kernel_is_dropped_and_the_other_stays(tiny, start_engine, monkeypatch):

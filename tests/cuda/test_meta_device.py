@@ -23,9 +23,12 @@ from triton_lm.devices.recorder import host_reads
 from triton_lm.executor.step import ForwardInput, placeholder
 from triton_lm.kernels import table
 from triton_lm.kernels.cpu import library
+from triton_lm.kernels.cuda.experts import PackedStack
 from triton_lm.kernels.cuda.int8 import FusedInt8Matrix
+from triton_lm.kernels.cuda.matrix import as_grouped
 from triton_lm.kernels.reference.matrix import Int8Matrix
 from triton_lm.layers.expert_stacks import recordable_experts
+from triton_lm.layers.experts import experts_of
 from triton_lm.layers.lora import loras_of
 from triton_lm.quantization.precision import choose_precision
 
@@ -72,6 +75,8 @@ def on_meta(start_engine, monkeypatch):
         for layer in runner.cache.layers:
             layer.device = META
         vars(runner.loaded.kernels).update(table.cuda_kernels())
+        for experts in experts_of(runner.loaded.model):
+            experts.stack(lambda plain, dtype: PackedStack([*map(as_grouped, plain)], dtype))
         for module in list(runner.loaded.model.modules()):
             if isinstance(getattr(module, "matrix", None), Int8Matrix):
                 module.matrix = FusedInt8Matrix(module.matrix)
@@ -138,6 +143,13 @@ def test_a_layer_makes_four_products_and_at_most_12_launches(
     assert layer["mm"] + layer["addmm"] == (4 if precision == "fp16" else 0)
     assert layer["int8_matmul"] == (0 if precision == "fp16" else 4)
     assert layer.total() == expected, layer
+
+
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss"])
+def test_quantized_experts_are_chosen_on_the_device(name, tmp_path, on_meta):
+    launches = run_steps(on_meta(save_tiny(tmp_path, name), "int8"))
+    kernels = ("route_kernel", "grouped_matmul", "mix_kernel")
+    assert [launches[kernel] for kernel in kernels] == [2, 4, 2]
 
 
 @pytest.mark.parametrize("precision", ["bf16", "int8"])

@@ -13,13 +13,27 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from tests.support.cuda import recorded_launches
+from tests.support.grouped import random_grouped
 from tests.support.loras import Case
 from tests.support.steps import chunk, packed
 from triton_lm.kernels.cuda import attention, elementwise, int8, lora, matvec, sampling, tiles
+from triton_lm.kernels.cuda.experts import PackedStack
+from triton_lm.kernels.cuda.grouped import PackedMatrix
 from triton_lm.kernels.cuda.launch import Gpu
 from triton_lm.kernels.paged import AttentionLayer
 from triton_lm.kernels.reference.matrix import Int8Matrix
 from triton_lm.kernels.reference.sampling import DrawInput, PenaltyInput
+
+# A reshape that gives a tensor core its left operand, with no change of layout in between.
+_DECODED = r"tt\.reshape .* -> tensor<\w+, #ttg\.dot_op<\{opIdx = 0"
+# Compiling takes seconds, so the cards share the formats: one with few tokens, and one with many.
+FORMATS = {
+    75: ("MXFP4", "AWQ"),
+    80: ("nf4", "int8 with zeros"),
+    86: ("NVFP4", "int8 with zeros"),
+    90: ("int4", "FP8 in blocks"),
+    100: ("E5M2", "FP8"),
+}
 
 
 def empty(dtype, *shape):
@@ -59,6 +73,17 @@ def launch_the_largest_variants(gpu, half):
     sampling.draw(scores, DrawInput(rows, rows, *[amounts] * 4))
 
 
+def launch_packed_products(gpu, half):
+    few, many = (random_grouped(name, 4096, 4096, "meta") for name in FORMATS[gpu.capability])
+    PackedMatrix(few, half).forward(empty(half, 1, 4096), None)
+    ordered = random_grouped("GPTQ with desc_act", 16, 4096, "meta")
+    PackedMatrix(ordered, half).forward(empty(half, 513, 4096), None)
+    stack = PackedStack([many] * 2, half)
+    stack.product.uses_fp8 = stack.product.fits_fp8
+    routes = stack.route(empty(torch.int64, 200, 2))
+    stack.mix(stack.forward(empty(half, 200, 4096), None, routes), empty(half, 200, 2), routes)
+
+
 def describe(launch, target):
     """The steps of a real launch, up to the point where it needs a GPU."""
     kernel, backend = launch.kernel, make_backend(target)
@@ -70,6 +95,7 @@ def describe(launch, target):
         "dtype": str(launch.args[0].dtype),
         "shared": compiled.metadata.shared,
         "tensor_cores": "mma." in compiled.asm["ptx"],
+        "decodes_for_tensor_cores": bool(re.search(_DECODED, compiled.asm["ttgir"])),
         "spilled": spilled_bytes(compiled.asm["cubin"]) if target.arch < 80 else None,
     }
 
@@ -86,8 +112,10 @@ def spilled_bytes(cubin):
 
 def compile_for(arch):
     gpu = Gpu(arch, 100)
+    half = torch.bfloat16 if arch >= 80 else torch.float16
     with recorded_launches(gpu) as launches:
-        launch_the_largest_variants(gpu, torch.bfloat16 if arch >= 80 else torch.float16)
+        launch_the_largest_variants(gpu, half)
+        launch_packed_products(gpu, half)
     target = GPUTarget("cuda", arch, 32)
     # ptxas's optimizer takes much of the time. It has a say only in the spills.
     triton.knobs.nvidia.disable_ptxas_opt = arch >= 80

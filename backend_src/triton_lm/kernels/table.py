@@ -21,7 +21,7 @@ from .reference.attention import Attend
 from .reference.lora import LowRank, add_lora
 from .reference.matrix import Matrix, Products
 from .reference.sampling import DrawInput, PenaltyInput
-from .reference.stack import Fp8Steps, Stack, no_fp8, no_stack
+from .reference.stack import Stack, no_fp8, no_stack
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Kernels:
     attention: Callable[[AttentionLayer], Attend] = attention.kernel_for
     matmul: Callable[[Matrix, torch.dtype], Matrix] = matrix.pack
     experts: Callable[[list[Matrix], torch.dtype], Stack | None] = no_stack
-    fp8: Callable[[nn.Module, Fp8Steps], bool] = no_fp8
+    fp8: Callable[[nn.Module, bool], bool] = no_fp8
     gelu: Callable[[Tensor, bool], Tensor] = elementwise.gelu
     norm: Callable[..., tuple[Tensor, Tensor]] = elementwise.norm
     rotary: Callable[..., tuple[Tensor, ...]] = elementwise.rotary

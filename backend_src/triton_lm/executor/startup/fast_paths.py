@@ -12,7 +12,6 @@ from ...devices.machine import give_back_memory
 from ...fusions import FUSIONS
 from ...kernels.blocks import blocks_for
 from ...kernels.reference import attention as reference
-from ...kernels.reference.stack import no_fp8
 from ...layers.edits import Edits
 from ...layers.experts import experts_of
 from ...loading.loaded import LoadedModel
@@ -49,8 +48,8 @@ def add_fast_paths(runner: Runner, check: SelfCheck) -> None:
         _add_checked(runner, check, {"the matmul kernel": partial(_use_matmul, matmul)})
         if loaded.kernels.matmul is not matmul:
             widen_matrices(loaded)  # or torch would convert them in every step
-    if fp8:
-        _add_fp8(runner, check, fp8)
+    if fp8 and loaded.kernels.matmul is matmul:
+        _add_checked(runner, check, {"FP8 arithmetic": partial(_use_fp8, fp8)})
     if runner.cache is None:
         return
     if loaded.dtype != loaded.precision.dtype:
@@ -81,23 +80,11 @@ def _use_experts(kernel: Any, loaded: LoadedModel, edits: Edits) -> None:
         experts.stack(kernel)
 
 
-def _add_fp8(runner: Runner, check: SelfCheck, kernel: Any) -> None:
-    """Only large steps will use it. The self-check's are small, so for that check all steps do."""
-    loaded = runner.loaded
-    if not kernel(loaded.model, "all"):
-        return
-    loaded.kernels.fp8 = kernel
-    try:
-        check.require(in_steps(runner))
-        kernel(loaded.model, "large")
-    except Exception as error:
-        drop_fp8(loaded, error)
-
-
-def drop_fp8(loaded: LoadedModel, error: Exception) -> None:
-    loaded.kernels.fp8(loaded.model, "none")
-    loaded.kernels.fp8 = no_fp8
-    loaded.fall_back(f"serving without FP8 arithmetic: {first_line(error)}")
+def _use_fp8(kernel: Any, loaded: LoadedModel, edits: Edits) -> None:
+    """That rounding is the format's own, so the kernel compares each product that makes it."""
+    edits.callback(kernel, loaded.model, False)
+    if kernel(loaded.model, True):
+        edits.set(loaded.kernels, "fp8", kernel)
 
 
 def _add_checked(runner: Runner, check: SelfCheck, paths: Mapping[str, FastPath]) -> None:

@@ -25,7 +25,6 @@ from ..runners.paged_cache import PagedCache
 from ..runners.runner import Runner
 from ..step import Chunk, ForwardInput
 from ..transfer import upload
-from .fast_paths import drop_fp8
 
 log = logging.getLogger("triton_lm")
 
@@ -49,18 +48,11 @@ class GraphRecorder(NamedTuple):
         if obstacle := self._obstacle():
             log.info("%s: %s", _OFF, obstacle)
             return
-        used_fp8 = self._uses_fp8()
         decode = [size for size in loaded.platform.decode_buckets if size <= self.token_budget]
         mixed = [size for size in loaded.platform.mixed_buckets if size <= self.token_budget]
         self._add("decode", Graphs(decode, self.cache.scratch_block))
         if self.runner.graphs and mixed:
             self._add("mixed", MixedGraphs(mixed, self.cache.scratch_block, self.max_sequences))
-        if used_fp8 and not self._uses_fp8():
-            self.runner.graphs.clear()
-            self.record()
-
-    def _uses_fp8(self) -> bool:
-        return self.runner.loaded.kernels.fp8 is not no_fp8
 
     def _obstacle(self) -> str:
         """Why this model is not meant to have graphs, if it is not."""
@@ -91,10 +83,7 @@ class GraphRecorder(NamedTuple):
                     self._check(graphs)
                     self.runner.graphs[name] = graphs
         except Exception as error:
-            if self._uses_fp8():  # it amplifies rounding, and graphs are worth more
-                drop_fp8(loaded, error)
-            else:
-                loaded.fall_back(f"{name} {_OFF}: {first_line(error)}")
+            loaded.fall_back(f"{name} {_OFF}: {first_line(error)}")
         if loaded.platform.has_own_memory and name in self.runner.graphs:
             cost = time.monotonic() - start, format_size(max(0, _held_memory() - held))
             log.info("%d %s graphs took %.1f s and %s", len(graphs.buckets), name, *cost)
@@ -120,9 +109,14 @@ class GraphRecorder(NamedTuple):
         first_logits = without_graph(layout_of(most_rows, most_rows))
         for bucket in graphs.buckets:
             count = min(bucket, longest)
-            layout = layout_of(count, min(count, most_rows))
-            is_alike = count <= most_rows and not self._uses_fp8()  # only large steps round to FP8
-            expected = first_logits[:count] if is_alike else without_graph(layout)
+            rows = min(count, most_rows)
+            layout = layout_of(count, rows)
+            if loaded.kernels.fp8 is no_fp8:
+                expected = first_logits[:count] if count <= most_rows else without_graph(layout)
+            elif bucket <= loaded.platform.cheap_tokens:  # unlike that one step, it is not in FP8
+                expected = without_graph(layout)
+            else:  # rounding to FP8 amplifies any difference, so both must take the same kernels
+                expected = without_graph(graphs.pad(layout, bucket))[:rows]
             for layer in self.cache.layers:  # so that a graph which writes no keys cannot pass
                 layer.keys[: len(table)] = 0
                 layer.values[: len(table)] = 0

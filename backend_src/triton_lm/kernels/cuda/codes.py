@@ -127,7 +127,7 @@ class PackedCodes(nn.Module):
         return 1 / torch.finfo(self.dtype).eps + 8 if self.code is Code.INT4 else 0
 
     def _order(self, matrix: GroupedMatrix) -> Tensor:
-        order = matrix.order
+        order: Tensor | None = matrix.order
         if order is None:
             order = torch.arange(self.inputs, dtype=torch.int32, device=matrix.codes.device)
         return pad(order, (0, self.columns - len(order)), value=self.inputs)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..reference.grouped import Code, GroupedMatrix
 from ..reference.matrix import Matrix
-from ..reference.stack import Fp8Steps, Routes
+from ..reference.stack import Routes
 from .activations import reorder, round_to_fp8
 from .codes import WIDEST_SPAN, PackedCodes, load_weights
 from .launch import Gpu, gpu_of, launch, wait_for_inputs
@@ -158,7 +158,7 @@ class Product(nn.Module):
     def __init__(self, codes: PackedCodes) -> None:
         super().__init__()
         self.codes = codes
-        self.fp8_steps: Fp8Steps = "none"
+        self.uses_fp8 = False
         # Only a product with few tiles splits its sums.
         self.arrivals = nn.Buffer(codes.words.new_zeros(4 * self.gpu.multiprocessors))
 
@@ -174,9 +174,7 @@ class Product(nn.Module):
 
     def is_in_fp8(self, num_tokens: int) -> bool:
         """Whether so many tokens for the same weights are rounded to FP8."""
-        if self.fp8_steps == "large":
-            return num_tokens > MOST_TOKENS_WITHOUT_FP8
-        return self.fp8_steps == "all"
+        return self.uses_fp8 and num_tokens > MOST_TOKENS_WITHOUT_FP8
 
     def forward(
         self, x: Tensor, bias: Tensor | None, y: Tensor, tiles: Tiles, in_fp8: bool,

@@ -9,12 +9,13 @@ from torch.nn.functional import linear
 
 from ..reference.grouped import Code, GroupedMatrix
 from ..reference.matrix import FloatMatrix, Int8Matrix, Matrix
-from ..reference.stack import Fp8Steps, Stack
+from ..reference.stack import Stack
 from .experts import PackedStack
 from .grouped import MOST_TOKENS_WITHOUT_FP8, PackedMatrix
 from .int8 import VARIANT_TOKENS, FusedInt8Matrix
 from .matvec import matvec
 
+_EXPERTS_TOKENS = (1, 9, 17, 33, 65)  # of a busy expert; between them, these use every variant
 _HALVES = (torch.float16, torch.bfloat16)
 _SAMPLE = 4096  # a check compares about so many outputs, to bound its memory
 _TOLERANCE = 0.02  # of a product's norm; rounding the weights to bf16 explains 0.003
@@ -51,7 +52,7 @@ def stack(matrices: list[Matrix], dtype: torch.dtype) -> Stack | None:
     if len(grouped) < len(matrices) or len(kinds) > 1 or dtype not in _HALVES:
         return None
     stacked = PackedStack(grouped, dtype)
-    _check_stack(stacked, matrices, (1, 9, 17, 33, 65))
+    _check_stack(stacked, matrices, _EXPERTS_TOKENS)
     return stacked
 
 
@@ -62,16 +63,17 @@ def as_grouped(matrix: Matrix) -> Matrix:
     return GroupedMatrix(Code.INT8, codes, matrix.scales[..., 0], matrix.inputs)
 
 
-def use_fp8(model: nn.Module, steps: Fp8Steps) -> bool:
+def use_fp8(model: nn.Module, is_on: bool) -> bool:
     packed = (
         module for module in model.modules() if isinstance(module, PackedMatrix | PackedStack)
     )
     fitting = [module for module in packed if module.product.fits_fp8]
     large = (MOST_TOKENS_WITHOUT_FP8 + 1,)
     for module in fitting:
-        module.product.fp8_steps = steps
-        if steps != "large":
-            continue
+        module.product.uses_fp8 = is_on
+    if not is_on:
+        return False
+    for module in fitting:
         if isinstance(module, PackedStack):
             _check_stack(module, module.unpack(), large)
         else:

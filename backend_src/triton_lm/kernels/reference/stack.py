@@ -1,13 +1,11 @@
 """What a kernel offers if it chooses a mixture's experts on the device, or computes in FP8."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .matrix import Matrix
-
-Fp8Steps = Literal["none", "large", "all"]  # those whose activations are rounded to FP8
 
 
 class Routes(NamedTuple):
@@ -45,6 +43,6 @@ def no_stack(matrices: list[Matrix], dtype: torch.dtype) -> Stack | None:
     return None
 
 
-def no_fp8(model: nn.Module, steps: Fp8Steps) -> bool:
-    """Returns whether any of the model's products can use FP8 arithmetic."""
+def no_fp8(model: nn.Module, is_on: bool) -> bool:
+    """Switches FP8 arithmetic in large steps on or off. Returns whether any product has it."""
     return False
