@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from .packers import store_as
 from .reference import DEVICE, log_probs, of_tokens, rounded_as
 
 CONTEXT = 8192
@@ -62,6 +63,7 @@ _CONFIGS = (
     | {"codegen-350m": _codegen(1024, 16, 20), "llama-instant": _llama(32, 64, 1, 1024)}
 )
 DTYPES = {"bf16": torch.bfloat16, **dict.fromkeys(("fp16", "int8", "int8-weights"), torch.float16)}
+STORED = ("AWQ", "FP8 by row")  # formats that are measured as checkpoints, in bf16
 _CHAT_TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
@@ -96,11 +98,11 @@ def _text_log_probs(model: Any, precision: str) -> Tensor:
         return of_tokens(log_probs(model, PROMPT[:1], scored), scored)
 
 
-def save_model(shape: str, folder: Path) -> Any:
+def save_model(shape: str, folder: Path, dtype: torch.dtype = torch.float16) -> Any:
     torch.manual_seed(0)
     with torch.device(DEVICE):
         config = AutoConfig.for_model(**_CONFIGS[shape])
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     model.save_pretrained(folder)
     _tokenizer(config.vocab_size).save_pretrained(folder)
     return model
@@ -113,3 +115,10 @@ def save_random(shape: str, folder: Path) -> dict[str, Tensor]:
         model = save_model(shape, folder)
         torch.save({name: _text_log_probs(model, name) for name in DTYPES}, expected)
     return torch.load(expected)
+
+
+def save_stored(shape: str, form: str, folder: Path) -> Tensor:
+    """Saves a checkpoint in one of the packers' formats, and returns the text's log-probs."""
+    model = save_model(shape, folder, torch.bfloat16)
+    store_as(form, model, folder)
+    return _text_log_probs(model.half(), "fp16")

@@ -16,11 +16,11 @@ from typing import Any
 from triton_lm.cli.signals import stopping_on_signals
 
 from ..isolation import Subprocess, TimedOut
-from . import job, paths, speed, suite, table
-from .checkpoints import DTYPES, SHAPES, TINY
+from . import job, paths, products, speed, suite, sweep, table
+from .checkpoints import DTYPES, SHAPES, STORED, TINY
 from .machine import Machine, Workspace, describe
 from .reference import DEVICE
-from .report import Report, Row
+from .report import Columns, Report, Row
 from .systems import PEERS
 
 _SHORTEST_PART = 10  # seconds
@@ -41,13 +41,21 @@ class Run:
         self._third = args.seconds / 3
         self._has_picked = False
 
-    def everything(self, with_tests: bool) -> None:
+    def everything(self, with_tests: bool, only_sweep: bool) -> None:
         try:
             machine = self._child.call(min(_SHORT_LIMIT, self._seconds_left()), describe)
         except RuntimeError as error:
             self._report.add(Row("the device", problems=[str(error)]))
             return
         self._report.write(machine.summary)
+        if only_sweep:
+            self._sweep(machine)
+        else:
+            self._checks(machine, with_tests)
+        if not self._has_picked:
+            self._report.add(Row("--only", problems=[f"{self._only.pattern!r} picks no part"]))
+
+    def _checks(self, machine: Machine, with_tests: bool) -> None:
         self._main_job()
         self._speed(machine, "fp16")
         self._paths(machine)
@@ -55,8 +63,7 @@ class Run:
         if with_tests:
             self._tests()
         self._table(machine)
-        if not self._has_picked:
-            self._report.add(Row("--only", problems=[f"{self._only.pattern!r} picks no part"]))
+        self._products(machine)
 
     def _main_job(self) -> None:
         name = f"{self._workspace.small_shape} main job"
@@ -98,7 +105,8 @@ class Run:
             self._report.add(row)
 
     def _table(self, machine: Machine) -> None:
-        systems = {table.OURS: tuple(DTYPES), **{name: has for name, (_, has) in PEERS.items()}}
+        systems = {table.OURS: (*DTYPES, *STORED)}
+        systems |= {name: has for name, (_, has) in PEERS.items()}
         if not importlib.util.find_spec("vllm"):
             del systems["vLLM"]
         # If time runs out, it does so on the later shapes.
@@ -107,7 +115,8 @@ class Run:
             for shape in (TINY if self._workspace.tiny else SHAPES)
             for system, precisions in systems.items()
             for precision in precisions
-            if machine.has_bf16 or precision != "bf16"
+            if machine.has_bf16 or precision not in ("bf16", *STORED)
+            if precision not in STORED or shape.startswith("llama")
             if self._picks(f"{shape} {precision} {system}")
         ]
         if wanted:
@@ -118,6 +127,30 @@ class Run:
             self._part(name, table.measure, shape, precision, system, is_peer=is_peer)
             if system == "vLLM":  # it keeps the GPU's memory
                 self._child.stop()
+
+    def _products(self, machine: Machine) -> None:
+        parts = {}
+        for name in products.NAMES:
+            parts[f"products: {name}"] = products.ours, name
+            if name in products.HUMMING:
+                parts[f"products: {name}, humming"] = products.humming, name
+        self._kernel_parts(machine, "µs for a layer's products", products.COLUMNS, parts)
+
+    def _sweep(self, machine: Machine) -> None:
+        parts = {f"tiles: {name}": (sweep.sweep, name) for name in sweep.NAMES}
+        self._kernel_parts(machine, "other tiles", sweep.COLUMNS, parts)
+
+    def _kernel_parts(
+        self, machine: Machine, heading: str, columns: Columns, parts: dict[str, Any]
+    ) -> None:
+        wanted = {title: part for title, part in parts.items() if self._picks(title)}
+        if wanted:
+            self._report.begin(heading, columns)
+        for title, (function, name) in wanted.items():
+            if machine.gpus:
+                self._part(title, function, name, title, is_peer=function is products.humming)
+            else:
+                self._report.add(Row(title, missing="it needs a GPU"))
 
     def _part(
         self,
@@ -171,6 +204,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--no-tests", action="store_true", help="leave out the test suite")
     parser.add_argument(
+        "--sweep", action="store_true", help="time the quantized products on other tiles instead"
+    )
+    parser.add_argument(
         "--report",
         type=Path,
         default=Path("build/gpu-check.txt"),
@@ -195,5 +231,5 @@ def main(argv: list[str] | None = None) -> int:
         child = Subprocess()
         stack.callback(child.stop)
         workspace = Workspace(scratch, log, tiny=args.tiny or DEVICE == "cpu")
-        Run(args, report, workspace, child).everything(with_tests=not args.no_tests)
+        Run(args, report, workspace, child).everything(not args.no_tests, args.sweep)
         return report.finish()

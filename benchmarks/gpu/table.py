@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import torch
@@ -18,7 +20,7 @@ from triton_lm.devices.machine import give_back_memory
 from triton_lm.frontend.engine import Engine, complete
 from triton_lm.quantization.precision import TRAITS
 
-from .checkpoints import FORCED, PROMPT, save_random
+from .checkpoints import FORCED, PROMPT, STORED, save_random, save_stored
 from .fast_paths import in_use, watched_engine
 from .machine import Workspace, bytes_a_second
 from .reference import mean_error
@@ -114,9 +116,18 @@ def _compilations() -> Iterator[list[str]]:
 def measure(workspace: Workspace, shape: str, precision: str, system: str) -> Row:
     workspace.prepare_process()
     name = f"{shape} {precision} {system}"
-    folder = workspace.scratch / shape
     sizes = TINY_SIZES if workspace.tiny else Sizes()
-    expected = save_random(shape, folder)[precision]
+    if precision in STORED:
+        with TemporaryDirectory(dir=workspace.scratch) as scratch:
+            expected = save_stored(shape, precision, Path(scratch))
+            return _measure(name, Path(scratch), "auto", system, sizes, expected)
+    folder = workspace.scratch / shape
+    return _measure(name, folder, precision, system, sizes, save_random(shape, folder)[precision])
+
+
+def _measure(
+    name: str, folder: Path, precision: str, system: str, sizes: Sizes, expected: torch.Tensor
+) -> Row:
     reads = bytes_a_second()
     give_back_memory()
     if system in PEERS:
@@ -130,7 +141,7 @@ def measure(workspace: Workspace, shape: str, precision: str, system: str) -> Ro
         cells: Cells = {"load": time.monotonic() - start}
         cells |= _greedy_rates(ours(engine, temperature=0), sizes)
         cells["sampled"] = crowd_rate(ours(engine, **SAMPLED), sizes.crowds[1], sizes)
-        limit = TRAITS["bf16" if precision == "bf16" else "fp16"].bounds[0]
+        limit = TRAITS["bf16" if precision in ("bf16", "auto") else "fp16"].bounds[0]
         error = _log_prob_error(engine, expected)
         if error > limit:
             problems.append(f"the error is over {limit}")
