@@ -81,6 +81,7 @@ def test_products_equal_the_reference(name, gpu, tokens, outputs, inputs, dtype,
     with interpreted_as(gpu):
         packed = PackedMatrix(plain, dtype)
         assert_close(packed.forward(x, bias), exact(x, plain) + bias)
+        assert packed.forward(x[:, :0], bias).shape == (1, 0, outputs)
     assert not packed.product.arrivals.any()
 
 

@@ -181,6 +181,8 @@ class Product(nn.Module):
         routes: Routes | None = None,
     ) -> None:  # fmt: skip
         """x is [tokens, inputs]. y is [tokens, outputs], or has a row for each of the choices."""
+        if not len(y):  # the output layer, in a step that wants no logits
+            return
         codes = self.codes
         x = self._in_order(x, routes)
         x, token_scales = round_to_fp8(x, codes) if in_fp8 else (x, None)
