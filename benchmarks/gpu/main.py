@@ -116,7 +116,7 @@ class Run:
             for system, precisions in systems.items()
             for precision in precisions
             if machine.has_bf16 or precision not in ("bf16", *STORED)
-            if precision not in STORED or shape.startswith("llama")
+            if precision not in STORED or (machine.gpus and shape.startswith("llama"))
             if self._picks(f"{shape} {precision} {system}")
         ]
         if wanted:
