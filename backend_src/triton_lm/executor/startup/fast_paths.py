@@ -13,6 +13,7 @@ from ...fusions import FUSIONS
 from ...kernels.blocks import blocks_for
 from ...kernels.reference import attention as reference
 from ...layers.edits import Edits
+from ...layers.experts import experts_of
 from ...loading.loaded import LoadedModel
 from ...loading.repack import repack
 from ...loading.self_check import SelfCheck
@@ -34,8 +35,12 @@ def add_fast_paths(runner: Runner, check: SelfCheck) -> None:
     # With several places, accelerate's hooks hold on to the modules that we would replace.
     fusions = {} if loaded.is_split else FUSIONS
     matmul = kernels.pop("matmul", None)
+    experts = kernels.pop("experts", None)
+    fp8 = kernels.pop("fp8", None)
     entries = {f"the {name} kernel": partial(_use, check, name, kernels[name]) for name in kernels}
     _add_checked(runner, check, {**fusions, **entries})
+    if experts and experts_of(loaded.model):
+        _add_checked(runner, check, {"the experts kernel": partial(_use_experts, experts)})
     # Last, since fusions need the weights as they were. accelerate cannot offload a repacked one.
     if matmul and not (platform.repacks_weights and loaded.is_split):
         if platform.repacks_weights and products != "fp32":
@@ -43,6 +48,8 @@ def add_fast_paths(runner: Runner, check: SelfCheck) -> None:
         _add_checked(runner, check, {"the matmul kernel": partial(_use_matmul, matmul)})
         if loaded.kernels.matmul is not matmul:
             widen_matrices(loaded)  # or torch would convert them in every step
+    if fp8 and loaded.kernels.matmul is matmul:
+        _add_checked(runner, check, {"FP8 arithmetic": partial(_use_fp8, fp8)})
     if runner.cache is None:
         return
     if loaded.dtype != loaded.precision.dtype:
@@ -64,6 +71,20 @@ def _use_matmul(kernel: Any, loaded: LoadedModel, edits: Edits) -> None:
     edits.set(loaded.kernels, "matmul", kernel)
     give_back_memory()  # the load's peak comes next, while the token table is held twice
     repack(loaded, edits)
+
+
+def _use_experts(kernel: Any, loaded: LoadedModel, edits: Edits) -> None:
+    edits.set(loaded.kernels, "experts", kernel)
+    for experts in experts_of(loaded.model):
+        edits.callback(experts.unstack)
+        experts.stack(kernel)
+
+
+def _use_fp8(kernel: Any, loaded: LoadedModel, edits: Edits) -> None:
+    """That rounding is the format's own, so the kernel compares each product that makes it."""
+    edits.callback(kernel, loaded.model, False)
+    if kernel(loaded.model, True):
+        edits.set(loaded.kernels, "fp8", kernel)
 
 
 def _add_checked(runner: Runner, check: SelfCheck, paths: Mapping[str, FastPath]) -> None:

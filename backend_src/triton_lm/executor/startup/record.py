@@ -15,8 +15,9 @@ from ...kernels.blocks import BLOCK_SIZE, blocks_for
 from ...kernels.paged import Layout, PackedBatch
 from ...kernels.reference.attention import attend as reference_attention
 from ...kernels.reference.grouped import GroupedMatrix
+from ...kernels.reference.stack import no_fp8
 from ...layers.expert_stacks import recordable_experts
-from ...layers.experts import has_split_experts
+from ...layers.experts import experts_of
 from ...loading.self_check import relative_error
 from ..runners.graphs import Graphs, MixedGraphs
 from ..runners.layout import lay_out
@@ -63,8 +64,8 @@ class GraphRecorder(NamedTuple):
         if reference_attention in self.cache.attention_functions:
             return "no attention kernel covers this model here"
         if loaded.platform.is_asynchronous:
-            is_quantized = has_split_experts(loaded.model)
-            return "quantized experts are chosen on the host" if is_quantized else ""
+            on_device = all(experts.is_stacked for experts in experts_of(loaded.model))
+            return "" if on_device else "no kernel covers these quantized experts"
         if any(isinstance(module, GroupedMatrix) for module in loaded.model.modules()):
             return "converting the weights takes far longer than the Python would"
         return ""
@@ -108,8 +109,14 @@ class GraphRecorder(NamedTuple):
         first_logits = without_graph(layout_of(most_rows, most_rows))
         for bucket in graphs.buckets:
             count = min(bucket, longest)
-            layout = layout_of(count, min(count, most_rows))
-            expected = first_logits[:count] if count <= most_rows else without_graph(layout)
+            rows = min(count, most_rows)
+            layout = layout_of(count, rows)
+            if loaded.kernels.fp8 is no_fp8:
+                expected = first_logits[:count] if count <= most_rows else without_graph(layout)
+            elif bucket <= loaded.platform.cheap_tokens:  # unlike that one step, it is not in FP8
+                expected = without_graph(layout)
+            else:  # rounding to FP8 amplifies any difference, so both must take the same kernels
+                expected = without_graph(graphs.pad(layout, bucket))[:rows]
             for layer in self.cache.layers:  # so that a graph which writes no keys cannot pass
                 layer.keys[: len(table)] = 0
                 layer.values[: len(table)] = 0
