@@ -7,10 +7,10 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM
 
 from tests.support.instruction_sets import use_torchs_products
-from tests.support.reference import stock_model
+from tests.support.rounded import rounded_reference
 from tests.support.server import build
 from tests.support.tiny import VOCAB, byte_level_tokenizer, save_tiny
 from triton_lm.api.errors import SetupError
@@ -98,21 +98,13 @@ def test_a_merge_holds_in_narrow_precisions(tied, tmp_path, start_engine, precis
 
 
 @pytest.mark.parametrize("use_dora", [False, True])
-@pytest.mark.parametrize("precision", ["int8", "nf4"])
+@pytest.mark.parametrize("precision", ["int8", "int4", "nf4"])
 def test_a_change_below_one_quantization_step_is_kept(
     tiny, tmp_path, start_engine, precision, use_dora, monkeypatch
 ):
     use_torchs_products(monkeypatch)  # int16 rounding would be a tenth of so small a change
     adapt(tiny, tmp_path, size=0.001, use_dora=use_dora)
-    config = BitsAndBytesConfig(
-        load_in_8bit=precision == "int8", load_in_4bit=precision == "nf4", bnb_4bit_quant_type="nf4"
-    )
-    base = stock_model(tiny, quantization_config=config)
-    if precision == "int8":  # the same codes, with activations that are not rounded
-        quantized, base = base, AutoModelForCausalLM.from_pretrained(tiny)
-        for name, codes in quantized.named_parameters():
-            if codes.dtype == torch.int8:
-                base.get_parameter(name).data = codes.data * codes.SCB[:, None] / 127
+    base = rounded_reference(tiny, precision).model
     engine = start_engine(tiny, adapter=str(tmp_path), precision=precision, device_map="cpu")
     assert engine.core.executor.info.fallbacks == []
     without = largest_error(engine, base)

@@ -5,45 +5,20 @@ import torch
 
 from tests.engine.test_architectures import ARCHITECTURES
 from tests.engine.test_narrow_precisions import PROMPT, errors, scores
-from tests.support.nf4 import in_nf4, through_nf4
-from tests.support.reference import SMOL, Reference
+from tests.support.reference import SMOL
+from tests.support.rounded import rounded_reference, through, through_nf4
 from tests.support.tiny import TEXT, save_tiny
 from triton_lm.api.request import Request
 from triton_lm.frontend.engine import complete
 from triton_lm.kernels.cpu import library
 from triton_lm.kernels.cpu.codes import CodedMatrix
 from triton_lm.kernels.reference.grouped import GroupedMatrix
-from triton_lm.layers.expert_stacks import matrices_of, stack_names
-from triton_lm.layers.linear import is_stock_linear, matrix_of
+from triton_lm.layers.linear import is_stock_linear
 from triton_lm.quantization import formats
-from triton_lm.quantization.formats import INT4, INT8_ROWS, NF4
+from triton_lm.quantization.formats import INT4, NF4
 from triton_lm.quantization.quantizer import Quantizer
 
 pytestmark = pytest.mark.skipif(library.load() is None, reason="needs gcc and AVX2")
-
-
-def through(to, weight):
-    return to.round(weight, torch.float32).dense(torch.float32)
-
-
-@torch.no_grad()
-def rounded_reference(checkpoint, precision):
-    """Plain transformers, on the floats that the precision's codes stand for."""
-    expected = Reference(checkpoint)
-    model = expected.model
-    head = model.get_output_embeddings()
-    matrices = []
-    for layer in model.modules():
-        if is_stock_linear(layer) and layer is not head:
-            matrices.append(matrix_of(layer, layer.weight))
-        for name in stack_names(layer):
-            matrices += matrices_of(layer, getattr(layer, name))
-    for weight in matrices:
-        weight.copy_(through_nf4(weight) if precision == "nf4" else through(INT4, weight))
-    if precision == "int4":
-        for weight in {head.weight, model.get_input_embeddings().weight}:
-            weight.copy_(through(INT8_ROWS, weight))
-    return expected
 
 
 def test_nf4_gives_the_weights_that_bitsandbytes_does(monkeypatch):
@@ -103,11 +78,10 @@ def test_the_kernel_multiplies_the_codes_that_were_rounded_while_reading(
 
 def test_int4_takes_at_most_36_percent_of_16_bits_and_predicts_no_worse_than_nf4(start_engine):
     engine = start_engine(SMOL, precision="int4", device_map="cpu", max_sequences=1)
-    nf4 = Reference(SMOL)
+    nf4 = rounded_reference(SMOL, "nf4")
     footprint = engine.core.executor.runner.loaded.model.get_memory_footprint()
     assert footprint <= 0.36 * 2 * nf4.model.num_parameters()
 
-    in_nf4(nf4.model)
     ids = nf4.encode(TEXT)[:256]
     ((output,),) = complete(engine, [Request(input_ids=tuple(ids), max_tokens=0)])
     assert sum(token.log_prob for token in output.prompt[1:]) >= sum(nf4.chosen(ids[:1], ids[1:]))

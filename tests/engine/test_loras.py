@@ -8,8 +8,7 @@ from transformers import AutoTokenizer
 
 from tests.engine.test_architectures import ARCHITECTURES, FALLBACK
 from tests.support.loras import peft_reference, save_lora
-from tests.support.nf4 import in_nf4
-from tests.support.reference import stock_model
+from tests.support.rounded import rounded_reference
 from tests.support.tiny import save_tiny
 from triton_lm.api.errors import RequestError, SetupError
 from triton_lm.api.request import Request
@@ -96,15 +95,16 @@ def test_an_offloaded_model_equals_peft(tiny, loras, tmp_path, start_engine):
     require_peft(engine, tiny, loras)
 
 
-@pytest.mark.parametrize("precision", ["fp16", "bf16", "int8", "int8-weights", "nf4"])
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "int8", "int8-weights", "int4", "nf4"])
 def test_every_precision_keeps_its_graphs_and_its_rows_apart(tiny, loras, start_engine, precision):
     engine = start_engine(tiny, lora=loras, precision=precision, device_map="cpu")
     plain = start_engine(tiny, precision=precision, device_map="cpu").core.executor
     assert engine.core.executor.info.fallbacks == plain.info.fallbacks
     assert engine.core.executor.runner.graphs.keys() == plain.runner.graphs.keys()
     choices = [None, *loras]
+    is_4_bits = precision in ("int4", "nf4")
     references = [
-        peft_reference(tiny, lora, in_nf4(stock_model(tiny)) if precision == "nf4" else None)
+        peft_reference(tiny, lora, rounded_reference(tiny, precision).model if is_4_bits else None)
         for lora in choices
     ]
     requests = [

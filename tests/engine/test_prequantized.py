@@ -196,6 +196,7 @@ def test_verify_dequantizes_and_reports_what_quantizing_cost(
     tmp_path, save_quantized, capsys, monkeypatch
 ):
     monkeypatch.setattr(verify, "PASSAGES", verify.PASSAGES[:2])
+    use_torchs_products(monkeypatch)  # any rounding can make a router choose another expert
     rounded = save_quantized(tmp_path / "m", "gpt_oss", "gpt-oss")
     original = save_tiny(tmp_path / "original", "gpt_oss")
     build(tmp_path / "out", tmp_path / "m", "--device-map", "cpu", "--kv-cache-memory", "8MiB")

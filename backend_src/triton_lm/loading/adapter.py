@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..api.errors import SetupError
 from ..kernels.reference.matrix import frozen
 from ..layers.edits import submodules
-from ..layers.experts import has_split_experts
+from ..layers.experts import experts_of
 from ..layers.linear import Linear
 
 _USE_FLOATS = "give an unquantized checkpoint, in floats or with --precision int8-weights"
@@ -20,7 +20,7 @@ _KEEPS_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # values of in
 
 
 class _StandIn(nn.Linear):
-    """What PEFT sees in place of a layer that the checkpoint stores quantized. It has no memory."""
+    """What PEFT sees in place of a quantized layer. It has no memory."""
 
     def __init__(self, layer: Linear) -> None:
         matrix = layer.matrix
@@ -36,7 +36,7 @@ def merge_adapter(model: Any, folder: str) -> Any:
 
     saved = load_peft_weights(folder, device="cpu")
     quantized = {path: layer for path, layer in model.named_modules() if type(layer) is Linear}
-    if quantized or has_split_experts(model):
+    if quantized or experts_of(model):
         _require_codes_kept(model, quantized, folder, saved)
     added_rows = _fit_vocabulary(model, saved)
     with warnings.catch_warnings():
@@ -58,7 +58,7 @@ def merge_adapter(model: Any, folder: str) -> Any:
 def _require_codes_kept(
     model: Any, quantized: Iterable[str], folder: str, saved: dict[str, Tensor]
 ) -> None:
-    """Refuse an adapter whose change cannot stand beside a quantized checkpoint's layers."""
+    """Refuse an adapter whose change cannot stand beside quantized layers."""
     from peft import LoraConfig
 
     start = LoraConfig.from_pretrained(folder).init_lora_weights
@@ -67,7 +67,7 @@ def _require_codes_kept(
             f"its init_lora_weights, {start}, rewrites quantized weights; {_USE_FLOATS}"
         )
     weights = {f"{path}.weight" for path in quantized}
-    has_quantized_experts = has_split_experts(model)
+    has_quantized_experts = bool(experts_of(model))
     for key in saved:
         name = key.removeprefix("base_model.model.").replace(".base_layer.", ".")
         if name in weights or (has_quantized_experts and ".experts." in name):

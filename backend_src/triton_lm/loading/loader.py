@@ -142,7 +142,7 @@ class CheckpointLoader:
         """The model, with each weight on its device, and the quantizer that has yet to finish it.
 
         PEFT needs the model as transformers builds it. So with an adapter, it keeps its towers,
-        and its float weights are not rounded yet.
+        and its stacks of experts are not rounded yet.
         """
         with explained("model"):
             skeleton = build_skeleton(self._config, self._settings.trust_remote_code)

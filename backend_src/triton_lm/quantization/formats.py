@@ -29,7 +29,7 @@ class Format(NamedTuple):
 def _by_groups(
     weight: Tensor, group_size: int, round_groups: Callable[[Tensor], tuple[Tensor, ...]]
 ) -> list[Tensor]:
-    """`round_groups` takes some rows, as fp32 [rows, groups, group_size]. Its results are joined."""
+    """Joins the results of `round_groups`, which takes some rows as fp32 [rows, groups, size]."""
     outputs, inputs = weight.shape
     height = max(1, (_AT_ONCE_ON_CPU if weight.is_cpu else _AT_ONCE) // inputs)
     joined: list[Tensor] = []

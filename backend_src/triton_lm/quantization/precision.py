@@ -20,6 +20,7 @@ class Traits(NamedTuple):
     experts: Format | None = None  # to which it rounds a mixture's experts
     bitsandbytes: dict[str, Any] | None = None  # its config for the same precision, if it has one
     library_bytes: float = 0  # for each linear weight, where another library holds the codes
+    merges_adapter: bool = False  # before rounding. Otherwise it stays beside the codes
     offloads: bool = True  # whether weights may wait in the CPU's memory or on disk
     cpu_products: Products = "fp32"
 
@@ -60,6 +61,7 @@ TRAITS = {
         linears=INT8_GROUPS,
         sensitive=INT8_GROUPS,
         experts=INT8_GROUPS,
+        merges_adapter=True,
         cpu_products="int16",
     ),
 }

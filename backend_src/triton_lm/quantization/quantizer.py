@@ -28,6 +28,7 @@ from .sizes import QuantizedSizes
 
 log = logging.getLogger("triton_lm")
 
+_PEFT_FACTORS = r".*\.lora_[AB]"  # a pattern of the layers of an adapter that was not merged
 _INT8_TOLERANCE = 0.05  # of the norm of a token table's rows; rounding explains about 0.01
 
 
@@ -39,9 +40,10 @@ class Quantizer:
         traits = precision.traits
         self._precision = precision
         self._skeleton = skeleton
-        self._waits = has_adapter  # PEFT merges into floats
-        # --eager means stock transformers, and PEFT can keep a LoRA beside bitsandbytes' layers.
-        prefers_stock = (eager or has_adapter) and not is_shard
+        # PEFT merges into floats. It cannot leave a LoRA beside experts.
+        self._linears_wait = has_adapter and traits.merges_adapter
+        self._experts_wait = has_adapter
+        prefers_stock = eager and not is_shard  # --eager means stock transformers
         self._uses_library = precision.prequantized or bool(traits.bitsandbytes and prefers_stock)
         self._linears = None if self._uses_library else traits.linears
         self._experts = None if precision.prequantized else traits.experts
@@ -50,7 +52,7 @@ class Quantizer:
     @property
     def precision_as_read(self) -> Precision:
         """The one in which the weights must fit."""
-        return self._precision.unquantized() if self._linears and self._waits else self._precision
+        return self._precision.unquantized() if self._linears_wait else self._precision
 
     def weight_bytes(self) -> int:
         """The memory of the weights as they are read."""
@@ -113,7 +115,7 @@ class Quantizer:
             self._finish_experts(model)
 
     def _finish_linears(self, model: nn.Module, to: Format, skipped: list[str]) -> None:
-        for path in _stock_linears(model, skipped):
+        for path in _stock_linears(model, [*skipped, _PEFT_FACTORS]):
             layer: Any = model.get_submodule(path)
             if not layer.weight.is_meta:
                 rounded = self._round_linear(layer, layer.weight, to)
@@ -155,9 +157,9 @@ class Quantizer:
     def _widths(self, with_experts: bool) -> dict[str, float]:
         """The parameters that are rounded as they are read, and the bytes for each weight."""
         widths: dict[str, float] = {}
-        if self._linears and not self._waits:
+        if self._linears and not self._linears_wait:
             widths |= dict.fromkeys(self._linear_keys(), self._linears.bytes_per_weight)
-        if self._experts and not self._waits and with_experts:
+        if self._experts and not self._experts_wait and with_experts:
             for path, module in self._skeleton.named_modules():
                 for name in stack_names(module):
                     widths[f"{path}.{name}"] = self._experts.bytes_per_weight

@@ -1,4 +1,4 @@
-"""What every weight format of the CPU kernels shares: the struct that describes it, and the call."""
+"""What the CPU kernels' weight formats share: the struct that describes one, and the call."""
 
 import ctypes
 from ctypes import c_int64, c_void_p
