@@ -16,7 +16,7 @@ from tests.support.auto_round_packers import GROUP
 from tests.support.forks import FORKS, ForkedFollower
 from tests.support.instruction_sets import use_torchs_products
 from tests.support.loras import save_lora
-from tests.support.quantized import FORMATS, GPTQ
+from tests.support.quantized import EVERY_EXPERT, FORMATS, GPTQ
 from tests.support.reference import Reference
 from tests.support.server import build
 from tests.support.tiny import save_tiny, sentencepiece_tokenizer
@@ -117,7 +117,7 @@ def test_two_ranks_share_a_quantized_checkpoint(
     name, form, tmp_path, start_engine, save_quantized, monkeypatch
 ):
     monkeypatch.setattr(supervisor, "start_follower", ForkedFollower)
-    reference = save_quantized(tmp_path, name, form)
+    reference = save_quantized(tmp_path, name, form, **EVERY_EXPERT)
     engine = start_engine(tmp_path, precision="auto", tensor_parallel=2)
     assert engine.core.executor.info.fallbacks == []
     assert errors(engine, reference).max() < ROUNDING
@@ -196,8 +196,8 @@ def test_verify_dequantizes_and_reports_what_quantizing_cost(
     tmp_path, save_quantized, capsys, monkeypatch
 ):
     monkeypatch.setattr(verify, "PASSAGES", verify.PASSAGES[:2])
-    rounded = save_quantized(tmp_path / "m", "gpt_oss", "gpt-oss")
-    original = save_tiny(tmp_path / "original", "gpt_oss")
+    rounded = save_quantized(tmp_path / "m", "gpt_oss", "gpt-oss", **EVERY_EXPERT)
+    original = save_tiny(tmp_path / "original", "gpt_oss", **EVERY_EXPERT)
     build(tmp_path / "out", tmp_path / "m", "--device-map", "cpu", "--kv-cache-memory", "8MiB")
     measures = verify.measure(tmp_path / "out/m", original=original)
     assert measures.by_lora[""].max_error < ROUNDING

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import BitsAndBytesConfig
 
-from tests.support.quantized import save_quantized
+from tests.support.quantized import EVERY_EXPERT, save_quantized
 from tests.support.reference import FLAN, reference, stock_model
 from tests.support.server import build, serving
 from tests.support.tiny import save_tiny
@@ -38,7 +38,7 @@ def served(tmp_path_factory, tiny):
     layers = ["linear_attention", "full_attention"]
     hybrid = save_tiny(folder / "hybrid", "qwen3_5_moe_text", layer_types=layers)
     build(repository, hybrid, *on_cpu)
-    dequantized = save_quantized(folder / "gpt-oss", "gpt_oss", "gpt-oss")
+    dequantized = save_quantized(folder / "gpt-oss", "gpt_oss", "gpt-oss", **EVERY_EXPERT)
     build(repository, folder / "gpt-oss", *on_cpu)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_TOKEN", TOKEN)

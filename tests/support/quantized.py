@@ -145,6 +145,8 @@ FORMATS = {  # the packer, the quantization_config, and the bits
     "nf4 twice": (partial(bitsandbytes, quant_type="nf4", compress_statistics=True), BNB, 4),
     "fp4": (partial(bitsandbytes, quant_type="fp4"), BNB, 8),
 }
+# Where kernels round, a token must not be able to choose between experts that nearly tie.
+EVERY_EXPERT = {"num_experts_per_tok": 4}
 LAYERS = r"layers\..*(_proj|w[123])\.weight"
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..api.errors import SetupError
 from ..kernels.reference.matrix import frozen
 from ..layers.edits import submodules
-from ..layers.experts import has_split_experts
+from ..layers.experts import Experts
 from ..layers.linear import Linear
 
 _USE_FLOATS = "give an unquantized checkpoint, in floats or with --precision int8-weights"
@@ -36,8 +36,9 @@ def merge_adapter(model: Any, folder: str) -> Any:
 
     saved = load_peft_weights(folder, device="cpu")
     quantized = {path: layer for path, layer in model.named_modules() if type(layer) is Linear}
-    if quantized or has_split_experts(model):
-        _require_codes_kept(model, quantized, folder, saved)
+    has_quantized_experts = any(isinstance(module, Experts) for module in model.modules())
+    if quantized or has_quantized_experts:
+        _require_codes_kept(folder, saved, quantized, has_quantized_experts)
     added_rows = _fit_vocabulary(model, saved)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*missing adapter keys")
@@ -56,7 +57,7 @@ def merge_adapter(model: Any, folder: str) -> Any:
 
 
 def _require_codes_kept(
-    model: Any, quantized: Iterable[str], folder: str, saved: dict[str, Tensor]
+    folder: str, saved: Iterable[str], quantized: Iterable[str], has_quantized_experts: bool
 ) -> None:
     """Refuse an adapter whose change cannot stand beside a quantized checkpoint's layers."""
     from peft import LoraConfig
@@ -67,7 +68,6 @@ def _require_codes_kept(
             f"its init_lora_weights, {start}, rewrites quantized weights; {_USE_FLOATS}"
         )
     weights = {f"{path}.weight" for path in quantized}
-    has_quantized_experts = has_split_experts(model)
     for key in saved:
         name = key.removeprefix("base_model.model.").replace(".base_layer.", ".")
         if name in weights or (has_quantized_experts and ".experts." in name):

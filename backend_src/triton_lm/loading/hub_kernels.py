@@ -5,12 +5,12 @@ import os
 from functools import cache
 from typing import Any
 
+import kernels
+
 
 @cache
 def forbid_hub_kernels() -> None:
     """For the whole process. Call it before anything imports bitsandbytes, as PEFT does."""
-    import kernels  # it comes with transformers
-
     os.environ.setdefault("USE_HUB_KERNELS", "NO")  # transformers' own switch
     get_kernel = kernels.get_kernel
 
