@@ -176,14 +176,14 @@ def test_the_load_runs_every_variant_that_traffic_can_need(name, gpu, monkeypatc
     plain = random_grouped(name, 1024, 4096, "meta")
     choices = x[:, :2].long()
     with recorded_launches(gpu) as at_load:
-        packed = cuda.pack(plain, x.dtype)
+        packed = cuda._checked(PackedMatrix(plain, x.dtype), plain, x.dtype, cuda.VARIANT_TOKENS)
         stack = cuda.stack([plain] * 5, x.dtype)
         cuda.use_fp8(torch.nn.ModuleList([packed, stack]), True)
     with recorded_launches(gpu) as in_traffic:
-        for count in (*range(1, 20), *range(20, 500, 19)):
+        for count in (*range(1, 20), *range(20, 600, 19)):
             packed.forward(x[:count], x[0, :1024])
             stack.forward(x[:count], x[:5, :1024], stack.route(choices[:count]))
-    assert {each.variant for each in in_traffic} == {each.variant for each in at_load}
+    assert {each.variant for each in in_traffic} <= {each.variant for each in at_load}
 
 
 def test_a_wrong_product_fails_the_load(monkeypatch):

@@ -147,7 +147,8 @@ def tiles_for(gpu: Gpu, tokens: int, in_fp8: bool) -> Tiles:
         return Tiles(16, 64, 128, 4, 5, 4)
     if tokens < 128:
         return Tiles(tokens, 64, 128, 4, 4, 2)
-    if gpu.capability >= 90 and gpu.has_large_shared_memory:  # older warps would decode twice
+    # On other cards, the further warps would decode the same weights again.
+    if gpu.capability >= 90 and gpu.has_large_shared_memory:
         return Tiles(128, 128, 128, 8, stages, 1)
     return Tiles(128, 64, 128, 4, 3, 1)
 
@@ -214,7 +215,7 @@ class Product(nn.Module):
 
     @property
     def fits_scaled_mm(self) -> bool:
-        """What torch's own FP8 product takes on every card, in every release."""
+        """What torch's own FP8 product takes: row scales, bf16 results and aligned rows."""
         codes = self.codes
         return codes.factors is None and codes.dtype == torch.bfloat16 and codes.outputs % 16 == 0
 
