@@ -67,29 +67,31 @@ INLINE floats decode(int kind, int step, int half, const Decoder *d, const char 
 
 /* Adds the products of two steps, from the column `i` of the runs on. `kept` gets their weights. A
  * single row sums the two steps apart, since a sum cannot take a product in every cycle. */
-INLINE void two_steps(int kind, int rows, floats sums[][2], const Run *runs, i64 i, const Decoder *d,
+INLINE void two_steps(int kind, int rows, ints sums[][2], const Run *runs, i64 i, const Decoder *d,
                       const char *w, floats *kept) {
   UNROLL for (int step = 0; step < 2; step++) {
     floats weights[2];
     EACH_HALF weights[h] = decode(kind, step, h, d, w);
-    if (rows > 2) EACH_HALF kept[2 * step + h] = weights[h];
+    if (tile_width(rows) == 1) EACH_HALF kept[2 * step + h] = weights[h];
     UNROLL for (int r = 0; r < rows; r++) {
       const floats value = splat_bits(runs[r].values + i + 2 * step);
-      floats *sum = sums[rows == 1 ? step : r];
+      ints *sum = sums[rows == 1 ? step : r];
       EACH_HALF sum[h] = dot_int16(value, weights[h], sum[h]);
     }
   }
 }
 
 /* As `multiply`. It also leaves the panel's INT16 weights in `decoded`, if there is one, for the tiles
- * that follow. The panels take turns, a run each, so that only one needs registers. */
+ * that follow. With no rows it does only that. The panels take turns, a run each, so that only one needs
+ * registers. */
 INLINE void multiply_codes(int kind, int rows, const Matrix *m, const Tile *t, floats *decoded) {
   const i64 bytes = step_bytes(kind), panel_bytes = t->apart * m->steps * bytes, pace = t->pace;
   const int panels = tile_width(rows);
   const int unrolled = rows > 2 ? 1 : SPAN / 4;
   const Run *runs = t->x;
   Decoder d = decoder_for(kind, m);
-  floats totals[ROWS][4][2], sums[ROWS][2], discarded[RUN];
+  floats totals[ROWS][4][2], discarded[RUN];
+  ints sums[ROWS][2];
   UNROLL for (int r = 0; r < rows; r++) UNROLL for (int p = 0; p < panels; p++) EACH_HALF totals[r][p][h] = splat(0);
   for (i64 from = 0; from < m->columns; from += RUN, runs += rows)
     NO_UNROLL for (int p = 0; p < panels; p++) {
@@ -97,7 +99,7 @@ INLINE void multiply_codes(int kind, int rows, const Matrix *m, const Tile *t, f
       const char *w = t->w + p * panel_bytes + from / 2 * bytes;
       const char *ahead = t->ahead + p * panel_bytes + from / 2 * pace;
       floats *kept = decoded ? decoded + from : discarded; /* to store in vain costs less than to branch */
-      UNROLL for (int r = 0; r < MAX(2, rows); r++) EACH_HALF sums[r][h] = splat(0);
+      UNROLL for (int r = 0; r < MAX(2, rows); r++) EACH_HALF sums[r][h] = (ints){0};
       NO_UNROLL for (i64 i = 0; i < RUN;) {
         const i64 end = i + SPAN;
         enter_span(kind, &d, factors_at(kind, m, panel, from + i));
@@ -108,8 +110,8 @@ INLINE void multiply_codes(int kind, int rows, const Matrix *m, const Tile *t, f
           }
         while (i < end);
       }
-      if (rows == 1) EACH_HALF sums[0][h] = (floats)((ints)sums[0][h] + (ints)sums[1][h]);
-      UNROLL for (int r = 0; r < rows; r++) EACH_HALF totals[r][p][h] = multiply_add(to_floats((ints)sums[r][h]),
+      if (rows == 1) EACH_HALF sums[0][h] += sums[1][h];
+      UNROLL for (int r = 0; r < rows; r++) EACH_HALF totals[r][p][h] = multiply_add(to_floats(sums[r][h]),
         load(m->scales + panel * PANEL + h * LANES) * runs[r].scale, totals[r][p][h]);
       __asm__("" : "+m"(totals)); /* keep them in memory: `sums` needs the registers */
     }
@@ -118,7 +120,7 @@ INLINE void multiply_codes(int kind, int rows, const Matrix *m, const Tile *t, f
 
 INLINE void multiply_coded_rows(int kind, i64 rows, const Matrix *m, const Tile *t, floats *decoded) {
 #define CASE(n) case n: if (n <= ROWS) multiply_codes(kind, n, m, t, decoded); break;
-  switch (rows) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8) }
+  switch (rows) { CASE(0) CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8) }
 #undef CASE
 }
 

@@ -1,10 +1,15 @@
 /* Matrix products: rounds x, and shares the tiles among the threads. */
 
-/* Many rows wait on arithmetic, so a panel of 16-bit floats is widened once for all of them. With the
- * many sums of an AVX-512 tile, it costs less to widen in passing. Returns the panel's new kind. */
+/* Many rows wait on arithmetic, so a panel of codes or of 16-bit floats is widened once for all of them.
+ * An AVX-512 tile has the registers to do that in passing, which costs less. Returns the panel's new kind. */
 static int widen_panel(const Matrix *m, i64 panel, floats *wide) {
-  if (LANES == 16 || is_paired(m->kind)) return m->kind;
   const char *w = m->weights + panel * m->steps * step_bytes(m->kind);
+  if (LANES == 8 && is_coded(m->kind)) {
+    const Tile t = {.w = w, .panel = panel, .ahead = w + AHEAD, .pace = step_bytes(m->kind)};
+    multiply_coded_tile(0, m, &t, wide);
+    return INT16;
+  }
+  if (LANES == 16 || is_paired(m->kind)) return m->kind;
 #define CASE(kind) case kind: \
   for (i64 i = 0; i < m->steps; i++) widen(kind, w + i * step_bytes(kind), wide + 2 * i, wide + 2 * i + 1); \
   break;

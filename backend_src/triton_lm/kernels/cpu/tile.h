@@ -62,8 +62,15 @@ INLINE void widen(int kind, const char *w, floats *low, floats *high) {
   else *low = load(w), *high = load(second);
 }
 
-INLINE floats product_step(int kind, floats x, floats w, floats sums) {
-  return is_integer(kind) ? dot_int16(x, w, sums) : is_paired(kind) ? dot_bf16(x, w, sums) : multiply_add(x, w, sums);
+/* One or the other, by the kind. For a cast between them, gcc would copy each sum in every step. */
+typedef struct {
+  floats real;
+  ints integer;
+} Sum;
+
+INLINE void add_step(int kind, floats x, floats w, Sum *sum) {
+  if (is_integer(kind)) sum->integer = dot_int16(x, w, sum->integer);
+  else sum->real = is_paired(kind) ? dot_bf16(x, w, sum->real) : multiply_add(x, w, sum->real);
 }
 
 static __attribute__((noinline)) void store_edge(const Matrix *m, float *y, i64 column, floats v) {
@@ -98,7 +105,7 @@ INLINE void store_totals(int rows, int panels, const Matrix *m, const Tile *t, f
   UNROLL for (int h = 0; h < 2; h++)
 
 /* Adds one step's products. Rows of x are `row_bytes` apart, and panels `panel_bytes`. */
-INLINE void step(int kind, int rows, int panels, floats sums[][4][2], const char *x, i64 row_bytes,
+INLINE void step(int kind, int rows, int panels, Sum sums[][4][2], const char *x, i64 row_bytes,
                  const char *w, const char *ahead, i64 panel_bytes) {
   UNROLL for (int p = 0; p < panels; p++) {
     floats low, high;
@@ -107,8 +114,8 @@ INLINE void step(int kind, int rows, int panels, floats sums[][4][2], const char
     widen(kind, w + p * panel_bytes, &low, &high);
     UNROLL for (int r = 0; r < rows; r++) {
       const floats value = splat_bits(x + r * row_bytes);
-      sums[r][p][0] = product_step(kind, value, low, sums[r][p][0]);
-      sums[r][p][1] = product_step(kind, value, high, sums[r][p][1]);
+      add_step(kind, value, low, &sums[r][p][0]);
+      add_step(kind, value, high, &sums[r][p][1]);
     }
   }
 }
@@ -120,21 +127,22 @@ INLINE void multiply(int kind, int rows, int panels, const Matrix *m, const Tile
   const char *w = t->w, *ahead = t->ahead;
   const float *scales = m->scales + t->panel * m->groups * PANEL;
   const Run *runs = t->x;
-  floats totals[ROWS][4][2], sums[ROWS][4][2];
+  floats totals[ROWS][4][2];
+  Sum sums[ROWS][4][2];
   EACH totals[r][p][h] = splat(0);
   if (rows > 3) EACH __builtin_prefetch(t->y + r * m->outputs + t->panel * PANEL + h * LANES, 1);
   for (i64 from = 0; from < m->columns; from += RUN, runs += rows) {
     const char *x = is_paired(kind) ? (const char *)runs : (const char *)t->x + 4 * from;
     const char *end = x + (is_paired(kind) ? 2 * RUN : 4 * MIN(RUN, m->inputs - from));
-    EACH sums[r][p][h] = splat(0);
+    EACH sums[r][p][h] = (Sum){0};
     NO_UNROLL do
       UNROLL for (int i = 0; i < unrolled; i++, x += 4, w += bytes, ahead += pace)
         step(kind, rows, panels, sums, x, row_bytes, w, ahead, panel_bytes);
     while (x < end);
     if (!is_integer(kind)) {
-      EACH totals[r][p][h] += sums[r][p][h];
+      EACH totals[r][p][h] += sums[r][p][h].real;
     } else {
-      EACH totals[r][p][h] = multiply_add(to_floats((ints)sums[r][p][h]),
+      EACH totals[r][p][h] = multiply_add(to_floats(sums[r][p][h].integer),
         load(scales + p * t->apart * m->groups * PANEL + h * LANES) * runs[r].scale, totals[r][p][h]);
       if (m->groups > 1) scales += PANEL;
     }

@@ -48,13 +48,13 @@ INLINE floats widen_bf16(const void *from) { return (floats)((ints)OP(cvtepu16_e
 INLINE floats widen_int8(const void *from) { return (floats)OP(cvtepi8_epi16)(load_half(from)); }
 
 /* Each lane of `a` and `b` holds two 16-bit numbers. Adds both products to the lane of `sums`. */
-INLINE floats dot_int16(floats a, floats b, floats sums) { /* the sums are int32 */
+INLINE ints dot_int16(floats a, floats b, ints sums) {
 #ifdef __AVX512VNNI__
-  return (floats)_mm512_dpwssd_epi32((whole_bits)sums, (whole_bits)a, (whole_bits)b);
+  return (ints)_mm512_dpwssd_epi32((whole_bits)sums, (whole_bits)a, (whole_bits)b);
 #elif defined __AVX512F__
-  return (floats)((ints)sums + (ints)_mm512_madd_epi16((whole_bits)a, (whole_bits)b));
+  return sums + (ints)_mm512_madd_epi16((whole_bits)a, (whole_bits)b);
 #else /* From intrinsics, gcc regroups the additions and runs out of registers. */
-  floats products;
+  ints products;
   __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(a), "x"(b));
   return sums;
 #endif
