@@ -40,7 +40,10 @@ class System:
     def memory(self, field: str = "VmHWM") -> float:
         """Resident megabytes over its processes: the peak, or with VmRSS the present."""
         root = psutil.Process(self.pid)
-        texts = (Path(f"/proc/{each.pid}/status").read_text() for each in (root, *root.children()))
+        texts = (
+            Path(f"/proc/{each.pid}/status").read_text()
+            for each in (root, *root.children(recursive=True))
+        )
         return sum(int(re.findall(rf"{field}:\s+(\d+)", text)[0]) for text in texts) * 1024 / 1e6
 
 

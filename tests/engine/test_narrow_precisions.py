@@ -105,6 +105,26 @@ def test_a_half_precision_cache_holds_twice_the_tokens(tiny, start_engine, preci
     }
 
 
+@pytest.mark.parametrize(
+    ("stored", "precision", "cached"),
+    [
+        (torch.bfloat16, "int8", torch.bfloat16),
+        (torch.float16, "int4", torch.float16),
+        (torch.float32, "int8", torch.float32),
+        (torch.float16, "fp32", torch.float32),
+    ],
+)
+def test_a_rounded_models_cache_is_as_wide_as_its_checkpoint(
+    stored, precision, cached, tmp_path, start_engine
+):
+    checkpoint = save_tiny(tmp_path)
+    Reference(checkpoint, stored).model.save_pretrained(checkpoint)
+    engine = start_engine(checkpoint, precision=precision, device_map="cpu")
+    assert engine.core.executor.info.fallbacks == []
+    assert {layer.keys.dtype for layer in engine.core.executor.runner.cache.layers} == {cached}
+    assert errors(engine, Reference(checkpoint)).mean() < TRAITS[precision].bounds[0]
+
+
 @pytest.mark.parametrize("name", ["bloom", "gpt_neo"])
 def test_a_fallback_model_keeps_16_bits_and_is_reported(name, tmp_path, start_engine, caplog):
     checkpoint = save_tiny(tmp_path, name, **FALLBACK[name])

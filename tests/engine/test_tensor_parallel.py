@@ -96,7 +96,14 @@ def test_a_plan_that_gathers_its_outputs_from_a_relative_path(tmp_path, monkeypa
 
 
 @pytest.mark.parametrize(
-    ("name", "precision"), [("gptj", "int8"), ("qwen3_moe", "int8-weights"), ("llama", "fp16")]
+    ("name", "precision"),
+    [
+        ("gptj", "int8"),
+        ("qwen3_moe", "int8-weights"),
+        ("llama", "fp16"),
+        ("qwen2", "nf4"),
+        ("qwen3_moe", "int4"),
+    ],
 )
 @pytest.mark.usefixtures("forked_followers")
 def test_a_narrow_precision_is_as_close_as_on_one_rank(

@@ -52,7 +52,7 @@ def add_fast_paths(runner: Runner, check: SelfCheck) -> None:
         _add_checked(runner, check, {"FP8 arithmetic": partial(_use_fp8, fp8)})
     if runner.cache is None:
         return
-    if loaded.dtype != loaded.precision.dtype:
+    if _cache_dtype(loaded) != loaded.dtype:
         _narrow_cache(runner, runner.cache, check)
     is_reported = loaded.kernels.attention is reference.kernel_for and "attention" in kernels
     if reference.attend in runner.cache.attention_functions and not is_reported:
@@ -105,15 +105,22 @@ def _add_checked(runner: Runner, check: SelfCheck, paths: Mapping[str, FastPath]
         _add_checked(runner, check, {name: path})
 
 
+def _cache_dtype(loaded: LoadedModel) -> torch.dtype:
+    """Beside weights that the load has rounded, the checkpoint's own 16 bits lose little more."""
+    if loaded.precision.traits.linears and loaded.half_dtype:
+        return loaded.half_dtype
+    return loaded.precision.dtype
+
+
 def _narrow_cache(runner: Runner, cache: PagedCache, check: SelfCheck) -> None:
-    """Keep a half-precision model's keys and values in 16 bits.
+    """Keep the keys and values in 16 bits, where the activations are fp32.
 
     That rounding is the precision's own, and the expected logits lack it. So from here the kernel
     is compared with the reference attention over the same cache.
     """
     kernels = runner.loaded.kernels
-    cache.narrow(runner.loaded.precision.dtype)
-    check.allow_rounding_to(runner.loaded.precision.dtype)
+    cache.narrow(_cache_dtype(runner.loaded))
+    check.allow_rounding_to(_cache_dtype(runner.loaded))
     kernel = kernels.attention
     kernels.attention = reference.kernel_for
     check.expect(in_steps(runner))
