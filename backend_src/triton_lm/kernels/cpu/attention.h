@@ -1,6 +1,7 @@
 /* Causal attention over the paged cache. */
 
 enum { BLOCK = 16 }; /* tokens in a block */
+enum { LEAD = 3 };   /* a prefetch is this many blocks ahead */
 
 /* One layer's cache: keys [blocks, kv_heads, key_size, 16], values [blocks, kv_heads, 16, value_size].
  * Both are stored as `kind`, which is F32, BF16 or F16. 16 divides value_size. A window or softcap
@@ -58,7 +59,7 @@ INLINE void write_cache(int kind, char *to, i64 stride, const float *from, i64 s
   }
 }
 
-/* Where two vectors of a block's first row lie, and the same for the block that is needed next. */
+/* Where two vectors of a block's first row lie, and the same for a block that is needed soon. */
 typedef struct {
   const char *now[2], *next[2];
   i64 row_bytes;
@@ -97,6 +98,16 @@ INLINE void accumulate(int kind, int rows, floats sums[][2], Strip a, Rows b, i6
   if (k < count) add_product(kind, rows, sums, a, b, k, 0);
 }
 
+/* A tile reads `count` blocks of keys, and then as many of values. The next head's keys follow. This is
+ * the n-th block of all those. */
+INLINE const char *upcoming(const Layer *l, int width, const i64 *table, i64 count, i64 kv_head, i64 n) {
+  const int is_value = n >= count && n < 2 * count;
+  if (n >= 2 * count) n -= 2 * count, kv_head++;
+  const i64 head_block = table[MIN(n - is_value * count, count - 1)] * l->kv_heads + kv_head;
+  return is_value ? l->values + head_block * BLOCK * l->value_size * width
+                  : l->keys + head_block * BLOCK * l->key_size * width;
+}
+
 /* `rows` (token, head) pairs that share a key head, from pair number `pair` of one sequence.
  * `q` and `out` start at its first new token, whose position is `base`. `kind` is the layer's, or
  * BF16_PAIRS to multiply a BF16 cache in bf16. */
@@ -113,14 +124,17 @@ INLINE void attend_tile(int kind, int rows, const Layer *l, Heads q, float *out,
 #define ADDRESS(pool, block, size, offset) \
   (pool + ((table[MIN(block, last - 1)] * l->kv_heads + kv_head) * BLOCK * size + offset) * WIDTH[kind])
 #define KEYS(lanes) ADDRESS(l->keys, block + (lanes) / BLOCK, D, d * BLOCK + (lanes) % BLOCK)
-#define VALUES(block, h) ADDRESS(l->values, block, V, at[h])
+#define VALUES(h) ADDRESS(l->values, block, V, at[h])
+#define UPCOMING(n) upcoming(l, WIDTH[kind], table + first, last - first, kv_head, (n) - first + LEAD)
   for (int r = 0; r < rows; r++) {
     const float *query = q.data + HEAD(r) * q.head + TOKEN(r) * q.token;
     for (i64 d = 0; d < D; d += LANES) store_operand(kind, queries[d / 16][r], d % 16, load_some(query + d, D - d));
   }
-  for (i64 block = first; block < last; block += 2 * LANES / BLOCK)
+  for (i64 block = first; block < last; block += 2 * LANES / BLOCK) {
+    const char *next[] = {UPCOMING(block), UPCOMING(block + 1)};
     for (i64 d = 0; d < D; d += 16) { /* short runs, since some models' scores are huge */
-      const Rows keys = {{KEYS(0), KEYS(LANES)}, {KEYS(2 * LANES), KEYS(3 * LANES)}, BLOCK * WIDTH[kind]};
+      const i64 row_bytes = BLOCK * WIDTH[kind];
+      const Rows keys = {{KEYS(0), KEYS(LANES)}, {next[0] + d * row_bytes, next[1] + d * row_bytes}, row_bytes};
       EACH sums[r][h] = splat(0);
       accumulate(kind, rows, sums, queries[d / 16], keys, MIN(16, D - d));
       EACH {
@@ -128,19 +142,22 @@ INLINE void attend_tile(int kind, int rows, const Layer *l, Heads q, float *out,
         store(to, multiply_add(sums[r][h], splat(l->scale), d ? load(to) : splat(0)));
       }
     }
+  }
   for (int r = 0; r < rows; r++) {
     const i64 to = base + TOKEN(r) + 1, from = l->window ? MAX(0, to - l->window) : 0;
     softmax(l, kind, scores, r, first, from, to, last, l->sinks ? l->sinks[HEAD(r)] : -INFINITY);
   }
-  for (i64 block = first; block < last; block++) /* slots past `end` hold garbage and are not read */
+  for (i64 block = first; block < last; block++) { /* slots past `end` hold garbage and are not read */
+    const char *next = UPCOMING(last - first + block);
     for (i64 d = 0; d < V; d += 2 * LANES) {
       const i64 at[] = {d, MIN(d + LANES, V - LANES)}; /* an odd last vector is computed twice */
-      const Rows values = {{VALUES(block, 0), VALUES(block, 1)}, {VALUES(block + 1, 0), VALUES(block + 1, 1)},
+      const Rows values = {{VALUES(0), VALUES(1)}, {next + at[0] * WIDTH[kind], next + at[1] * WIDTH[kind]},
                            V * WIDTH[kind]};
       EACH sums[r][h] = block > first ? load(AT(so_far, r, at[h])) : splat(0);
       accumulate(kind, rows, sums, scores[block], values, MIN(BLOCK, end - block * BLOCK));
       EACH store(AT(so_far, r, at[h]), sums[r][h]);
     }
+  }
 #undef EACH
   for (int r = 0; r < rows; r++) {
     float *result = out + (TOKEN(r) * l->heads + HEAD(r)) * V;
@@ -162,6 +179,9 @@ KERNEL int attend(const Layer *l, const Batch *s, Heads q, Heads k, Heads v, flo
   const i64 parts = MIN(16, (most_queries * group + ROWS - 1) / ROWS); /* to share a long prefill */
   i64 longest = 0;
   for (i64 i = 0; i < s->sequences; i++) longest = MAX(longest, s->lengths[i]);
+  /* A short context ends before prefetching pays, so a thread takes several heads in a row. */
+  const i64 even_share = s->sequences * l->kv_heads / (2 * omp_get_max_threads());
+  const i64 in_a_row = parts > 1 ? 1 : MAX(1, MIN(even_share, 2048 / (longest + BLOCK)));
   int failed = 0;
 #pragma omp parallel reduction(| : failed) if (s->tokens * (longest + BLOCK) * l->heads * D > SMALL / 4)
   {
@@ -176,7 +196,7 @@ KERNEL int attend(const Layer *l, const Batch *s, Heads q, Heads k, Heads v, flo
         write_cache(l->kind, l->values + (head_block * BLOCK + slot) * V * WIDTH[l->kind], 1,
                     v.data + h * v.head + t * v.token, V);
       }
-#pragma omp for collapse(3) schedule(dynamic) nowait
+#pragma omp for collapse(3) schedule(dynamic, in_a_row) nowait
     for (i64 i = 0; i < s->sequences; i++)
       for (i64 h = 0; h < l->kv_heads; h++)
         for (i64 part = 0; part < parts; part++) {
