@@ -1,11 +1,12 @@
 """The two kinds of failure that users see."""
 
 import difflib
-import logging
 import reprlib
 import traceback
 from collections.abc import Iterable, Mapping
 from typing import Literal
+
+from ..logs import log
 
 # Triton's names, and one kind of INVALID_ARG for which OpenAI's clients have a code of their own.
 Code = Literal["INVALID_ARG", "UNAVAILABLE", "CANCELLED", "INTERNAL", "TOO_LONG"]
@@ -71,7 +72,7 @@ def as_request_error(error: BaseException) -> RequestError:
     """What a client is told of an exception in its request. One that we did not raise is logged."""
     if isinstance(error, RequestError):
         return error.renamed({})  # a copy, whose traceback does not keep the request alive
-    logging.getLogger("triton_lm").error("a request failed: %s", describe_crash(error))
+    log.error("a request failed: %s", describe_crash(error))
     problem = f"the request failed with an unexpected {type(error).__name__}; see the server's log"
     return RequestError("", problem, "INTERNAL")
 

@@ -6,14 +6,12 @@ end, so that neither depends on a step's return.
 
 import ctypes
 import gc
-import logging
 import os
 import pickle
 import signal
 import socket
 import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from queue import Empty, SimpleQueue
@@ -23,6 +21,7 @@ import psutil
 
 from ..api.errors import SetupError, as_request_error, describe_crash
 from ..frames import frame, read_frame
+from ..logs import log, log_to
 from ..processes import ENGINE_PROCESS, calm_the_collector
 from ..text.sandbox import STACK_BYTES
 from .core import EngineCore
@@ -30,8 +29,6 @@ from .messages import HEARTBEAT_SECONDS, Abort, Failure, Load, Log, Report, Resi
 from .request import EngineOutput, EngineRequest
 from .resizing import CacheResizer
 from .text_tools import TextTools
-
-log = logging.getLogger("triton_lm")
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
@@ -57,15 +54,6 @@ def main() -> NoReturn:
     _EngineProcess(connection).serve()
 
 
-class _LogToStub(logging.Handler):
-    def __init__(self, send: Callable[[Log], None]) -> None:
-        super().__init__()
-        self._send = send
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._send(Log(record.levelno, self.format(record)))
-
-
 class _EngineProcess:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
@@ -74,9 +62,7 @@ class _EngineProcess:
         self._preparing: set[int] = set()  # the ids of requests that are not in the inbox yet
         self._preparing_lock = threading.Lock()
         self._core: EngineCore | None = None
-        log.handlers = [_LogToStub(self._send)]
-        log.propagate = False
-        log.setLevel(logging.INFO)
+        log_to(lambda level, text: self._send(Log(level, text)))
 
     def serve(self) -> NoReturn:
         """On the main thread, until the stub closes its side."""

@@ -1,18 +1,16 @@
 """After a step fails, finds the request at fault, so that no other has to end."""
 
-import logging
 from dataclasses import replace
 from itertools import groupby
 
 from ..api.errors import RequestError, as_request_error, describe_crash
 from ..executor.interface import DeviceError, ExecutorInfo
+from ..logs import log
 from .batch import Batch
 from .request import EngineRequest
 from .sampled import NotFinite
 from .scheduler import Scheduler
 from .sequence import Sequence
-
-log = logging.getLogger("triton_lm")
 
 _CALM_STEPS = 64  # without running out of memory, before a lowered budget is doubled
 

@@ -3,7 +3,6 @@
 A resized cache starts empty, and the graphs, which hold its addresses, are recorded again.
 """
 
-import logging
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -18,12 +17,11 @@ from ..devices.memory import driver
 from ..devices.memory.lease import Lease
 from ..devices.memory.plan import Holder, NoRoomError, Wants
 from ..layers.collectives import rank_0_first, smallest
+from ..logs import log
 from .cache_spec import CacheConfig
 from .runners.runner import Runner
 from .startup.capacity import CacheSizer
 from .startup.record import GraphRecorder
-
-log = logging.getLogger("triton_lm")
 
 _CPU_CACHE = 4 << 30  # the OS backs it lazily, so several models may each count on the same memory
 _WORTH_GROWING = 1.1  # a smaller gain does not pay for the pause

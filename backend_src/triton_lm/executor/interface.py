@@ -1,15 +1,13 @@
 """All that the engine knows about the thing that runs its steps."""
 
-import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from ..logs import log
 from .cache_spec import CacheConfig
 from .step import StepInput, StepOutput
-
-log = logging.getLogger("triton_lm")
 
 Pending = Callable[[], StepOutput]  # waits for a step that has been submitted
 

@@ -1,7 +1,6 @@
 """Starts the engine's process, exchanges messages with it, and knows whether it still works."""
 
 import asyncio
-import logging
 import pickle
 import socket
 import subprocess
@@ -12,9 +11,8 @@ from ..engine import process
 from ..engine.messages import HEARTBEAT_SECONDS, Failure, Load, Log, Report, Resizing
 from ..executor.interface import ExecutorInfo
 from ..frames import frame, next_frame
+from ..logs import log
 from ..processes import command_for
-
-log = logging.getLogger("triton_lm")
 
 _RESIZE_SECONDS = 60  # that a resize of the cache may take, beyond the limit for a step
 _EXIT_SECONDS = 10

@@ -1,6 +1,5 @@
 """A model in memory, with what the executor needs to know about it."""
 
-import logging
 import sys
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,9 +10,8 @@ import torch
 from ..api.settings import Device, is_split
 from ..devices.platform import PLATFORMS, Platform
 from ..kernels.table import Kernels
+from ..logs import log
 from ..quantization.precision import Precision
-
-log = logging.getLogger("triton_lm")
 
 
 @dataclass

@@ -5,16 +5,16 @@ import logging
 import threading
 from collections.abc import Coroutine
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from ..api.errors import SetupError
+from ..logs import log, log_to
 
 T = TypeVar("T")
-
-log = logging.getLogger("triton_lm")
 
 _CLOSE_SECONDS = 10
 _CANNOT_CLOSE = (
@@ -26,17 +26,9 @@ _CANNOT_CLOSE = (
 _STACK_BYTES = 8 << 20
 
 
-class _TritonLog(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        logger = pb_utils.Logger
-        levels = {logging.INFO: logger.log_info, logging.WARNING: logger.log_warn}
-        message = self.format(record).encode(errors="backslashreplace").decode()
-        levels.get(record.levelno, logger.log_error)(message)
-
-
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
-        _log_to_triton(args["model_name"])
+        log_to(partial(_log_to_triton, args["model_name"]))
         threading.stack_size(_STACK_BYTES)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
@@ -77,12 +69,11 @@ class TritonPythonModel:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
 
-def _log_to_triton(model_name: str) -> None:
-    handler = _TritonLog()
-    handler.setFormatter(logging.Formatter(f"{model_name.replace('%', '%%')}: %(message)s"))
-    log.handlers = [handler]
-    log.propagate = False
-    log.setLevel(logging.INFO)
+def _log_to_triton(model_name: str, level: int, text: str) -> None:
+    logger = pb_utils.Logger
+    writers = {logging.INFO: logger.log_info, logging.WARNING: logger.log_warn}
+    line = f"{model_name}: {text}".encode(errors="backslashreplace").decode()
+    writers.get(level, logger.log_error)(line)
 
 
 def _check_numpy() -> None:

@@ -5,7 +5,6 @@ Triton's thread makes it. From then on, only the event loop touches it.
 
 import asyncio
 import json
-import logging
 import time
 from math import prod
 from typing import Any
@@ -15,9 +14,8 @@ import triton_python_backend_utils as pb_utils
 from ..api.errors import RequestError, cancelled, describe_crash
 from ..api.request import MAX_BAD_WORDS, MAX_ROWS
 from ..contracts.base import Arrays, Contract, Message
+from ..logs import log
 from .tensors import to_tensors
-
-log = logging.getLogger("triton_lm")
 
 _MAX_STRINGS = MAX_ROWS * MAX_BAD_WORDS
 # Asking whether a call was cancelled is a round trip to Triton, so only so many are asked at once.

@@ -7,7 +7,6 @@ series is freed, and another stub's next update crashes the server. So we never 
 
 import asyncio
 import ctypes
-import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from itertools import accumulate
@@ -17,9 +16,8 @@ import triton_python_backend_utils as pb_utils
 
 from ..api.errors import OUTCOMES, RequestError, describe_crash
 from ..frontend.stats import BUCKETS, COUNTERS, GAUGES, HISTOGRAMS, Stats
+from ..logs import log
 from .instances import Instances
-
-log = logging.getLogger("triton_lm")
 
 _EXPORT_SECONDS = 0.25
 

@@ -1,7 +1,6 @@
 """Puts one instance of a stamped model together, and takes it apart in the reverse order."""
 
 import json
-import logging
 import os
 import resource
 import sys
@@ -21,6 +20,7 @@ from ..api.stamp import Stamp
 from ..api.versions import edits_of, stamp_of
 from ..checkpoint.files import native_path
 from ..contracts import CONTRACTS
+from ..logs import log
 from ..processes import calm_the_collector
 from .forwarding import ForwardedCalls, Forwarder
 from .handler import Handler
@@ -30,8 +30,6 @@ from .peers import Peer, Peers
 from .rollout import wait_for_engine
 from .stopping import Stopper
 from .tensors import empty_tensor
-
-log = logging.getLogger("triton_lm")
 
 _STAMPED_AT = os.stat(__file__).st_ctime_ns  # each stamp has its own copy of this file
 

@@ -8,7 +8,6 @@ again when Triton closes it. So one that is gone without that second greeting ha
 
 import asyncio
 import json
-import logging
 import os
 import socket
 import struct
@@ -21,8 +20,7 @@ import psutil
 
 from ..api.errors import describe_crash, unavailable
 from ..frames import frame, next_frame
-
-log = logging.getLogger("triton_lm")
+from ..logs import log
 
 _ANSWER_SECONDS = 5
 

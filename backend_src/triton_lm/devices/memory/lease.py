@@ -1,6 +1,5 @@
 """One model's dealings with the other models on its cards."""
 
-import logging
 import os
 import secrets
 import time
@@ -12,11 +11,10 @@ import torch
 
 from ...api.errors import SetupError, first_line
 from ...api.settings import Device, format_size
+from ...logs import log
 from . import driver
 from .ledger import Ledger
 from .plan import Card, Holder, NoRoomError, Wants
-
-log = logging.getLogger("triton_lm")
 
 _SHRINK_SECONDS = 120  # a holder first finishes the requests that are too long for its new size
 # Shrinking a cache pauses its model, so a load asks only if it has less than this of its share.

@@ -5,7 +5,6 @@ with the same settings and seed. Both models then add the same noise to their lo
 draw the same token even at a high temperature.
 """
 
-import logging
 from itertools import takewhile
 from math import prod
 from operator import eq
@@ -16,6 +15,7 @@ from ...api.errors import describe_crash
 from ...api.settings import Settings
 from ...executor.interface import DeviceError, Executor
 from ...executor.step import Chunk, StepOutput
+from ...logs import log
 from ..batch import Batch
 from ..cache.manager import CacheManager
 from ..input_batch import InputBatch
@@ -23,8 +23,6 @@ from ..request import EngineRequest
 from ..sequence import Sequence
 from .policy import MOST_LAG, DraftPolicy
 from .proposer import DraftRequest
-
-log = logging.getLogger("triton_lm")
 
 
 class DraftModel:

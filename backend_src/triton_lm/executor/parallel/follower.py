@@ -22,11 +22,10 @@ from torch._C._distributed_c10d import Store, TCPStore
 from ...api.errors import first_line
 from ...api.settings import Settings
 from ...layers.collectives import collectives
+from ...logs import log
 from . import keys
 from .group import BEAT_SECONDS, fingerprint, joined, open_shard, require_devices
 from .launch import Member
-
-log = logging.getLogger("triton_lm")
 
 _SILENCE_SECONDS = 30  # for which rank 0 may fail to answer
 _LOADING_SILENCE_SECONDS = 90  # a load can keep the heartbeat's thread from running for a while

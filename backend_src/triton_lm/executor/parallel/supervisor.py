@@ -1,6 +1,5 @@
 """Rank 0's watch over its followers: it starts them, waits for them, and finds one that fails."""
 
-import logging
 import socket
 import subprocess
 import threading
@@ -12,11 +11,10 @@ from torch._C._distributed_c10d import Store, TCPStore
 from ...api.errors import SetupError, first_line
 from ...api.settings import Settings, parse_address
 from ...layers.collectives import collectives
+from ...logs import log
 from . import keys
 from .group import BEAT_SECONDS, abort_collectives, fingerprint
 from .launch import Member, start_follower
-
-log = logging.getLogger("triton_lm")
 
 _HANG_SECONDS = 20  # with no heartbeat from a follower, or no collective in a step
 _LOADING_HANG_SECONDS = 60  # a load can keep the heartbeat's thread from running for longer

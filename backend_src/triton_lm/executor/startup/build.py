@@ -1,6 +1,5 @@
 """Loads a checkpoint and builds its executor, in the order that the memory needs."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import NamedTuple
@@ -18,6 +17,7 @@ from ...layers.collectives import smallest
 from ...loading.loaded import LoadedModel
 from ...loading.loader import CheckpointLoader
 from ...loading.placement import gpus_for, sampler_bytes
+from ...logs import log
 from ..cache_memory import CacheMemory
 from ..interface import Executor, ExecutorInfo
 from ..local import LocalExecutor
@@ -26,8 +26,6 @@ from .capacity import fit_budget
 from .fast_paths import add_fast_paths
 from .record import GraphRecorder
 from .selection import choose_runner
-
-log = logging.getLogger("triton_lm")
 
 _DRAFT_MEMORY_SHARE = 0.1
 

@@ -1,6 +1,5 @@
 """Records a runner's graphs, and checks each against the step that it replaces."""
 
-import logging
 import time
 from array import array
 from contextlib import nullcontext
@@ -18,14 +17,13 @@ from ...kernels.reference.grouped import GroupedMatrix
 from ...layers.expert_stacks import recordable_experts
 from ...layers.experts import has_split_experts
 from ...loading.self_check import relative_error
+from ...logs import log
 from ..runners.graphs import Graphs, MixedGraphs
 from ..runners.layout import lay_out
 from ..runners.paged_cache import PagedCache
 from ..runners.runner import Runner
 from ..step import Chunk, ForwardInput
 from ..transfer import upload
-
-log = logging.getLogger("triton_lm")
 
 _OFF = "graphs are off"
 

@@ -1,6 +1,5 @@
 """Chooses the fastest runner that gives the stock model's logits."""
 
-import logging
 from array import array
 from functools import partial
 from typing import get_args
@@ -13,6 +12,7 @@ from ...layers.edits import Edits
 from ...loading.loaded import LoadedModel
 from ...loading.self_check import Forward, SelfCheck
 from ...loading.upcast import upcast, widen_matrices
+from ...logs import log
 from ..runners.encoder_decoder import EncoderDecoderRunner
 from ..runners.fallback import Continuation, FallbackRunner
 from ..runners.hybrid import HybridRunner
@@ -20,8 +20,6 @@ from ..runners.mixers import is_mixer
 from ..runners.packed import PackedRunner
 from ..runners.runner import Runner
 from ..step import Chunk, ForwardInput
-
-log = logging.getLogger("triton_lm")
 
 # The self-check's two sequences take a prefill, a chunk across a block's edge, and two decodes.
 _CHUNKS = ((0, 30), (30, 35), (35, 36), (36, 37)), ((0, 5), (5, 7), (7, 8), (8, 8))

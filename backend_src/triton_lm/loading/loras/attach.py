@@ -1,6 +1,5 @@
 """Stacks the LoRAs' weights by layer, and gives each layer its stack."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import accumulate
@@ -14,10 +13,9 @@ from ...kernels.cpu.matrix import narrowest
 from ...kernels.reference.lora import LowRank
 from ...layers.linear import Linear
 from ...layers.lora import LayerLoras
+from ...logs import log
 from ..loaded import LoadedModel
 from .reader import Factors
-
-log = logging.getLogger("triton_lm")
 
 
 def attach_loras(loaded: LoadedModel, loras: Iterable[dict[str, Factors]]) -> None:

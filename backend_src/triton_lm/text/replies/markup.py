@@ -1,7 +1,6 @@
 """Finds out which markup a checkpoint's replies have, and applies it to a request."""
 
 import json
-import logging
 import re
 from functools import cache
 from typing import Any, Literal, NamedTuple
@@ -9,14 +8,13 @@ from typing import Any, Literal, NamedTuple
 from ...api.chat import Json
 from ...api.errors import RequestError, brief, first_line
 from ...api.request import Request
+from ...logs import log
 from ..chat import SAMPLE_FUNCTION, SAMPLE_KEY, Chat
 from ..vocabulary import Vocabulary
 from .arguments import ArgumentTags
 from .formats import REASONING_TAGS, SPACE, TOOL_FORMATS, ToolFormat, recognize
 from .grammar import ReplyGrammar
 from .parser import CALLS, REASONING, ReplyShape, Syntax
-
-log = logging.getLogger("triton_lm")
 
 # Where the prompt leaves a reply: free to begin reasoning, inside it, or in its answer.
 Stage = Literal["start", "reasoning", "answer"]
