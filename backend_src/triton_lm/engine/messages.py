@@ -2,7 +2,8 @@
 
 They share a socket pair, which no other process can reach, so the messages can be pickles. The
 stub sends Load, and then EngineRequests, Aborts and at most one TextTools. The engine sends
-ExecutorInfo once it has loaded, and then a Report for each step. Logs may come at any time.
+ExecutorInfo once it has loaded, and then a Report for each step. Logs may come at any time. A
+RequestError is the last message of an engine that could not load, or cannot go on.
 """
 
 from dataclasses import dataclass
@@ -10,7 +11,6 @@ from typing import Any, NamedTuple
 
 from msgspec import msgpack
 
-from ..api.errors import Code
 from ..api.settings import Settings
 from .request import EngineOutput, SequenceOutput
 
@@ -37,13 +37,6 @@ class Log(NamedTuple):
 
 class Resizing:
     """The next Report may take a minute longer than a step."""
-
-
-class Failure(NamedTuple):
-    """The last message of an engine that could not load, or cannot go on."""
-
-    problem: str
-    code: Code = "UNAVAILABLE"
 
 
 @dataclass

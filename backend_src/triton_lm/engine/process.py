@@ -12,20 +12,20 @@ import signal
 import socket
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from queue import Empty, SimpleQueue
 from typing import NoReturn
 
 import psutil
 
-from ..api.errors import SetupError, as_request_error, describe_crash
+from ..api.errors import RequestError, SetupError, as_request_error, describe_crash, unavailable
 from ..frames import frame, read_frame
 from ..logs import log, log_to
 from ..processes import ENGINE_PROCESS, calm_the_collector
 from ..text.sandbox import STACK_BYTES
 from .core import EngineCore
-from .messages import HEARTBEAT_SECONDS, Abort, Failure, Load, Log, Report, Resizing
+from .messages import HEARTBEAT_SECONDS, Abort, Load, Log, Report, Resizing
 from .request import EngineOutput, EngineRequest
 from .resizing import CacheResizer
 from .text_tools import TextTools
@@ -34,8 +34,6 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _CLOSE_SECONDS = 5  # for the step that runs, and then for the cleanup
 _COMPILING_THREADS = 4
-
-_Refusal = tuple[int, BaseException]  # a request's id, and why it cannot start
 
 
 def main() -> NoReturn:
@@ -58,16 +56,17 @@ class _EngineProcess:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._sending = threading.Lock()
-        self._inbox: SimpleQueue[EngineRequest | Abort | _Refusal | None] = SimpleQueue()
-        self._preparing: set[int] = set()  # the ids of requests that are not in the inbox yet
-        self._preparing_lock = threading.Lock()
+        self._inbox: SimpleQueue[EngineRequest | Abort | None] = SimpleQueue()
+        self._preparing: dict[
+            int, Future[None]
+        ] = {}  # by request id, until it starts or ends
+        self._compiling = ThreadPoolExecutor(_COMPILING_THREADS)
         self._core: EngineCore | None = None
         log_to(lambda level, text: self._send(Log(level, text)))
 
     def serve(self) -> NoReturn:
         """On the main thread, until the stub closes its side."""
         threading.Thread(target=self._watch, daemon=True).start()
-        compiling = ThreadPoolExecutor(_COMPILING_THREADS)
         stream = self._connection.makefile("rb")
         while data := read_frame(stream):
             match message := pickle.loads(data):
@@ -76,31 +75,19 @@ class _EngineProcess:
                 case TextTools():  # it comes before the first request that needs it
                     text_tools = message
                 case EngineRequest(needs_tokenizer=True):
-                    self._preparing.add(message.id)
-                    compiling.submit(self._prepare, text_tools, message)
-                case EngineRequest():
+                    self._prepare(text_tools, message)
+                case EngineRequest() | Abort():
                     self._inbox.put(message)
-                case Abort():
-                    with self._preparing_lock:
-                        self._preparing.discard(message.request_id)
-                        self._inbox.put(message)
         if self._core:  # whose thread ends the process as soon as it can
             self._inbox.put(None)
             time.sleep(_CLOSE_SECONDS)
         os._exit(0)
 
     def _prepare(self, text_tools: TextTools, request: EngineRequest) -> None:
-        if request.id not in self._preparing:  # it was aborted while it waited for a thread
-            return
-        outcome: EngineRequest | _Refusal = request
-        try:
-            text_tools.prepare(request)
-        except BaseException as error:  # a panic in a library written in Rust is no Exception
-            outcome = request.id, error
-        with self._preparing_lock:
-            if request.id in self._preparing:  # it has not been aborted
-                self._preparing.remove(request.id)
-                self._inbox.put(outcome)
+        """The request gets to the inbox when that is over, however it ends."""
+        preparation = self._compiling.submit(text_tools.prepare, request)
+        self._preparing[request.id] = preparation
+        preparation.add_done_callback(lambda _: self._inbox.put(request))
 
     def _watch(self) -> None:
         """A stub can outlive a Triton that has crashed, and a step can hang on a dead rank."""
@@ -113,9 +100,9 @@ class _EngineProcess:
             time.sleep(HEARTBEAT_SECONDS)
         os._exit(1)
 
-    def _rank_failure(self) -> Failure | None:
+    def _rank_failure(self) -> RequestError | None:
         problem = self._core and self._core.executor.failure()
-        return Failure(f"{problem}; restart or reload the model") if problem else None
+        return unavailable(f"{problem}; restart or reload the model") if problem else None
 
     def _run(self, load: Load) -> NoReturn:
         with ExitStack() as resources:
@@ -130,13 +117,14 @@ class _EngineProcess:
                 self._send(self._core.executor.info)
                 self._loop(self._core)
             except SetupError as error:
-                self._give_up(Failure(str(error)))
+                self._give_up(unavailable(str(error)))
             except ModuleNotFoundError as error:
-                self._give_up(Failure(f"{error}; install triton-lm in the Python that Triton uses"))
+                problem = f"{error}; install triton-lm in the Python that Triton uses"
+                self._give_up(unavailable(problem))
             except BaseException as error:  # after a device error, no later step can be trusted
                 log.error("the engine has failed: %s", describe_crash(error))
                 problem = f"the engine has failed ({type(error).__name__}); reload the model"
-                self._give_up(self._rank_failure() or Failure(problem, "INTERNAL"))
+                self._give_up(self._rank_failure() or RequestError("", problem, "INTERNAL"))
         os._exit(0)
 
     def _loop(self, core: EngineCore) -> None:
@@ -148,20 +136,27 @@ class _EngineProcess:
                     case None:
                         return
                     case Abort():
+                        if preparation := self._preparing.pop(message.request_id, None):
+                            preparation.cancel()
                         core.abort(message.request_id, message.output_index)
                     case EngineRequest():
                         try:
-                            core.add(message)
-                        except Exception as error:
+                            self._start(core, message)
+                        except BaseException as error:  # a panic in Rust is no Exception
                             refused[message.id] = as_request_error(error)
-                    case (request_id, cause):
-                        refused[request_id] = as_request_error(cause)
             resizer.poll()
             output = core.step()
             output.errors |= refused
             self._report(core, output)
 
-    def _take_messages(self, wait: bool) -> list[EngineRequest | Abort | _Refusal | None]:
+    def _start(self, core: EngineCore, request: EngineRequest) -> None:
+        if not request.needs_tokenizer:
+            core.add(request)
+        elif preparation := self._preparing.pop(request.id, None):  # unless it was aborted
+            preparation.result()  # raises what the preparation has raised
+            core.add(request)
+
+    def _take_messages(self, wait: bool) -> list[EngineRequest | Abort | None]:
         messages = []
         try:
             messages.append(self._inbox.get(wait, HEARTBEAT_SECONDS))
@@ -184,7 +179,7 @@ class _EngineProcess:
         }
         self._send(Report(output, time.monotonic(), core.context, stats))
 
-    def _give_up(self, failure: Failure) -> None:
+    def _give_up(self, failure: RequestError) -> None:
         """After a CUDA error, only the end of the process frees its memory for a reload."""
         self._send(failure)
         self._inbox.put(None)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from ..api.errors import RequestError, SetupError, describe_crash, unavailable
 from ..engine import process
-from ..engine.messages import HEARTBEAT_SECONDS, Failure, Load, Log, Report, Resizing
+from ..engine.messages import HEARTBEAT_SECONDS, Load, Log, Report, Resizing
 from ..executor.interface import ExecutorInfo
 from ..frames import frame, next_frame
 from ..logs import log
@@ -41,8 +41,8 @@ class EngineClient:
         match await self._receive():
             case ExecutorInfo() as info:
                 return info
-            case Failure(problem):
-                raise SetupError(problem)
+            case RequestError() as failure:
+                raise SetupError(failure.problem)
         raise SetupError(_DIED)
 
     def listen(
@@ -97,8 +97,8 @@ class EngineClient:
                 self._silence_left += _RESIZE_SECONDS
             else:
                 break
-        if isinstance(message, Failure):  # it ends in good order, so `serve` stays up for a reload
-            self._fail(RequestError("", message.problem, message.code))
+        if isinstance(message, RequestError):  # an orderly end, so `serve` stays up for a reload
+            self._fail(message)
             await asyncio.to_thread(self._process.wait)
         else:  # it stays a zombie, by which `serve` knows of its death
             self._fail(unavailable(f"{_DIED} Reload the model"))
