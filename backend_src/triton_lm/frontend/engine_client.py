@@ -31,7 +31,7 @@ class EngineClient:
         self._tasks: list[asyncio.Task[None]] = []
         self._socket, theirs = socket.socketpair()
         with theirs:
-            self._process = subprocess.Popen(command_for(process.main), stdin=theirs.fileno())
+            self._process = subprocess.Popen(command_for(process.__name__), stdin=theirs.fileno())
         self._socket.sendall(frame(pickle.dumps(load)))
 
     async def loaded(self) -> ExecutorInfo:

@@ -69,7 +69,7 @@ def _take_child() -> "subprocess.Popen[bytes]":
             _close(child)
         return child
     return subprocess.Popen(
-        command_for(serve, "-S"),
+        command_for(__name__, "-S"),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,  # a panic quotes the client's text
@@ -92,7 +92,7 @@ def _cause_of_death(status: int) -> tuple[str, str]:
     return "crash", f"its exit status is {status}"
 
 
-def serve() -> None:
+def main() -> None:
     """The child's program. It ends when its input closes, as it does when the parent ends."""
     memory = MAX_MEMORY_BYTES + STACK_BYTES
     resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))

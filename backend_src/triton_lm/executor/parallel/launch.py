@@ -3,16 +3,11 @@
 import json
 import os
 import subprocess
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
 from ...api.settings import Settings
-from ...processes import python_executable
-
-_RUNTIME = Path(__file__).parents[3]  # the folder that holds this copy of triton_lm
-# The first entry of sys.path is the working directory, which could hold another copy.
-_PROGRAM = "import sys; del sys.path[0]; import triton_lm.executor.parallel.follower as f; f.main()"
+from ...processes import IMPORT_ROOT, command_for
 
 
 class Member(NamedTuple):
@@ -26,12 +21,8 @@ class Member(NamedTuple):
 
 
 def start_follower(
-    settings: Settings, model_dir: str, member: Member, runtime: Path = _RUNTIME
+    settings: Settings, model_dir: str, member: Member, runtime: Path = IMPORT_ROOT
 ) -> subprocess.Popen[bytes]:
-    path = os.pathsep.join([str(runtime), *filter(None, sys.path)])
+    command = command_for(f"{__package__}.follower", root=runtime)
     task = json.dumps([settings.to_parameters(), model_dir, member, os.getpid()])
-    return subprocess.Popen(
-        [python_executable(), "-B", "-c", _PROGRAM, task],
-        env={**os.environ, "PYTHONPATH": path},
-        stdin=subprocess.DEVNULL,
-    )
+    return subprocess.Popen([*command, task], stdin=subprocess.DEVNULL)
