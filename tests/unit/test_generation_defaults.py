@@ -13,7 +13,7 @@ from transformers import GenerationConfig, NoRepeatNGramLogitsProcessor
 from tests.support.server import build
 from tests.support.tiny import ROOT, VOCAB, byte_level_tokenizer
 from triton_lm.api.errors import SetupError
-from triton_lm.api.generation_config import APPLIED, DEFAULT_TOP_K, HARMLESS, REFUSED, usable_config
+from triton_lm.api.generation_config import APPLIED, DEFAULT_TOP_K, REFUSED, usable_config
 from triton_lm.api.request import Sampling
 from triton_lm.api.settings import Settings
 from triton_lm.cli.config import read_parameters
@@ -24,6 +24,20 @@ from triton_lm.engine.token_rules import Ngrams, TokenRules
 from triton_lm.frontend.input_processor import InputProcessor
 from triton_lm.gateway.protocols.completions import CompletionBody
 
+# These choose how `generate` computes or what else it returns, and not its tokens.
+HARMLESS = frozenset(
+    (
+        *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "low_memory"),
+        *("compile_config", "disable_compile", "continuous_batching_config", "prefill_chunk_size"),
+        *("output_attentions", "output_hidden_states", "output_scores", "output_logits"),
+        *("return_dict_in_generate", "pad_token_id", "transformers_version", "_from_model_config"),
+        *("use_mtp", "speculation_type", "prompt_lookup_num_tokens", "max_matching_ngram_size"),
+        *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_early_exit"),
+        *("assistant_confidence_threshold", "assistant_lookbehind", "target_lookbehind"),
+        "diversity_penalty",  # it counts only with num_beam_groups
+        "remove_invalid_values",  # it counts only for logits that are not finite, an error here
+    )
+)
 SEARCHES = {"num_beams": 4, "max_new_tokens": 9, "min_new_tokens": 5, "no_repeat_ngram_size": 3}
 
 

@@ -1,4 +1,4 @@
-"""Sorts the fields of transformers' GenerationConfig: applied, harmless or refused.
+"""Sorts the fields of transformers' GenerationConfig: applied or refused. The rest are harmless.
 
 `build` and the load both come here. `frontend/defaults.py` applies what passes.
 """
@@ -22,20 +22,6 @@ APPLIED = frozenset(
         *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias"),
         *("bos_token_id", "eos_token_id", "decoder_start_token_id"),
         *("forced_bos_token_id", "forced_eos_token_id"),
-    )
-)
-# These choose how `generate` computes or what else it returns, and not its tokens.
-HARMLESS = frozenset(
-    (
-        *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "low_memory"),
-        *("compile_config", "disable_compile", "continuous_batching_config", "prefill_chunk_size"),
-        *("output_attentions", "output_hidden_states", "output_scores", "output_logits"),
-        *("return_dict_in_generate", "pad_token_id", "transformers_version", "_from_model_config"),
-        *("use_mtp", "speculation_type", "prompt_lookup_num_tokens", "max_matching_ngram_size"),
-        *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_early_exit"),
-        *("assistant_confidence_threshold", "assistant_lookbehind", "target_lookbehind"),
-        "diversity_penalty",  # it counts only with num_beam_groups
-        "remove_invalid_values",  # it counts only for logits that are not finite, an error here
     )
 )
 # Each with the value that turns it off.

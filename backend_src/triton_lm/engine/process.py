@@ -57,9 +57,7 @@ class _EngineProcess:
         self._connection = connection
         self._sending = threading.Lock()
         self._inbox: SimpleQueue[EngineRequest | Abort | None] = SimpleQueue()
-        self._preparing: dict[
-            int, Future[None]
-        ] = {}  # by request id, until it starts or ends
+        self._preparing: dict[int, Future[None]] = {}  # by request id, until it starts or ends
         self._compiling = ThreadPoolExecutor(_COMPILING_THREADS)
         self._core: EngineCore | None = None
         log_to(lambda level, text: self._send(Log(level, text)))
