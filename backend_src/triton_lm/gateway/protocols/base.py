@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from ...api.errors import RequestError, brief, suggest
 from ...api.output import Update
+from ...api.request import Request
 from ...contracts.translation import Ask, require_neutral
 from ..errors import Refusal
 
@@ -54,6 +55,10 @@ class Part(BaseModel):
     def given(self, *names: str) -> Json:
         """Those of these fields that the client has set."""
         return {name: getattr(self, name) for name in names if name in self.model_fields_set}
+
+    def same_named(self) -> Json:
+        """The same, of all the fields that a Request has under the same name."""
+        return self.given(*Request.__dataclass_fields__)
 
 
 class Reply(ABC):

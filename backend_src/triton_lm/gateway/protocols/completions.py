@@ -28,7 +28,7 @@ _ALIASES = OPENAI_ALIASES | {"n_predict": "max_tokens"}
 
 
 class Sampled(Part):
-    """The fields that a Request has under the same name. Unset ones follow the checkpoint."""
+    """The fields of every route that generates. Unset ones follow the checkpoint."""
 
     temperature: float | None = None
     top_p: float | None = None
@@ -44,9 +44,9 @@ class Sampled(Part):
     cache_prompt: bool = True
     """llama.cpp's. If false, the request shares no cached prefix with any other."""
 
-    def sampling(self) -> Json:
-        values = self.given(*Sampled.model_fields)
-        if not values.pop("cache_prompt", True):
+    def same_named(self) -> Json:
+        values = super().same_named()
+        if not self.cache_prompt:
             values["cache_salt"] = secrets.token_hex(16)
         if self.top_k == -1:
             values["top_k"] = 0
@@ -113,12 +113,9 @@ class _Completing(Body, Sampled, Labels):
 
     def _ask(self, rows: list[Json], derived: dict[str, str]) -> Ask:
         require_neutral(self.given("best_of"), {"best_of": self.n})
-        shared = self.sampling() | self.given(
-            *("max_tokens", "min_tokens", "ignore_eos", "stop_token_ids", "logit_bias"),
-            *("bad_words", "beam_width", "length_penalty", "early_stopping"),
-            *("no_repeat_ngram_size", "skip_special_tokens", "truncate_prompt_tokens", "stop"),
-        )
-        shared["n"] = self.n
+        shared = self.same_named() | self.given("stop") | {"n": self.n}
+        if not shared.get("tools"):
+            shared.pop("parallel_tool_calls", None)
         source, guide = self._guide()
         rows = [row | shared | guide for row in rows]
         for row in rows:
@@ -164,7 +161,6 @@ class CompletionBody(_Completing):
         prompts: list[Any] = list(self.prompt) if several else [self.prompt]
         check_limit("prompt", "has {} prompts", len(prompts), MAX_ROWS)
         shared = {"max_tokens": 16, "exclude_input_in_output": not self.echo}
-        shared |= self.given("suffix", "add_special_tokens", "token_healing")
         if self.logprobs is not None:
             shared["num_top_log_probs"] = integer(0, MAX_TOP)("logprobs", self.logprobs)
             shared |= {"describe_tokens": True, "return_prompt_log_probs": self.echo}
@@ -203,12 +199,7 @@ class ChatBody(_Completing):
     def ask(self) -> Ask:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs", "needs logprobs to be true")
-        row = self.given(
-            *("messages", "max_completion_tokens", "top_logprobs", "reasoning_effort"),
-            *("tools", "tool_choice", "chat_template_kwargs"),
-            *("add_generation_prompt", "continue_final_message"),
-        )
-        row |= self.given("parallel_tool_calls") if self.tools else {}
+        row = self.given("max_completion_tokens", "top_logprobs", "continue_final_message")
         is_prefilled = self.messages and self.messages[-1].get("prefix") is True  # as at Mistral
         if is_prefilled and not row.setdefault("continue_final_message", True):
             raise RequestError("continue_final_message", "contradicts the last message's prefix")

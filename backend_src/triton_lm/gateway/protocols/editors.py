@@ -18,7 +18,7 @@ class _AtCursor(Body, Sampled):
 
     def _row(self) -> Json:
         own = {"infill": True, "token_healing": self.token_healing, "stop": self.stop}
-        return self.sampling() | own
+        return self.same_named() | own
 
 
 class FimBody(_AtCursor, Labels):
@@ -31,10 +31,7 @@ class FimBody(_AtCursor, Labels):
     stream_options: StreamOptions = StreamOptions()
 
     def ask(self) -> Ask:
-        row = self._row() | self.given(
-            *("prompt", "suffix", "random_seed"),
-            *("max_tokens", "max_completion_tokens", "min_tokens"),
-        )
+        row = self._row() | self.given("prompt", "random_seed", "max_completion_tokens")
         if self.max_tokens == -1:
             row |= {"max_tokens": None, "fill_context": True}
         return build([row], OPENAI_ALIASES | {"prompt": "text_input", "random_seed": "seed"})

@@ -161,7 +161,7 @@ class ResponseBody(Body, Sampled, Labels):
 
     def ask(self) -> Ask:
         choice = self.tool_choice
-        row = self.sampling() | self.given("max_output_tokens", "chat_template_kwargs")
+        row = self.same_named() | self.given("max_output_tokens")
         row |= {
             "input": self._messages(),
             "tools": [_as_chat_tool(tool) for tool in self.tools],

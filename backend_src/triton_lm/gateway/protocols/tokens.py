@@ -41,9 +41,7 @@ class TokenizeBody(_Stateless):
         row |= self.given("add_special", "add_special_tokens") or {
             "add_special_tokens": self.content is None
         }
-        row |= self.given(
-            "tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message"
-        )
+        row |= self.same_named()
         row |= {"tokenize_only": True, "describe_tokens": self.with_pieces | self.return_token_strs}
         names = {"content": "text_input", "prompt": "text_input"}
         return build([row], names | {"add_special": "add_special_tokens"})
