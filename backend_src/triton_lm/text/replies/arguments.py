@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 
+import regex
 from transformers.utils.chat_parsing.response_templates import ResponseTemplateField
 
 
@@ -20,7 +21,7 @@ class Quotes:
         unclosed = "|".join(opening + text for opening, text, _ in kinds) or "(?!)"
         any_opening = "|".join(opening for opening, _, _ in kinds) or "(?!)"
         pattern = f"(?:{whole}|(?!{any_opening}).)*+(?:{unclosed})"
-        self._ends_in_string = re.compile(pattern, re.DOTALL)
+        self._ends_in_string = regex.compile(pattern, regex.DOTALL)  # `re` has *+ only from 3.11
 
     def ends_in_argument(self, body: str) -> bool:
         return bool(self._ends_in_string.fullmatch(body))
