@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, Full, LifoQueue
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ..api.errors import RequestError, describe_crash
 from ..processes import command_for
@@ -30,6 +30,7 @@ _MAX_RECURSION = 10_000
 _TOO_SLOW = f"takes longer than the limit of {MAX_CPU_SECONDS:g} s of CPU time"
 _TOO_LARGE = f"takes more than the limit of {MAX_MEMORY_BYTES >> 20} MiB of memory"
 _TOO_DEEP = f"goes deeper than the limit of {_MAX_RECURSION} nested calls"
+_CRASHED = "failed in a child process"
 
 _idle: LifoQueue["subprocess.Popen[bytes]"] = LifoQueue(maxsize=4)
 
@@ -43,24 +44,18 @@ def run(work: Callable[[], T], field: str, activity: str) -> T:
     child = _take_child()
     assert child.stdin and child.stdout
     try:
-        pickle.dump(task, child.stdin)
+        pickle.dump((task, field, activity), child.stdin)
         child.stdin.flush()
-        outcome, value = pickle.load(child.stdout)
+        outcome: T | Exception = pickle.load(child.stdout)
     except (EOFError, BrokenPipeError, pickle.UnpicklingError):
-        outcome, value = _cause_of_death(_close(child))
-    else:
-        try:
-            _idle.put_nowait(child)
-        except Full:
-            _close(child)
-    if outcome == "limit":
-        raise RequestError(field, f"{activity} {value}")
-    if outcome == "refusal":
-        raise value
-    if outcome == "crash":
-        raise RuntimeError(f"{activity} failed in a child process: {value}")
-    result: T = value
-    return result
+        raise _cause_of_death(_close(child), field, activity) from None
+    try:
+        _idle.put_nowait(child)
+    except Full:
+        _close(child)
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
 
 
 def _take_child() -> "subprocess.Popen[bytes]":
@@ -84,12 +79,12 @@ def _close(child: "subprocess.Popen[bytes]") -> int:
     return child.wait()
 
 
-def _cause_of_death(status: int) -> tuple[str, str]:
+def _cause_of_death(status: int, field: str, activity: str) -> Exception:
     if status == -signal.SIGPROF:
-        return "limit", _TOO_SLOW
+        return RequestError(field, f"{activity} {_TOO_SLOW}")
     if status in (-signal.SIGABRT, -signal.SIGSEGV):  # no more heap, or no more stack
-        return "limit", _TOO_LARGE
-    return "crash", f"its exit status is {status}"
+        return RequestError(field, f"{activity} {_TOO_LARGE}")
+    return RuntimeError(f"{activity} {_CRASHED}: its exit status is {status}")
 
 
 def main() -> None:
@@ -111,22 +106,24 @@ def _answer_tasks() -> None:
     sys.stdout = sys.stderr  # what a library prints is no reply
     with suppress(EOFError):
         while True:
-            pickle.dump(_attempt(pickle.load(sys.stdin.buffer)), replies)
+            pickle.dump(_attempt(*pickle.load(sys.stdin.buffer)), replies)
             replies.flush()
 
 
-def _attempt(task: bytes) -> tuple[str, Any]:
+def _attempt(task: bytes, field: str, activity: str) -> object:
+    """The result, or the exception that the parent is to raise."""
     try:
         work = pickle.loads(task)  # its imports do not count against the limit
         signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)
-        return "result", work()
+        return work()
     except RequestError as error:
-        return "refusal", error
+        return error
     except MemoryError:
-        return "limit", _TOO_LARGE
+        return RequestError(field, f"{activity} {_TOO_LARGE}")
     except RecursionError:
-        return "limit", _TOO_DEEP
+        return RequestError(field, f"{activity} {_TOO_DEEP}")
     except BaseException as error:  # a panic in a library written in Rust is no Exception
-        return "crash", " ".join(describe_crash(error).split())
+        cause = " ".join(describe_crash(error).split())
+        return RuntimeError(f"{activity} {_CRASHED}: {cause}")
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
