@@ -17,7 +17,8 @@ TOOL_FORMATS = (
 )
 MAX_SCORED = 128  # prompt positions with logits in one step, which bounds [rows, vocab] tensors
 
-_SOURCES = ("checkpoint", "adapter", "draft_model")  # a folder's name may end in a space
+# The settings that name a hub id or a folder, each with the one that has its revision.
+SOURCES = {"checkpoint": "revision", "adapter": "adapter_revision", "draft_model": "draft_revision"}
 
 T = TypeVar("T")
 Device = int | str  # as accelerate names them: a GPU's index, "cpu" or "disk"
@@ -215,12 +216,8 @@ class Settings:
     @property
     def sources(self) -> list[tuple[str, str]]:
         """Each hub id or folder that a load reads, with its revision."""
-        pairs = [
-            (self.checkpoint, self.revision),
-            (self.adapter, self.adapter_revision),
-            (self.draft_model, self.draft_revision),
-            *((lora.source, lora.revision) for lora in self.lora),
-        ]
+        pairs = [(getattr(self, name), getattr(self, SOURCES[name])) for name in SOURCES]
+        pairs += [(lora.source, lora.revision) for lora in self.lora]
         return [pair for pair in pairs if pair[0]]
 
     def to_parameters(self) -> dict[str, str]:
@@ -253,8 +250,8 @@ class Settings:
                 if not value.isdecimal():
                     raise SetupError(f"{name} must be a whole number, got {brief(value)}")
                 values[name] = int(value)
-            else:
-                values[name] = written if name in _SOURCES else value
+            else:  # a folder's name may end in a space
+                values[name] = written if name in SOURCES else value
         if "checkpoint" not in values:
             raise SetupError("the parameter checkpoint is missing; stamp the model again")
         return cls(**values)

@@ -13,16 +13,13 @@ from typing import Any
 
 from .errors import SetupError, brief
 from .loras import PREFIX
+from .settings import SOURCES
 from .stamp import Stamp
 
 SETTINGS_FILE = "settings.json"
 _OWN, _SHARED = "parameters", "config_when_stamped"  # the two keys of that file
-_FILES = ("checkpoint", "adapter", "draft_model", "chat_template")
-_REVISIONS = {
-    "revision": "checkpoint",
-    "adapter_revision": "adapter",
-    "draft_revision": "draft_model",
-}
+_FILES = (*SOURCES, "chat_template")
+_REVISIONS = {revision: source for source, revision in SOURCES.items()}
 
 
 def versions_of(model_dir: Path) -> list[int]:
