@@ -16,7 +16,7 @@ from ..contracts import relay
 from ..contracts.base import Arrays, Contract, Decoded, Message
 from ..frontend.stats import Stats
 from .calls import Call, read_message, watch_for_cancellations
-from .sessions import Sessions, text_tensor
+from .sessions import open_stream, refusal, text_tensor
 from .stopping import Stopper
 
 T = TypeVar("T")
@@ -54,7 +54,6 @@ class Handler:
         self._is_decoupled = is_decoupled
         self._loras = loras
         self._open_calls = stopper.open_calls
-        self._sessions = Sessions()
         self._turns = Turns()
         self._unread_bytes = 0
         self._watcher = asyncio.create_task(watch_for_cancellations(self._open_calls))
@@ -77,9 +76,10 @@ class Handler:
                 await self._answer_relayed(call, message)
             else:
                 await self._answer_client(call, message)
+            self._count(call, "success")
         except BaseException as cause:  # a cancellation, or a panic in a library written in Rust
             error = _ending_for(call, cause)
-            call.finish(error)
+            call.finish(error if call.ticket is None else refusal(call.ticket, error))
             self._count(call, error.outcome)
         finally:
             del self._open_calls[call]
@@ -121,7 +121,6 @@ class Handler:
         except RequestError as error:
             raise error.renamed(decoded.names) from None
         call.finish(await render(last.after(held) if held else last))
-        self._count(call, "success")
 
     def _render(self, decoded: Decoded, named: frozenset[str], update: Update) -> Arrays:
         values = decoded.encode(update.grid)
@@ -145,20 +144,14 @@ class Handler:
             await self._run_relayed(call, message)
 
     async def _run_relayed(self, call: Call, message: Message) -> None:
-        ticket = ""
-        try:
-            relayed = await self._unpack(message)
-            if not relayed.requests:
-                raise RequestError(relay.PARAMETER, "has no requests")
-            ticket = relayed.ticket
-            call.name = _name_of(relayed)
-            with self._sessions.joined(call, relayed) as stream:
-                await stream.finish(await self._generate(relayed.requests, stream.send))
-            self._count(call, "success")
-        except BaseException as cause:
-            error = _ending_for(call, cause)
-            call.finish(text_tensor(relay.pack_replies([relay.Reply.refusal(ticket, error)])))
-            self._count(call, error.outcome)
+        call.ticket = ""  # until the call has been read
+        relayed = await self._unpack(message)
+        if not relayed.requests:
+            raise RequestError(relay.PARAMETER, "has no requests")
+        call.ticket = relayed.ticket
+        call.name = _name_of(relayed)
+        with open_stream(call, relayed) as stream:
+            await stream.finish(await self._generate(relayed.requests, stream.send))
 
     async def _unpack(self, message: Message) -> relay.Call:
         payload = message.tensors.get("text_input")

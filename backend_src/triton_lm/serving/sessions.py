@@ -10,10 +10,11 @@ import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from weakref import WeakValueDictionary
 
 import numpy as np
 
-from ..api.errors import as_request_error
+from ..api.errors import RequestError, as_request_error
 from ..api.output import Update
 from ..concurrency import SMALL, off_loop
 from ..contracts import relay
@@ -23,6 +24,10 @@ from .calls import Call
 
 def text_tensor(data: bytes) -> Arrays:
     return {"text_output": np.array([[data]], object)}
+
+
+def refusal(ticket: str, error: RequestError) -> Arrays:
+    return text_tensor(relay.pack_replies([relay.Reply.refusal(ticket, error)]))
 
 
 class _Session:
@@ -77,21 +82,17 @@ class Stream:
         return text_tensor(await off_loop(partial(relay.pack_replies, replies), update.size()))
 
 
-class Sessions:
-    def __init__(self) -> None:
-        self._sessions: dict[str, _Session] = {}
+_sessions: WeakValueDictionary[str, _Session] = WeakValueDictionary()  # each lives by its streams
 
-    @contextmanager
-    def joined(self, call: Call, relayed: relay.Call) -> Iterator[Stream]:
-        """A call that does not stream may be cancelled through Triton, so it carries nothing."""
-        if not (relayed.session and relayed.requests[0].stream):
-            session = _Session()
-        else:
-            session = self._sessions.setdefault(relayed.session, _Session())
-        session.calls[call] = None
-        try:
-            yield Stream(call, relayed.ticket, session)
-        finally:
-            del session.calls[call]
-            if not session.calls and self._sessions.get(relayed.session) is session:
-                del self._sessions[relayed.session]
+
+@contextmanager
+def open_stream(call: Call, relayed: relay.Call) -> Iterator[Stream]:
+    """A call that does not stream may be cancelled through Triton, so it carries nothing."""
+    session = _Session()
+    if relayed.session and relayed.requests[0].stream:
+        session = _sessions.setdefault(relayed.session, session)
+    session.calls[call] = None
+    try:
+        yield Stream(call, relayed.ticket, session)
+    finally:
+        del session.calls[call]
