@@ -57,7 +57,7 @@ _NEIGHBOURS = {
     "patternProperties": {"patternProperties", "properties", "additionalProperties"},
 }
 # Of `alternatives`, in keywords and names copied. References can form a cycle, unions multiply,
-# and it also runs on the engine's thread, to read a call.
+# and it also runs on the stub's event loop, to read a call.
 _MAX_WORK = 20_000
 # Marks an alternative that allows more than the schema that it came from.
 APPROXIMATE = "x-approximate"
