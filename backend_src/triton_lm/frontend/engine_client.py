@@ -1,7 +1,6 @@
 """Starts the engine's process, exchanges messages with it, and knows whether it still works."""
 
 import asyncio
-import logging
 import pickle
 import socket
 import subprocess
@@ -9,12 +8,11 @@ from collections.abc import Callable
 
 from ..api.errors import RequestError, SetupError, describe_crash, unavailable
 from ..engine import process
-from ..engine.messages import HEARTBEAT_SECONDS, Failure, Load, Log, Report, Resizing
+from ..engine.messages import HEARTBEAT_SECONDS, Load, Log, Report, Resizing
 from ..executor.interface import ExecutorInfo
 from ..frames import frame, next_frame
+from ..logs import log
 from ..processes import command_for
-
-log = logging.getLogger("triton_lm")
 
 _RESIZE_SECONDS = 60  # that a resize of the cache may take, beyond the limit for a step
 _EXIT_SECONDS = 10
@@ -33,7 +31,7 @@ class EngineClient:
         self._tasks: list[asyncio.Task[None]] = []
         self._socket, theirs = socket.socketpair()
         with theirs:
-            self._process = subprocess.Popen(command_for(process.main), stdin=theirs.fileno())
+            self._process = subprocess.Popen(command_for(process.__name__), stdin=theirs.fileno())
         self._socket.sendall(frame(pickle.dumps(load)))
 
     async def loaded(self) -> ExecutorInfo:
@@ -43,8 +41,8 @@ class EngineClient:
         match await self._receive():
             case ExecutorInfo() as info:
                 return info
-            case Failure(problem):
-                raise SetupError(problem)
+            case RequestError() as failure:
+                raise SetupError(failure.problem)
         raise SetupError(_DIED)
 
     def listen(
@@ -99,8 +97,8 @@ class EngineClient:
                 self._silence_left += _RESIZE_SECONDS
             else:
                 break
-        if isinstance(message, Failure):  # it ends in good order, so `serve` stays up for a reload
-            self._fail(RequestError("", message.problem, message.code))
+        if isinstance(message, RequestError):  # an orderly end, so `serve` stays up for a reload
+            self._fail(message)
             await asyncio.to_thread(self._process.wait)
         else:  # it stays a zombie, by which `serve` knows of its death
             self._fail(unavailable(f"{_DIED} Reload the model"))

@@ -5,7 +5,6 @@ Triton's thread makes it. From then on, only the event loop touches it.
 
 import asyncio
 import json
-import logging
 import time
 from math import prod
 from typing import Any
@@ -15,9 +14,8 @@ import triton_python_backend_utils as pb_utils
 from ..api.errors import RequestError, cancelled, describe_crash
 from ..api.request import MAX_BAD_WORDS, MAX_ROWS
 from ..contracts.base import Arrays, Contract, Message
+from ..logs import log
 from .tensors import to_tensors
-
-log = logging.getLogger("triton_lm")
 
 _MAX_STRINGS = MAX_ROWS * MAX_BAD_WORDS
 # Asking whether a call was cancelled is a round trip to Triton, so only so many are asked at once.
@@ -51,6 +49,7 @@ class Call:
     def __init__(self, request: Any) -> None:
         self.arrival = time.monotonic()
         self.name: str = request.request_id()  # by which another request may stop it
+        self.ticket: str | None = None  # if it has one, its errors go back as relayed replies
         self.is_counted = True  # in the metrics; a health check or a stop is not
         self.task: asyncio.Task[None] | None = None  # while it can be interrupted
         self.interruption: RequestError | None = None
