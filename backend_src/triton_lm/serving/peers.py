@@ -96,9 +96,12 @@ class Peers:
     async def ask_all(self, peers: Iterable[Peer], verb: str, *arguments: Any) -> dict[Peer, Any]:
         """The answers of those that are still there. Raises RequestError if one keeps silent."""
         asked = list(peers)
-        questions = asyncio.gather(*(self._ask(peer.pid, verb, *arguments) for peer in asked))
+
+        async def ask() -> list[Any]:  # cancelled in `wait_for`, a bare `gather` logs a traceback
+            return await asyncio.gather(*(self._ask(peer.pid, verb, *arguments) for peer in asked))
+
         try:
-            answers = await asyncio.wait_for(questions, _ANSWER_SECONDS)
+            answers = await asyncio.wait_for(ask(), _ANSWER_SECONDS)
         except asyncio.TimeoutError:
             raise unavailable(f"an instance did not answer in {_ANSWER_SECONDS} seconds") from None
         return {peer: answer for peer, answer in zip(asked, answers, strict=True) if answer}
