@@ -22,6 +22,7 @@ from torch._C._distributed_c10d import Store, TCPStore
 from ...api.errors import first_line
 from ...api.settings import Settings
 from ...layers.collectives import collectives
+from ...processes import calm_the_collector
 from . import keys
 from .group import BEAT_SECONDS, fingerprint, joined, open_shard, require_devices
 from .launch import Member
@@ -57,6 +58,7 @@ def _wait_for_leader(member: Member, parent: int) -> None:
 
 
 def _follow(settings: Settings, model_dir: str, member: Member) -> NoReturn:
+    calm_the_collector()  # or each collection in the load would walk through all the imports
     signal.alarm(_SILENCE_SECONDS)
     store, beats = _connect(member), _connect(member)  # a connection serves one thread at a time
     if store.add(keys.CLAIMS.format(member.rank), 1) > 1:
