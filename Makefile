@@ -23,12 +23,14 @@ install: .venv/installed
 	@test -n "$(PYTHON)" || { echo "make needs Python 3.11 or 3.12; name one with PYTHON=" >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --no-compile --constraint constraints.txt --editable ".[server,openai,test]"
-	$(BIN)/python -m compileall -qq -j0 .venv/lib || true
+	$(BIN)/python -m compileall -qq -j0 .venv/lib backend_src || true
 	touch $@
 
-# In the order of the files the quick unit tests come last, so both processes end together.
+# Three processes keep two cores busy, since tests of a server often wait. The plugins are named,
+# or pytest would compile anew every package that has one.
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest --disable-plugin-autoload -p xdist -p timeout -p hypothesispytest -p huggingface_hub \
+		--numprocesses 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

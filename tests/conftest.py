@@ -1,25 +1,61 @@
 import gc
+import os
 from contextlib import ExitStack
+from itertools import groupby
 
 import pytest
+from _pytest import runner
 from hypothesis import settings as hypothesis_settings
 
 from tests.support.platforms import change_platform
+from tests.support.stack import with_room
 from tests.support.steps import Delayed
 from tests.support.tiny import save_tiny
 from triton_lm.api.settings import Settings
 from triton_lm.frontend.engine import open_engine
+from triton_lm.kernels.cpu import library
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
+# We compile nothing with torch. bitsandbytes would load its compiler in each process that has PEFT.
+os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+
+
+def pytest_configure():
+    library.load()  # before xdist starts its workers, or each would compile the CPU kernels
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a server run in one process."""
+    """Tests that share a server, or else a file, run in one process."""
     for item in items:
-        group = "server" if "server" in item.fixturenames else item.path.stem
+        file = f"{item.path.parent.name}.{item.path.stem}"
+        group = "server" if "server" in item.fixturenames else file
         item.add_marker(pytest.mark.xdist_group(group))
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        mix_folders(items)
+
+
+def mix_folders(items):
+    """Takes the folders' files in turns, so that other tests compute while a server's tests wait.
+
+    The quick unit tests come last, so that all processes end together.
+    """
+    files = sorted({item.path for item in items})
+    places = {}
+    for folder, its_files in groupby(files, lambda file: file.parent.name):
+        its_files = list(its_files)
+        for index, file in enumerate(its_files):
+            places[file] = 1 if folder == "unit" else index / len(its_files)
+    items.sort(key=lambda item: places[item.path])
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
+def pytest_runtest_protocol(item, nextitem):
+    return with_room(runner.pytest_runtest_protocol, item, nextitem)
 
 
 def pytest_runtest_setup():

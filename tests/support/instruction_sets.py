@@ -1,5 +1,6 @@
 """Runs the CPU kernels for any instruction set, under emulation where this CPU lacks it."""
 
+import fcntl
 import functools
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,7 +26,8 @@ class Emulated(InstructionSet):
 @functools.cache
 def library_for(instruction_set):
     chosen = instruction_set if instruction_set in usable() else Emulated(*instruction_set)
-    with patch.object(library, "usable", lambda: [chosen]):
+    with open(__file__) as lock, patch.object(library, "usable", lambda: [chosen]):
+        fcntl.flock(lock, fcntl.LOCK_EX)  # so that two processes do not compile the same library
         built = _load_anew()
     assert built, f"the kernels do not compile for {instruction_set.name}"
     return built

@@ -7,7 +7,7 @@ import time
 import urllib.error
 import urllib.request
 from collections import namedtuple
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
 import psutil
@@ -15,7 +15,7 @@ import tritonclient.grpc as grpc
 from tritonclient.utils import np_to_triton_dtype, triton_to_np_dtype
 
 from benchmarks.common import free_ports
-from tests.support.forking import forking
+from tests.support.forking import caching_imports, forking
 from triton_lm.cli.main import main
 from triton_lm.cli.process import Address, run_server
 from triton_lm.processes import ENGINE_PROCESS
@@ -61,7 +61,7 @@ def serving(repository, *extra, forked=False):
     log = repository.with_name(f"{repository.name}.log")
     address = Address("127.0.0.1", *free_ports(3))
     with log.open("w") as file, ExitStack() as stack:
-        with forking() if forked else nullcontext():
+        with forking() if forked else caching_imports():
             server = stack.enter_context(run_server(repository, address, [*extra], file))
         yield Client(address, server.process.pid, log)
 

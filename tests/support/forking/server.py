@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import inspect
 import os
 import pickle
 import runpy
@@ -18,7 +19,16 @@ PRELOADED = (
     "transformers.modeling_utils",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
+    "transformers.models.llama.modeling_llama",
 )
+
+
+def preload():
+    for name in PRELOADED:
+        importlib.import_module(name)
+    # Each of these builds a table at its first call, which every load makes.
+    sys.modules["transformers.conversion_mapping"].get_checkpoint_conversion_mapping("llama")
+    inspect.getmodule(inspect.currentframe())
 
 
 def serve(listener):
@@ -70,7 +80,6 @@ def end_with(connection):
 
 if __name__ == "__main__":
     gc.disable()
-    for name in PRELOADED:
-        importlib.import_module(name)
+    preload()
     gc.freeze()
     run_for(serve(socket.socket(fileno=int(sys.argv[1]))))

@@ -1,7 +1,10 @@
 """Python imports this as it starts. An engine, a rank or build.py goes on in the fork server."""
 
+import gc
 import os
 import sys
+
+from import_cache import keep_results_in
 
 SLOW_TO_START = ("triton_lm.engine.process", "triton_lm.executor.parallel.follower", "/build.py")
 
@@ -26,7 +29,9 @@ def hand_over(program):
     os._exit(status[0] if status else 1)
 
 
-if sys.orig_argv:  # Triton's stub has none
+if "FORK_SERVER" in os.environ and sys.orig_argv:  # Triton's stub has no arguments
     program = sys.orig_argv[-len(sys.argv)]  # a script's path, or the text after -c
     if any(name in program for name in SLOW_TO_START):
         hand_over(program)
+gc.set_threshold(50_000)  # as a stub does once it has loaded; imports leave little garbage
+keep_results_in(os.environ["IMPORT_CACHE"])
