@@ -5,6 +5,7 @@ import shutil
 from contextlib import ExitStack, closing
 
 import numpy as np
+import psutil
 import pytest
 import tritonclient.grpc as grpc
 
@@ -127,7 +128,9 @@ def test_health_reports_a_failed_instance_whichever_one_is_asked(twins):
 
 
 def test_health_reports_a_dead_instance_whichever_one_is_asked(twins):
-    twins.stubs("twin")[0].kill()
+    stub = twins.stubs("twin")[0]
+    stub.kill()  # which only begins its end: its socket closes with its last thread
+    eventually(lambda: stub.status() == psutil.STATUS_ZOMBIE and stub.num_threads() == 1)
     errors = [health(twins, "twin") for _ in range(4)]
     assert all(errors)
     assert any("an instance's process has died" in error for error in errors)
