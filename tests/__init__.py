@@ -1,7 +1,9 @@
+import gc
 import os
 
-if "PYTEST_XDIST_WORKER" in os.environ:  # teams of threads that share cores spin on each other
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # teams that share cores spin on each other
+    gc.set_threshold(50_000)  # as in a served model; it shortens the imports
 
 import torch
 

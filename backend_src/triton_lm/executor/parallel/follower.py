@@ -23,6 +23,7 @@ from ...api.errors import first_line
 from ...api.settings import Settings
 from ...layers.collectives import collectives
 from ...logs import log
+from ...processes import calm_the_collector
 from . import keys
 from .group import BEAT_SECONDS, fingerprint, joined, open_shard, require_devices
 from .launch import Member
@@ -56,6 +57,7 @@ def _wait_for_leader(member: Member, parent: int) -> None:
 
 
 def _follow(settings: Settings, model_dir: str, member: Member) -> NoReturn:
+    calm_the_collector()  # or each collection in the load would walk through all the imports
     signal.alarm(_SILENCE_SECONDS)
     store, beats = _connect(member), _connect(member)  # a connection serves one thread at a time
     if store.add(keys.CLAIMS.format(member.rank), 1) > 1:
