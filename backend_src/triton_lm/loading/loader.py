@@ -21,6 +21,7 @@ from ..devices.machine import start_cuda
 from ..devices.memory.lease import Lease
 from ..kernels.cpu import library
 from ..kernels.cuda.toolchain import require_toolchain
+from ..logs import log
 from ..quantization.bitsandbytes import keep_nf4_in_fp32, replace_llm_int8
 from ..quantization.precision import Precision, choose_precision
 from ..quantization.prequantized.reader import WHOLE, QuantizedReader, open_quantized
@@ -45,8 +46,6 @@ from .loaded import LoadedModel
 from .loras.attach import attach_loras
 from .loras.reader import Factors, read_lora
 from .placement import claims, devices_of, gpus_for, offloading_cost, place
-
-log = logging.getLogger("triton_lm")
 
 
 class CheckpointLoader:

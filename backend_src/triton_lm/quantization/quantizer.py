@@ -4,7 +4,6 @@ A weight is rounded as from_pretrained sets it, so the unquantized model never h
 cannot be rounded that early is rounded by `finish`.
 """
 
-import logging
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,11 +21,10 @@ from ..layers.expert_stacks import expert_weights, matrices_of, stack_names
 from ..layers.experts import Experts
 from ..layers.linear import Linear, is_stock_linear, matrix_of, with_hook_of
 from ..layers.token_table import find_token_table
+from ..logs import log
 from .formats import Format
 from .precision import Precision
 from .sizes import QuantizedSizes
-
-log = logging.getLogger("triton_lm")
 
 _PEFT_FACTORS = r".*\.lora_[AB]"  # a pattern of the layers of an adapter that was not merged
 _INT8_TOLERANCE = 0.05  # of the norm of a token table's rows; rounding explains about 0.01

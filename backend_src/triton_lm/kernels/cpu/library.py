@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import hashlib
-import logging
 import os
 import shlex
 import struct
@@ -19,10 +18,9 @@ import torch
 from torch import Tensor
 
 from ...api.errors import first_line
+from ...logs import log
 from .instruction_sets import InstructionSet, usable
 from .threads import adjust_threads_if_due
-
-log = logging.getLogger("triton_lm")
 
 _SOURCE = Path(__file__).with_name("kernels.c")
 # torch has loaded libgomp by now, so the kernels share its threads and its thread count.
