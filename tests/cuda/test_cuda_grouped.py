@@ -1,7 +1,11 @@
 """The products of 4-bit and FP8 codes, dense and for experts, against exact arithmetic."""
 
+import weakref
+from types import SimpleNamespace
+
 import pytest
 import torch
+from accelerate.hooks import attach_execution_device_hook
 
 from tests.support.cuda import (
     ADA,
@@ -14,11 +18,14 @@ from tests.support.cuda import (
     recorded_launches,
 )
 from tests.support.grouped import FORMATS, random_grouped
-from triton_lm.kernels.cuda import experts, launch, tiles
+from triton_lm.kernels.cuda import codes, experts, launch, tiles
 from triton_lm.kernels.cuda import matrix as cuda
 from triton_lm.kernels.cuda.experts import PackedStack
 from triton_lm.kernels.cuda.grouped import PackedMatrix
 from triton_lm.kernels.reference.matrix import FloatMatrix
+from triton_lm.layers.edits import Edits
+from triton_lm.layers.linear import Linear
+from triton_lm.loading.repack import repack
 
 pytestmark = pytest.mark.kernel
 DTYPES = HALVES if DEVICE == "cuda" else [torch.float16, torch.bfloat16]
@@ -48,7 +55,8 @@ def assert_close(got, expected):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("gpu", [H100, ADA])
 @pytest.mark.parametrize("name", FORMATS)
-def test_each_weight_is_decoded_to_its_value(name, gpu, dtype):
+def test_each_weight_is_decoded_to_its_value(name, gpu, dtype, monkeypatch):
+    monkeypatch.setattr(codes, "_PACKED_AT_ONCE", 1200)  # three rows
     plain = random_grouped(name, 7, 300, DEVICE)
     expected = plain.dense(torch.float32)
     with interpreted_as(gpu):
@@ -195,6 +203,24 @@ def test_a_wrong_product_fails_the_load(monkeypatch):
         cuda.pack(plain[0], torch.float16)
     with pytest.raises(ValueError, match="differs from the reference for 9 tokens"):
         cuda.stack(plain, torch.float16)
+
+
+def test_packing_frees_each_hooked_matrix_at_once_and_the_layer_still_shows_its_device():
+    """On several GPUs, accelerate has hooked every module that has weights."""
+    layers = [Linear(random_grouped("int4", 8, 64, "meta"), None, torch.float16) for _ in "ab"]
+    model = torch.nn.Sequential(*layers)
+    model.get_input_embeddings = lambda: None
+    attach_execution_device_hook(model, "meta")
+    plain = [weakref.ref(layer.matrix) for layer in layers]
+    held = []
+
+    def matmul(matrix, dtype):
+        held.append(sum(each() is not None for each in plain))
+        return PackedMatrix(matrix, dtype)
+
+    repack(SimpleNamespace(model=model, kernels=SimpleNamespace(matmul=matmul)), Edits())
+    assert held == [2, 1]
+    assert (layers[0].weight.device.type, layers[0].weight.dtype) == ("meta", torch.float16)
 
 
 def test_what_no_kernel_covers_is_left_alone():

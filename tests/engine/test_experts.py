@@ -1,5 +1,7 @@
 """Mixtures of experts on our own linear layers."""
 
+import weakref
+
 import pytest
 
 from tests.engine.test_architectures import PACKED
@@ -11,6 +13,7 @@ from triton_lm.api.request import Request
 from triton_lm.frontend.engine import complete
 from triton_lm.layers.expert_stacks import expert_weights
 from triton_lm.layers.experts import Experts
+from triton_lm.loading.loader import CheckpointLoader
 from triton_lm.quantization.precision import TRAITS
 from triton_lm.quantization.quantizer import Quantizer
 
@@ -42,6 +45,29 @@ def test_int8_halves_the_experts_as_they_are_read(
     in_16_bits = 2 * sum(stack.numel() for stack in expert_weights(reference.model))
     assert held / in_16_bits == pytest.approx(0.53, abs=0.01)
     assert errors(engine, reference).mean() < TRAITS[precision].bounds[0]
+
+
+@pytest.mark.parametrize(
+    ("precision", "second_place", "waiting"), [("int4", "cpu", 0), ("int8-weights", "disk", 2)]
+)
+def test_with_a_device_map_only_experts_that_may_be_offloaded_wait_and_their_floats_are_freed(
+    precision, second_place, waiting, tmp_path, start_engine, monkeypatch
+):
+    finish = Quantizer.finish
+    counts = []
+
+    def watched(self, model):
+        floats = [weakref.ref(x) for x in expert_weights(model) if x.numel() and not x.is_meta]
+        finish(self, model)
+        counts.extend([len(floats), sum(stack() is not None for stack in floats)])
+
+    monkeypatch.setattr(Quantizer, "finish", watched)
+    checkpoint = save_tiny(tmp_path / "model", "mixtral")
+    parts = ("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head")
+    places = dict.fromkeys(parts, "cpu") | {"model.layers.1": second_place}  # as for two GPUs
+    monkeypatch.setattr(CheckpointLoader, "_place", lambda *_: {"device_map": places})
+    assert experts_of(start_engine(checkpoint, precision=precision, offload_folder=str(tmp_path)))
+    assert counts == [waiting, 0]
 
 
 def test_only_the_quantized_experts_have_to_fit(tmp_path, start_engine):

@@ -16,6 +16,7 @@ from tests.support.auto_round_packers import GROUP
 from tests.support.forks import FORKS, ForkedFollower
 from tests.support.instruction_sets import use_torchs_products
 from tests.support.loras import save_lora
+from tests.support.platforms import add_kernels
 from tests.support.quantized import EVERY_EXPERT, FORMATS, GPTQ
 from tests.support.reference import Reference
 from tests.support.server import build
@@ -255,3 +256,15 @@ def test_what_would_be_read_wrongly_is_refused_by_name(tmp_path, start_engine, s
     save_quantized(tmp_path / "d", "llama", "modelopt nvfp4", smoothing)
     with pytest.raises(SetupError, match="pre_quant_scale is no part of a format"):
         start_engine(tmp_path / "d", precision="auto")
+
+
+@pytest.mark.parametrize(("form", "expected"), [("fp8 by block", [True]), ("fp8 by row", [])])
+def test_fp8_arithmetic_is_not_for_a_checkpoint_that_quantized_only_its_weights(
+    form, expected, tmp_path, save_quantized, start_engine, monkeypatch
+):
+    switched = []
+    kernels = {"matmul": lambda matrix, dtype: matrix, "fp8": lambda _, on: switched.append(on)}
+    add_kernels(monkeypatch, "cpu", **kernels)
+    save_quantized(tmp_path, "llama", form, num_hidden_layers=1)
+    start_engine(str(tmp_path), precision="auto", device_map="cpu")
+    assert switched == expected

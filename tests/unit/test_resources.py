@@ -74,6 +74,32 @@ def test_precision_follows_the_checkpoint_and_the_card(asked, stored, cuda, bf16
     )
 
 
+def test_a_quantized_checkpoint_that_names_no_dtype_computes_in_bf16():
+    gpt_oss = SimpleNamespace(dtype=None, quantization_config={"quant_method": "mxfp4"})
+    assert choose_precision("auto", gpt_oss, cuda=True, cuda_bf16=True).dtype == torch.bfloat16
+
+
+def compressed_fp8(activations):
+    scheme = {"weights": {"num_bits": 8, "type": "float"}, "input_activations": activations}
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": scheme}}
+
+
+@pytest.mark.parametrize(
+    ("stored", "expected"),
+    [
+        ({"quant_method": "fp8"}, False),
+        (compressed_fp8({"num_bits": 8, "type": "float"}), False),
+        (compressed_fp8(None), True),
+        ({"quant_method": "modelopt", "quant_algo": "FP8"}, False),
+        ({"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}, True),
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, True),  # its FP4 becomes FP8 codes
+    ],
+)
+def test_the_config_tells_whether_activations_may_be_rounded_to_fp8(stored, expected):
+    config = SimpleNamespace(dtype=torch.bfloat16, quantization_config=stored)
+    assert choose_precision("auto", config, cuda=True, cuda_bf16=True).weight_only == expected
+
+
 def test_bf16_is_refused_on_a_card_without_it():
     with pytest.raises(SetupError, match="this GPU has no bf16"):
         choose_precision("bf16", SimpleNamespace(), cuda=True, cuda_bf16=False)

@@ -33,19 +33,34 @@ def stored_quantization(configs: Mapping[str, dict[str, Any]]) -> dict[str, Any]
 
 
 def _modelopt(stored: dict[str, Any]) -> dict[str, Any]:
-    algorithms = [stored.get("quant_algo")]
-    if algorithms == [None]:  # it describes only a quantized KV cache
+    if stored.get("quant_algo") is None:  # it describes only a quantized KV cache
         return {}
-    layers = stored.get("quantized_layers")
-    if algorithms == ["MIXED_PRECISION"] and isinstance(layers, dict):
-        algorithms = [x.get("quant_algo") if isinstance(x, dict) else x for x in layers.values()]
-    for algorithm in algorithms:
+    for algorithm in _algorithms(stored):
         if str(algorithm).upper() not in _MODELOPT_ALGORITHMS:
             raise SetupError(
                 f"the checkpoint has ModelOpt's quant_algo {brief(algorithm)}, which is none of "
                 f"{', '.join(_MODELOPT_ALGORITHMS)}; {USE_ORIGINAL}"
             )
     return stored | {"quant_method": "modelopt"}
+
+
+def _algorithms(config: Config) -> list[Any]:
+    """ModelOpt's names for the formats of the layers."""
+    layers = config.get("quantized_layers")
+    if config.get("quant_algo") == "MIXED_PRECISION" and isinstance(layers, dict):
+        return [x.get("quant_algo") if isinstance(x, dict) else x for x in layers.values()]
+    return [config.get("quant_algo")]
+
+
+def is_weight_only(config: Config) -> bool:
+    """Whether some of its 8-bit weights, if it has any, were not meant for FP8 activations."""
+    method = config.get("quant_method")
+    if method == "compressed-tensors":
+        schemes = (x for x in weight_schemes(config) if x["weights"].get("num_bits") == 8)
+        return not all(scheme.get("input_activations") for scheme in schemes)
+    if method == "modelopt":
+        return any(str(algorithm).upper() == "FP8_PB_WO" for algorithm in _algorithms(config))
+    return method != "fp8"
 
 
 def is_readable(config: Config) -> bool:

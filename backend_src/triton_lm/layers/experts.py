@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..kernels.reference.matrix import Matrix, frozen
 from ..kernels.reference.stack import Stack
 from .expert_stacks import expert_weights, stack_names
-from .linear import Linear
+from .linear import Linear, drop_hook
 
 _by_id: "weakref.WeakValueDictionary[int, Experts]" = weakref.WeakValueDictionary()
 
@@ -50,6 +50,7 @@ class Experts(nn.Module):
         self.up, self.down = map(layers, stack_names(stock))
         shell = copy.copy(stock)  # for its method, without keeping its weights alive
         shell._parameters = {}
+        drop_hook(shell)
         self._activate: Callable[[Tensor], Tensor] = (
             shell._apply_gate if stock.has_gate else shell.act_fn.forward
         )

@@ -64,7 +64,15 @@ def with_hook_of(old: nn.Module, new: nn.Module) -> nn.Module:
     """Hand on the hook by which accelerate moves a layer's inputs to its device."""
     if new is not old and hasattr(old, "_hf_hook"):
         add_hook_to_module(new, old._hf_hook)
+        drop_hook(old)
     return new
+
+
+def drop_hook(module: nn.Module) -> None:
+    """A hooked module refers to itself, so its weights would stay until a full collection."""
+    if vars(module).pop("_hf_hook", None):
+        del module.forward
+        del module._old_forward
 
 
 def can_merge(*modules: Any) -> bool:

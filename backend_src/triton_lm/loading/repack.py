@@ -7,22 +7,24 @@ from ..devices.machine import trim_heap
 from ..kernels.cpu.matrix import PanelMatrix, narrowest
 from ..kernels.reference.matrix import FloatMatrix
 from ..layers.edits import Edits, submodules
-from ..layers.linear import Linear, as_linear, is_linear, with_hook_of
+from ..layers.linear import Linear, as_linear, drop_hook, is_linear, with_hook_of
 from ..layers.token_table import find_token_table
 from .loaded import LoadedModel
 
 _ROUNDING = 1e-3  # of the rows' norm; a CPU kernel's int16 explains about 1e-4
+_READ_DIRECTLY = ("dt_proj", "classifier")  # Mamba and LongCat multiply by these layers' `weight`
 
 
 def repack(loaded: LoadedModel, edits: Edits) -> None:
     """Each old matrix is freed before the next is converted, so undoing this unpacks them."""
     done = _share_embeddings(loaded, edits)
     for parent, name, module in submodules(loaded.model):
-        if is_linear(module) and module not in done and name != "dt_proj":  # Mamba reads that one
+        if is_linear(module) and module not in done and name not in _READ_DIRECTLY:
             linear = as_linear(module)
             packed = loaded.kernels.matmul(linear.matrix, linear.dtype)
             if packed is linear.matrix:
                 continue
+            drop_hook(linear.matrix)
             linear.matrix = packed
             setattr(parent, name, with_hook_of(module, linear))
             done.add(linear)

@@ -7,6 +7,7 @@ import torch
 from transformers import BitsAndBytesConfig
 
 from ..api.errors import SetupError
+from ..checkpoint.quantization import is_weight_only
 from ..kernels.reference.matrix import Products
 from .formats import INT4, INT8_GROUPS, INT8_ROWS, NF4, Format
 
@@ -78,6 +79,7 @@ class Precision:
     name: str
     dtype: torch.dtype  # of the cache, and of weights that are not quantized
     prequantized: bool = False
+    weight_only: bool = False  # whether it was quantized for activations that are not rounded
 
     @property
     def traits(self) -> Traits:
@@ -110,7 +112,10 @@ def choose_precision(asked: str, config: Any, cuda: bool, cuda_bf16: bool) -> Pr
         raise SetupError("this GPU has no bf16; use --precision fp16 or fp32")
     automatic = "fp32"
     if cuda:
-        automatic = "bf16" if cuda_bf16 and config.dtype == torch.bfloat16 else "fp16"
+        # gpt-oss names no dtype, and is stored in bf16. Only bf16 is sure to have the range.
+        wants_bf16 = config.dtype == torch.bfloat16 or (stored and config.dtype is None)
+        automatic = "bf16" if cuda_bf16 and wants_bf16 else "fp16"
     dtype = traits.dtype or TRAITS[automatic].dtype
     assert dtype is not None
-    return Precision(automatic if asked == "auto" else asked, dtype, bool(stored))
+    name = automatic if asked == "auto" else asked
+    return Precision(name, dtype, bool(stored), bool(stored and is_weight_only(stored)))

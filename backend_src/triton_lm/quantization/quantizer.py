@@ -67,9 +67,9 @@ class Quantizer:
     def reading(self, on_one_device: bool) -> Iterator[dict[str, Any]]:
         """Inside, from_pretrained gives rounded weights if it has the arguments that this yields.
 
-        On several devices, experts wait until accelerate has placed them: some may be offloaded.
+        Experts that may be offloaded wait until accelerate has placed them.
         """
-        widths = self._widths(with_experts=on_one_device)
+        widths = self._widths(with_experts=on_one_device or not self._precision.traits.offloads)
         waiting: dict[tuple[nn.Module, str], tuple[Any, str]] = {}  # each weight's model and path
 
         def find_weights(model: Any) -> None:

@@ -48,7 +48,7 @@ def add_fast_paths(runner: Runner, check: SelfCheck) -> None:
         _add_checked(runner, check, {"the matmul kernel": partial(_use_matmul, matmul)})
         if loaded.kernels.matmul is not matmul:
             widen_matrices(loaded)  # or torch would convert them in every step
-    if fp8 and loaded.kernels.matmul is matmul:
+    if fp8 and loaded.kernels.matmul is matmul and not loaded.precision.weight_only:
         _add_checked(runner, check, {"FP8 arithmetic": partial(_use_fp8, fp8)})
     if runner.cache is None:
         return

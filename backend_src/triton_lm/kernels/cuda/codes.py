@@ -21,6 +21,7 @@ from ..reference.matrix import frozen
 from .launch import Gpu, gpu_of
 
 WIDEST_SPAN = 128  # a row is padded to a multiple of this many columns
+_PACKED_AT_ONCE = 1 << 26  # weights; each takes about 3 bytes meanwhile
 _EXPONENT_BITS = {Code.FP4: 2, Code.FP8: 4, Code.FP8_E5M2: 5, torch.float16: 5, torch.bfloat16: 8}
 
 
@@ -81,7 +82,7 @@ class PackedCodes(nn.Module):
         span = self.group if has_zeros else min(2 * self.group, WIDEST_SPAN)
         self.form = _form(self.code, has_zeros, span, dtype, gpu_of(device))
 
-        self.words = frozen(torch.cat([self._words(matrix) for matrix in matrices]))
+        self.words = frozen(self._all_words(matrices))
         magnitudes = [matrix.scales[:, 0].float() for matrix in matrices]
         self.factors = None
         if is_grouped or has_zeros:
@@ -96,11 +97,22 @@ class PackedCodes(nn.Module):
         """The same weights, but for the rounding of their scales to `dtype`."""
         return [self._unpack(index) for index in range(self.count)]
 
-    def _words(self, matrix: GroupedMatrix) -> Tensor:
-        codes = matrix.codes.flatten(1)
-        codes = unpack_nibbles(codes) if self.code.bits == 4 else codes
-        codes = pad(codes, (0, self.columns - matrix.columns))
-        return self._permuted(codes, _word_order(self.form, codes.device)).view(torch.int32)
+    def _all_words(self, matrices: Sequence[GroupedMatrix]) -> Tensor:
+        """Filled part by part, since the card may have room for little more than the result."""
+        shape = self.count, self.outputs, self.columns * self.code.bits // 32
+        words = matrices[0].codes.new_empty(shape, dtype=torch.int32)
+        order = _word_order(self.form, words.device)
+        height = max(1, _PACKED_AT_ONCE // self.columns)
+        for index, matrix in enumerate(matrices):
+            for start in range(0, self.outputs, height):
+                rows = slice(start, start + height)
+                words[index, rows] = self._words(matrix.codes[rows].flatten(1), order)
+        return words.flatten(0, 1)
+
+    def _words(self, data: Tensor, order: Tensor) -> Tensor:
+        codes = unpack_nibbles(data) if self.code.bits == 4 else data
+        codes = pad(codes, (0, self.columns - codes.shape[1]))
+        return self._permuted(codes, order).view(torch.int32)
 
     def _permuted(self, codes: Tensor, order: Tensor) -> Tensor:
         """Takes a byte for each code, and gives the bytes that hold them."""

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from ..reference.grouped import Code, GroupedMatrix
-from ..reference.matrix import Matrix
+from ..reference.matrix import ALL_ROWS, Matrix
 from ..reference.stack import Routes
 from .activations import reorder, round_to_fp8
 from .codes import WIDEST_SPAN, PackedCodes, load_weights
@@ -265,6 +265,10 @@ class PackedMatrix(Matrix):
             tiles = tiles_for(product.gpu, tile_tokens(product.gpu, len(rows)), in_fp8)
             product.forward(rows, bias, y, tiles, in_fp8)
         return y.view(*x.shape[:-1], self.outputs)
+
+    def dense(self, dtype: torch.dtype, rows: slice = ALL_ROWS) -> Tensor:
+        """Empty, and on the GPU: model code may send its activations to a weight's device."""
+        return self.product.codes.words.new_empty(0, dtype=dtype)
 
     def unpack(self) -> Matrix:
         return self.product.codes.unpack()[0]

@@ -8,6 +8,7 @@ from torch.nn.functional import embedding, linear
 
 INT8_GROUP = 64  # inputs that share a scale; RUN in cpu/tile.h
 _CONVERTED_AT_ONCE = 3 << 16  # weights; as floats, this many stay in a CPU's cache
+_CONVERTED_AT_ONCE_ON_GPU = 1 << 26  # converting takes up to 8 bytes for each
 ALL_ROWS = slice(None)
 
 # The arithmetic in which a CPU kernel multiplies float weights. Codes are always multiplied
@@ -30,8 +31,9 @@ class Matrix(nn.Module):
 
     def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """x [..., inputs] -> [..., outputs]. The result and the bias have the dtype of x."""
-        height = max(1, _CONVERTED_AT_ONCE // self.inputs)
-        if not x.is_cpu or height >= self.outputs:
+        at_once = _CONVERTED_AT_ONCE if x.is_cpu else _CONVERTED_AT_ONCE_ON_GPU
+        height = max(1, at_once // self.inputs)
+        if height >= self.outputs:
             return linear(x, self.dense(x.dtype), bias)
         y = x.new_empty((*x.shape[:-1], self.outputs))
         for rows in (slice(start, start + height) for start in range(0, self.outputs, height)):
