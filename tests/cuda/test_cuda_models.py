@@ -5,23 +5,27 @@ import random
 import pytest
 import torch
 import triton
+from peft import PeftModel
 
 from benchmarks.gpu.packers import store_as
 from tests.engine.test_loop import ids, mixed_requests
 from tests.support.cuda import ADA, DEVICE, interpreted_as
+from tests.support.loras import save_lora
 from tests.support.platforms import add_kernels, change_platform
 from tests.support.reference import Reference
+from tests.support.rounded import rounded_reference
 from tests.support.tiny import save_tiny
 from triton_lm.api.request import Request
 from triton_lm.executor.startup.fast_paths import compile_attention
 from triton_lm.frontend.engine import complete
 from triton_lm.kernels import table
-from triton_lm.kernels.cuda import attention, grouped, int8, matvec, sampling
+from triton_lm.kernels.cuda import attention, grouped, int8, lora, matvec, sampling
 from triton_lm.kernels.cuda.experts import PackedStack
 from triton_lm.kernels.cuda.grouped import Product
 from triton_lm.kernels.cuda.matrix import pack, stack, use_fp8
 from triton_lm.kernels.reference.grouped import GroupedMatrix
 from triton_lm.layers.experts import experts_of
+from triton_lm.layers.lora import loras_of
 from triton_lm.quantization.precision import TRAITS, choose_precision
 
 pytestmark = pytest.mark.kernel
@@ -30,6 +34,7 @@ ONE_LAYER = {
     "gemma2": {"num_hidden_layers": 1, "num_key_value_heads": 1},
     "codegen": {"n_layer": 1},
 }
+NARROW = {"num_hidden_layers": 1, "intermediate_size": 32}
 
 
 @pytest.fixture
@@ -65,7 +70,10 @@ def test_the_kernels_drive_a_whole_model_to_the_same_tokens(
 
 @pytest.fixture
 def quantized_kernels(monkeypatch):
-    """Loads as on a GPU with FP8, in 16 bits, but with no other kernel and no graph."""
+    """Loads as on a GPU with FP8, in 16 bits, but with no other kernel and no graph.
+
+    A test can add to the kernels that this yields.
+    """
 
     def matmul(matrix, dtype):
         return pack(matrix, dtype) if isinstance(matrix, GroupedMatrix) else matrix
@@ -82,26 +90,61 @@ def quantized_kernels(monkeypatch):
             lambda asked, config, *_: choose_precision(asked, config, cuda=True, cuda_bf16=True),
         )
     with interpreted_as(ADA):
-        yield
+        yield entries
 
 
 def lost(engine):
     return [loss for loss in engine.core.executor.info.fallbacks if "attention" not in loss]
 
 
-def prompt_error(engine, reference, length):
+def prompt_error(engine, reference, length, **options):
     prompt = random.Random(0).choices(range(6, 500), k=length)
-    request = Request(input_ids=prompt, max_tokens=1, return_prompt_log_probs=True)
+    request = Request(input_ids=prompt, max_tokens=1, return_prompt_log_probs=True, **options)
     ((output,),) = complete(engine, [request])
     got = torch.tensor([token.log_prob for token in output.prompt[1:]])
     return (got - torch.tensor(reference.chosen(prompt[:1], prompt[1:]))).abs().mean()
+
+
+def test_int4_shares_its_int8_token_table_with_the_output_layers_kernel(
+    tmp_path, start_engine, quantized_kernels, monkeypatch
+):
+    quantized_kernels["matmul"] = pack
+    if DEVICE == "cpu":
+        monkeypatch.setattr(matvec, "_TILE_BYTES", 1 << 16)
+    checkpoint = save_tiny(tmp_path, **NARROW, tie_word_embeddings=True)
+    engine = start_engine(checkpoint, precision="int4")
+    model = engine.core.executor.runner.loaded.model
+    assert lost(engine) == []
+    assert sum(isinstance(module, Product) for module in model.modules()) == 4
+    assert type(model.lm_head.matrix) is int8.FusedInt8Matrix
+    assert model.lm_head.matrix.codes is model.get_input_embeddings().matrix.codes
+    assert (
+        prompt_error(engine, rounded_reference(checkpoint, "int4"), 12) < TRAITS["fp16"].bounds[0]
+    )
+
+
+def test_a_lora_adds_to_the_product_of_packed_codes(tmp_path, start_engine, quantized_kernels):
+    quantized_kernels["lora"] = lora.add_lora
+    checkpoint = save_tiny(tmp_path / "base", **NARROW)
+    adapter = save_lora(checkpoint, tmp_path / "a", size=0.2, target_modules=["v_proj"])
+    base = Reference(checkpoint)
+    store_as("AWQ", base.model, tmp_path / "base")
+    engine = start_engine(checkpoint, precision="auto", lora=(adapter,))
+    loaded = engine.core.executor.runner.loaded
+    (changed,) = (module for module in loaded.model.modules() if loras_of(module))
+    assert (lost(engine), loaded.kernels.lora) == ([], lora.add_lora)
+    assert type(changed.matrix) is grouped.PackedMatrix
+    limit = TRAITS["fp16"].bounds[0]
+    assert prompt_error(engine, base, 12, lora_name="a") > 2 * limit
+    base.model = PeftModel.from_pretrained(base.model, adapter.source).get_base_model()
+    assert prompt_error(engine, base, 12, lora_name="a") < limit
 
 
 @pytest.mark.parametrize("is_right", [True, False])
 def test_experts_with_biases_and_a_clamped_gate_are_stacked_if_the_logits_hold(
     is_right, tmp_path, start_engine, quantized_kernels, monkeypatch
 ):
-    checkpoint = save_tiny(tmp_path, "gpt_oss", num_hidden_layers=1, intermediate_size=32)
+    checkpoint = save_tiny(tmp_path, "gpt_oss", **NARROW)
     if not is_right:
         mix = PackedStack.mix
         monkeypatch.setattr(PackedStack, "mix", lambda *args: -mix(*args))
@@ -118,9 +161,7 @@ def test_experts_with_biases_and_a_clamped_gate_are_stacked_if_the_logits_hold(
 def test_an_fp8_checkpoint_keeps_its_kernel_with_or_without_fp8_arithmetic(
     is_right, tmp_path, start_engine, quantized_kernels, monkeypatch
 ):
-    checkpoint = save_tiny(
-        tmp_path, num_hidden_layers=1, intermediate_size=32, max_position_embeddings=256
-    )
+    checkpoint = save_tiny(tmp_path, **NARROW, max_position_embeddings=256)
     reference = Reference(checkpoint)
     store_as("FP8 by row", reference.model, tmp_path)
     if not is_right:
