@@ -46,28 +46,52 @@ def _codegen(width: int, heads: int, layers: int, vocab: int = 51200) -> dict[st
     }
 
 
+def _gpt_oss(width: int, heads: int, experts: int, layers: int, vocab: int) -> dict[str, Any]:
+    return {
+        "model_type": "gpt_oss",
+        "hidden_size": width,
+        "intermediate_size": width,
+        "num_attention_heads": heads,
+        "num_key_value_heads": heads // 8,
+        "num_local_experts": experts,
+        "num_hidden_layers": layers,
+        "vocab_size": vocab,
+    }
+
+
 SHAPES = {
     "llama-8b": _llama(4096, 14336, 32),
     "codegen-2b": _codegen(2560, 32, 32),
     "llama-1b": _llama(2048, 8192, 16),
+    # Four of gpt-oss-20b's 24 layers. The reference has to fit as floats.
+    "gpt-oss-cut": _gpt_oss(2880, 64, 32, 4, 201088),
 }
 # With the usual small weights, so narrow a model finds all tokens alike, and no error would show.
 _LARGE_WEIGHTS = {"initializer_range": 0.1}
 TINY = {
     "llama-tiny": _llama(64, 128, 2, 512) | _LARGE_WEIGHTS,
     "codegen-tiny": _codegen(64, 4, 2, 512) | _LARGE_WEIGHTS,
+    "gpt-oss-tiny": _gpt_oss(64, 8, 4, 2, 512) | _LARGE_WEIGHTS,
 }
 _CONFIGS = (
     SHAPES
     | TINY
     | {"codegen-350m": _codegen(1024, 16, 20), "llama-instant": _llama(32, 64, 1, 1024)}
 )
-DTYPES = {"bf16": torch.bfloat16, **dict.fromkeys(("fp16", "int8", "int8-weights"), torch.float16)}
-STORED = ("AWQ", "FP8 by row")  # formats that are measured as checkpoints, in bf16
+DTYPES = {"bf16": torch.bfloat16}
+DTYPES |= dict.fromkeys(("fp16", "int8", "int8-weights", "int4", "nf4"), torch.float16)
+# The formats that are measured as checkpoints, in bf16, and the kind of shape that has each.
+STORED = {"AWQ": "llama", "FP8 by row": "llama", "NVFP4": "llama", "MXFP4": "gpt-oss"}
 _CHAT_TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
+
+
+def is_measured_in(shape: str, precision: str) -> bool:
+    if precision in STORED:
+        return shape.startswith(STORED[precision])
+    return not shape.startswith("gpt-oss")  # it is published only in MXFP4
 
 
 def _tokenizer(vocab_size: int) -> PreTrainedTokenizerFast:

@@ -17,7 +17,7 @@ from triton_lm.cli.signals import stopping_on_signals
 
 from ..isolation import Subprocess, TimedOut
 from . import job, paths, products, speed, suite, sweep, table
-from .checkpoints import DTYPES, SHAPES, STORED, TINY
+from .checkpoints import DTYPES, SHAPES, STORED, TINY, is_measured_in
 from .machine import Machine, Workspace, describe
 from .reference import DEVICE
 from .report import Columns, Report, Row
@@ -116,7 +116,7 @@ class Run:
             for system, precisions in systems.items()
             for precision in precisions
             if machine.has_bf16 or precision not in ("bf16", *STORED)
-            if precision not in STORED or (machine.gpus and shape.startswith("llama"))
+            if is_measured_in(shape, precision)
             if self._picks(f"{shape} {precision} {system}")
         ]
         if wanted:

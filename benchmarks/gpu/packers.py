@@ -1,10 +1,12 @@
-"""Writes checkpoints in stored formats, with nothing but torch.
+"""Writes checkpoints in stored formats.
 
-The suite holds our readers to the formats' own libraries, which a GPU machine may lack. Here the
-question is only whether the device multiplies the weights rightly.
+The suite holds our readers to the formats' own libraries. Here the question is only whether the
+device multiplies the weights rightly, so plain torch packs all but the 4-bit floats.
 """
 
+import importlib.util
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +72,7 @@ def _fp8_rows(weight: Tensor) -> Packed:
 
 
 _W4A16 = {"num_bits": 4, "strategy": "group", "group_size": _GROUP, "symmetric": True}
-FORMATS = {  # the packer, and the quantization_config
+_IN_TORCH = {  # the packer, and the quantization_config
     "AWQ": (_awq, {"quant_method": "awq", "bits": 4, "group_size": _GROUP, "version": "GEMM"}),
     "GPTQ": (_gptq, {"quant_method": "gptq", "bits": 4, "group_size": _GROUP}),
     "compressed-tensors": (
@@ -84,14 +86,33 @@ FORMATS = {  # the packer, and the quantization_config
     "FP8": (_fp8, {"quant_method": "fp8", "weight_block_size": [_GROUP, _GROUP]}),
     "FP8 by row": (_fp8_rows, {"quant_method": "fp8"}),
 }
+_IN_THE_SUITE = {"NVFP4": "nvfp4", "MXFP4": "gpt-oss"}  # with their names there
+FORMATS = (*_IN_TORCH, *_IN_THE_SUITE)
+
+
+def lacking_package(form: str) -> str:
+    """What packing this format needs and this Python does not have, if anything."""
+    if form in _IN_THE_SUITE and not importlib.util.find_spec("compressed_tensors"):
+        return "it needs the package compressed-tensors"
+    return ""
+
+
+def _packer(form: str) -> tuple[Callable[[Tensor], Packed], dict[str, Any]]:
+    if form in _IN_TORCH:
+        return _IN_TORCH[form]
+    from tests.support import quantized
+
+    pack, quantization, _ = quantized.FORMATS[_IN_THE_SUITE[form]]
+    return lambda weight: pack(weight.float()), quantization
 
 
 def store_as(form: str, model: Any, folder: Path) -> None:
     """Replaces the model's checkpoint in `folder`, and rounds the model's weights to match."""
-    pack, quantization = FORMATS[form]
+    pack, quantization = _packer(form)
+    ending = "_proj" if form == "MXFP4" else "_proj.weight"  # gpt-oss packs only its experts
     stored = {}
     for key, weight in model.state_dict().items():
-        if not key.endswith("_proj.weight"):
+        if not key.endswith(ending):
             stored[key] = weight
             continue
         parts, rounded = pack(weight)

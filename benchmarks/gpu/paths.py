@@ -27,7 +27,7 @@ from triton_lm.quantization.precision import TRAITS
 
 from .fast_paths import in_use, watched_engine
 from .machine import ROOT, Machine, Workspace
-from .packers import FORMATS, store_as
+from .packers import FORMATS, lacking_package, store_as
 from .reference import (
     DEVICE,
     ERROR_LIMIT,
@@ -107,7 +107,9 @@ def _quantized_experts(workspace: Workspace) -> Case:
 
 
 def _stored(form: str, workspace: Workspace) -> Case:
-    case = _tiny(workspace)
+    # With every expert chosen, rounding cannot send a token to another.
+    gpt_oss = {"model_type": "gpt_oss", "num_experts_per_tok": 4}
+    case = _tiny(workspace, **gpt_oss if form == "MXFP4" else {})
     store_as(form, case.references[""], case.checkpoint)
     case.settings["precision"] = "auto"
     case.known_losses = "converting the weights takes far longer"  # on a CPU
@@ -142,7 +144,7 @@ _NCCL = "tensor parallelism with NCCL"
 _OTHER_CARD = "a GPU other than the H100"
 _PINNED = "the pinned torch and triton"
 PATHS: dict[str, Callable[[Workspace], Case]] = {
-    **{name: partial(_in_precision, name) for name in ("fp16", "int8-weights", "nf4")},
+    **{name: partial(_in_precision, name) for name in ("fp16", "int8-weights", "int4", "nf4")},
     "CodeGen": _codegen,
     "LoRAs": _loras,
     "a draft model": _draft_model,
@@ -175,7 +177,7 @@ def lacking(path: str, machine: Machine) -> str:
         installed = [f"{name}=={version(name).partition('+')[0]}" for name in ("torch", "triton")]
         if not set(installed) <= set(pins):
             return f"this Python has {' and '.join(installed)}"
-    return ""
+    return lacking_package(path)
 
 
 def check_path(workspace: Workspace, path: str, name: str) -> Row:

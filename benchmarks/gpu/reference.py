@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers import AutoModelForCausalLM
 
+from tests.support.rounded import ROUND
 from triton_lm.quantization.precision import TRAITS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -54,20 +55,26 @@ def rounded_as(model: Any, precision: str) -> Iterator[None]:
     """
 
     def round_weight(layer: nn.Linear, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        is_head = layer is model.lm_head
         if precision == "int8-weights":
             weight = _through_int8(layer.weight, 64, torch.float16)
-        elif precision == "int8" and layer is not model.lm_head:
-            weight = _through_int8(layer.weight, layer.in_features, torch.float32)
-        elif precision == "nf4" and layer is not model.lm_head:
-            weight = _through_nf4(layer.weight)
+        elif precision == ("int4" if is_head else "int8"):
+            weight = _through_int8_rows(layer.weight)
+        elif precision in ("int4", "nf4") and not is_head:
+            weight = ROUND[precision](layer.weight)
         else:
             return output
         return linear(*inputs, weight, layer.bias)
+
+    def round_rows(table: nn.Embedding, inputs: tuple[Tensor], rows: Tensor) -> Tensor:
+        return _through_int8_rows(rows.flatten(0, -2)).view_as(rows)
 
     with ExitStack() as hooks:
         for layer in model.modules():
             if isinstance(layer, nn.Linear):
                 hooks.enter_context(layer.register_forward_hook(round_weight))
+        if precision == "int4":
+            hooks.enter_context(model.get_input_embeddings().register_forward_hook(round_rows))
         yield
 
 
@@ -75,10 +82,9 @@ def _through_int8(weight: Tensor, group: int, scale_dtype: torch.dtype) -> Tenso
     """The weight after a round trip, with one scale for each `group` inputs."""
     groups = weight.float().view(len(weight), -1, group)
     scales = (groups.abs().amax(2, keepdim=True) / 127).to(scale_dtype)
-    return ((groups / scales).round().clamp(-127, 127) * scales).view_as(weight).to(weight)
+    codes = (groups / scales).nan_to_num(0).round().clamp(-127, 127)  # a padding token's row is 0
+    return (codes * scales).view_as(weight).to(weight)
 
 
-def _through_nf4(weight: Tensor) -> Tensor:
-    from bitsandbytes.functional import dequantize_4bit, quantize_4bit  # a slow import
-
-    return dequantize_4bit(*quantize_4bit(weight.data, quant_type="nf4")).view_as(weight)
+def _through_int8_rows(weight: Tensor) -> Tensor:
+    return _through_int8(weight, weight.shape[1], torch.float32)

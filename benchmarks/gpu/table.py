@@ -18,11 +18,13 @@ from triton_lm.api.request import Request
 from triton_lm.api.settings import Settings
 from triton_lm.devices.machine import give_back_memory
 from triton_lm.frontend.engine import Engine, complete
+from triton_lm.layers.experts import is_mixture
 from triton_lm.quantization.precision import TRAITS
 
 from .checkpoints import FORCED, PROMPT, STORED, save_random, save_stored
 from .fast_paths import in_use, watched_engine
 from .machine import Workspace, bytes_a_second
+from .packers import lacking_package
 from .reference import mean_error
 from .report import Cells, Row
 from .systems import PEERS, Job, System, jobs, ours
@@ -45,6 +47,7 @@ class Sizes(NamedTuple):
 
 TINY_SIZES = Sizes(4, (2, 4), 64, 1000, 0)
 _ATTEMPTS = 10
+_ROUTING_ERROR = 0.1  # rounding sends some of a mixture's tokens to other experts
 
 
 def _best(run: Callable[[], float], sizes: Sizes, runs: int = 3) -> float:
@@ -117,6 +120,8 @@ def measure(workspace: Workspace, shape: str, precision: str, system: str) -> Ro
     workspace.prepare_process()
     name = f"{shape} {precision} {system}"
     sizes = TINY_SIZES if workspace.tiny else Sizes()
+    if lacking := lacking_package(precision):
+        return Row(name, missing=lacking)
     if precision in STORED:
         with TemporaryDirectory(dir=workspace.scratch) as scratch:
             expected = save_stored(shape, precision, Path(scratch))
@@ -141,17 +146,16 @@ def _measure(
         cells: Cells = {"load": time.monotonic() - start}
         cells |= _greedy_rates(ours(engine, temperature=0), sizes)
         cells["sampled"] = crowd_rate(ours(engine, **SAMPLED), sizes.crowds[1], sizes)
+        model = engine.core.executor.runner.loaded.model
+        size = model.get_memory_footprint()
         limit = TRAITS["bf16" if precision in ("bf16", "auto") else "fp16"].bounds[0]
+        if is_mixture(model):  # a step reads only some of its weights
+            limit += _ROUTING_ERROR
+        else:
+            token_table = sum(x.nbytes for x in model.get_input_embeddings().parameters())
+            cells["bandwidth"] = cells["one"] * (size - token_table) / reads
         error = _log_prob_error(engine, expected)
         if error > limit:
             problems.append(f"the error is over {limit}")
-        model = engine.core.executor.runner.loaded.model
-        size = model.get_memory_footprint()
-        step_bytes = size - model.get_input_embeddings().weight.nbytes
-        cells |= {
-            "bandwidth": cells["one"] * step_bytes / reads,
-            "error": error,
-            "GiB": size / 2**30,
-            "paths": in_use(engine),
-        }
+        cells |= {"error": error, "GiB": size / 2**30, "paths": in_use(engine)}
     return Row(name, cells, lost + problems)

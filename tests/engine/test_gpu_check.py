@@ -39,6 +39,7 @@ def test_the_rehearsal_passes_through_the_real_server(tmp_path, capsys, offline_
     """It leaves out only what repeats other rows."""
     file = tmp_path / "report.txt"
     only = "main job|fp16 speed|path: |llama-tiny (fp16|int8 triton-lm)|codegen-tiny bf16 triton-lm"
+    only += "|llama-tiny int4|MXFP4 triton-lm"
     flags = ["--tiny", "--no-tests", "--seconds=3000", f"--only={only}", f"--report={file}"]
     status = gpu.main(flags)
     report = capsys.readouterr().out
@@ -62,9 +63,10 @@ def test_the_rehearsal_passes_through_the_real_server(tmp_path, capsys, offline_
         not_run = [rest for name, (_, rest) in rows.items() if name not in passed]
         assert len(not_run) == 5
         assert all(re.match("it needs (a GPU|two GPUs)", reason) for reason in not_run)
-    for name in ("llama-tiny fp16", "llama-tiny int8", "codegen-tiny bf16"):
+    for name in ("llama-tiny fp16", "llama-tiny int8", "llama-tiny int4", "codegen-tiny bf16"):
         cells = " ".join(passed[f"{name} triton-lm"].split())
         assert re.fullmatch(r"([\d.]+%? ){10}packed, \d kernels, graphs to \d+.*", cells)
+    assert "gpt-oss-tiny MXFP4 triton-lm" in passed
     for peer in ("batching", "generate"):
         assert f"llama-tiny fp16 transformers {peer}" in passed
 

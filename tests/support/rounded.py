@@ -3,21 +3,24 @@
 from functools import partial
 
 import torch
-from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from torch.nn.functional import pad
 
 from tests.support.reference import Reference
 from triton_lm.layers.expert_stacks import matrices_of, stack_names
 from triton_lm.layers.linear import is_stock_linear, matrix_of
+from triton_lm.loading.hub_kernels import forbid_hub_kernels
 from triton_lm.quantization.formats import INT4, INT8_ROWS
 
 
 def through(to, weight):
-    return to.round(weight, torch.float32).dense(torch.float32)
+    return to.round(weight, weight.dtype).dense(weight.dtype)
 
 
 def through_nf4(weight):
     """The rows are padded, or bitsandbytes' groups of 64 would run on into the next row."""
+    forbid_hub_kernels()
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit  # a slow import
+
     inputs = weight.shape[1]
     padded = pad(weight, (0, -inputs % 64)).contiguous()
     return dequantize_4bit(*quantize_4bit(padded, quant_type="nf4"))[:, :inputs]
