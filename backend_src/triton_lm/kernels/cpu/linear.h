@@ -47,7 +47,7 @@ static void few_rows(const Matrix *m, const float *x, float *y, i64 rows) {
 #pragma omp for schedule(guided) nowait
     for (i64 panel = 0; panel < apart; panel++) {
       const char *w = m->weights + panel * m->steps * bytes;
-      const char *ahead = w + (width == 1 ? AHEAD : 2048 / width);
+      const char *ahead = w + AHEAD / width;
       const Tile t = {w, is_paired(m->kind) ? (const void *)rounded : x, y, panel, apart, ahead, bytes};
       if (is_coded(m->kind)) multiply_coded_tile(rows, m, &t, NULL);
       else multiply_tile(m->kind, rows, m, &t);

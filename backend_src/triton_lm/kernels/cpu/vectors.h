@@ -3,7 +3,7 @@
 
 #ifdef __AVX512F__
 enum { LANES = 16, ROWS = 8 }; /* floats in a vector; rows in a tile, which has two vectors for each */
-enum { LOCALITY = 2, AHEAD = 4096 }; /* which cache a prefetch fills (here L2), and its lead in bytes */
+enum { LOCALITY = 2, AHEAD = 8192 }; /* which cache a prefetch fills (here L2), and its lead in bytes */
 #define OP(name) _mm512_##name
 typedef __m512i whole_bits;
 typedef __m256i half_bits;
