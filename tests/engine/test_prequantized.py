@@ -40,7 +40,7 @@ ROUNDING = 5e-3  # of a logprob, since the CPU's kernels round activations to in
 
 @pytest.fixture(scope="module")
 def save_quantized():
-    with ProcessPoolExecutor(1, FORKS, torch.random.manual_seed, (0,)) as process:
+    with ProcessPoolExecutor(1, FORKS) as process:
         yield partial(quantized.save_quantized, process=process)
 
 

@@ -150,6 +150,12 @@ EVERY_EXPERT = {"num_experts_per_tok": 4}
 LAYERS = r"layers\..*(_proj|w[123])\.weight"
 
 
+def _seeded(pack, weight, seed):
+    """So that a checkpoint does not depend on which tests came before."""
+    torch.manual_seed(seed)
+    return pack(weight)
+
+
 def save_quantized(folder, model_type, form, extra=None, layers=LAYERS, process=None, **overrides):
     """Returns transformers' model with the weights that the checkpoint stands for.
 
@@ -164,7 +170,8 @@ def save_quantized(folder, model_type, form, extra=None, layers=LAYERS, process=
     stored = dict(extra or {})
     for key, weight in floats.items():
         if re.search(layers, key) and "vision" not in key:
-            parts, floats[key] = process.submit(pack, weight).result() if is_apart else pack(weight)
+            seeded = partial(_seeded, pack, weight, len(stored))
+            parts, floats[key] = process.submit(seeded).result() if is_apart else seeded()
             stored |= {key.removesuffix("weight") + name: part for name, part in parts.items()}
         else:
             stored[key] = weight
