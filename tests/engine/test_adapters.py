@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from tests.support.instruction_sets import use_torchs_products
+from tests.support.reference import stock_model
 from tests.support.rounded import rounded_reference
 from tests.support.server import build
 from tests.support.tiny import VOCAB, byte_level_tokenizer, save_tiny
@@ -17,6 +18,8 @@ from triton_lm.api.errors import SetupError
 from triton_lm.api.request import Request
 from triton_lm.cli.verify import measure
 from triton_lm.frontend.engine import complete
+from triton_lm.loading import loader
+from triton_lm.loading.adapter import merge_adapter
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 PROMPT = list(range(30, 50))
@@ -109,6 +112,26 @@ def test_a_change_below_one_quantization_step_is_kept(
     assert engine.core.executor.info.fallbacks == []
     without = largest_error(engine, base)
     assert largest_error(engine, PeftModel.from_pretrained(base, tmp_path)) < 0.05 * without
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("parameters", [None, ["experts.down_proj"]])
+def test_experts_wait_as_floats_only_for_an_adapter_that_changes_them(
+    parameters, tmp_path, start_engine, monkeypatch
+):
+    base = save_tiny(tmp_path / "base", "qwen3_moe", num_experts_per_tok=4)
+    adapted = adapt(base, tmp_path / "a", target_modules=["q_proj"], target_parameters=parameters)
+    floats = []
+
+    def merge(model, folder):
+        floats.append(model.model.layers[1].mlp.experts.down_proj.numel())
+        return merge_adapter(model, folder)
+
+    monkeypatch.setattr(loader, "merge_adapter", merge)
+    engine = start_engine(base, adapter=str(tmp_path / "a"), precision="int8", device_map="cpu")
+    assert list(map(bool, floats)) == [bool(parameters)]
+    assert engine.core.executor.info.fallbacks == []
+    assert largest_error(engine, adapted) < 0.2 * largest_error(engine, stock_model(base))
 
 
 def test_a_dora_on_layers_with_biases_holds_in_int8(tmp_path, start_engine):

@@ -48,6 +48,14 @@ def test_int4_rounds_groups_that_are_zero_constant_of_one_sign_or_cut_short():
     assert ((through(INT4, weight) - weight).abs() <= largest / 15).all()
 
 
+@pytest.mark.parametrize("to", [INT4, NF4])
+@pytest.mark.parametrize("damage", [torch.nan, torch.inf])
+def test_a_weight_that_is_not_finite_stays_so_for_the_load_to_refuse(to, damage):
+    weight = torch.ones(2, 64)
+    weight[1, 5] = damage
+    assert through(to, weight).isfinite().all(1).tolist() == [True, False]
+
+
 @pytest.mark.parametrize("precision", ["int4", "nf4"])
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gemma2", "mixtral"])
 def test_the_kernel_multiplies_the_codes_that_were_rounded_while_reading(

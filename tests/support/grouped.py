@@ -21,6 +21,7 @@ FORMATS = {
     "AWQ": Format(Code.INT4, 128, torch.float16, has_zeros=True),
     "GPTQ with desc_act": Format(Code.INT4, 128, torch.float16, has_order=True),
     "nf4": Format(Code.NF4, 64),
+    "bitsandbytes fp4": Format(Code.BNB_FP4, 64),
     "MXFP4": Format(Code.FP4, 32, torch.bfloat16),
     "NVFP4": Format(Code.FP4, 16, torch.bfloat16, has_row_scales=True),
     "FP8": Format(Code.FP8, 0),

@@ -143,7 +143,7 @@ FORMATS = {  # the packer, the quantization_config, and the bits
     "gpt-oss": (gpt_oss, {"quant_method": "mxfp4"}, 4),
     "nf4": (partial(bitsandbytes, quant_type="nf4"), BNB, 4),
     "nf4 twice": (partial(bitsandbytes, quant_type="nf4", compress_statistics=True), BNB, 4),
-    "fp4": (partial(bitsandbytes, quant_type="fp4"), BNB, 8),
+    "fp4": (partial(bitsandbytes, quant_type="fp4"), BNB, 4),
 }
 # Where kernels round, a token must not be able to choose between experts that nearly tie.
 EVERY_EXPERT = {"num_experts_per_tok": 4}

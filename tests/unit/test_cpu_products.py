@@ -138,7 +138,7 @@ def test_codes_are_kept_and_multiplied_in_int16(instruction_set, form):
         assert torch.equal(checked_product(matrix, torch.zeros(17, inputs), bias)[16], bias)
 
 
-@pytest.mark.parametrize("code", [Code.INT4, Code.NF4, Code.FP4, Code.INT8, Code.FP8])
+@pytest.mark.parametrize("code", [code for code in Code if code is not Code.FP8_E5M2])
 def test_each_code_alone_in_its_row_gives_its_number_and_cannot_overflow(instruction_set, code):
     """A lone weight is as large as int16 allows, and so is a lone input."""
     numbers = code.numbers.nan_to_num(0)
@@ -149,6 +149,21 @@ def test_each_code_alone_in_its_row_gives_its_number_and_cannot_overflow(instruc
     matrix = CodedMatrix(GroupedMatrix(code, stored, torch.ones(len(codes), 1), 64))
     got = checked_product(matrix, torch.eye(64)[5].expand(17, 64), None)[0]
     assert_close(got, numbers, atol=4e-5 * numbers.abs().max(), rtol=0)
+
+
+@pytest.mark.parametrize("flaw", ["a block of zeros with the scale 1", "one huge weight"])
+def test_a_scale_far_above_its_weights_costs_no_bits(instruction_set, flaw):
+    weight = 0.02 * torch.randn(64, 2, 128)
+    if flaw == "one huge weight":  # and one scale for the tensor
+        weight[0, 0, 0] = 300
+        scales = torch.full((64, 2), 300 / 448)
+    else:
+        weight[:, 0] = 0
+        scales = torch.tensor([1, 0.1 / 448]).repeat(64, 1)
+    codes = (weight / scales[..., None]).to(torch.float8_e4m3fn)
+    matrix = CodedMatrix(GroupedMatrix(Code.FP8, codes.view(torch.uint8), scales, 256))
+    stored = (codes.float() * scales[..., None]).flatten(1)
+    assert_within_int16_rounding(matrix, stored, torch.randn(20, 256), None, roundings=3)
 
 
 @pytest.mark.parametrize(("code", "group"), [(Code.FP8_E5M2, 32), (Code.INT4, 8)])

@@ -62,7 +62,7 @@ def verify(model_dir: Path, version: int | None = None, original: str | None = N
         _print_figures(cost, "original")
     elif is_quantized:
         distance = (
-            f"against transformers on the same quantized weights, {worst.distance()}. "
+            f"against transformers on the weights as we read them, {worst.distance()}. "
             "Add --original CHECKPOINT to measure what quantizing them cost"
         )
     print(f"verified: within the bounds of {worst.precision}; {distance}")
@@ -90,7 +90,7 @@ def measure(model_dir: Path, version: int | None = None, original: str | None = 
 
     folder = folder_of(settings.checkpoint, settings.revision)
     original_folder = None if original is None else _fetch_original(original, folder, trust)
-    runs, passages = _run_engine(settings, model_dir, PASSAGES if original else ())
+    runs, passages = _run_engine(settings, model_dir, PASSAGES if original_folder else ())
     adapter = folder_of(settings.adapter, settings.adapter_revision) if settings.adapter else None
 
     def reference(checkpoint: Path) -> Any:

@@ -5,7 +5,7 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from ..kernels.reference.matrix import Matrix, frozen
+from ..kernels.reference.matrix import FloatMatrix, Matrix, frozen
 
 
 class Embedding(nn.Module):
@@ -22,7 +22,9 @@ class Embedding(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        return self.matrix.dense(self.dtype_marker.dtype)
+        """Some models ask for its device in every step, so codes give an empty tensor."""
+        is_floats = isinstance(self.matrix, FloatMatrix)
+        return self.matrix.dense(self.dtype_marker.dtype) if is_floats else self.dtype_marker
 
     def forward(self, ids: Tensor) -> Tensor:
         rows = self.matrix.rows(ids)

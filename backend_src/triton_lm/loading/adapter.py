@@ -17,6 +17,7 @@ from ..layers.linear import Linear
 
 _USE_FLOATS = "give an unquantized checkpoint, in floats or with --precision int8-weights"
 _KEEPS_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # values of init_lora_weights
+_IN_EXPERTS = ".experts."
 
 
 class _StandIn(nn.Linear):
@@ -28,6 +29,12 @@ class _StandIn(nn.Linear):
         one = next(matrix.parameters()).new_ones((), dtype=layer.dtype)
         self.weight = frozen(one.expand(matrix.outputs, matrix.inputs))
         self.bias = layer.bias  # type: ignore[assignment]
+
+
+def changes_experts(folder: str) -> bool:
+    from peft import load_peft_weights
+
+    return any(_IN_EXPERTS in key for key in load_peft_weights(folder, device="cpu"))
 
 
 def merge_adapter(model: Any, folder: str) -> Any:
@@ -62,7 +69,10 @@ def _require_codes_kept(
     """Refuse an adapter whose change cannot stand beside quantized layers."""
     from peft import LoraConfig
 
-    start = LoraConfig.from_pretrained(folder).init_lora_weights
+    config = LoraConfig.from_pretrained(folder)
+    if config.layer_replication:
+        raise SetupError(f"its layer_replication copies quantized layers; {_USE_FLOATS}")
+    start = config.init_lora_weights
     if start not in _KEEPS_THE_BASE:
         raise SetupError(
             f"its init_lora_weights, {start}, rewrites quantized weights; {_USE_FLOATS}"
@@ -70,7 +80,7 @@ def _require_codes_kept(
     weights = {f"{path}.weight" for path in quantized}
     for key in saved:
         name = key.removeprefix("base_model.model.").replace(".base_layer.", ".")
-        if name in weights or (has_quantized_experts and ".experts." in name):
+        if name in weights or (has_quantized_experts and _IN_EXPERTS in name):
             raise SetupError(f"its weight {name} changes quantized weights; {_USE_FLOATS}")
 
 

@@ -26,8 +26,8 @@ from ..quantization.bitsandbytes import keep_nf4_in_fp32, replace_llm_int8
 from ..quantization.precision import Precision, choose_precision
 from ..quantization.prequantized.reader import WHOLE, QuantizedReader, open_quantized
 from ..quantization.prequantized.stored import StoredWeights
-from ..quantization.quantizer import Quantizer
-from .adapter import merge_adapter
+from ..quantization.quantizer import AdapterUse, Quantizer
+from .adapter import changes_experts, merge_adapter
 from .adapter_names import named_for
 from .architectures import (
     auto_class,
@@ -140,17 +140,23 @@ class CheckpointLoader:
     def _read(self, precision: Precision) -> tuple[Any, Quantizer]:
         """The model, with each weight on its device, and the quantizer that has yet to finish it.
 
-        PEFT needs the model as transformers builds it. So with an adapter, it keeps its towers,
-        and its stacks of experts are not rounded yet.
+        PEFT needs the model as transformers builds it. So with an adapter, it keeps its towers.
         """
         with explained("model"):
             skeleton = build_skeleton(self._config, self._settings.trust_remote_code)
         skips_towers = not self._adapter and remove_towers(skeleton)
         quantizer = Quantizer(
-            precision, skeleton, self._settings.eager, bool(self._adapter), self.is_shard
+            precision, skeleton, self._settings.eager, self._adapter_use(), self.is_shard
         )
         with built_without_towers(type(skeleton)) if skips_towers else nullcontext():
             return self._read_weights(skeleton, quantizer), quantizer
+
+    def _adapter_use(self) -> AdapterUse:
+        if not self._adapter:
+            return AdapterUse.NONE
+        with explained("adapter"):
+            changes = changes_experts(self._adapter)
+        return AdapterUse.CHANGES_EXPERTS if changes else AdapterUse.SPARES_EXPERTS
 
     def _read_weights(self, skeleton: Any, quantizer: Quantizer) -> Any:
         precision = quantizer.precision_as_read

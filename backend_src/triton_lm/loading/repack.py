@@ -41,7 +41,7 @@ def _share_embeddings(loaded: LoadedModel, edits: Edits) -> set[nn.Module]:
     table = find_token_table(loaded.model)
     if table is None or not table.weight.is_cpu:
         return set()
-    if table.is_tied or not table.weight.is_floating_point():
+    if table.is_tied:
         matrix = loaded.kernels.matmul(table.matrix, loaded.dtype)
         if not isinstance(matrix, PanelMatrix):
             return set()

@@ -90,7 +90,7 @@ def _int4(weight: Tensor, dtype: torch.dtype) -> GroupedMatrix:
 
         # Least squares gives the scale that suits a grid's codes best, and what that gains.
         overlaps = (steps * groups).sum(3, keepdim=True)
-        scales = (overlaps / steps.square_().sum(3, keepdim=True)).nan_to_num(0)
+        scales = overlaps / steps.square_().sum(3, keepdim=True).clamp(min=1)
         best = (scales * overlaps).max(0, keepdim=True).indices
 
         scale = scales.gather(0, best)[0].to(dtype)

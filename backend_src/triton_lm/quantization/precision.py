@@ -66,8 +66,8 @@ TRAITS = {
         cpu_products="int16",
     ),
 }
-# A stored format, such as GPTQ.
-_OTHER = Traits(TRAITS["nf4"].bounds, library_bytes=0.5, offloads=False, cpu_products="int16")
+# A stored format, such as GPTQ. `verify` compares it on the same weights, so only arithmetic errs.
+_OTHER = Traits(TRAITS["int8"].bounds, library_bytes=0.5, offloads=False, cpu_products="int16")
 
 
 def traits_of(name: str) -> Traits:

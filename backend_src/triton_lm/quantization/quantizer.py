@@ -7,6 +7,7 @@ cannot be rounded that early is rounded by `finish`.
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -30,17 +31,23 @@ _PEFT_FACTORS = r".*\.lora_[AB]"  # a pattern of the layers of an adapter that w
 _INT8_TOLERANCE = 0.05  # of the norm of a token table's rows; rounding explains about 0.01
 
 
+class AdapterUse(Enum):
+    NONE = auto()
+    SPARES_EXPERTS = auto()
+    CHANGES_EXPERTS = auto()
+
+
 class Quantizer:
     def __init__(
-        self, precision: Precision, skeleton: Any, eager: bool, has_adapter: bool, is_shard: bool
+        self, precision: Precision, skeleton: Any, eager: bool, adapter: AdapterUse, is_shard: bool
     ) -> None:
         """`skeleton` is the model on the `meta` device."""
         traits = precision.traits
         self._precision = precision
         self._skeleton = skeleton
         # PEFT merges into floats. It cannot leave a LoRA beside experts.
-        self._linears_wait = has_adapter and traits.merges_adapter
-        self._experts_wait = has_adapter
+        self._linears_wait = adapter is not AdapterUse.NONE and traits.merges_adapter
+        self._experts_wait = adapter is AdapterUse.CHANGES_EXPERTS or self._linears_wait
         prefers_stock = eager and not is_shard  # --eager means stock transformers
         self._uses_library = precision.prequantized or bool(traits.bitsandbytes and prefers_stock)
         self._linears = None if self._uses_library else traits.linears

@@ -10,7 +10,7 @@
 enum { SPAN = 16 }; /* the fewest columns that share a factor */
 
 typedef struct {
-  bytes low, high; /* the table's two halves, repeated */
+  chars low, high; /* the table's two halves, repeated */
   pairs factors[2], offsets[2];
 } Decoder;
 
@@ -18,7 +18,7 @@ INLINE int has_offsets(int kind) { return kind == INT4_ZEROS || kind == INT8_ZER
 
 INLINE Decoder decoder_for(int kind, const Matrix *m) {
   Decoder d;
-  if (kind == TABLE4 || kind == FP8) d.low = (bytes)load(m->table), d.high = (bytes)load(m->table + 64);
+  if (kind == TABLE4 || kind == FP8) d.low = (chars)load(m->table), d.high = (chars)load(m->table + 64);
   return d;
 }
 
@@ -37,22 +37,22 @@ INLINE void enter_span(int kind, Decoder *d, const int16_t *factors) {
 
 /* 64 times the numbers of E4M3. The table has minus a power of two for each exponent, since int16
  * holds -32768 and not 32768. So the significands get the opposite sign. */
-INLINE pairs fp8_numbers(int half, const Decoder *d, bytes codes) {
-  const bytes exponents = (bytes)((pairs)codes >> 3) & 15;
-  const bytes significands = smaller_bytes(codes & 127, (codes & 7) | 8); /* a subnormal lacks the 8 */
-  const bytes is_positive = codes >= 0;
-  const bytes negated = ((bytes)((pairs)significands << 3) ^ is_positive) - is_positive;
+INLINE pairs fp8_numbers(int half, const Decoder *d, chars codes) {
+  const chars exponents = (chars)((pairs)codes >> 3) & 15;
+  const chars significands = smaller_bytes(codes & 127, (codes & 7) | 8); /* a subnormal lacks the 8 */
+  const chars is_positive = codes >= 0;
+  const chars negated = ((chars)((pairs)significands << 3) ^ is_positive) - is_positive;
   const pairs powers = join_bytes(half, look_up(d->low, exponents), look_up(d->high, exponents));
-  return scaled(join_bytes(half, (bytes){0}, negated), powers);
+  return scaled(join_bytes(half, (chars){0}, negated), powers);
 }
 
 /* One half of a step. Integer codes are signed, and go to the top bits of their numbers. */
 INLINE pairs numbers_of(int kind, int step, int half, const Decoder *d, const char *w) {
-  const pairs codes = (pairs)load(w + (has_nibbles(kind) ? step / 2 : step) * sizeof(bytes));
-  if (kind == FP8) return fp8_numbers(half, d, (bytes)codes);
-  if (kind == INT8_ZEROS) return join_bytes(half, (bytes){0}, (bytes)codes);
-  if (kind == INT4_ZEROS) return join_bytes(half, (bytes){0}, (bytes)(codes << (step % 2 ? 0 : 4)) & -16);
-  const bytes nibbles = (bytes)(codes >> (step % 2 ? 4 : 0)) & 15;
+  const pairs codes = (pairs)load(w + (has_nibbles(kind) ? step / 2 : step) * sizeof(chars));
+  if (kind == FP8) return fp8_numbers(half, d, (chars)codes);
+  if (kind == INT8_ZEROS) return join_bytes(half, (chars){0}, (chars)codes);
+  if (kind == INT4_ZEROS) return join_bytes(half, (chars){0}, (chars)(codes << (step % 2 ? 0 : 4)) & -16);
+  const chars nibbles = (chars)(codes >> (step % 2 ? 4 : 0)) & 15;
   return join_bytes(half, look_up(d->low, nibbles), look_up(d->high, nibbles));
 }
 

@@ -12,9 +12,18 @@ from .product import KernelMatrix, MatrixStruct, longest_runs
 
 _SPAN = 16  # as in codes.h
 _INTERLEAVED = 4  # outputs; see the top of codes.h
-_LONGEST_RUN = 32000  # below the end of int16 by more than rounding can add
+# The most for a run's length, and for a factor: below the end of int16 by more than rounding adds.
+_LARGEST = 32000
 # The int16 number that the kernel makes of a code, over the number that the code stands for.
-_GAINS = {Code.INT4: 4096, Code.NF4: 32767, Code.FP4: 4096, Code.INT8: 256, Code.FP8: 64}
+_GAINS = {
+    Code.INT4: 4096,
+    Code.NF4: 32767,
+    Code.FP4: 4096,
+    Code.BNB_FP4: 2048,
+    Code.INT8: 256,
+    Code.FP8: 64,
+}
+_SMALL_FP8 = 32  # a group whose numbers are all below this would waste four bits of int16
 
 
 def has_kernel(plain: GroupedMatrix) -> bool:
@@ -22,10 +31,11 @@ def has_kernel(plain: GroupedMatrix) -> bool:
 
 
 class CodedMatrix(KernelMatrix):
-    """The codes keep their values. Scales become int16 factors, under one float for each row."""
+    """The codes keep their width. Scales become int16 factors, under one float for each row."""
 
     def __init__(self, plain: GroupedMatrix) -> None:
         super().__init__(plain.outputs, plain.inputs)
+        plain = _with_large_fp8(plain)
         self.code = plain.code
         self._columns = plain.columns
         self._group = plain.group
@@ -36,12 +46,14 @@ class CodedMatrix(KernelMatrix):
         self._spans = -(-padded // span)
         self._spans_per_group = max(1, plain.group // span)
 
-        scales = plain.scales.float()
+        longest, is_zero = _measure(plain)
+        # Any scale suits a group of zeros. A large one would leave few bits for its neighbours'.
+        scales = plain.scales.float().masked_fill(is_zero, 0)
         if plain.row_scales is not None:
             scales = scales * plain.row_scales[:, None]
         factors = scales * (32768 / _GAINS[self.code])
         # [outputs, 1]: the weight that 1 stands for in int16.
-        units = torch.maximum(_longest_runs(plain), factors.abs().amax(1, True)) / _LONGEST_RUN
+        units = torch.maximum(longest, factors.abs().amax(1, True)) / _LARGEST
         self._units = Panels(self.outputs, 1, torch.float32).fill(units.__getitem__)
         self.kind = _kind(self.code, has_zeros=plain.zeros is not None)
         by_group = [factors / units]
@@ -99,11 +111,38 @@ class CodedMatrix(KernelMatrix):
         return GroupedMatrix(self.code, codes, scales, self.inputs, zeros, units, self.order)
 
 
-def _longest_runs(plain: GroupedMatrix) -> Tensor:
-    """A run is made of neighbouring columns, whatever their inputs."""
+def _with_large_fp8(plain: GroupedMatrix) -> GroupedMatrix:
+    """The same weights, where a group of small numbers has taken a power of two from its scale.
+
+    One outlier in a tensor that has a single scale leaves all its other numbers small.
+    """
+    if plain.code is not Code.FP8:
+        return plain
+    numbers = plain.code.numbers
+    peaks = numbers[(plain.codes & 127).amax(2).int()]  # [outputs, groups]
+    is_small = (peaks > 0) & (peaks < _SMALL_FP8)
+    if not is_small.any():
+        return plain
+    largest = torch.finfo(torch.float8_e4m3fn).max
+    powers = torch.where(is_small, (largest / peaks).log2().floor().exp2(), 1)
+    codes = torch.empty_like(plain.codes)
+    for rows in row_slices(plain.outputs, plain.columns):
+        larger = numbers[plain.codes[rows].int()] * powers[rows, :, None]
+        codes[rows] = larger.to(torch.float8_e4m3fn).view(torch.uint8)
+    scales = plain.scales / powers
+    return GroupedMatrix(Code.FP8, codes, scales, plain.inputs, None, plain.row_scales, plain.order)
+
+
+def _measure(plain: GroupedMatrix) -> tuple[Tensor, Tensor]:
+    """Each row's longest run, and which groups are all zeros. A run's columns are neighbours."""
     by_column = GroupedMatrix(plain.code, inputs=plain.columns, **dict(plain.named_parameters()))
-    parts = row_slices(plain.outputs, plain.columns)
-    return torch.cat([longest_runs(by_column.dense(torch.float32, rows)) for rows in parts])
+    longest = []
+    is_zero = []
+    for rows in row_slices(plain.outputs, plain.columns):
+        weights = by_column.dense(torch.float32, rows)
+        longest.append(longest_runs(weights))
+        is_zero.append(weights.abs_().unflatten(1, (-1, plain.group)).amax(2) == 0)
+    return torch.cat(longest), torch.cat(is_zero)
 
 
 def _swap_form(code: Code, data: Tensor) -> Tensor:

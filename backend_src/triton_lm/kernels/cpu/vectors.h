@@ -21,7 +21,7 @@ typedef float floats VECTOR(4 * LANES);
 typedef int32_t ints VECTOR(4 * LANES);
 typedef int16_t shorts VECTOR(2 * LANES);
 typedef int16_t pairs VECTOR(4 * LANES); /* two numbers in each lane */
-typedef int8_t bytes VECTOR(4 * LANES);
+typedef int8_t chars VECTOR(4 * LANES);
 typedef float eight VECTOR(32);
 typedef int32_t word __attribute__((may_alias));
 
@@ -64,15 +64,15 @@ INLINE ints dot_int16(floats a, floats b, ints sums) {
 INLINE pairs scaled(pairs a, pairs b) { return (pairs)OP(mulhrs_epi16)((whole_bits)a, (whole_bits)b); }
 
 /* These work within each 16 bytes. `half` chooses the first eight of those, or the last. */
-INLINE bytes look_up(bytes table, bytes index) { return (bytes)OP(shuffle_epi8)((whole_bits)table, (whole_bits)index); }
-INLINE pairs join_bytes(int half, bytes low, bytes high) {
+INLINE chars look_up(chars table, chars index) { return (chars)OP(shuffle_epi8)((whole_bits)table, (whole_bits)index); }
+INLINE pairs join_bytes(int half, chars low, chars high) {
   return (pairs)(half ? OP(unpackhi_epi8)((whole_bits)low, (whole_bits)high)
                       : OP(unpacklo_epi8)((whole_bits)low, (whole_bits)high));
 }
 INLINE pairs twice_each(int half, pairs v) {
   return (pairs)(half ? OP(unpackhi_epi16)((whole_bits)v, (whole_bits)v) : OP(unpacklo_epi16)((whole_bits)v, (whole_bits)v));
 }
-INLINE bytes smaller_bytes(bytes a, bytes b) { return (bytes)OP(min_epi8)((whole_bits)a, (whole_bits)b); }
+INLINE chars smaller_bytes(chars a, chars b) { return (chars)OP(min_epi8)((whole_bits)a, (whole_bits)b); }
 
 #ifdef __AVX512BF16__
 enum { HAS_BF16 = 1 };

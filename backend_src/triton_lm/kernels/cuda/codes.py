@@ -22,6 +22,7 @@ from .launch import Gpu, gpu_of
 
 WIDEST_SPAN = 128  # a row is padded to a multiple of this many columns
 _PACKED_AT_ONCE = 1 << 26  # weights; each takes about 3 bytes meanwhile
+_LOOKED_UP = (Code.NF4, Code.BNB_FP4)  # their numbers follow no rule
 _EXPONENT_BITS = {Code.FP4: 2, Code.FP8: 4, Code.FP8_E5M2: 5, torch.float16: 5, torch.bfloat16: 8}
 
 
@@ -44,15 +45,16 @@ def _form(code: Code, has_zeros: bool, span: int, dtype: torch.dtype, gpu: Gpu) 
     wide = _EXPONENT_BITS[dtype]
     narrow = _EXPONENT_BITS.get(code, wide)
     gain = 2.0 ** (2 ** (wide - 1) - 2 ** (narrow - 1))
-    return Form(code.value, code.bits, has_zeros, span, run, int(base), wide - narrow, gain)
+    name = "table" if code in _LOOKED_UP else code.value
+    return Form(name, code.bits, has_zeros, span, run, int(base), wide - narrow, gain)
 
 
 def _word_order(form: Form, device: torch.device) -> Tensor:
     """For each place in four words, from the lowest bits up, the column whose code lies there."""
     columns = torch.arange(128 // form.bits, device=device).view(-1, 4, form.run)
     pairs = columns.transpose(0, 1).reshape(4, -1, 2)  # [word, pair, half]
-    # NF4's table takes four neighbouring codes, and gives two pairs.
-    return (pairs if form.code == "nf4" else pairs.mT).flatten()
+    # A table takes four neighbouring codes, and gives two pairs.
+    return (pairs if form.code == "table" else pairs.mT).flatten()
 
 
 class PackedCodes(nn.Module):
@@ -63,7 +65,7 @@ class PackedCodes(nn.Module):
                 zeros the scales of its two halves. None where `row_scales` says it all.
     row_scales: fp32 [rows]. They take the scales' magnitude, which fp16 might not hold.
     order:      int32 [matrices, columns], as in GroupedMatrix
-    table:      int32 [4 + 4], for NF4: the low bytes of its 16 numbers, and then the high ones
+    table:      int32 [4 + 4], or None: the low bytes of the 16 numbers, and then the high ones
     """
 
     def __init__(self, matrices: Sequence[GroupedMatrix], dtype: torch.dtype) -> None:
@@ -91,7 +93,9 @@ class PackedCodes(nn.Module):
         self.row_scales = frozen(torch.cat([*map(_times_row_scales, matrices, magnitudes)]))
         has_order = any(matrix.order is not None for matrix in matrices)
         self.order = nn.Buffer(torch.stack([*map(self._order, matrices)])) if has_order else None
-        self.table = nn.Buffer(_nf4_table(dtype).to(device)) if self.code is Code.NF4 else None
+        self.table = None
+        if self.code in _LOOKED_UP:
+            self.table = nn.Buffer(_table(self.code, dtype).to(device))
 
     def unpack(self) -> list[GroupedMatrix]:
         """The same weights, but for the rounding of their scales to `dtype`."""
@@ -163,8 +167,8 @@ class PackedCodes(nn.Module):
         return GroupedMatrix(self.code, codes, scales, self.inputs, zeros, row_scales, order)
 
 
-def _nf4_table(dtype: torch.dtype) -> Tensor:
-    return Code.NF4.numbers.to(dtype).view(torch.uint8).view(16, 2).T.flatten().view(torch.int32)
+def _table(code: Code, dtype: torch.dtype) -> Tensor:
+    return code.numbers.to(dtype).view(torch.uint8).view(16, 2).T.flatten().view(torch.int32)
 
 
 def _power_of_two_above(scales: Tensor) -> Tensor:
@@ -215,7 +219,7 @@ def _numbers(
     """What the codes stand for. Conversions are slow, so each float is built from its bits."""
     BOTH: tl.constexpr = 0x10001  # times this, a constant is in both halves of a word
     BASE: tl.constexpr = FORM.base * BOTH
-    if FORM.code == "nf4":
+    if FORM.code == "table":
         numbers = _halves(_look_up(words, table), DTYPE)
     elif FORM.code == "int4":
         codes = tl.join(words, words >> 8)

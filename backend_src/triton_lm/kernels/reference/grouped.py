@@ -16,6 +16,7 @@ _NF4 = (
     *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
 )
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # the top bit of a code is its sign
+_BNB_FP4 = (0, 0.0625, 8, 12, 4, 6, 2, 3)  # likewise
 
 
 class Code(Enum):
@@ -24,13 +25,14 @@ class Code(Enum):
     INT4 = "int4"  # the code minus 8
     NF4 = "nf4"
     FP4 = "fp4"  # E2M1, as in MXFP4 and NVFP4
+    BNB_FP4 = "bnb-fp4"  # bitsandbytes' own, which is not E2M1
     INT8 = "int8"
     FP8 = "fp8"  # E4M3
     FP8_E5M2 = "fp8-e5m2"
 
     @property
     def bits(self) -> int:
-        return 4 if self in (Code.INT4, Code.NF4, Code.FP4) else 8
+        return 4 if self in (Code.INT4, Code.NF4, Code.FP4, Code.BNB_FP4) else 8
 
     @property
     def numbers(self) -> Tensor:
@@ -40,6 +42,7 @@ class Code(Enum):
             Code.INT4: torch.arange(-8, 8),
             Code.NF4: torch.tensor(_NF4),
             Code.FP4: torch.cat([torch.tensor(_E2M1), -torch.tensor(_E2M1)]),
+            Code.BNB_FP4: torch.cat([torch.tensor(_BNB_FP4), -torch.tensor(_BNB_FP4)]),
             Code.INT8: every_byte.view(torch.int8),
             Code.FP8: every_byte.view(torch.float8_e4m3fn),
             Code.FP8_E5M2: every_byte.view(torch.float8_e5m2),

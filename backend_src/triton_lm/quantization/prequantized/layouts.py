@@ -151,13 +151,8 @@ def _bitsandbytes(parts: Parts, config: Config) -> Codes:
     layer = Codes(Code.NF4, codes.view(outputs, inputs), groups, scales.view(outputs, -1))
     if state["quant_type"] == "nf4":
         return layer
-    # Its FP4 has 1/16 where E2M1 would have 1. Of our codes, only FP8 holds all its numbers.
-    as_fp8 = (parts["weight.quant_map"] * _BNB_FP4_LARGEST).to(torch.float8_e4m3fn)
-    return layer._replace(
-        code=Code.FP8,
-        codes=as_fp8.view(torch.uint8)[layer.codes.int()],
-        row_scales=torch.full((outputs,), 1 / _BNB_FP4_LARGEST),
-    )
+    row_scales = torch.full((outputs,), 1 / _BNB_FP4_LARGEST)
+    return layer._replace(code=Code.BNB_FP4, row_scales=row_scales)
 
 
 def _bnb_state(parts: Mapping[str, Any]) -> dict[str, Any]:
