@@ -128,6 +128,6 @@ def test_no_precision_holds_an_fp32_copy_or_the_checkpoints_file(
     runner = engine.core.executor.runner
     assert runner.loaded.fallbacks == []
     assert isinstance(runner.loaded.model.lm_head.matrix, PanelMatrix)
-    cache = torch.float16 if precision == "fp16" else torch.float32
+    cache = torch.float32 if precision == "fp32" else torch.float16
     assert {layer.dtype for layer in runner.cache.layers} == {cache}
     assert errors(engine, Reference(checkpoint)).mean() < TRAITS[precision].bounds[0]

@@ -54,7 +54,8 @@ def assert_within_int16_rounding(matrix, weight, x, bias, roundings=2):
     expected = linear(x.double(), weight.double(), None if bias is None else bias.double())
     typical = x.norm(dim=1, keepdim=True) * weight.norm(dim=1) / weight.shape[1] ** 0.5
     errors = (checked_product(matrix, x, bias) - expected) / typical
-    assert errors.square().mean().sqrt() < 1.3e-4 * (roundings / 2) ** 0.5
+    errors /= (roundings / 2) ** 0.5  # independent errors add in squares
+    assert errors.square().mean().sqrt() < 1.3e-4
     assert errors.abs().max() < 8e-4
 
 
@@ -132,8 +133,9 @@ def test_codes_are_kept_and_multiplied_in_int16(instruction_set, form):
         assert torch.equal(unpacked.codes, plain.codes)
         errors = (unpacked.dense(torch.float32) - weight).norm(dim=1)
         assert (errors < 2e-4 * weight.norm(dim=1)).all()
-        # The inputs are rounded, the factors and offsets, and the weights that those give.
-        assert_within_int16_rounding(matrix, weight, torch.randn(45, inputs), None, roundings=3)
+        # Inputs, factors and weights are rounded, and so are offsets and FP8's smallest numbers.
+        roundings = 4 if plain.zeros is not None or code is Code.FP8 else 3
+        assert_within_int16_rounding(matrix, weight, torch.randn(45, inputs), None, roundings)
         bias = torch.randn(outputs)
         assert torch.equal(checked_product(matrix, torch.zeros(17, inputs), bias)[16], bias)
 

@@ -10,7 +10,7 @@ from .errors import SetupError, brief, suggest
 from .generation_config import parse_names
 from .loras import PREFIX, Lora, lora_names
 
-PRECISIONS = ("auto", "fp32", "fp16", "bf16", "int8", "int8-weights", "int4", "nf4")
+PRECISIONS = ("auto", "fp32", "fp16", "bf16", "int8", "nf4", "int4", "int8-weights")
 TOOL_FORMATS = (
     *("auto", "hermes", "qwen-xml", "llama3", "mistral", "mistral-list"),
     *("glm", "glm-lines", "lfm", "gemma4"),

@@ -93,9 +93,8 @@ class PackedCodes(nn.Module):
         self.row_scales = frozen(torch.cat([*map(_times_row_scales, matrices, magnitudes)]))
         has_order = any(matrix.order is not None for matrix in matrices)
         self.order = nn.Buffer(torch.stack([*map(self._order, matrices)])) if has_order else None
-        self.table = None
-        if self.code in _LOOKED_UP:
-            self.table = nn.Buffer(_table(self.code, dtype).to(device))
+        has_table = self.code in _LOOKED_UP
+        self.table = nn.Buffer(_table(self.code, dtype).to(device)) if has_table else None
 
     def unpack(self) -> list[GroupedMatrix]:
         """The same weights, but for the rounding of their scales to `dtype`."""
