@@ -58,7 +58,7 @@ def rounded_as(model: Any, precision: str) -> Iterator[None]:
         is_head = layer is model.lm_head
         if precision == "int8-weights":
             weight = _through_int8(layer.weight, 64, torch.float16)
-        elif precision == ("int4" if is_head else "int8"):
+        elif (precision == "int8" and not is_head) or (precision == "int4" and is_head):
             weight = _through_int8_rows(layer.weight)
         elif precision in ("int4", "nf4") and not is_head:
             weight = ROUND[precision](layer.weight)

@@ -14,9 +14,9 @@ from ..kernels.reference.matrix import frozen
 from ..layers.edits import submodules
 from ..layers.experts import experts_of
 from ..layers.linear import Linear
+from .loras.reader import KEEPS_THE_BASE
 
 _USE_FLOATS = "give an unquantized checkpoint, in floats or with --precision int8-weights"
-_KEEPS_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # values of init_lora_weights
 _IN_EXPERTS = ".experts."
 
 
@@ -73,7 +73,7 @@ def _require_codes_kept(
     if config.layer_replication:
         raise SetupError(f"its layer_replication copies quantized layers; {_USE_FLOATS}")
     start = config.init_lora_weights
-    if start not in _KEEPS_THE_BASE:
+    if start not in KEEPS_THE_BASE:
         raise SetupError(
             f"its init_lora_weights, {start}, rewrites quantized weights; {_USE_FLOATS}"
         )

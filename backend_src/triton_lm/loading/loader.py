@@ -21,6 +21,7 @@ from ..devices.machine import start_cuda
 from ..devices.memory.lease import Lease
 from ..kernels.cpu import library
 from ..kernels.cuda.toolchain import require_toolchain
+from ..layers.expert_stacks import expert_weights
 from ..logs import log
 from ..quantization.bitsandbytes import keep_nf4_in_fp32, replace_llm_int8
 from ..quantization.precision import Precision, choose_precision
@@ -146,16 +147,16 @@ class CheckpointLoader:
             skeleton = build_skeleton(self._config, self._settings.trust_remote_code)
         skips_towers = not self._adapter and remove_towers(skeleton)
         quantizer = Quantizer(
-            precision, skeleton, self._settings.eager, self._adapter_use(), self.is_shard
+            precision, skeleton, self._settings.eager, self._adapter_use(skeleton), self.is_shard
         )
         with built_without_towers(type(skeleton)) if skips_towers else nullcontext():
             return self._read_weights(skeleton, quantizer), quantizer
 
-    def _adapter_use(self) -> AdapterUse:
+    def _adapter_use(self, skeleton: Any) -> AdapterUse:
         if not self._adapter:
             return AdapterUse.NONE
         with explained("adapter"):
-            changes = changes_experts(self._adapter)
+            changes = bool(expert_weights(skeleton)) and changes_experts(self._adapter)
         return AdapterUse.CHANGES_EXPERTS if changes else AdapterUse.SPARES_EXPERTS
 
     def _read_weights(self, skeleton: Any, quantizer: Quantizer) -> Any:

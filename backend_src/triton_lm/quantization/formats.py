@@ -15,7 +15,7 @@ from ..kernels.reference.matrix import INT8_GROUP, Int8Matrix, Matrix
 _AT_ONCE = 1 << 21
 _AT_ONCE_ON_CPU = 1 << 15
 _NF4_GROUP = 64  # as in bitsandbytes
-_INT4_GROUP = 32  # with 64, the perplexity is worse than nf4's
+_INT4_GROUP = 32  # 64 saves a tenth of the memory, and predicts clearly worse
 # Into how many steps a group's range may be cut. Beyond 15, its extremes are clipped.
 _INT4_STEPS = (14.5, 15, 15.5, 16)
 

@@ -21,9 +21,11 @@ _PLAIN_KEYS = {
     *("layers_pattern", "fan_in_fan_out", "ensure_weight_tying", "runtime_config", "eva_config"),
     *("megatron_core", "qalora_group_size"),  # defaults of variants that other keys turn on
 }
+# The values of init_lora_weights that leave the base as it is. Others rewrite it.
+KEEPS_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 _PLAIN_VALUES = {
     "bias": ("none",),
-    "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),  # others rewrite the base
+    "init_lora_weights": KEEPS_THE_BASE,
 }
 
 
