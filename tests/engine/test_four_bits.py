@@ -38,6 +38,18 @@ def test_int4_errs_less_than_a_grid_from_each_groups_lowest_weight_to_its_highes
     assert error < 0.97 * plain_error
 
 
+def test_int4_keeps_the_tiny_weights_of_a_large_input_better_than_nf4():
+    """As in the values of SmolLM2-1.7B, where a few such inputs have most of the energy."""
+    generator = torch.Generator().manual_seed(0)
+    weight = torch.randn(512, 256, generator=generator)
+    x = torch.randn(64, 256, generator=generator)
+    weight[:, ::100] *= 0.2
+    x[:, ::100] *= 20
+    int4_error = (x @ (through(INT4, weight) - weight).T).norm()
+    nf4_error = (x @ (through_nf4(weight) - weight).T).norm()
+    assert int4_error < 0.95 * nf4_error
+
+
 def test_int4_rounds_groups_that_are_zero_constant_of_one_sign_or_cut_short():
     weight = torch.rand(5, 45, generator=torch.Generator().manual_seed(0))
     weight[0] = 0

@@ -1,6 +1,6 @@
 """The formats to which a load can round weights. A new one is a function and a `Format` here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -10,14 +10,13 @@ from torch.nn.functional import pad
 
 from ..kernels.reference.grouped import Code, GroupedMatrix, pack_nibbles
 from ..kernels.reference.matrix import INT8_GROUP, Int8Matrix, Matrix
+from . import int4
 
 # This many weights, to bound the fp32 scratch memory. A CPU's should stay in its cache.
 _AT_ONCE = 1 << 21
-_AT_ONCE_ON_CPU = 1 << 15
+_AT_ONCE_ON_CPU = 1 << 17
 _NF4_GROUP = 64  # as in bitsandbytes
 _INT4_GROUP = 32  # 64 saves a tenth of the memory, and predicts clearly worse
-# Into how many steps a group's range may be cut. Beyond 15, its extremes are clipped.
-_INT4_STEPS = (14.5, 15, 15.5, 16)
 
 
 class Format(NamedTuple):
@@ -26,17 +25,24 @@ class Format(NamedTuple):
     bytes_per_weight: float
 
 
-def _by_groups(
-    weight: Tensor, group_size: int, round_groups: Callable[[Tensor], tuple[Tensor, ...]]
-) -> list[Tensor]:
-    """Joins the results of `round_groups`, which takes some rows as fp32 [rows, groups, size]."""
+def _in_parts(weight: Tensor, group_size: int) -> Iterator[tuple[slice, Tensor]]:
+    """Some rows at a time, as fp32 [rows, groups, size]."""
     outputs, inputs = weight.shape
     height = max(1, (_AT_ONCE_ON_CPU if weight.is_cpu else _AT_ONCE) // inputs)
-    joined: list[Tensor] = []
     for start in range(0, outputs, height):
         rows = slice(start, start + height)
         padded = pad(weight[rows].float(), (0, -inputs % group_size)).contiguous()
-        parts = round_groups(padded.unflatten(1, (-1, group_size)))
+        yield rows, padded.unflatten(1, (-1, group_size))
+
+
+def _by_groups(
+    weight: Tensor, group_size: int, round_groups: Callable[[Tensor], tuple[Tensor, ...]]
+) -> list[Tensor]:
+    """Joins the results of `round_groups` for all the parts."""
+    outputs = len(weight)
+    joined: list[Tensor] = []
+    for rows, groups in _in_parts(weight, group_size):
+        parts = round_groups(groups)
         joined = joined or [part.new_empty((outputs, *part.shape[1:])) for part in parts]
         for whole, part in zip(joined, parts, strict=True):
             whole[rows] = part
@@ -77,34 +83,15 @@ def _nf4(weight: Tensor, dtype: torch.dtype) -> GroupedMatrix:
 
 
 def _int4(weight: Tensor, dtype: torch.dtype) -> GroupedMatrix:
-    """Tries several grids on each group, and keeps the one that errs least."""
-    step_counts = torch.tensor(_INT4_STEPS, device=weight.device)[:, None, None, None]
+    costs = int4.column_costs(groups for _, groups in _in_parts(weight, _INT4_GROUP))
 
     def round_groups(groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        low = groups.amin(2, keepdim=True).clamp(max=0)
-        high = groups.amax(2, keepdim=True).clamp(min=0)
-        # Each grid is centred on its group's range. These are [grids, rows, groups, 1].
-        scales = (high - low) / step_counts
-        zeros = (-0.5 - (low + high) / 2 / scales).nan_to_num(0).round().clamp(-8, 7)
-        steps = _nearest_int4(groups, scales, zeros).sub_(zeros)
-
-        # Least squares gives the scale that suits a grid's codes best, and what that gains.
-        overlaps = (steps * groups).sum(3, keepdim=True)
-        scales = overlaps / steps.square_().sum(3, keepdim=True).clamp(min=1)
-        best = (scales * overlaps).max(0, keepdim=True).indices
-
-        scale = scales.gather(0, best)[0].to(dtype)
-        zero = zeros.gather(0, best)[0]
-        codes = _nearest_int4(groups, scale, zero).add_(8).to(torch.uint8)
-        return pack_nibbles(codes), scale[..., 0], zero[..., 0].to(torch.int8)
+        codes, scales, zeros = int4.round_groups(groups, costs, dtype)
+        nibbles = pack_nibbles(codes.add_(8).to(torch.uint8))
+        return nibbles, scales[..., 0], zeros[..., 0].to(torch.int8)
 
     codes, scales, zeros = _by_groups(weight, _INT4_GROUP, round_groups)
     return GroupedMatrix(Code.INT4, codes, scales, weight.shape[1], zeros)
-
-
-def _nearest_int4(groups: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
-    """From -8 to 7, as floats."""
-    return (groups / scales).nan_to_num_(0).round_().add_(zeros).clamp_(-8, 7)
 
 
 INT8_ROWS = Format(_int8, 1)
