@@ -5,6 +5,7 @@ would rule out CUDA graphs, and the second would crash.
 """
 
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 import msgspec
@@ -82,7 +83,7 @@ def on_meta(start_engine, monkeypatch):
                 module.matrix = FusedInt8Matrix(module.matrix)
             for updates in loras.parts.values() if (loras := loras_of(module)) else ():
                 updates.move_to(META)
-        runner.cache.resize(8)
+        runner.cache.allocate(replace(runner.cache.config, num_blocks=8))
         return runner
 
     return start

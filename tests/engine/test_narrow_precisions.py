@@ -97,9 +97,7 @@ def test_half_precision_keeps_embeddings_and_experts_in_16_bits(name, tmp_path, 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_a_half_precision_cache_holds_twice_the_tokens(tiny, start_engine, precision):
     wide, half = (start_engine(tiny, precision=p, device_map="cpu") for p in ("fp32", precision))
-    assert (
-        half.core.executor.runner.cache.num_blocks == 2 * wide.core.executor.runner.cache.num_blocks
-    )
+    assert half.core.executor.info.cache.num_blocks == 2 * wide.core.executor.info.cache.num_blocks
     assert {layer.keys.dtype for layer in half.core.executor.runner.cache.layers} == {
         TRAITS[precision].dtype
     }

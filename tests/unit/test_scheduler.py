@@ -10,7 +10,10 @@ from triton_lm.engine.cache.manager import CacheManager
 from triton_lm.engine.request import EngineRequest
 from triton_lm.engine.scheduler import Scheduler
 from triton_lm.engine.sequence import Sequence
+from triton_lm.executor import cache_spec
 from triton_lm.executor.cache_spec import CacheConfig, OpaqueSpec, PagedSpec, RecurrentSpec
+from triton_lm.executor.runners.layout import lay_out
+from triton_lm.executor.step import ForwardInput
 from triton_lm.kernels.blocks import BLOCK_SIZE
 
 
@@ -26,9 +29,11 @@ def scheduler_for(cache, budget, most, prefix_cache):
 
 
 class Simulation:
-    def __init__(self, blocks, budget, most=8, prefix_cache=True, snapshots=None):
-        """With a number of `snapshots`, the model is a hybrid."""
-        cache = CacheConfig((PagedSpec("cpu", 1),), blocks)
+    def __init__(self, blocks, budget, most=8, prefix_cache=True, snapshots=None, windows=(0,)):
+        """With a number of `snapshots`, the model is a hybrid. Each of `windows` is a group's."""
+        specs = [PagedSpec("cpu", 1, 0, window, group) for group, window in enumerate(windows)]
+        cache = CacheConfig(tuple(specs), blocks)
+        self.windows = windows
         if snapshots is not None:
             cache = CacheConfig((*cache.specs, RecurrentSpec("cpu", 0, 1)), blocks, most, snapshots)
         self.is_hybrid, self.snapshots = snapshots is not None, {}  # each holds a state
@@ -44,7 +49,8 @@ class Simulation:
         assert 0 < batch.num_tokens <= scheduler.budget
         assert len({each.slot for each in scheduler.running}) == len(scheduler.running)
         assert all(each.slot < self.most for each in scheduler.running)
-        users = Counter(block for sequence in scheduler.running for block in sequence.block_table)
+        tables = (sequence.block_table + sequence.window_table for sequence in scheduler.running)
+        users = Counter(block for table in tables for block in table)
         assert all(scheduler.cache.blocks.users[block] == count for block, count in users.items())
         assert scheduler.cache.blocks.in_use == len(users) <= scheduler.cache.blocks.size
         if fail:
@@ -53,7 +59,8 @@ class Simulation:
             return {}
         self.memory |= {
             (to, i): self.memory.get((of, i))
-            for of, to in batch.block_copies.values()
+            for copies in batch.block_copies.values()
+            for of, to in copies
             for i in range(BLOCK_SIZE)
         }
         copied = {to: self.states[of] for of, to in batch.state_copies.values()}
@@ -63,20 +70,26 @@ class Simulation:
         self.states |= {to: self.snapshots[of] for of, to in batch.snapshot_loads.values()}
         self.snapshots |= {to: self.states[of] for to, of in batch.snapshot_saves.items()}
 
-        def slots(sequence, start, end):
-            tokens, table = sequence.tokens + sequence.drafts, sequence.block_table
-            return {
-                (table[p // BLOCK_SIZE], p % BLOCK_SIZE): (sequence.salt, tokens[: p + 1])
-                for p in range(start, end)
-            }
+        layout = lay_out(ForwardInput.of(batch.chunks.values()), len(self.windows))
 
-        for sequence, chunk in batch.chunks.items():
-            self.memory |= slots(sequence, chunk.start, chunk.end)
-        for sequence, chunk in batch.chunks.items():
+        def slots(row, sequence, chunk, with_earlier):
+            """What its chunk writes, or all that it reads."""
+            tokens = sequence.tokens + sequence.drafts
+            result = {}
+            for group, window in enumerate(self.windows):
+                earliest = max(0, chunk.start + 1 - window) if window else 0
+                for p in range(earliest if with_earlier else chunk.start, chunk.end):
+                    block = layout.block_tables[layout.table_starts[group, row] + p // BLOCK_SIZE]
+                    result[block, p % BLOCK_SIZE] = group, sequence.salt, tokens[: p + 1]
+            return result
+
+        for row, (sequence, chunk) in enumerate(batch.chunks.items()):
+            self.memory |= slots(row, sequence, chunk, with_earlier=False)
+        for row, (sequence, chunk) in enumerate(batch.chunks.items()):
             assert chunk.start <= wanted[sequence], "wanted logits were skipped"
             assert chunk.logit_positions == range(wanted[sequence], chunk.end)
             assert chunk.token_ids == (sequence.tokens + sequence.drafts)[chunk.start : chunk.end]
-            assert slots(sequence, 0, chunk.end).items() <= self.memory.items()
+            assert slots(row, sequence, chunk, with_earlier=True).items() <= self.memory.items()
             before = sequence.tokens[: chunk.start]
             assert self.states.get(chunk.slot, [] if self.is_hybrid else before) == before
             self.states[chunk.slot] = sequence.tokens[: chunk.end]
@@ -98,7 +111,22 @@ class Simulation:
 def test_every_sequence_reads_its_own_keys_and_state_and_finishes(seed):
     rng, snapshots = random.Random(seed), None if seed < 120 else (0, 1, 2, 9)[seed % 4]
     sizes = rng.randint(6, 20), rng.choice([1, 7, 40]), rng.randint(1, 8)
-    simulation = Simulation(*sizes, seed % 3, snapshots)
+    run_traffic(Simulation(*sizes, seed % 3, snapshots), rng)
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_so_does_every_sequence_with_sliding_windows(seed, monkeypatch):
+    monkeypatch.setattr(cache_spec, "_LEAST_CHUNK", 4)  # so that short sequences outgrow a span
+    rng = random.Random(seed)
+    window = rng.choice([1, 5, 16, 17, 28])
+    windows = rng.choice([(0, window), (0, window, window, window), (window,), (window, window)])
+    least = 6 * windows.count(0) + 3 * windows.count(window)  # for one sequence alone
+    sizes = least + rng.choice([0, 1, 5, 30]), rng.choice([1, 7, 40, 99]), rng.randint(1, 8)
+    snapshots = None if seed < 90 else (0, 1, 2, 9)[seed % 4]
+    run_traffic(Simulation(*sizes, seed % 3, snapshots, windows), rng)
+
+
+def run_traffic(simulation, rng):
     scheduler = simulation.scheduler
     stems = [[rng.randrange(9) for _ in range(60)] for _ in range(2)]
     arriving = [
@@ -270,6 +298,16 @@ def test_without_the_prefix_cache_nothing_is_kept_and_few_blocks_are_touched():
     simulation = Simulation(1000, budget=64, prefix_cache=False)
     assert [simulation.run(prompt([1] * 33)) for _ in range(3)] == [33] * 3
     assert {block for block, _ in simulation.memory} == {0, 1, 2}
+
+
+def test_a_prefix_is_reused_wherever_its_window_is_still_cached():
+    roomy = Simulation(400, budget=256, windows=(0, 32, 32))
+    tight = Simulation(90, budget=256, windows=(0, 32, 32))
+    document = list(range(800))
+    for simulation, for_an_early_branch in ((roomy, 2), (tight, 322)):
+        assert simulation.run(prompt(document)) == 800
+        assert simulation.run(prompt([*document, 1, 2])) == 2
+        assert simulation.run(prompt([*document[:320], 1, 2])) == for_an_early_branch
 
 
 def test_a_hybrid_goes_on_from_a_chats_last_turn_and_from_a_shared_system_prompt():

@@ -1,5 +1,6 @@
 """What one step will do."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from ..executor.step import Chunk
@@ -14,7 +15,9 @@ class Batch:
 
     chunks: dict[Sequence, Chunk] = field(default_factory=dict)
     started: set[Sequence] = field(default_factory=set)  # these have just got their slots
-    block_copies: Copies = field(default_factory=dict)
+    block_copies: defaultdict[Sequence, list[tuple[int, int]]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
     state_copies: Copies = field(default_factory=dict)
     freed_states: set[int] = field(default_factory=set)
     snapshot_loads: Copies = field(default_factory=dict)

@@ -152,7 +152,7 @@ class EngineCore:
                 if chunk.num_logits and not sequence.ended:
                     self._update(sequence, chunk, sampled, first_row)
             except BaseException as error:
-                self.scheduler.cache.blocks.unindex(chunk.block_table)  # they may hold NaNs
+                self.scheduler.cache.forget(sequence)  # its blocks may hold NaNs
                 self._fail(sequence.request, error)
             first_row += chunk.num_logits
 

@@ -57,7 +57,9 @@ def surplus(running: list[Sequence], keep: int, cache: CacheManager) -> Sequence
     """
 
     def is_large(call: list[Sequence]) -> bool:
-        num_blocks = sum(len(sequence.block_table) for sequence in call)
+        num_blocks = sum(
+            len(sequence.block_table) + len(sequence.window_table) for sequence in call
+        )
         return len(call) * _LARGE > cache.slots.size or num_blocks * _LARGE > cache.blocks.size
 
     large = [call for call in by_call(running).values() if len(call) > keep and is_large(call)]

@@ -5,6 +5,7 @@ gathers them for all its rows at once. Only rows that need more than a draw are 
 """
 
 from hashlib import blake2b
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,7 @@ class InputBatch:
             self._write(sequence)
         forward = ForwardInput.of(
             batch.chunks.values(),
-            batch.block_copies.values(),
+            chain(*batch.block_copies.values()),
             batch.state_copies.values(),
             batch.freed_states,
             batch.snapshot_loads.values(),

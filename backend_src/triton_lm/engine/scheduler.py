@@ -93,7 +93,7 @@ class Scheduler:
         self._scored_left = MAX_SCORED
         earlier_preemptions = self.preemptions
         for sequence in list(self.running):
-            if sequence.cached_length > BLOCK_SIZE * len(sequence.block_table):
+            if sequence.cached_length > sequence.capacity:
                 self._grow(sequence)
         newcomer = self._admit_ahead()
         active = self._active()
@@ -108,8 +108,8 @@ class Scheduler:
         return [sequence for sequence in self.running if not sequence.awaits_token]
 
     def _grow(self, sequence: Sequence) -> None:
-        """Get blocks for all its tokens. The sequence that has to give them up may be itself."""
-        while sequence.slot is not None and not self.cache.blocks.grow(sequence):
+        """Get blocks for its next tokens. The sequence that has to give them up may be itself."""
+        while sequence.slot is not None and not self.cache.grow(sequence):
             if not sequence.shrink():
                 self._preempt(fairness.surplus(self.running, 1, self.cache) or self.running[-1])
                 self.preemptions += 1
@@ -121,7 +121,7 @@ class Scheduler:
             for sequence, count in zip(active, wanted, strict=True):
                 if count == 1 and 0 < sequence.num_computed % BLOCK_SIZE < BLOCK_SIZE - 1:
                     # The usual case. One token inside a block concerns no allocator.
-                    self._next.chunks[sequence] = sequence.decode_chunk()
+                    self._next.chunks[sequence] = sequence.chunk_of(sequence.tokens[-1:], 1)
                     self._tokens_left -= 1
                 else:
                     self._take(sequence, self._tokens_left)

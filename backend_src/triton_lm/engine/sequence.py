@@ -37,6 +37,9 @@ class Sequence:
     is_prefilled: bool = False  # it has got as far as logits
     num_counted: int = 0  # tokens that the executor has counted for penalties
     block_table: "array[int]" = field(default_factory=lambda: array("q"))
+    window_table: "array[int]" = field(default_factory=lambda: array("q"))  # see cache/windows.py
+    window_start: int = 0
+    capacity: int = 0  # its blocks reach at least to this position
     block_hashes: list[bytes] = field(default_factory=list)  # of its full blocks
 
     @property
@@ -69,22 +72,28 @@ class Sequence:
 
     def chunk(self, end: int) -> Chunk:
         """Its tokens from `num_computed` up to `end`. Drafts beyond that are dropped."""
-        assert self.slot is not None
         start = self.num_computed
         token_ids = self.tokens[start:end]
         if self.drafts:
             del self.drafts[max(0, end - len(self.tokens)) :]
             token_ids += self.drafts
         num_logits = max(0, start + len(token_ids) - self.next_logit)
-        encoder_ids = () if start else self.request.encoder_prompt
-        lora = self.request.lora
-        return Chunk(token_ids, start, num_logits, self.block_table, self.slot, encoder_ids, lora)
+        return self.chunk_of(token_ids, num_logits)
 
-    def decode_chunk(self) -> Chunk:
-        """The same, where only its last token is left to compute."""
+    def chunk_of(self, token_ids: list[int], num_logits: int) -> Chunk:
+        """For these tokens, which stand at `num_computed`."""
         assert self.slot is not None
-        lora = self.request.lora
-        return Chunk(self.tokens[-1:], self.num_computed, 1, self.block_table, self.slot, (), lora)
+        return Chunk(
+            token_ids,
+            self.num_computed,
+            num_logits,
+            self.block_table,
+            self.slot,
+            () if self.num_computed else self.request.encoder_prompt,
+            self.request.lora,
+            self.window_table,
+            self.window_start,
+        )
 
     def mark_computed(self, chunk: Chunk) -> None:
         """Drafts count only once they have proved right."""
@@ -107,6 +116,9 @@ class Sequence:
         self.is_prefilled = False
         self.num_counted = 0
         self.block_table = array("q")
+        self.window_table = array("q")
+        self.window_start = 0
+        self.capacity = 0
         self.block_hashes = []
 
     def fork(self) -> "Sequence":

@@ -1,9 +1,13 @@
 """What each layer of a model remembers between steps, and so what the engine may do with it."""
 
+import sys
+from collections import Counter
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
-from ..kernels.blocks import BLOCK_SIZE
+from ..kernels.blocks import BLOCK_SIZE, blocks_for
+
+_LEAST_CHUNK = 128  # beyond its window, a sequence has room for this many tokens of its prompt
 
 
 @dataclass(frozen=True)
@@ -11,6 +15,8 @@ class CacheSpec:
     device: str
     block_bytes: int  # the memory that one block of tokens takes in this layer
     state_bytes: int = 0  # the memory that each running sequence takes, whatever its length
+    window: int = 0  # it needs only this many latest tokens; 0 is all
+    group: int = 0  # the layers of a group lie side by side in a block; see runners/layer_groups.py
 
     shareable: ClassVar[bool] = False  # sequences with the same prefix can use the same blocks
     splittable: ClassVar[bool] = False  # a prompt can be computed over several steps
@@ -39,6 +45,18 @@ class CrossAttentionSpec(CacheSpec):
     rewindable = True
 
 
+class Windows(NamedTuple):
+    """The groups of layers that free the blocks behind their window."""
+
+    size: int  # in tokens
+    num_groups: int
+
+    @property
+    def span(self) -> int:
+        """The most blocks that a sequence must have in one group."""
+        return blocks_for(self.size + _LEAST_CHUNK) + 1
+
+
 @dataclass(frozen=True)
 class CacheConfig:
     """The cache of a whole model. It can do only what every layer can."""
@@ -56,13 +74,51 @@ class CacheConfig:
 
     def size_on(self, device: str) -> int:
         states = self.num_states + self.num_snapshots
-        specs = (spec for spec in self.specs if spec.device == device)
-        return sum(self.num_blocks * spec.block_bytes + states * spec.state_bytes for spec in specs)
+        state_bytes = sum(spec.state_bytes for spec in self.specs if spec.device == device)
+        return self.num_blocks * self.block_bytes_on(device) + states * state_bytes
+
+    def block_bytes_on(self, device: str) -> int:
+        """Any block can hold any one group."""
+        by_group = Counter[int]()
+        for spec in self.specs:
+            if spec.device == device:
+                by_group[spec.group] += spec.block_bytes
+        return max(by_group.values(), default=0)
+
+    @property
+    def windows(self) -> Windows | None:
+        windowed = [spec for spec in self.specs if spec.window]
+        if not windowed:
+            return None
+        size = max(spec.window for spec in windowed)
+        return Windows(size, len({spec.group for spec in windowed}))
+
+    @property
+    def keeps_whole_context(self) -> bool:
+        """Whether a sequence has a block table. Without attention, its blocks name prefixes."""
+        return not self.windows or any(spec.block_bytes and not spec.window for spec in self.specs)
+
+    @property
+    def num_groups(self) -> int:
+        return self.keeps_whole_context + (self.windows.num_groups if self.windows else 0)
+
+    def blocks_for(self, num_tokens: int) -> int:
+        """The most that a sequence of this length must hold."""
+        count = blocks_for(num_tokens * self.contexts_per_sequence)
+        if not self.windows:
+            return count
+        in_windows = self.windows.num_groups * min(count, self.windows.span)
+        return in_windows + (count if self.keeps_whole_context else 0)
 
     @property
     def longest_sequence(self) -> int:
         """In tokens."""
-        return self.num_blocks * BLOCK_SIZE // self.contexts_per_sequence
+        windows = self.windows
+        if not windows or self.num_blocks < self.num_groups * windows.span:
+            return self.num_blocks // self.num_groups * BLOCK_SIZE // self.contexts_per_sequence
+        if not self.keeps_whole_context:
+            return sys.maxsize
+        return (self.num_blocks - windows.num_groups * windows.span) * BLOCK_SIZE
 
     @property
     def is_preallocated(self) -> bool:

@@ -40,6 +40,8 @@ class Chunk(Struct, frozen=True, gc=False):
     slot: int = 0  # where the executor keeps what else belongs to the sequence
     encoder_token_ids: Sequence[int] = ()  # an encoder's prompt comes with the first chunk
     lora: int = 0  # its number among the settings' LoRAs, from 1; 0 is the base model
+    window_table: "array[int]" = array("q")  # these two are as in engine/cache/windows.py
+    window_start: int = 0
 
     @property
     def end(self) -> int:
@@ -65,6 +67,9 @@ class ForwardInput:
     num_logits: Ints  # [S]
     block_tables: Ints  # one table after another
     num_blocks: Ints  # [S]
+    window_tables: Ints  # likewise
+    num_window_blocks: Ints  # [S]
+    window_starts: Ints  # [S]
     slots: Ints  # [S]
     encoder_token_ids: Ints  # one prompt after another
     num_encoder_tokens: Ints  # [S]
@@ -86,7 +91,7 @@ class ForwardInput:
         snapshot_loads: Iterable[tuple[int, int]] = (),
         snapshot_saves: Iterable[tuple[int, int]] = (),
     ) -> "ForwardInput":
-        tokens, starts, num_logits, tables, states, prompts, loras = zip(
+        tokens, starts, num_logits, tables, states, prompts, loras, windows, window_starts = zip(
             *map(astuple, chunks), strict=True
         )
         return cls(
@@ -96,6 +101,9 @@ class ForwardInput:
             num_logits=ints(num_logits),
             block_tables=np.frombuffer(b"".join(tables), np.int64),
             num_blocks=ints(map(len, tables)),
+            window_tables=np.frombuffer(b"".join(windows), np.int64),
+            num_window_blocks=ints(map(len, windows)),
+            window_starts=ints(window_starts),
             slots=ints(states),
             encoder_token_ids=ints(chain.from_iterable(prompts)),
             num_encoder_tokens=ints(map(len, prompts)),

@@ -14,9 +14,6 @@ class SlotAllocator(Allocator):
     def has_room(self, sequence: Sequence) -> bool:
         return self._room >= self._width(sequence)
 
-    def can_admit(self, sequence: Sequence, prefix: list[bytes]) -> bool:
-        return self.has_room(sequence)
-
     def admit(self, sequence: Sequence, prefix: list[bytes], batch: Batch) -> None:
         sequence.width = self._width(sequence)
         self._room -= sequence.width

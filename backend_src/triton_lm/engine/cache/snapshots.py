@@ -35,9 +35,10 @@ class SnapshotAllocator(Allocator):
         hashes = list(prefix)
         near_the_end = (len(sequence.tokens) - _PROMPT_TAIL) // BLOCK_SIZE
         self._pauses[sequence] = {len(hashes) * BLOCK_SIZE, near_the_end * BLOCK_SIZE}
-        while hashes and hashes[-1] not in self._by_hash:
-            hashes.pop()
         return hashes
+
+    def can_resume(self, prefix: list[bytes]) -> bool:
+        return prefix[-1] in self._by_hash
 
     def admit(self, sequence: Sequence, prefix: list[bytes], batch: Batch) -> None:
         assert sequence.slot is not None

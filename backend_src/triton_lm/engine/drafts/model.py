@@ -14,7 +14,7 @@ import numpy as np
 from ...api.errors import describe_crash
 from ...api.settings import Settings
 from ...executor.interface import DeviceError, Executor
-from ...executor.step import Chunk, StepOutput
+from ...executor.step import StepOutput
 from ...logs import log
 from ..batch import Batch
 from ..cache.manager import CacheManager
@@ -63,7 +63,8 @@ class DraftModel:
             return [[] for _ in requests]
         try:
             if behind:  # one chunk of one prompt, so that streams do not stall
-                size = min(behind[0].num_to_compute - 1, self.executor.info.token_budget)
+                end = min(len(behind[0].tokens) - 1, behind[0].capacity)
+                size = min(end - behind[0].num_computed, self.executor.info.token_budget)
                 self._step({behind[0]: size}, with_logits=False)
             self._draft({seq: most[seq] for seq in most if seq.num_to_compute <= MOST_LAG})
         except DeviceError:
@@ -122,7 +123,7 @@ class DraftModel:
     def _may_prefill(self, sequence: Sequence) -> bool:
         tokens_left = sequence.request.length - len(sequence.tokens)
         is_worth = self.policy.may_prefill(sequence.num_to_compute, tokens_left)
-        return is_worth and self._cache.blocks.grow(sequence)
+        return is_worth and self._cache.grow(sequence)
 
     def _draft(self, most: dict[Sequence, int]) -> None:
         """Add a token to each sequence's drafts, for as long as that is likely to save time."""
@@ -130,7 +131,9 @@ class DraftModel:
         live = list(most)
         while True:
             live = [seq for seq in live if len(seq.drafts) < most[seq]]
-            live = list(filter(self._cache.blocks.grow, live))
+            live = [
+                seq for seq in live if self._cache.grow(seq) and seq.capacity >= seq.cached_length
+            ]
             survivals = [prod(map(self.policy.chance, self._probabilities[seq])) for seq in live]
             if not (live and self.policy.is_worth(survivals)):
                 return
@@ -151,14 +154,10 @@ class DraftModel:
         batch = self._next
         self._next = Batch()
         for sequence, size in sizes.items():
-            assert sequence.slot is not None
             start = sequence.num_computed
             drafts = sequence.drafts[max(0, start - len(sequence.tokens)) :]
             tokens = (sequence.tokens[start : start + size] + drafts)[:size]
-            num_logits = size if with_logits else 0
-            batch.chunks[sequence] = Chunk(
-                tokens, start, num_logits, sequence.block_table, sequence.slot
-            )
+            batch.chunks[sequence] = sequence.chunk_of(tokens, size if with_logits else 0)
         with self.policy.paying(max(sizes.values())):
             output = self.executor.submit(self._input_batch.build(batch))()
         for sequence, chunk in batch.chunks.items():

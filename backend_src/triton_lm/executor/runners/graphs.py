@@ -2,19 +2,16 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from ...devices.recorder import Forward, host_reads
-from ...kernels.blocks import blocks_for
 from ...kernels.paged import Layout, PackedBatch
 from ...loading.loaded import LoadedModel
-from ..step import ints
-from .layout import pad_decode, pad_mixed
-
-_NOTHING = replace(Layout(*(ints(()) for _ in fields(Layout))), query_starts=ints([0]))
+from .layout import empty_layout, pad_decode, pad_mixed
+from .paged_cache import PagedCache
 
 
 @dataclass
@@ -22,7 +19,7 @@ class Graphs:
     """Decode graphs, for steps that want every token's logits: decoding, and checking drafts."""
 
     buckets: list[int]  # in tokens, ascending
-    scratch_block: int
+    cache: PagedCache
 
     def most_sequences(self, bucket: int) -> int:
         """How many sequences this graph has room for, and how many rows of logits it gives."""
@@ -32,13 +29,14 @@ class Graphs:
         return len(layout.logit_rows) == len(layout.token_ids)
 
     def pad(self, layout: Layout, bucket: int) -> Layout:
-        return pad_decode(layout, bucket, self.scratch_block)
+        return pad_decode(layout, bucket, self.cache.scratch_block)
 
     def record(self, call_model: Callable[[PackedBatch], Tensor], loaded: LoadedModel) -> None:
-        layouts = {bucket: self.pad(_NOTHING, bucket) for bucket in reversed(self.buckets)}
-        # One input buffer serves every bucket. It has room for each sequence's whole block table.
+        nothing = empty_layout(self.cache.config.num_groups)
+        layouts = {bucket: self.pad(nothing, bucket) for bucket in reversed(self.buckets)}
+        # One input buffer serves every bucket. It has room for each sequence's block tables.
         largest = self.buckets[-1]
-        tables = self.most_sequences(largest) * blocks_for(loaded.context)
+        tables = self.most_sequences(largest) * self.cache.most_blocks(loaded.context, largest)
         size = len(layouts[largest].flatten()) + tables
         self._input = torch.zeros(size, dtype=torch.int64, device=loaded.device)
         self._replays: dict[int, Forward] = {}
@@ -82,4 +80,4 @@ class MixedGraphs(Graphs):
         return max(len(layout.lengths), len(layout.logit_rows)) <= self.most_sequences(bucket)
 
     def pad(self, layout: Layout, bucket: int) -> Layout:
-        return pad_mixed(layout, bucket, self.most_sequences(bucket), self.scratch_block)
+        return pad_mixed(layout, bucket, self.most_sequences(bucket), self.cache.scratch_block)

@@ -1,20 +1,22 @@
 """Works out each token's position and cache slot for a packed forward."""
 
+from dataclasses import fields, replace
+
 import numpy as np
 
 from ...kernels.blocks import BLOCK_SIZE, blocks_for
 from ...kernels.paged import Layout
-from ..step import ForwardInput, Ints
+from ..step import ForwardInput, Ints, ints
 
 
-def lay_out(inputs: ForwardInput) -> Layout:
+def lay_out(inputs: ForwardInput, num_groups: int = 1) -> Layout:
     query_ends = inputs.num_tokens.cumsum()
     lengths = inputs.starts + inputs.num_tokens
-    table_starts = inputs.num_blocks.cumsum() - inputs.num_blocks
+    block_tables, table_starts = _joined_tables(inputs, num_groups)
     rows = np.arange(len(inputs.token_ids))
     owners = np.arange(len(lengths)).repeat(inputs.num_tokens)  # [T] each token's sequence
     positions = rows + (lengths - query_ends)[owners]
-    blocks = inputs.block_tables[table_starts[owners] + positions // BLOCK_SIZE]
+    blocks = block_tables[table_starts[:, owners] + positions // BLOCK_SIZE]
     return Layout(
         token_ids=inputs.token_ids,
         positions=positions,
@@ -24,8 +26,30 @@ def lay_out(inputs: ForwardInput) -> Layout:
         query_starts=np.append(0, query_ends),
         lengths=lengths,
         table_starts=table_starts,
-        block_tables=inputs.block_tables,
+        block_tables=block_tables,
     )
+
+
+def _joined_tables(inputs: ForwardInput, num_groups: int) -> tuple[Ints, Ints]:
+    """Each group's tables after those of the one before, and [groups, S] where each starts."""
+    starts = (inputs.num_blocks.cumsum() - inputs.num_blocks)[None]
+    if not len(inputs.window_tables):
+        return inputs.block_tables, starts
+    if not len(inputs.block_tables):  # every layer has a window
+        starts = starts[:0]
+    num_windowed = num_groups - len(starts)
+    by_group = inputs.window_tables.reshape(-1, num_windowed).T
+    group_starts = len(inputs.block_tables) + by_group.shape[1] * np.arange(num_windowed)
+    counts = inputs.num_window_blocks // num_windowed
+    window_starts = group_starts[:, None] + (counts.cumsum() - counts - inputs.window_starts)
+    return np.append(inputs.block_tables, by_group), np.vstack([starts, window_starts])
+
+
+def empty_layout(num_groups: int) -> Layout:
+    nothing = ints(())
+    layout = Layout(*(nothing for _ in fields(Layout)))
+    rows = nothing.reshape(num_groups, 0)
+    return replace(layout, slot_mapping=rows, table_starts=rows, query_starts=ints([0]))
 
 
 def pad_decode(layout: Layout, size: int, scratch_block: int) -> Layout:
@@ -34,7 +58,7 @@ def pad_decode(layout: Layout, size: int, scratch_block: int) -> Layout:
     The fillers at the end write their keys and values to `scratch_block`.
     """
     positions = _filled(layout.positions, size, 0)
-    table_starts = layout.table_starts.repeat(np.diff(layout.query_starts))
+    table_starts = layout.table_starts.repeat(np.diff(layout.query_starts), axis=1)
     return Layout(
         token_ids=_filled(layout.token_ids, size, 0),
         positions=positions,
@@ -55,12 +79,12 @@ def pad_mixed(layout: Layout, size: int, most: int, scratch_block: int) -> Layou
     after that have no tokens.
     """
     num_fillers = size - len(layout.token_ids)
-    filler_slots = scratch_block * BLOCK_SIZE + np.arange(num_fillers) % BLOCK_SIZE
+    filler_slots = scratch_block * BLOCK_SIZE + np.arange(size) % BLOCK_SIZE
     return Layout(
         token_ids=_filled(layout.token_ids, size, 0),
         positions=_filled(layout.positions, size, 0),
         loras=_filled(layout.loras, size, 0),
-        slot_mapping=np.append(layout.slot_mapping, filler_slots),
+        slot_mapping=_filled(layout.slot_mapping, size, filler_slots),
         logit_rows=_filled(layout.logit_rows, most, 0),
         query_starts=_filled(layout.query_starts, most + 2, size),
         lengths=_filled(np.append(layout.lengths, num_fillers), most + 1, 0),
@@ -69,7 +93,8 @@ def pad_mixed(layout: Layout, size: int, most: int, scratch_block: int) -> Layou
     )
 
 
-def _filled(values: Ints, size: int, filler: int) -> Ints:
-    result = np.full(size, filler)
-    result[: len(values)] = values
+def _filled(values: Ints, size: int, filler: int | Ints) -> Ints:
+    """Along the last axis."""
+    result = np.full((*values.shape[:-1], size), filler)
+    result[..., : values.shape[-1]] = values
     return result

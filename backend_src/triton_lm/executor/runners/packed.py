@@ -9,7 +9,7 @@ from ...kernels.paged import Layout, PackedBatch
 from ...layers.lora import using_loras
 from ...loading.loaded import LoadedModel
 from ...loading.self_check import Unsupported
-from ..cache_spec import CacheConfig, CacheSpec, PagedSpec
+from ..cache_spec import CacheConfig, CacheSpec
 from ..step import ForwardInput
 from ..transfer import fill_placeholders, upload
 from .fallback import short_rope_limit
@@ -69,18 +69,17 @@ class PackedRunner(Runner):
 
     @property
     def cache_specs(self) -> tuple[CacheSpec, ...]:
-        return tuple(PagedSpec(str(layer.device), layer.block_bytes) for layer in self.cache.layers)
+        return tuple(self.cache.specs(self.loaded.context))
 
     def allocate(self, cache: CacheConfig) -> None:
         self.graphs.clear()  # they hold the addresses of the old cache
-        self.cache.resize(cache.num_blocks)
+        self.cache.allocate(cache)
 
     def forward(self, inputs: ForwardInput, sampled: Tensor | None = None) -> Tensor:
-        layout = lay_out(inputs)
+        layout = lay_out(inputs, self.cache.config.num_groups)
         if len(inputs.block_copies):
             sources, targets = upload(inputs.block_copies, self.loaded.device).T
-            for layer in self.cache.layers:
-                layer.copy_blocks(sources, targets)
+            self.cache.copy_blocks(sources, targets)
         num_rows = len(layout.logit_rows)
         graphs, bucket = self._graphs_for(layout)
         if graphs:

@@ -1,5 +1,7 @@
 """The paged cache of a whole model, and the function through which transformers reaches it."""
 
+from array import array
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,10 +11,14 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from ...kernels.paged import AttentionLayer, PackedBatch
+from ...kernels.blocks import blocks_for
+from ...kernels.paged import AttentionLayer, PackedBatch, empty_blocks
 from ...kernels.reference.attention import Attend
 from ...kernels.table import Kernels
 from ...loading.self_check import Unsupported
+from ..cache_spec import CacheConfig, PagedSpec
+from ..step import Chunk
+from .layer_groups import in_groups
 
 IMPLEMENTATION = "triton_lm"  # our name among transformers' attention functions
 
@@ -33,29 +39,68 @@ class PagedCache:
 
     def __init__(self, num_blocks: int, kernels: Kernels) -> None:
         self.layers: list[AttentionLayer] = []
-        self.num_blocks = num_blocks
+        self.config = CacheConfig((), num_blocks)  # until the layers are known, all are one group
         self.kernels = kernels
         self.calls = 0
+        self._shared: dict[torch.device, Tensor] = {}  # the blocks, where there are several groups
 
     @property
     def scratch_block(self) -> int:
         """One block beyond those that the engine hands out, for a graph's fillers to write to."""
-        return self.num_blocks
+        return self.config.num_blocks
 
     @property
     def attention_functions(self) -> set[Attend]:
         return set(map(self.kernels.attention, self.layers))
 
-    def resize(self, num_blocks: int) -> None:
-        self.num_blocks = num_blocks
-        for layer in self.layers:
-            layer.allocate(num_blocks + 1)
+    def specs(self, context: int) -> list[PagedSpec]:
+        specs = [
+            PagedSpec(str(layer.device), layer.block_bytes, window=layer.window)
+            for layer in self.layers
+        ]
+        return in_groups(specs, context)
+
+    def allocate(self, config: CacheConfig) -> None:
+        """The first of its specs are those of our layers."""
+        self.config = config
+        self._shared.clear()
+        if config.num_groups == 1:
+            for layer in self.layers:
+                layer.allocate(config.num_blocks + 1)
+            return
+        for device in {layer.device for layer in self.layers}:
+            block_bytes = config.block_bytes_on(str(device))
+            self._shared[device] = empty_blocks(config.num_blocks + 1, block_bytes, device)
+        taken = Counter[tuple[torch.device, int]]()  # of a block's bytes
+        for layer, spec in zip(self.layers, config.specs, strict=False):
+            layer.group = spec.group
+            start = taken[layer.device, layer.group]
+            layer.place(self._shared[layer.device][:, start : start + layer.block_bytes])
+            taken[layer.device, layer.group] += layer.block_bytes
 
     def narrow(self, dtype: torch.dtype) -> None:
         """Store keys and values in `dtype` from now on, though the model computes them in fp32."""
         for layer in self.layers:
             layer.dtype = dtype
-        self.resize(self.num_blocks)
+        self.allocate(self.config)
+
+    def copy_blocks(self, sources: Tensor, targets: Tensor) -> None:
+        for memory in self._shared.values() or (layer.memory for layer in self.layers):
+            memory[targets.to(memory.device)] = memory[sources.to(memory.device)]
+
+    def most_blocks(self, context: int, chunk_size: int) -> int:
+        """In one sequence's tables, during a step."""
+        windows = self.config.windows
+        for_chunk = windows.num_groups * (blocks_for(chunk_size) + 1) if windows else 0
+        return self.config.blocks_for(context) + for_chunk
+
+    def first_chunk(self, token_ids: list[int], num_logits: int, lora: int) -> Chunk:
+        """The start of a sequence, in the cache's first blocks."""
+        count = blocks_for(len(token_ids))
+        blocks = array("q", range(count * self.config.num_groups))
+        num_whole = count if self.config.keeps_whole_context else 0
+        table = blocks[:num_whole]
+        return Chunk(token_ids, 0, num_logits, table, lora=lora, window_table=blocks[num_whole:])
 
     @contextmanager
     def serving(self, batch: PackedBatch) -> Iterator[None]:
@@ -94,7 +139,7 @@ def _attention(
             raise Unsupported(f"attention takes the shapes {shapes}")
         scale = query.shape[3] ** -0.5 if scaling is None else float(scaling)
         layer = AttentionLayer(query, key, value, scale, sliding_window or 0, float(softcap or 0))
-        layer.allocate(cache.num_blocks + 1)
+        layer.allocate(cache.config.num_blocks + 1)
         cache.layers.append(layer)
     layer = cache.layers[cache.calls]
     cache.calls += 1
@@ -104,7 +149,7 @@ def _attention(
         query = query.to(value.dtype)
         key = key.to(value.dtype)
     attend = cache.kernels.attention(layer)
-    return attend(query, key, value, layer, batch.on(layer.device)), None
+    return attend(query, key, value, layer, batch.on(layer.device, layer.group)), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -149,7 +149,7 @@ def _describe(executor: LocalExecutor) -> None:
         "+".join(f"cuda:{d}" if isinstance(d, int) else d for d in loaded.places),
         executor.runner.name,
         format_size(loaded.model.get_memory_footprint()),
-        executor.info.cache.num_blocks * BLOCK_SIZE,
+        executor.info.cache.num_blocks // executor.info.cache.num_groups * BLOCK_SIZE,
         format_size(executor.info.cache.size),
         executor.info.context,
     )

@@ -22,16 +22,17 @@ _SHORTEST_CONTEXT = 2048  # no cache shrinks further to make room for another mo
 
 
 class CacheSizer:
-    """The cache that fits a given room. A block spans all layers, and so all devices."""
+    """The cache that fits a given room. A block spans all devices."""
 
     def __init__(self, specs: tuple[CacheSpec, ...], settings: Settings, context: int) -> None:
         self._specs = specs
         self._settings = settings
         self._context = context
+        self._empty = CacheConfig(specs, 0)
         self._block_bytes = Counter[str]()
         self._state_bytes = Counter[str]()
         for spec in specs:
-            self._block_bytes[spec.device] += spec.block_bytes
+            self._block_bytes[spec.device] = self._empty.block_bytes_on(spec.device)
             self._state_bytes[spec.device] += spec.state_bytes
         self.devices = list(self._block_bytes)
         # With prefix reuse, each running sequence's state has a snapshot beside it.
@@ -49,8 +50,8 @@ class CacheSizer:
             return self._parts * larger
 
         return Wants(
-            least=room_for(self._blocks_for(min(self._context, _SHORTEST_CONTEXT)), 1),
-            context=room_for(self._blocks_for(self._context), 1),
+            least=room_for(self._empty.blocks_for(min(self._context, _SHORTEST_CONTEXT)), 1),
+            context=room_for(self._empty.blocks_for(self._context), 1),
             most=room_for(self._most_blocks(), self._most_slots),
         )
 
@@ -90,9 +91,10 @@ class CacheSizer:
                 f"no room for the cache, which needs {format_size(state_bytes * self._parts)} "
                 "for one sequence; raise --kv-cache-memory, or lower --max-memory"
             )
-        if blocks < 1:
+        if blocks < self._empty.num_groups:
+            least = self._empty.num_groups * self._block_bytes.total()
             raise NoRoomError(
-                f"no room for the KV cache, which needs {format_size(self._block_bytes.total())} "
+                f"no room for the KV cache, which needs {format_size(least)} "
                 f"for {BLOCK_SIZE} tokens; "
                 "raise --kv-cache-memory, or lower --max-memory or --max-batch-tokens"
             )
@@ -102,11 +104,8 @@ class CacheSizer:
         running = min(self._settings.max_sequences, slots - least_snapshots)
         return CacheConfig(self._specs, blocks, running, slots - running)
 
-    def _blocks_for(self, context: int) -> int:
-        return blocks_for(context * CacheConfig(self._specs, 0).contexts_per_sequence)
-
     def _most_blocks(self) -> int:
-        return self._settings.max_sequences * self._blocks_for(self._context)
+        return self._settings.max_sequences * self._empty.blocks_for(self._context)
 
 
 def fit_budget(runner: Runner, settings: Settings, budget: int) -> int:

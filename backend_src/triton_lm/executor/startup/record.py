@@ -1,7 +1,6 @@
 """Records a runner's graphs, and checks each against the step that it replaces."""
 
 import time
-from array import array
 from contextlib import nullcontext
 from typing import NamedTuple
 
@@ -23,7 +22,7 @@ from ..runners.graphs import Graphs, MixedGraphs
 from ..runners.layout import lay_out
 from ..runners.paged_cache import PagedCache
 from ..runners.runner import Runner
-from ..step import Chunk, ForwardInput
+from ..step import ForwardInput
 from ..transfer import upload
 
 _OFF = "graphs are off"
@@ -48,9 +47,9 @@ class GraphRecorder(NamedTuple):
             return
         decode = [size for size in loaded.platform.decode_buckets if size <= self.token_budget]
         mixed = [size for size in loaded.platform.mixed_buckets if size <= self.token_budget]
-        self._add("decode", Graphs(decode, self.cache.scratch_block))
+        self._add("decode", Graphs(decode, self.cache))
         if self.runner.graphs and mixed:
-            self._add("mixed", MixedGraphs(mixed, self.cache.scratch_block, self.max_sequences))
+            self._add("mixed", MixedGraphs(mixed, self.cache, self.max_sequences))
 
     def _obstacle(self) -> str:
         """Why this model is not meant to have graphs, if it is not."""
@@ -89,14 +88,15 @@ class GraphRecorder(NamedTuple):
     def _check(self, graphs: Graphs) -> None:
         """Each graph computes the start of one sequence, and so does a step without a graph."""
         loaded = self.runner.loaded
-        longest = min(graphs.buckets[-1], loaded.context, self.cache.num_blocks * BLOCK_SIZE)
+        num_groups = self.cache.config.num_groups
+        room = self.cache.config.num_blocks // num_groups * BLOCK_SIZE
+        longest = min(graphs.buckets[-1], loaded.context, room)
         generator = torch.Generator().manual_seed(0)
         tokens = torch.randint(min(self.vocab_size, 2000), (longest,), generator=generator).tolist()
-        table = array("q", range(blocks_for(longest)))
 
         def layout_of(count: int, rows: int) -> Layout:
-            chunk = Chunk(tokens[:count], 0, rows, table, lora=loaded.checked_lora)
-            return lay_out(ForwardInput.of([chunk]))
+            chunk = self.cache.first_chunk(tokens[:count], rows, loaded.checked_lora)
+            return lay_out(ForwardInput.of([chunk]), num_groups)
 
         def without_graph(layout: Layout) -> Tensor:
             batch = PackedBatch(layout, upload(layout.flatten(), loaded.device))
@@ -116,8 +116,7 @@ class GraphRecorder(NamedTuple):
             else:  # rounding to FP8 amplifies any difference, so both must take the same kernels
                 expected = without_graph(graphs.pad(layout, bucket))[:rows]
             for layer in self.cache.layers:  # so that a graph which writes no keys cannot pass
-                layer.keys[: len(table)] = 0
-                layer.values[: len(table)] = 0
+                layer.memory[: blocks_for(longest) * num_groups] = 0
             got = graphs.replay(bucket, upload(graphs.pad(layout, bucket).flatten(), loaded.device))
             error = relative_error(got[: len(expected)], expected)
             if error > self.tolerance:

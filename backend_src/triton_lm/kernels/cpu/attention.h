@@ -9,9 +9,19 @@ enum { LEAD = 3 };   /* a prefetch is this many blocks ahead */
 typedef struct {
   char *keys, *values;
   const float *sinks;
+  i64 key_stride, value_stride; /* the elements from one block to the next */
   i64 kind, heads, kv_heads, key_size, value_size, window;
   float scale, softcap;
 } Layer;
+
+/* One head's part of a block, in a cache whose elements are `width` bytes wide. */
+INLINE char *keys_of(const Layer *l, int width, i64 block, i64 kv_head) {
+  return l->keys + (block * l->key_stride + kv_head * BLOCK * l->key_size) * width;
+}
+
+INLINE char *values_of(const Layer *l, int width, i64 block, i64 kv_head) {
+  return l->values + (block * l->value_stride + kv_head * BLOCK * l->value_size) * width;
+}
 
 /* 16 numbers for each row of a tile: a part of its query, or its scores for one block. For a product
  * of the kind BF16_PAIRS, they are rounded to bf16 and fill the first half of each row. */
@@ -103,9 +113,8 @@ INLINE void accumulate(int kind, int rows, floats sums[][2], Strip a, Rows b, i6
 INLINE const char *upcoming(const Layer *l, int width, const i64 *table, i64 count, i64 kv_head, i64 n) {
   const int is_value = n >= count && n < 2 * count;
   if (n >= 2 * count) n -= 2 * count, kv_head++;
-  const i64 head_block = table[MIN(n - is_value * count, count - 1)] * l->kv_heads + kv_head;
-  return is_value ? l->values + head_block * BLOCK * l->value_size * width
-                  : l->keys + head_block * BLOCK * l->key_size * width;
+  const i64 block = table[MIN(n - is_value * count, count - 1)];
+  return is_value ? values_of(l, width, block, kv_head) : keys_of(l, width, block, kv_head);
 }
 
 /* `rows` (token, head) pairs that share a key head, from pair number `pair` of one sequence.
@@ -121,10 +130,10 @@ INLINE void attend_tile(int kind, int rows, const Layer *l, Heads q, float *out,
 #define TOKEN(r) ((pair + r) / group)
 #define HEAD(r) (kv_head * group + (pair + r) % group)
 #define AT(strips, r, i) (strips[(uint64_t)(i) / 16][r] + (uint64_t)(i) % 16)
-#define ADDRESS(pool, block, size, offset) \
-  (pool + ((table[MIN(block, last - 1)] * l->kv_heads + kv_head) * BLOCK * size + offset) * WIDTH[kind])
-#define KEYS(lanes) ADDRESS(l->keys, block + (lanes) / BLOCK, D, d * BLOCK + (lanes) % BLOCK)
-#define VALUES(h) ADDRESS(l->values, block, V, at[h])
+#define ADDRESS(part_of, block, offset) \
+  (part_of(l, WIDTH[kind], table[MIN(block, last - 1)], kv_head) + (offset) * WIDTH[kind])
+#define KEYS(lanes) ADDRESS(keys_of, block + (lanes) / BLOCK, d * BLOCK + (lanes) % BLOCK)
+#define VALUES(h) ADDRESS(values_of, block, at[h])
 #define UPCOMING(n) upcoming(l, WIDTH[kind], table + first, last - first, kv_head, (n) - first + LEAD)
   for (int r = 0; r < rows; r++) {
     const float *query = q.data + HEAD(r) * q.head + TOKEN(r) * q.token;
@@ -190,11 +199,9 @@ KERNEL int attend(const Layer *l, const Batch *s, Heads q, Heads k, Heads v, flo
 #pragma omp for collapse(2)
     for (i64 h = 0; h < l->kv_heads; h++)
       for (i64 t = 0; t < s->tokens; t++) {
-        const i64 head_block = s->slots[t] / BLOCK * l->kv_heads + h, slot = s->slots[t] % BLOCK;
-        write_cache(l->kind, l->keys + (head_block * D * BLOCK + slot) * WIDTH[l->kind], BLOCK,
-                    k.data + h * k.head + t * k.token, D);
-        write_cache(l->kind, l->values + (head_block * BLOCK + slot) * V * WIDTH[l->kind], 1,
-                    v.data + h * v.head + t * v.token, V);
+        const i64 block = s->slots[t] / BLOCK, slot = s->slots[t] % BLOCK, width = WIDTH[l->kind];
+        write_cache(l->kind, keys_of(l, width, block, h) + slot * width, BLOCK, k.data + h * k.head + t * k.token, D);
+        write_cache(l->kind, values_of(l, width, block, h) + slot * V * width, 1, v.data + h * v.head + t * v.token, V);
       }
 #pragma omp for collapse(3) schedule(dynamic, in_a_row) nowait
     for (i64 i = 0; i < s->sequences; i++)

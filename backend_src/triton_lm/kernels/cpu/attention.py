@@ -16,7 +16,7 @@ _ARRAYS = ("slot_mapping", "query_starts", "lengths", "table_starts", "block_tab
 class _Layer(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("keys", "values", "sinks")),
-        *((name, c_int64) for name in ("kind", *_SIZES)),
+        *((name, c_int64) for name in ("key_stride", "value_stride", "kind", *_SIZES)),
         ("scale", c_float),
         ("softcap", c_float),
     )
@@ -41,7 +41,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layer: AttentionLayer, batch: Packed
     out = heads[0].new_empty((1, tokens, layer.heads, layer.value_size))
     pools = map(address, (layer.keys, layer.values, layer.sinks))
     sizes = (getattr(layer, name) for name in _SIZES)
-    c_layer = _Layer(*pools, FLOAT_KINDS[layer.dtype], *sizes, layer.scale, layer.softcap)
+    strides = layer.keys.stride(0), layer.values.stride(0)
+    c_layer = _Layer(*pools, *strides, FLOAT_KINDS[layer.dtype], *sizes, layer.scale, layer.softcap)
     c_batch = _Batch(*(address(getattr(batch, n)) for n in _ARRAYS), batch.num_sequences, tokens)
     strided = (value for x in heads for value in (x.data_ptr(), x.stride(1), x.stride(2)))
     structs = (c_layer, c_batch)

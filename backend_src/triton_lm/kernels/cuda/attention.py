@@ -24,20 +24,21 @@ def write_cache(
     k_head: tl.tensor, k_token: tl.tensor, v_head: tl.tensor, v_token: tl.tensor,
     KV_HEADS: tl.constexpr, BLOCK: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
     KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr, KEY_SLOT: tl.constexpr, KEY_DIM: tl.constexpr,
-    TILE: tl.constexpr, PDL: tl.constexpr,
+    STRIDE: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program copies TILE heads of one token."""
     wait_for_inputs(PDL)
     token, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     heads, slot = heads[:, None], tl.load(slot_mapping + token)
-    block, offset = slot // BLOCK * KV_HEADS + heads, slot % BLOCK
+    block, offset = slot // BLOCK * STRIDE, slot % BLOCK
     key_dims, value_dims = tl.arange(0, KEY_PAD)[None, :], tl.arange(0, VALUE_PAD)[None, :]
     k_mask = (heads < KV_HEADS) & (key_dims < KEY)
     v_mask = (heads < KV_HEADS) & (value_dims < VALUE)
     key = tl.load(k + token * k_token + heads * k_head + key_dims, mask=k_mask)
     value = tl.load(v + token * v_token + heads * v_head + value_dims, mask=v_mask)
-    tl.store(keys + block * (BLOCK * KEY) + offset * KEY_SLOT + key_dims * KEY_DIM, key, k_mask)
-    tl.store(values + (block * BLOCK + offset) * VALUE + value_dims, value, v_mask)
+    k_at = keys + block + heads * (BLOCK * KEY) + offset * KEY_SLOT
+    tl.store(k_at + key_dims * KEY_DIM, key, k_mask)
+    tl.store(values + block + (heads * BLOCK + offset) * VALUE + value_dims, value, v_mask)
 
 
 @triton.jit
@@ -65,7 +66,7 @@ def paged_attention(
     scale: tl.tensor, softcap: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
     KEY: tl.constexpr, VALUE: tl.constexpr, KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr,
-    KEY_SLOT: tl.constexpr, KEY_DIM: tl.constexpr, WINDOW: tl.constexpr,
+    KEY_SLOT: tl.constexpr, KEY_DIM: tl.constexpr, STRIDE: tl.constexpr, WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, SPLIT: tl.constexpr,
     DECODING: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -110,8 +111,8 @@ def paged_attention(
     for offset in range(0, (end - begin).to(tl.int32), COLUMNS):
         columns = begin + offset + tl.arange(0, COLUMNS)
         written = columns < end
-        block = tl.load(table + columns // BLOCK, mask=written, other=0) * KV_HEADS + kv_head
-        k_at = keys + (block * (BLOCK * KEY) + columns % BLOCK * KEY_SLOT)[None, :]
+        block = tl.load(table + columns // BLOCK, mask=written, other=0) * STRIDE
+        k_at = keys + (block + kv_head * (BLOCK * KEY) + columns % BLOCK * KEY_SLOT)[None, :]
         k_mask = (key_dims < KEY)[:, None] & written[None, :]
         k = tl.load(k_at + key_dims[:, None] * KEY_DIM, mask=k_mask, other=0.0)
         scores = tl.dot(query, k, input_precision="ieee") * scale
@@ -124,7 +125,8 @@ def paged_attention(
         scores = tl.where(visible, scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, fade = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
-        v_at = values + ((block * BLOCK + columns % BLOCK) * VALUE)[:, None] + value_dims[None, :]
+        v_rows = block + (kv_head * BLOCK + columns % BLOCK) * VALUE
+        v_at = values + v_rows[:, None] + value_dims[None, :]
         v = tl.load(v_at, mask=written[:, None] & (value_dims < VALUE)[None, :], other=0.0)
         mixed = mixed * fade[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
         top, total = new_top, total * fade + tl.sum(weights, 1)
@@ -211,6 +213,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layer: AttentionLayer, batch: Packed
         "VALUE_PAD": value_pad,
         "KEY_SLOT": layer.keys.stride(2),
         "KEY_DIM": layer.keys.stride(3),
+        "STRIDE": layer.keys.stride(0),  # from one block to the next, for the values too
     }
     launch(
         *(write_cache, (tokens, triton.cdiv(layer.kv_heads, _HEADS_TILE))),

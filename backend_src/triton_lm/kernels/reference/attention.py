@@ -26,8 +26,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layer: AttentionLayer, batch: Packed
     layer.write(k, v, batch)
     out, layout = q.new_empty((1, q.shape[2], layer.heads, layer.value_size)), batch.layout
     bounds = layout.query_starts.tolist()
+    tables = layout.table_starts[batch.group].tolist()
     for first, last, length, table in zip(
-        bounds, bounds[1:], layout.lengths.tolist(), layout.table_starts.tolist(), strict=False
+        bounds, bounds[1:], layout.lengths.tolist(), tables, strict=False
     ):
         base = length - last  # a query's position is its row plus this
         skipped = max(0, base + first + 1 - layer.window) // BLOCK_SIZE if layer.window else 0
