@@ -57,7 +57,26 @@ OWN_SHAPES = ARCHITECTURES | {
         "attn_layer_offset": 1,
         "attention_hidden_size": 128,
     },
-    "zamba2": {"layers_block_type": ["linear_attention", "hybrid"]},
+    "zamba2": {
+        "layers_block_type": ["linear_attention", "hybrid"],
+        "attention_hidden_size": 128,
+        "use_mamba_kernels": False,
+    },
+    "dory": {
+        "num_hidden_layers": 4,
+        "n_input_layers": 1,
+        "n_recurrent_layers": 2,
+        "n_output_layers": 1,
+    },
+    "kolibri1_1": {
+        "num_hidden_layers": 6,
+        "index_num_heads": 2,
+        "index_topk": 16,
+        "index_pool_size": 32,
+        "index_compression": 4,
+        "index_num_local_tokens": 4,
+        "index_num_sink_tokens": 2,
+    },
     "zaya": {"num_experts_per_tok": 1},
     **{name: {"unpadded_vocab_size": 512} for name in ("inkling2_text", "inkling2_loop_text")},
 }
