@@ -67,6 +67,10 @@ class PackedBatch:
             self._variants[device, group] = PackedBatch(self.layout, flat, group)
         return self._variants[device, group]
 
+    def add_copy(self, flat: Tensor) -> None:
+        """Let `on` use `flat`, which holds the same values on another device."""
+        self._variants[flat.device, 0] = PackedBatch(self.layout, flat)
+
     @cached_property
     def is_decoding(self) -> bool:
         """Whether each sequence has exactly one token."""

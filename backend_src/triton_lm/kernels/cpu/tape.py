@@ -143,11 +143,36 @@ def record(forward: Callable[[], Tensor], workspace: Workspace) -> Callable[[], 
     result = workspace.alias(result)
 
     def replay() -> Tensor:
-        for action in recorder.actions:
-            if isinstance(action, bytes):
-                play(action)
-            else:
-                action()
+        _play(recorder)
         return result
 
     return replay
+
+
+def _play(recorder: _Recorder) -> None:
+    for action in recorder.actions:
+        if isinstance(action, bytes):
+            play(action)
+        else:
+            action()
+
+
+class TapeCapture:
+    """The `Capture` of devices/captures.py: a tape for each stretch of a forward."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._workspace = Workspace()
+
+    def begin(self) -> None:
+        self._recorder = _Recorder(self._workspace)
+        self._token = recording.set(self._recorder.note)
+
+    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return self._recorder.__torch_dispatch__(op, (), args, kwargs)
+
+    def end(self) -> Callable[[], None]:
+        recording.reset(self._token)
+        return partial(_play, self._recorder)
+
+    def alias(self, tensor: Tensor) -> Tensor:
+        return self._workspace.alias(tensor)
