@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from ..kernels import table
+from ..kernels.cpu.tape import TapeCapture
 from ..kernels.reference.matrix import Products
+from .captures import Capture, CudaCapture
 from .recorder import Recorder, cuda_graph_recorder, tape_recorder
 
 
@@ -16,6 +18,7 @@ class Platform:
     # The entries of the kernel table that beat the reference, for activations of a dtype.
     kernels: Callable[[torch.device, torch.dtype, Products], dict[str, Any]]
     recorder: Callable[[torch.device], Recorder]
+    capture: Callable[[torch.device], Capture]  # records a split model, stage by stage
     token_budget: int  # the most tokens in a step, unless the user sets that
     cheap_tokens: int  # up to this many, a step's time goes to reading the weights
     decode_buckets: tuple[int, ...]
@@ -31,6 +34,7 @@ PLATFORMS = {  # by torch's name for the type of device
     "cpu": Platform(
         kernels=table.fastest_on_cpu,
         recorder=tape_recorder,
+        capture=TapeCapture,
         token_budget=256,
         cheap_tokens=9,
         # The arithmetic of larger steps dwarfs the Python.
@@ -41,6 +45,7 @@ PLATFORMS = {  # by torch's name for the type of device
     "cuda": Platform(
         kernels=table.fastest_on_cuda,
         recorder=cuda_graph_recorder,
+        capture=CudaCapture,
         token_budget=2048,
         cheap_tokens=64,
         decode_buckets=(1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256),

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..kernels.cpu import tape
+from .captures import capture_stream
 
 Forward = Callable[[], Tensor]
 # Takes the largest forward first. Its recordings share their memory, and a buffer for the results.
@@ -59,7 +60,9 @@ def cuda_graph_recorder(device: torch.device) -> Recorder:
             torch.cuda.device(device),
             # A capture that fails leaves its own stream current, unless this puts ours back.
             torch.cuda.stream(torch.cuda.current_stream(device)),
-            torch.cuda.graph(graph, pool, capture_error_mode="thread_local"),
+            torch.cuda.graph(
+                graph, pool, capture_stream(device), capture_error_mode="thread_local"
+            ),
         ):
             result = forward()
             if results:

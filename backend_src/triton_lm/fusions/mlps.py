@@ -16,6 +16,7 @@ from ..layers.edits import Edits, submodules
 from ..layers.expert_stacks import matrices_of, stack_names
 from ..layers.experts import Experts
 from ..layers.linear import Linear, as_linear, can_merge, is_linear, merge
+from ..layers.stages import device_of
 from ..loading.loaded import LoadedModel
 from .probe import computes
 
@@ -53,12 +54,13 @@ def _gated_mlp(module: Any, loaded: LoadedModel) -> GatedMlp | None:
     if dict(module.named_children()).keys() != {"gate_proj", "up_proj", "down_proj", "act_fn"}:
         return None
     gate, up, down, act = attrgetter("gate_proj", "up_proj", "down_proj", "act_fn")(module)
-    if not (can_merge(gate, up) and (is_linear(down) or isinstance(down, Summed))):
+    device = device_of(module)
+    if not (device and can_merge(gate, up) and (is_linear(down) or isinstance(down, Summed))):
         return None
     matrix = as_linear(gate).matrix
-    if not computes(module, lambda x: down(act(gate(x)) * up(x)), matrix.inputs, loaded):
+    if not computes(module, lambda x: down(act(gate(x)) * up(x)), matrix.inputs, loaded, device):
         return None
-    is_silu = computes(act, functional.silu, matrix.outputs, loaded)
+    is_silu = computes(act, functional.silu, matrix.outputs, loaded, device)
     size = matrix.outputs
     kernels = loaded.kernels
 
@@ -71,7 +73,7 @@ def _gated_mlp(module: Any, loaded: LoadedModel) -> GatedMlp | None:
 def split_experts(loaded: LoadedModel, edits: Edits) -> None:
     """Make each expert's matrices linear layers, which the kernels can then multiply."""
     for parent, name, module in submodules(loaded.model):
-        if loaded.platform.splits_experts and stack_names(module):
+        if loaded.platform.splits_experts and stack_names(module) and device_of(module):
             matrices: dict[str, list[Matrix]] = {
                 stack: [*map(FloatMatrix, matrices_of(module, getattr(module, stack).detach()))]
                 for stack in stack_names(module)

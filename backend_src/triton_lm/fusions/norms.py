@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..kernels.reference.matrix import frozen
 from ..kernels.table import Kernels
 from ..layers.edits import Edits, submodules
+from ..layers.stages import device_of
 from ..loading.loaded import LoadedModel
 from .probe import computes
 
@@ -45,19 +46,23 @@ class Norm(nn.Module):
 def fuse_norms(loaded: LoadedModel, edits: Edits) -> None:
     for parent, name, module in submodules(loaded.model):
         norms = _candidates(module, loaded)
-        fitting = [norm for norm in norms if computes(module, norm, len(norm.weight), loaded)]
+        fitting = [
+            norm
+            for norm in norms
+            if computes(module, norm, len(norm.weight), loaded, norm.weight.device)
+        ]
         if fitting:  # in bf16, large weights can let a norm pass with and without Gemma's added 1
             edits.set(parent, name, min(fitting, key=partial(_distance, module, loaded)))
 
 
 def _distance(module: Any, loaded: LoadedModel, norm: Norm) -> float:
-    x = torch.linspace(-1, 2, len(norm.weight))[None].to(loaded.device, loaded.dtype)
+    x = torch.linspace(-1, 2, len(norm.weight))[None].to(norm.weight.device, loaded.dtype)
     return float((norm(x) - module(x)).float().norm())
 
 
 def _candidates(module: Any, loaded: LoadedModel) -> Iterator[Norm]:
     is_layer_norm = type(module) is nn.LayerNorm
-    if not (is_layer_norm or type(module).__name__.endswith("RMSNorm")):
+    if not (is_layer_norm or type(module).__name__.endswith("RMSNorm")) or not device_of(module):
         return
     stored = getattr(module, "weight", None)
     epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))

@@ -10,12 +10,21 @@ from torch import Tensor
 from ..loading.loaded import LoadedModel
 
 
-def computes(module: Any, formula: Callable[..., Tensor], width: int, loaded: LoadedModel) -> bool:
-    """Whether a module is this formula, on inputs small and large enough to show clamps."""
+def computes(
+    module: Any,
+    formula: Callable[..., Tensor],
+    width: int,
+    loaded: LoadedModel,
+    device: torch.device | None = None,
+) -> bool:
+    """Whether a module is this formula, on inputs small and large enough to show clamps.
+
+    `device` is that of its weights, which in a split model need not be the first.
+    """
     if len(inspect.signature(getattr(module, "forward", module)).parameters) != 1:
         return False
     x = torch.randn(1, 3, width, generator=torch.Generator().manual_seed(0))
-    x = (x * torch.tensor([0.003, 1, 30])[:, None]).to(loaded.device, loaded.dtype)
+    x = (x * torch.tensor([0.003, 1, 30])[:, None]).to(device or loaded.device, loaded.dtype)
     try:
         expected = module(x.clone()).float()
         got = formula(x).float()

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ..layers.edits import Edits
 from ..layers.linear import Linear, as_linear, can_merge, is_linear, merge
 from ..layers.lora import loras_of
+from ..layers.stages import device_of
 from ..loading.loaded import LoadedModel
 
 
@@ -49,7 +50,7 @@ def merge_qkv(loaded: LoadedModel, edits: Edits) -> None:
     for module in list(loaded.model.modules()):
         parts = [getattr(module, name, None) for name in names]
         # Only self-attention gives all three the same input.
-        if can_merge(*parts) and getattr(module, "is_causal", False) is True:
+        if can_merge(*parts) and getattr(module, "is_causal", False) is True and device_of(module):
             shared = SharedLinear(merge(*parts), len(names))
             bounds = accumulate((as_linear(part).matrix.outputs for part in parts), initial=0)
             for name, (start, end) in zip(names, pairwise(bounds), strict=True):
@@ -64,7 +65,7 @@ def unshard_qkv(loaded: LoadedModel, edits: Edits) -> None:
     for module in loaded.model.modules():
         stored = getattr(module, "mp_num", 1)
         layer = getattr(module, "qkv_proj", None)
-        if stored > 1 and layer and is_linear(layer):
+        if stored > 1 and layer and is_linear(layer) and device_of(layer):
             # With tensor parallelism, this rank has only some of the shards.
             shards = stored * as_linear(layer).matrix.outputs // (3 * module.embed_dim)
             _swap_row_groups(layer, shards, 3)

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..layers.edits import Edits, submodules
+from ..layers.stages import device_of
 from ..loading.loaded import LoadedModel
 from .norms import Norm
 from .probe import computes
@@ -45,8 +46,10 @@ def fuse_residuals(loaded: LoadedModel, edits: Edits) -> None:
             continue
         for layer, following in zip_longest(layers, layers[1:], fillvalue=nn.Module()):
             name = _attention_name(layer)
-            if name and _is_pre_norm(layer, name, loaded):
-                next_norm = next(iter(_norms_of(following)), None)
+            if name and device_of(layer) and _is_pre_norm(layer, name, loaded):
+                # Where the next layer is elsewhere, the sum goes there alone.
+                is_beside = device_of(following) == device_of(layer)
+                next_norm = next(iter(_norms_of(following)), None) if is_beside else None
                 edits.set(layer, "forward", PreNormForward(layer, name, next_norm))
 
 
@@ -73,8 +76,10 @@ def _is_pre_norm(layer: Any, attention_name: str, loaded: LoadedModel) -> bool:
     others = list(inspect.signature(layer.forward).parameters.values())[1:]
     required = [None for p in others if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
     ours = PreNormForward(layer, attention_name, None)
-    width = len(_norms_of(layer)[0].weight)
+    weight = _norms_of(layer)[0].weight
     with Edits() as stand_ins:
         stand_ins.set(getattr(layer, attention_name), "forward", attend)
         stand_ins.set(layer, "mlp", nn.Softsign())
-        return computes(lambda x: layer.forward(x, *required), ours, width, loaded)
+        return computes(
+            lambda x: layer.forward(x, *required), ours, len(weight), loaded, weight.device
+        )

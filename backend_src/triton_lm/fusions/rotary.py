@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..kernels.table import Kernels
 from ..layers.edits import Edits, submodules
+from ..layers.stages import is_offloaded
 from ..loading.loaded import LoadedModel
 
 _ROTARY = "apply_rotary_pos_emb"
@@ -43,9 +44,11 @@ def fuse_rotary(loaded: LoadedModel, edits: Edits) -> None:
         forward = type(module).forward
         inner = inspect.unwrap(forward)
         stock = inner.__globals__.get(_ROTARY) if _ROTARY in inner.__code__.co_names else None
-        if stock and _is_like_llama(stock):
+        if not stock or is_offloaded(module):  # its forward may be the one that fetches weights
+            continue
+        if _is_like_llama(stock):
             ours = partial(_like_llama, loaded.kernels, stock)
-        elif stock and _is_like_gptj(stock) and hasattr(module, "rotary_dim"):
+        elif _is_like_gptj(stock) and hasattr(module, "rotary_dim"):
             ours = partial(_like_gptj, loaded.kernels, stock)
             # The module then hands over whole heads, and does not split and join them itself.
             edits.set(module, "rotary_dim", None)

@@ -39,7 +39,7 @@ def recordable_experts(model: Any, buckets: list[int]) -> Iterator[list[int]]:
     each token, so it suits small steps only. Larger ones run without a graph.
     """
     stacks = expert_weights(model)
-    if not stacks or _has_grouped_kernel(stacks[0]):
+    if all(map(_has_grouped_kernel, stacks)):
         yield buckets
         return
     chosen = getattr(model.config.get_text_config(decoder=True), "num_experts_per_tok", None)

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from ..kernels.reference.lora import LowRank
@@ -16,6 +17,15 @@ class _Choice(NamedTuple):
     loras: Tensor
     encoded: Tensor | None
     encoded_loras: Tensor | None
+    copies: dict[tuple[bool, torch.device], Tensor]  # by whether they are `encoded_loras`
+
+    def numbers_for(self, x: Tensor, device: torch.device) -> Tensor | None:
+        """The LoRAs of the tokens in `x`. They go to each device of a split model once."""
+        is_encoded = x is self.encoded
+        loras = self.encoded_loras if is_encoded else self.loras
+        if loras is not None and (is_encoded, device) not in self.copies:
+            self.copies[is_encoded, device] = loras.to(device)
+        return self.copies.get((is_encoded, device))
 
 
 _choice: ContextVar[_Choice | None] = ContextVar("loras", default=None)
@@ -29,7 +39,7 @@ def using_loras(
 
     Cross-attention reads `encoded`, an encoder's output, whose tokens have numbers of their own.
     """
-    token = _choice.set(None if loras is None else _Choice(loras, encoded, encoded_loras))
+    token = _choice.set(None if loras is None else _Choice(loras, encoded, encoded_loras, {}))
     try:
         yield
     finally:
@@ -48,12 +58,12 @@ class LayerLoras:
         choice = _choice.get()
         if choice is None or not x.numel():
             return y
-        loras = choice.encoded_loras if x is choice.encoded else choice.loras
+        loras = choice.numbers_for(x, y.device)
         x = x.reshape(-1, x.shape[-1]).to(y.device)
         y = y.contiguous()
         if loras is None or len(loras) not in (1, len(x)):
             raise ValueError("a layer with a LoRA does not take one row for each token")
-        loras = loras.to(y.device).expand(len(x))
+        loras = loras.expand(len(x))
         rows = y.view(len(x), -1)
         for start, updates in self.parts.items():
             if updates.down.device != y.device:  # only at load: accelerate chose where it runs

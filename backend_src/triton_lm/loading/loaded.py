@@ -10,6 +10,7 @@ import torch
 from ..api.settings import Device, is_split
 from ..devices.platform import PLATFORMS, Platform
 from ..kernels.table import Kernels
+from ..layers.stages import Stages
 from ..logs import log
 from ..quantization.precision import Precision
 
@@ -25,6 +26,7 @@ class LoadedModel:
     # Set if the model is to be upcast: the dtype of its large float weights.
     half_dtype: torch.dtype | None = None
     is_shard: bool = False  # whether it is one rank's part of the model
+    stages: Stages | None = None  # of a split model, unless it has kept accelerate's hooks
     checked_lora: int = 0  # for the self-check: the LoRA that changes the most layers
     kernels: Kernels = field(default_factory=Kernels)
     fallbacks: list[str] = field(default_factory=list)
@@ -42,5 +44,30 @@ class LoadedModel:
 
     @property
     def is_split(self) -> bool:
-        """Whether accelerate moves tensors between places during a forward."""
+        """Whether its weights are on several devices, or offloaded."""
         return is_split(self.places)
+
+    @property
+    def is_offloaded(self) -> bool:
+        """Whether each forward fetches weights, from disk or for a GPU from host memory."""
+        return "disk" in self.places or ("cpu" in self.places and self.device.type != "cpu")
+
+    @property
+    def has_accelerate_hooks(self) -> bool:
+        """They hold on to the modules that fusions would replace, and rule out graphs."""
+        return self.is_split and self.stages is None
+
+    @property
+    def devices(self) -> list[torch.device]:
+        """Those that compute, starting with `device`."""
+        if self.stages:
+            return self.stages.devices
+        gpus = [torch.device("cuda", place) for place in self.places if isinstance(place, int)]
+        return gpus or [self.device]
+
+    @property
+    def last_device(self) -> torch.device | None:
+        """Where the last hidden states are, if that is known."""
+        if self.stages:
+            return self.stages.last_device
+        return None if self.is_split else self.device

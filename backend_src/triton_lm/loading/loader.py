@@ -47,6 +47,7 @@ from .loaded import LoadedModel
 from .loras.attach import attach_loras
 from .loras.reader import Factors, read_lora
 from .placement import claims, devices_of, gpus_for, offloading_cost, place
+from .staging import stage
 
 
 class CheckpointLoader:
@@ -120,6 +121,8 @@ class CheckpointLoader:
                 replace_llm_int8(model, precision.dtype)
             except ValueError as error:
                 loaded.fall_back(f"serving on LLM.int8, where rows affect each other: {error}")
+            if loaded.is_split:
+                stage(loaded)
         if settings.lora:
             attach_loras(loaded, map(self._read_lora, settings.lora))
         return loaded

@@ -128,7 +128,7 @@ def place(
         if device_map == "sequential" and sum(budgets(cards).values()) >= size * _LAYER_SLACK:
             break
         cards[device] = card_of(device)
-        # To accelerate, auto means balanced. But GPUs take turns, and a split model has no graphs.
+        # To accelerate, auto means balanced. But GPUs take turns, so a split gains no speed.
         is_alone = len(devices) == 1
         may_take_all = device_map == "auto" or (device_map == "sequential" and len(cards) == 1)
         if (is_alone or may_take_all) and size <= budgets([device], tight=is_alone)[device]:

@@ -8,6 +8,7 @@ from ..kernels.cpu.matrix import PanelMatrix, narrowest
 from ..kernels.reference.matrix import FloatMatrix
 from ..layers.edits import Edits, submodules
 from ..layers.linear import Linear, as_linear, drop_hook, is_linear, with_hook_of
+from ..layers.stages import is_offloaded
 from ..layers.token_table import find_token_table
 from .loaded import LoadedModel
 
@@ -20,6 +21,8 @@ def repack(loaded: LoadedModel, edits: Edits) -> None:
     done = _share_embeddings(loaded, edits)
     for parent, name, module in submodules(loaded.model):
         if is_linear(module) and module not in done and name not in _READ_DIRECTLY:
+            if is_offloaded(module):  # its hook fetches the weights as they are stored
+                continue
             linear = as_linear(module)
             packed = loaded.kernels.matmul(linear.matrix, linear.dtype)
             if packed is linear.matrix:

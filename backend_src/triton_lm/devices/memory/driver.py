@@ -40,6 +40,11 @@ def held_by_torch(device: Device) -> int:
     return 0 if isinstance(device, str) else torch.cuda.memory_reserved(device)
 
 
+def spare_in_torch(gpu: torch.device) -> int:
+    """What torch holds there that no tensor uses now."""
+    return torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
+
+
 def programs(device: Device) -> dict[int, tuple[str, int]]:
     """The name and the memory of each process on a GPU, by pid. A container may hide them."""
     found = {}

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...devices.recorder import Forward, host_reads
+from ...devices.recorder import Forward, Recorder, host_reads
+from ...devices.stage_recorder import StageRecorder
 from ...kernels.paged import Layout, PackedBatch
 from ...loading.loaded import LoadedModel
 from .layout import empty_layout, pad_decode, pad_mixed
@@ -34,19 +35,23 @@ class Graphs:
     def record(self, call_model: Callable[[PackedBatch], Tensor], loaded: LoadedModel) -> None:
         nothing = empty_layout(self.cache.config.num_groups)
         layouts = {bucket: self.pad(nothing, bucket) for bucket in reversed(self.buckets)}
-        # One input buffer serves every bucket. It has room for each sequence's block tables.
+        # Each device has one input buffer for all buckets, with room for every block table.
         largest = self.buckets[-1]
         tables = self.most_sequences(largest) * self.cache.most_blocks(loaded.context, largest)
         size = len(layouts[largest].flatten()) + tables
-        self._input = torch.zeros(size, dtype=torch.int64, device=loaded.device)
+        self._inputs = [
+            torch.zeros(size, dtype=torch.int64, device=device) for device in loaded.devices
+        ]
         self._replays: dict[int, Forward] = {}
-        record = loaded.platform.recorder(loaded.device)
+        record = _recorder_for(loaded)
         for bucket, layout in layouts.items():  # largest first, so that the rest fit in its memory
-            flat = torch.from_numpy(layout.flatten())
-            self._input[: len(flat)] = flat
+            self._set_inputs(torch.from_numpy(layout.flatten()))
 
             def forward(layout: Layout = layout) -> Tensor:
-                return call_model(PackedBatch(layout, self._input))
+                batch = PackedBatch(layout, self._inputs[0])
+                for flat in self._inputs[1:]:
+                    batch.add_copy(flat)
+                return call_model(batch)
 
             if loaded.platform.compiles_variants:
                 forward()  # compiling cannot happen during a recording
@@ -63,8 +68,19 @@ class Graphs:
 
     def replay(self, bucket: int, flat: Tensor) -> Tensor:
         """The logits of the padded step, valid until the next replay."""
-        self._input[: len(flat)] = flat
+        self._set_inputs(flat)
         return self._replays[bucket]()
+
+    def _set_inputs(self, flat: Tensor) -> None:
+        """Only the part in use is copied. The room for block tables can be megabytes."""
+        for buffer in self._inputs:
+            buffer[: len(flat)].copy_(flat)
+
+
+def _recorder_for(loaded: LoadedModel) -> Recorder:
+    if loaded.stages:
+        return StageRecorder(loaded.devices, loaded.platform.capture)
+    return loaded.platform.recorder(loaded.device)
 
 
 @dataclass

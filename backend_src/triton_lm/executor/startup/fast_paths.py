@@ -32,8 +32,7 @@ def add_fast_paths(runner: Runner, check: SelfCheck) -> None:
     platform = loaded.platform
     products = loaded.precision.traits.cpu_products
     kernels = platform.kernels(loaded.device, loaded.dtype, products)
-    # With several places, accelerate's hooks hold on to the modules that we would replace.
-    fusions = {} if loaded.is_split else FUSIONS
+    fusions = {} if loaded.has_accelerate_hooks else FUSIONS
     matmul = kernels.pop("matmul", None)
     experts = kernels.pop("experts", None)
     fp8 = kernels.pop("fp8", None)
@@ -41,8 +40,10 @@ def add_fast_paths(runner: Runner, check: SelfCheck) -> None:
     _add_checked(runner, check, {**fusions, **entries})
     if experts and experts_of(loaded.model):
         _add_checked(runner, check, {"the experts kernel": partial(_use_experts, experts)})
-    # Last, since fusions need the weights as they were. accelerate cannot offload a repacked one.
-    if matmul and not (platform.repacks_weights and loaded.is_split):
+    # A CPU's products take fp32, and an offloaded model is never upcast.
+    lacks_fp32 = loaded.is_split and loaded.dtype != torch.float32
+    # Last, since fusions need the weights as they were.
+    if matmul and not (platform.repacks_weights and (lacks_fp32 or loaded.has_accelerate_hooks)):
         if platform.repacks_weights and products != "fp32":
             check.allow_rounding_to(torch.float16)  # int16 products round a little less
         _add_checked(runner, check, {"the matmul kernel": partial(_use_matmul, matmul)})
@@ -93,16 +94,24 @@ def _add_checked(runner: Runner, check: SelfCheck, paths: Mapping[str, FastPath]
         with Edits() as edits:
             for path in paths.values():
                 path(runner.loaded, edits)
+            _hook_stages(runner.loaded)
             check.require(in_steps(runner))
             edits.keep()
             return
     except Exception as error:
+        _hook_stages(runner.loaded)
         if len(paths) == 1:
             (name,) = paths
             runner.loaded.fall_back(f"serving without {name}: {first_line(error)}")
             return
     for name, path in paths.items():
         _add_checked(runner, check, {name: path})
+
+
+def _hook_stages(loaded: LoadedModel) -> None:
+    """A fast path may have replaced a module at which tensors change devices, or put it back."""
+    if loaded.stages:
+        loaded.stages.attach()
 
 
 def _cache_dtype(loaded: LoadedModel) -> torch.dtype:

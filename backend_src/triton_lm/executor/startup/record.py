@@ -16,6 +16,7 @@ from ...kernels.reference.grouped import GroupedMatrix
 from ...kernels.reference.stack import no_fp8
 from ...layers.expert_stacks import recordable_experts
 from ...layers.experts import experts_of
+from ...loading.loaded import LoadedModel
 from ...loading.self_check import relative_error
 from ...logs import log
 from ..runners.graphs import Graphs, MixedGraphs
@@ -47,6 +48,10 @@ class GraphRecorder(NamedTuple):
             return
         decode = [size for size in loaded.platform.decode_buckets if size <= self.token_budget]
         mixed = [size for size in loaded.platform.mixed_buckets if size <= self.token_budget]
+        if loaded.is_offloaded:  # recording each bucket fetches the weights several times
+            cheap = [size for size in decode if size <= loaded.platform.cheap_tokens]
+            decode = sorted({cheap[0], cheap[-1]})
+            mixed = []
         self._add("decode", Graphs(decode, self.cache))
         if self.runner.graphs and mixed:
             self._add("mixed", MixedGraphs(mixed, self.cache, self.max_sequences))
@@ -54,8 +59,8 @@ class GraphRecorder(NamedTuple):
     def _obstacle(self) -> str:
         """Why this model is not meant to have graphs, if it is not."""
         loaded = self.runner.loaded
-        if loaded.is_split:
-            return "the weights are offloaded or on several devices"
+        if loaded.has_accelerate_hooks:
+            return "the model is split, and has no stages"
         if self.runner.graph_obstacle:
             return self.runner.graph_obstacle
         if reference_attention in self.cache.attention_functions:
@@ -70,10 +75,11 @@ class GraphRecorder(NamedTuple):
     def _add(self, name: str, graphs: Graphs) -> None:
         loaded = self.runner.loaded
         start = time.monotonic()
-        held = _held_memory() if loaded.platform.has_own_memory else 0
+        held = _held_memory(loaded) if loaded.platform.has_own_memory else 0
         experts = recordable_experts(loaded.model, graphs.buckets)
+        has_stacks = loaded.is_offloaded or not loaded.platform.splits_experts
         try:
-            with experts if loaded.platform.is_asynchronous else nullcontext(graphs.buckets) as fit:
+            with experts if has_stacks else nullcontext(graphs.buckets) as fit:
                 if fit:
                     graphs.buckets = fit
                     graphs.record(self.runner.call_model, loaded)
@@ -82,7 +88,7 @@ class GraphRecorder(NamedTuple):
         except Exception as error:
             loaded.fall_back(f"{name} {_OFF}: {first_line(error)}")
         if loaded.platform.has_own_memory and name in self.runner.graphs:
-            cost = time.monotonic() - start, format_size(max(0, _held_memory() - held))
+            cost = time.monotonic() - start, format_size(max(0, _held_memory(loaded) - held))
             log.info("%d %s graphs took %.1f s and %s", len(graphs.buckets), name, *cost)
 
     def _check(self, graphs: Graphs) -> None:
@@ -123,7 +129,7 @@ class GraphRecorder(NamedTuple):
                 raise RuntimeError(f"the graph for {bucket} tokens is off by {error:.2g}")
 
 
-def _held_memory() -> int:
-    """On the current GPU, by tensors and by the graphs' pools."""
+def _held_memory(loaded: LoadedModel) -> int:
+    """On all its GPUs, by tensors and by the graphs' pools."""
     torch.cuda.empty_cache()
-    return torch.cuda.memory_reserved()
+    return sum(map(torch.cuda.memory_reserved, loaded.devices))
