@@ -44,7 +44,7 @@ class PackedRunner(Runner):
     def __init__(self, loaded: LoadedModel, num_blocks: int) -> None:
         """Refuses the models whose faults the self-check's short sequences would miss."""
         super().__init__(loaded)
-        self.never_waits = not loaded.is_split  # accelerate copies through the host
+        self.never_waits = not loaded.is_offloaded and loaded.last_device is not None
         config = self._model.config
         limit = short_rope_limit(config)
         if 0 < limit < loaded.context:
@@ -102,7 +102,8 @@ class PackedRunner(Runner):
     def call_model(self, batch: PackedBatch) -> Tensor:
         """transformers' own forward, on one row that holds every sequence's tokens."""
         # torch refuses an index that is on another GPU than the last layer, and takes any array.
-        rows = batch.layout.logit_rows if self.loaded.is_split else batch.logit_rows
+        last_device = self.loaded.last_device
+        rows = batch.on(last_device).logit_rows if last_device else batch.layout.logit_rows
         with (
             self.cache.serving(batch),
             self._positions.given(batch.positions),
