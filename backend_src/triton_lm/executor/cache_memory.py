@@ -5,7 +5,7 @@ A resized cache starts empty, and the graphs, which hold its addresses, are reco
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 
@@ -33,10 +33,10 @@ class CacheMemory:
         runner: Runner,
         settings: Settings,
         lease: Lease,
-        working: int,
+        working: Mapping[str, int],
         recorder: GraphRecorder | None,
     ) -> None:
-        """A step needs `working` bytes on the runner's first device."""
+        """A step needs `working` bytes on each device that has memory of its own."""
         loaded = runner.loaded
         self._runner = runner
         self._lease = lease
@@ -56,13 +56,15 @@ class CacheMemory:
             device: replace(
                 lease.blank,
                 weights=weights[device],
-                working=working if device == str(loaded.device) else 0,
+                working=working.get(device, 0),
                 wants=self._sizer.wants(device),
             )
             for device in self._sizer.devices
         }
 
-    def allocate(self, graph_bytes: int, share: float, resizable: bool) -> CacheConfig:
+    def allocate(
+        self, graph_bytes: Mapping[str, int], share: float, resizable: bool
+    ) -> CacheConfig:
         """The first cache, sized as if only `share` of the free memory were there."""
         loaded = self._runner.loaded
         with rank_0_first() if loaded.is_shard else nullcontext():
@@ -111,15 +113,14 @@ class CacheMemory:
         with suppress(RuntimeError):  # after a device error, only the process's end frees them
             self._free()
 
-    def _first_rooms(self, graph_bytes: int, share: float) -> dict[str, int]:
+    def _first_rooms(self, graph_bytes: Mapping[str, int], share: float) -> dict[str, int]:
         needs = {}
         for device, holder in self._holders.items():
             if share < 1 and not self._is_chosen:
                 limit = int(share * self._lease.card(_place(device)).obtainable)
                 holder = replace(holder, wants=holder.wants.capped(limit))
-            if holder.working:  # until they are recorded, the graphs' memory looks free too
-                holder = replace(holder, working=holder.working + graph_bytes)
-            needs[device] = holder
+            # Until they are recorded, the graphs' memory looks free too.
+            needs[device] = replace(holder, working=holder.working + graph_bytes.get(device, 0))
         self._lease.make_room({_place(device): holder for device, holder in needs.items()})
         rooms = {}
         for device, holder in needs.items():

@@ -1,5 +1,6 @@
 """Loads a checkpoint and builds its executor, in the order that the memory needs."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import torch
 from ...api.errors import SetupError
 from ...api.settings import Settings, format_size
 from ...devices.machine import cpu_limit, frugal_allocation, give_back_memory
+from ...devices.memory.driver import spare_in_torch
 from ...devices.memory.lease import Lease
 from ...devices.platform import PLATFORMS
 from ...kernels.blocks import BLOCK_SIZE
@@ -103,11 +105,11 @@ def _build(
     sampler = Sampler(check.vocab_size, settings.max_sequences, loaded.device, loaded.kernels)
     platform = loaded.platform
     budget = settings.max_batch_tokens or platform.token_budget
-    step_bytes = 0
+    step_bytes = Counter[str]()  # by device
     if platform.has_own_memory and runner.cache:
         budget = fit_budget(runner, settings, budget)
         # torch has kept what that trial step needed at its peak.
-        step_bytes = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        step_bytes.update({str(device): spare_in_torch(device) for device in loaded.devices})
         give_back_memory()
     if loaded.is_shard:  # rank 0 schedules for all
         budget = smallest(budget, loaded.device)
@@ -116,9 +118,9 @@ def _build(
         recorder = GraphRecorder(
             runner, runner.cache, budget, settings.max_sequences, check.vocab_size, check.tolerance
         )
-    working = step_bytes
+    working = step_bytes.copy()
     if platform.has_own_memory:
-        working += sampler_bytes(settings, check.vocab_size)
+        working[str(loaded.device)] += sampler_bytes(settings, check.vocab_size)
     memory = CacheMemory(runner, settings, lease, working, recorder)
     # The graphs need as much as a step does, in a pool of their own.
     cache = memory.allocate(step_bytes, tenancy.share, tenancy.resizable)
