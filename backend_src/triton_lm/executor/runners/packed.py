@@ -101,7 +101,7 @@ class PackedRunner(Runner):
 
     def call_model(self, batch: PackedBatch) -> Tensor:
         """transformers' own forward, on one row that holds every sequence's tokens."""
-        # torch refuses an index that is on another GPU than the last layer, and takes any array.
+        # An index must be on the GPU of the last hidden states. Any GPU takes an array, but waits.
         last_device = self.loaded.last_device
         rows = batch.on(last_device).logit_rows if last_device else batch.layout.logit_rows
         with (
