@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from accelerate.utils import send_to_device
@@ -34,21 +33,21 @@ class Stages:
         self._parts = parts if len(self.devices) > 1 else {}
         self._unmoved = unmoved
         self._copies = WeakTensorKeyDictionary()  # of each tensor in this forward, by device
-        self._hooks: WeakKeyDictionary[nn.Module, RemovableHandle] = WeakKeyDictionary()
+        self._hooks: list[RemovableHandle] = []
 
     def attach(self) -> None:
         """Hook the parts. Call it again after modules have been replaced."""
         self.detach()
         model = self._model
-        self._hooks[model] = model.register_forward_pre_hook(lambda *_: self._copies.clear())
+        self._hooks.append(model.register_forward_pre_hook(lambda *_: self._copies.clear()))
         head = model.get_output_embeddings()
         for path, device in self._parts.items():
             part = model.get_submodule(path)
             enter = partial(self._enter, device, part is head)
-            self._hooks[part] = part.register_forward_pre_hook(enter, with_kwargs=True)
+            self._hooks.append(part.register_forward_pre_hook(enter, with_kwargs=True))
 
     def detach(self) -> None:
-        for hook in self._hooks.values():
+        for hook in self._hooks:
             hook.remove()
         self._hooks.clear()
 

@@ -36,7 +36,7 @@ def stage(loaded: LoadedModel) -> None:
             edits.keep()
         loaded.stages = stages
     except Exception as error:  # a model that we do not fit may fail in any way
-        loaded.fall_back(f"serving without stages, and so fusions and graphs: {first_line(error)}")
+        loaded.fall_back(f"serving without stages, fusions or graphs: {first_line(error)}")
 
 
 def _logits(loaded: LoadedModel) -> Tensor:

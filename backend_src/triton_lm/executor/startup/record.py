@@ -50,7 +50,7 @@ class GraphRecorder(NamedTuple):
         mixed = [size for size in loaded.platform.mixed_buckets if size <= self.token_budget]
         if loaded.is_offloaded:  # recording each bucket fetches the weights several times
             cheap = [size for size in decode if size <= loaded.platform.cheap_tokens]
-            decode = sorted({cheap[0], cheap[-1]})
+            decode = sorted({*cheap[:1], *cheap[-1:]})
             mixed = []
         self._add("decode", Graphs(decode, self.cache))
         if self.runner.graphs and mixed:
