@@ -76,6 +76,8 @@ def test_a_server_with_other_weights_and_no_graphs_fails_its_checks(tmp_path, of
     checkpoint, repository = workspace.checkpoint("llama-tiny"), tmp_path / "repository"
     offloaded = '{"model": "cpu", "lm_head": "disk"}'
     stamp(repository, checkpoint, "fp16", "--device-map", offloaded, f"--offload-folder={tmp_path}")
+    with (repository / "fp16/1/triton_lm/kernels/cpu/tape.py").open("a") as file:
+        file.write("del TapeCapture.begin\n")  # so that every recording fails
     job.add_ensemble(repository, "fp16")
     other = stock_model(checkpoint)
     other.lm_head.weight.data = other.lm_head.weight.data.roll(1, 0)

@@ -21,6 +21,8 @@ from triton_lm.fusions.mlps import GatedMlp
 from triton_lm.fusions.norms import Norm
 from triton_lm.kernels.cpu import attention as cpu
 from triton_lm.kernels.cpu import library
+from triton_lm.kernels.cpu.library import Kind
+from triton_lm.kernels.cpu.matrix import PanelMatrix
 from triton_lm.kernels.reference import attention as reference
 from triton_lm.kernels.reference.matrix import Int8Matrix
 from triton_lm.layers.edits import Edits
@@ -213,7 +215,9 @@ def test_int8_weights_load_on_a_split_map(tiny, tmp_path, start_engine):
         device_map=f'{{{places}, "model.layers.1": "disk"}}',
         offload_folder=str(tmp_path),
     )
-    assert count(engine.core.executor.runner.loaded.model, Int8Matrix) == 7 + 1
+    modules = engine.core.executor.runner.loaded.model.modules()
+    # The layer that stays has four products once they are merged, and the head is one more.
+    assert [m.kind for m in modules if type(m) is PanelMatrix] == [Kind.INT8] * (4 + 1)
     assert errors(engine, Reference(tiny)).mean() < TRAITS["int8-weights"].bounds[0]
 
 
