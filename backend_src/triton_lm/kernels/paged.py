@@ -93,6 +93,8 @@ class AttentionLayer:
         self.dtype, self.device = v.dtype, v.device  # of the cache
         self.scale, self.window, self.softcap = scale, window, softcap  # 0 is off
         self.sinks: Tensor | None = None  # [heads] fp32 logits that take weight and add nothing
+        self.slopes: Tensor | None = None  # [heads] fp32; ALiBi takes slope * distance off a score
+        self.is_chunked = False  # whether the window restarts at each multiple of its size
         self.group = 0  # whose row of a Layout it reads
 
     @property

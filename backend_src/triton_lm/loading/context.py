@@ -7,6 +7,7 @@ from ..api.errors import SetupError
 _KEYS = (
     "max_position_embeddings",
     "max_decoder_position_embeddings",
+    "max_target_positions",
     "n_positions",
     "max_seq_len",
     "context_length",

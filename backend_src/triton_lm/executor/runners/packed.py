@@ -3,21 +3,26 @@
 import inspect
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...kernels.paged import Layout, PackedBatch
+from ...layers.edits import Edits
 from ...layers.lora import using_loras
 from ...loading.loaded import LoadedModel
 from ...loading.self_check import Unsupported
 from ..cache_spec import CacheConfig, CacheSpec
 from ..step import ForwardInput
 from ..transfer import fill_placeholders, upload
-from .fallback import short_rope_limit
 from .graphs import Graphs
+from .inline_attention import InlineAttention, is_inline
 from .layout import lay_out
-from .paged_cache import IMPLEMENTATION, PagedCache
-from .positions import PositionTables
+from .masks import CHUNKED
+from .paged_cache import IMPLEMENTATION, WITH_NOTES, PagedCache
+from .positions import Positions
+from .rotary_tables import RotaryTables
 from .runner import Runner
+from .score_biases import ScoreBiases
 
 # transformers' layer types. A hybrid layer has a recurrent mixer beside its attention.
 _FULL = {"full_attention", "hybrid"}
@@ -26,14 +31,17 @@ _NO_ATTENTION = {"linear_attention", "conv", "mlp", "moe"}
 
 
 def _windows(config: Any, context: int) -> list[int]:
-    """Each attention layer's sliding window by the config; `context` where it has none."""
+    """Each attention layer's window or chunk by the config; `context` where it has none."""
     text = config.get_text_config(decoder=True)
     window = min(getattr(text, "sliding_window", None) or context, context)
     count = getattr(text, "decoder_layers", None) or text.num_hidden_layers  # BART has two counts
     kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * count
-    if others := set(kinds) - _FULL - _SLIDING - _NO_ATTENTION:
+    sizes = dict.fromkeys(_FULL, context) | dict.fromkeys(_SLIDING, window)
+    if _SLIDING.isdisjoint(kinds):  # a note could not tell the two apart
+        sizes[CHUNKED] = min(getattr(text, "attention_chunk_size", None) or context, context)
+    if others := set(kinds) - set(sizes) - _NO_ATTENTION:
         raise Unsupported(f"it has layers of the type {', '.join(sorted(others))}")
-    return [window if kind in _SLIDING else context for kind in kinds if kind not in _NO_ATTENTION]
+    return [sizes[kind] for kind in kinds if kind not in _NO_ATTENTION]
 
 
 class PackedRunner(Runner):
@@ -46,25 +54,29 @@ class PackedRunner(Runner):
         super().__init__(loaded)
         self.never_waits = not loaded.is_split  # accelerate copies through the host
         config = self._model.config
-        limit = short_rope_limit(config)
-        if 0 < limit < loaded.context:
-            raise Unsupported(f"its positions change past {limit} tokens (see --max-model-len)")
-        if "logits_to_keep" not in inspect.signature(self._model.forward).parameters:
-            raise Unsupported("it cannot compute logits for chosen tokens")
+        self._takes_rows = "logits_to_keep" in inspect.signature(self._model.forward).parameters
         self._windows = _windows(config, loaded.context)
-        self._positions = PositionTables(self._model)
+        self._positions = Positions(self._model)
+        self._rotary = RotaryTables(loaded)
+        self._biases = ScoreBiases(self._model, loaded.context)
+        self._inline = [InlineAttention(m) for m in self._model.modules() if is_inline(m)]
         self.cache = PagedCache(num_blocks, loaded.kernels)
-        config._attn_implementation = IMPLEMENTATION
+        # The first forward learns the windows from notes. MPT's attention needs a mask every time.
+        self._implementation = WITH_NOTES if self._inline else IMPLEMENTATION
+        has_windows = any(window < loaded.context for window in self._windows)
+        config._attn_implementation = WITH_NOTES if has_windows else self._implementation
         # Nothing is padded, and looking for padding reads the ids on the host.
         self._model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
 
     def check_layers(self) -> None:
-        """After a forward: each layer must have called our attention once, with its own window."""
-        if self.cache.calls != len(self._windows):
-            layers = len(self._windows)
+        """After a forward: each layer must have called our attention, with its own window."""
+        layers = len(self._windows)
+        calls_each = 2 if self.cache.calls > layers else 1  # differential attention makes two
+        if self.cache.calls != calls_each * layers:
             raise Unsupported(f"its {layers} layers make {self.cache.calls} attention calls")
         context = self.loaded.context
-        if [min(layer.window or context, context) for layer in self.cache.layers] != self._windows:
+        found = [min(layer.window or context, context) for layer in self.cache.layers]
+        if not self.cache.has_all_notes and found[::calls_each] != self._windows:
             raise Unsupported("its sliding windows are not given to attention")
 
     @property
@@ -103,16 +115,30 @@ class PackedRunner(Runner):
         """transformers' own forward, on one row that holds every sequence's tokens."""
         # torch refuses an index that is on another GPU than the last layer, and takes any array.
         rows = batch.layout.logit_rows if self.loaded.is_split else batch.logit_rows
-        with (
-            self.cache.serving(batch),
-            self._positions.given(batch.positions),
-            using_loras(batch.loras),
-        ):
-            output = self._model(
-                input_ids=batch.token_ids[None],
-                position_ids=batch.positions[None],
-                use_cache=False,
-                logits_to_keep=rows if len(rows) else 1,  # not every head takes no rows
-            )
+        with self.cache.serving(batch), using_loras(batch.loras), Edits() as edits:
+            arguments = self._adapt(batch, edits) | self._keep_rows(rows, edits)
+            output = self._model(input_ids=batch.token_ids[None], use_cache=False, **arguments)
+        if self._model.config._attn_implementation != self._implementation:
+            self._model.config._attn_implementation = self._implementation
         logits: Tensor = output.logits[0, : len(rows)]
         return logits.to(self.loaded.device)
+
+    def _adapt(self, batch: PackedBatch, edits: Edits) -> dict[str, Any]:
+        """Make the model take one row as many sequences. Returns arguments for its forward."""
+        self._rotary.install(edits)
+        self._biases.install(edits)
+        for attention in self._inline:
+            attention.install(edits)
+        arguments = self._positions.install(batch.token_ids, batch.positions, edits)
+        if self._inline:  # without this, transformers reads the positions on the host for a mask
+            arguments["attention_mask"] = torch.ones_like(batch.token_ids)[None]
+        return arguments
+
+    def _keep_rows(self, rows: Any, edits: Edits) -> dict[str, Any]:
+        """Have only these tokens' logits computed. Returns arguments for the model's forward."""
+        if self._takes_rows:
+            return {"logits_to_keep": rows if len(rows) else 1}  # not every head takes no rows
+        kept = rows if len(rows) else slice(1)
+        head = self._model.get_output_embeddings()
+        edits.enter_context(head.register_forward_pre_hook(lambda _, args: args[0][:, kept]))
+        return {}

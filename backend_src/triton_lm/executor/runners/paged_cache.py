@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
 
 from ...kernels.blocks import blocks_for
 from ...kernels.paged import AttentionLayer, PackedBatch, empty_blocks
@@ -19,8 +19,11 @@ from ...loading.self_check import Unsupported
 from ..cache_spec import CacheConfig, PagedSpec
 from ..step import Chunk
 from .layer_groups import in_groups
+from .masks import Window, read_note, write_note
+from .score_biases import is_key_bias, with_key_bias
 
 IMPLEMENTATION = "triton_lm"  # our name among transformers' attention functions
+WITH_NOTES = "triton_lm_with_notes"  # the same, but the model gets notes for masks; see masks.py
 
 # Arguments that models pass along and that do not change what attention computes.
 _HARMLESS_ARGUMENTS = {
@@ -42,6 +45,7 @@ class PagedCache:
         self.config = CacheConfig((), num_blocks)  # until the layers are known, all are one group
         self.kernels = kernels
         self.calls = 0
+        self.has_all_notes = True  # whether each layer's window was read from its mask
         self._shared: dict[torch.device, Tensor] = {}  # the blocks, where there are several groups
 
     @property
@@ -116,7 +120,7 @@ class PagedCache:
 _current: ContextVar[tuple[PagedCache, PackedBatch]] = ContextVar("the packed runner's batch")
 
 
-def _attention(
+def paged_attention(
     module: Any,
     query: Tensor,
     key: Tensor,
@@ -126,19 +130,29 @@ def _attention(
     sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     cache, batch = _current.get()  # only a packed runner may call this model
+    scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)
+    if attention_mask is not None and is_key_bias(attention_mask, query):
+        query, key = with_key_bias(query, key, attention_mask, scale)
+        attention_mask = None
     if cache.calls == len(cache.layers):
-        causal = others.pop("is_causal", None) is not False and getattr(module, "is_causal", True)
+        causal = others.pop("is_causal", None) is not False
         unknown = unknown_arguments(others)
-        if unknown or attention_mask is not None or not causal:
+        noted = read_note(attention_mask)
+        if unknown or (attention_mask is not None and noted is None) or not causal:
             raise Unsupported(f"attention takes {', '.join(unknown) or 'a mask of its own'}")
         shapes = [tuple(x.shape) for x in (query, key, value)]
         if any(len(s) != 4 or (s[0], s[2]) != (1, batch.num_tokens) for s in shapes):
             raise Unsupported(f"attention takes the shapes {shapes}")
-        scale = query.shape[3] ** -0.5 if scaling is None else float(scaling)
-        layer = AttentionLayer(query, key, value, scale, sliding_window or 0, float(softcap or 0))
+        cache.has_all_notes &= noted is not None
+        window = noted if noted and noted.size else Window(sliding_window or 0, is_chunked=False)
+        layer = AttentionLayer(query, key, value, scale, window.size, float(softcap or 0))
+        layer.is_chunked = window.is_chunked
+        if alibi_slopes is not None:
+            layer.slopes = alibi_slopes.to(layer.device).reshape(layer.heads).contiguous()
         layer.allocate(cache.config.num_blocks + 1)
         cache.layers.append(layer)
     layer = cache.layers[cache.calls]
@@ -152,4 +166,6 @@ def _attention(
     return attend(query, key, value, layer, batch.on(layer.device, layer.group)), None
 
 
-AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionInterface.register(IMPLEMENTATION, paged_attention)
+AttentionInterface.register(WITH_NOTES, paged_attention)
+AttentionMaskInterface.register(WITH_NOTES, write_note)

@@ -5,12 +5,12 @@ enum { LEAD = 3 };   /* a prefetch is this many blocks ahead */
 
 /* One layer's cache: keys [blocks, kv_heads, key_size, 16], values [blocks, kv_heads, 16, value_size].
  * Both are stored as `kind`, which is F32, BF16 or F16. 16 divides value_size. A window or softcap
- * of 0 is off. */
+ * of 0 is off. See AttentionLayer in paged.py. */
 typedef struct {
   char *keys, *values;
-  const float *sinks;
+  const float *sinks, *slopes; /* for each head, or NULL */
   i64 key_stride, value_stride; /* the elements from one block to the next */
-  i64 kind, heads, kv_heads, key_size, value_size, window;
+  i64 kind, heads, kv_heads, key_size, value_size, window, is_chunked;
   float scale, softcap;
 } Layer;
 
@@ -21,6 +21,12 @@ INLINE char *keys_of(const Layer *l, int width, i64 block, i64 kv_head) {
 
 INLINE char *values_of(const Layer *l, int width, i64 block, i64 kv_head) {
   return l->values + (block * l->value_stride + kv_head * BLOCK * l->value_size) * width;
+}
+
+/* The first position that a query sees. */
+static __attribute__((noinline)) i64 first_visible(const Layer *l, i64 position) {
+  if (!l->window) return 0;
+  return l->is_chunked ? position - position % l->window : MAX(0, position + 1 - l->window);
 }
 
 /* 16 numbers for each row of a tile: a part of its query, or its scores for one block. For a product
@@ -34,10 +40,16 @@ INLINE void store_operand(int kind, float *row, i64 at, floats v) {
 
 /* Turn row r's scores [from, to) into weights that sum to 1, and the rest of the blocks [first, last)
  * into zeros. */
-static void softmax(const Layer *l, int kind, Strip *s, int r, i64 first, i64 from, i64 to, i64 last, float sink) {
+static void softmax(const Layer *l, int kind, Strip *s, int r, i64 first, i64 from, i64 to, i64 last, i64 head) {
+  const float sink = l->sinks ? l->sinks[head] : -INFINITY, slope = l->slopes ? l->slopes[head] : 0;
 #define SCORE(i) s[(i) / BLOCK][r][(i) % BLOCK]
 #define EACH_VECTOR for (i64 b = first; b < last; b++) UNROLL for (int i = 0; i < BLOCK; i += LANES)
   for (i64 i = from; l->softcap && i < to; i++) SCORE(i) = l->softcap * tanhf(SCORE(i) / l->softcap);
+  if (slope) {
+    floats lanes;
+    for (int j = 0; j < LANES; j++) lanes[j] = j;
+    EACH_VECTOR store(s[b][r] + i, load(s[b][r] + i) - slope * ((float)(to - 1 - b * BLOCK - i) - lanes));
+  }
   for (i64 i = first * BLOCK; i < from; i++) SCORE(i) = -INFINITY;
   for (i64 i = to; i < last * BLOCK; i++) SCORE(i) = -INFINITY;
   floats tops = splat(sink);
@@ -124,7 +136,7 @@ INLINE void attend_tile(int kind, int rows, const Layer *l, Heads q, float *out,
                         i64 pair, i64 base, const i64 *table, Strip *scratch) {
   const i64 group = l->heads / l->kv_heads, D = l->key_size, V = l->value_size;
   const i64 end = base + (pair + rows - 1) / group + 1, last = (end + BLOCK - 1) / BLOCK;
-  const i64 first = l->window ? MAX(0, base + pair / group + 1 - l->window) / BLOCK : 0;
+  const i64 first = first_visible(l, base + pair / group) / BLOCK;
   Strip *queries = scratch, *so_far = queries + (D + 15) / 16, *scores = so_far + V / 16;
   floats sums[ROWS][2];
 #define TOKEN(r) ((pair + r) / group)
@@ -153,8 +165,8 @@ INLINE void attend_tile(int kind, int rows, const Layer *l, Heads q, float *out,
     }
   }
   for (int r = 0; r < rows; r++) {
-    const i64 to = base + TOKEN(r) + 1, from = l->window ? MAX(0, to - l->window) : 0;
-    softmax(l, kind, scores, r, first, from, to, last, l->sinks ? l->sinks[HEAD(r)] : -INFINITY);
+    const i64 position = base + TOKEN(r);
+    softmax(l, kind, scores, r, first, first_visible(l, position), position + 1, last, HEAD(r));
   }
   for (i64 block = first; block < last; block++) { /* slots past `end` hold garbage and are not read */
     const char *next = UPCOMING(last - first + block);

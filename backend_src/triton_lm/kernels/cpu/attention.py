@@ -9,13 +9,13 @@ from ..paged import AttentionLayer, PackedBatch
 from ..reference import attention as reference
 from .library import FLOAT_KINDS, Kernel, address, call
 
-_SIZES = ("heads", "kv_heads", "key_size", "value_size", "window")
+_SIZES = ("heads", "kv_heads", "key_size", "value_size", "window", "is_chunked")
 _ARRAYS = ("slot_mapping", "query_starts", "lengths", "table_starts", "block_tables")
 
 
 class _Layer(ctypes.Structure):
     _fields_ = (
-        *((name, c_void_p) for name in ("keys", "values", "sinks")),
+        *((name, c_void_p) for name in ("keys", "values", "sinks", "slopes")),
         *((name, c_int64) for name in ("key_stride", "value_stride", "kind", *_SIZES)),
         ("scale", c_float),
         ("softcap", c_float),
@@ -39,7 +39,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layer: AttentionLayer, batch: Packed
     tokens = q.shape[2]
     heads = [(x if x.stride(3) == 1 else x.contiguous()).float() for x in (q, k, v)]
     out = heads[0].new_empty((1, tokens, layer.heads, layer.value_size))
-    pools = map(address, (layer.keys, layer.values, layer.sinks))
+    pools = map(address, (layer.keys, layer.values, layer.sinks, layer.slopes))
     sizes = (getattr(layer, name) for name in _SIZES)
     strides = layer.keys.stride(0), layer.values.stride(0)
     c_layer = _Layer(*pools, *strides, FLOAT_KINDS[layer.dtype], *sizes, layer.scale, layer.softcap)

@@ -59,7 +59,7 @@ def _owner_of(
 
 @triton.jit(do_not_specialize=_VARYING)
 def paged_attention(
-    q: tl.tensor, keys: tl.tensor, values: tl.tensor, sinks: tl.tensor,
+    q: tl.tensor, keys: tl.tensor, values: tl.tensor, sinks: tl.tensor, slopes: tl.tensor,
     out: tl.tensor, log_sums: tl.tensor,
     query_starts: tl.tensor, lengths: tl.tensor, table_starts: tl.tensor, tables: tl.tensor,
     num_sequences: tl.tensor, num_tokens: tl.tensor, q_head: tl.tensor, q_token: tl.tensor,
@@ -67,8 +67,8 @@ def paged_attention(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
     KEY: tl.constexpr, VALUE: tl.constexpr, KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr,
     KEY_SLOT: tl.constexpr, KEY_DIM: tl.constexpr, STRIDE: tl.constexpr, WINDOW: tl.constexpr,
-    SOFTCAP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, SPLIT: tl.constexpr,
-    DECODING: tl.constexpr, PDL: tl.constexpr,
+    CHUNKED: tl.constexpr, SOFTCAP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    SPLIT: tl.constexpr, DECODING: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program takes ROWS (token, head) pairs of one sequence and key head, over one split."""
     wait_for_inputs(PDL)
@@ -95,7 +95,9 @@ def paged_attention(
 
     end = base + tl.minimum(count, (first_pair + ROWS - 1) // GROUP + 1)
     begin = end * 0
-    if WINDOW > 0:
+    if CHUNKED:
+        begin = (base + first_pair // GROUP) // WINDOW * WINDOW
+    elif WINDOW > 0:
         begin = tl.maximum(begin, base + first_pair // GROUP + 1 - WINDOW)
     share = tl.cdiv(tl.cdiv((end - begin).to(tl.int32), tl.num_programs(2)), COLUMNS) * COLUMNS
     begin += split * share
@@ -120,8 +122,12 @@ def paged_attention(
             scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)  # tanh
         distance = position[:, None] - columns[None, :]
         visible = written[None, :] & (distance >= 0)
-        if WINDOW > 0:
+        if CHUNKED:
+            visible &= distance <= (position % WINDOW)[:, None]
+        elif WINDOW > 0:
             visible &= distance < WINDOW
+        if slopes is not None:
+            scores -= tl.load(slopes + head)[:, None] * distance.to(tl.int32)
         scores = tl.where(visible, scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, fade = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
@@ -235,12 +241,13 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layer: AttentionLayer, batch: Packed
     log_sums = q.new_empty(parts.shape[:3], dtype=torch.float32)
     launch(
         *(paged_attention, (num_tiles, layer.kv_heads, splits)),
-        *(q, layer.keys, layer.values, layer.sinks, parts, log_sums),
+        *(q, layer.keys, layer.values, layer.sinks, layer.slopes, parts, log_sums),
         *(batch.query_starts, batch.lengths, batch.table_starts, batch.block_tables),
         *(sequences, tokens, q.stride(1), q.stride(2), layer.scale, layer.softcap),
         **cache_layout,
         GROUP=group,
         WINDOW=layer.window,
+        CHUNKED=layer.is_chunked,
         SOFTCAP=bool(layer.softcap),
         ROWS=tiles.rows,
         COLUMNS=tiles.columns,

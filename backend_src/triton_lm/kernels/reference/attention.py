@@ -39,21 +39,26 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layer: AttentionLayer, batch: Packed
         for start in range(first, last, _QUERIES_AT_ONCE):
             end = min(last, start + _QUERIES_AT_ONCE)
             queries, seen = q[0, :, start:end].float(), base + end - skipped * BLOCK_SIZE
-            mixed = _attend_dense(queries, keys[:, :seen], values[:, :seen], layer)
+            mixed = _attend_dense(queries, keys[:, :seen], values[:, :seen], layer, base + end)
             out[0, start:end] = mixed.transpose(0, 1)
     return out
 
 
-def _attend_dense(q: Tensor, keys: Tensor, values: Tensor, layer: AttentionLayer) -> Tensor:
-    """q [heads, n, size] are the last n of keys [kv_heads, length, size]. All in fp32."""
+def _attend_dense(
+    q: Tensor, keys: Tensor, values: Tensor, layer: AttentionLayer, end: int
+) -> Tensor:
+    """q [heads, n, size] and keys [kv_heads, length, size] stop before position `end`. In fp32."""
     (heads, n, size), length = q.shape, keys.shape[1]
     scores = (q.reshape(layer.kv_heads, -1, size) @ keys.mT).view(heads, n, length) * layer.scale
     if layer.softcap:
         scores = torch.tanh(scores / layer.softcap) * layer.softcap
-    if n > 1 or layer.window:
-        positions = torch.arange(length, device=q.device)
+    if n > 1 or layer.window or layer.slopes is not None:
+        positions = torch.arange(end - length, end, device=q.device)
         distance = positions[-n:, None] - positions
-        scores.masked_fill_((distance < 0) | (distance >= (layer.window or length)), -torch.inf)
+        if layer.slopes is not None:
+            scores -= layer.slopes.view(heads, 1, 1) * distance
+        reach = positions[-n:, None] % layer.window + 1 if layer.is_chunked else layer.window or end
+        scores.masked_fill_((distance < 0) | (distance >= reach), -torch.inf)
     if layer.sinks is not None:
         scores = torch.cat([scores, layer.sinks.view(heads, 1, 1).expand(heads, n, 1)], dim=-1)
     weights = scores.softmax(-1)[..., :length]
