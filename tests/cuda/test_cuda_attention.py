@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.support.attention import Case
+from tests.support.attention import DECODE_STEP, MIXED_STEP, VARIANTS, Case
 from tests.support.cuda import DEVICE, HALVES, T4, as_on, recorded_launches
 from tests.support.steps import chunk, packed
 from triton_lm.kernels.cuda import attention as cuda
@@ -27,6 +27,25 @@ def test_the_tiles_of_a_card_without_tensor_cores(shapes):
     case = Case(1, 80, torch.float16, DEVICE, shapes=shapes)
     with as_on(T4._replace(multiprocessors=4)):
         assert_close(case.run(cuda.attend), case.expected(), atol=4e-3, rtol=0)
+
+
+@pytest.mark.parametrize("shapes", [MIXED_STEP, DECODE_STEP])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_alibi_and_chunks_equal_the_definition(variant, shapes):
+    case = Case(1, 16, device=DEVICE, shapes=shapes, heads=(2, 3)).vary(**VARIANTS[variant])
+    assert_close(case.run(cuda.attend), case.expected(), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("shapes", [[(30, 5), (0, 9)], [(70, 1)]])
+@pytest.mark.parametrize(
+    ("size", "dtype"), [(512, torch.float32), (512, torch.float16), (576, torch.float16)]
+)
+def test_wide_heads_equal_the_definition(size, dtype, shapes):
+    case = Case(1 if size == 512 else 0, size, dtype, DEVICE, shapes=shapes, heads=(1, 10))
+    if size > 512 and cuda.kernel_for(case.layer) is reference.attend and DEVICE == "cuda":
+        pytest.skip("this card has no room for it")
+    assert cuda.kernel_for(case.layer) is cuda.attend
+    assert_close(case.run(cuda.attend), case.expected(), atol=TOLERANCES[dtype], rtol=0)
 
 
 @pytest.mark.parametrize("seed", range(6))

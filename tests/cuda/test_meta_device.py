@@ -75,6 +75,7 @@ def on_meta(start_engine, monkeypatch):
         runner.loaded.device = META
         for layer in runner.cache.layers:
             layer.device = META
+            layer.slopes = None if layer.slopes is None else layer.slopes.to(META)
         vars(runner.loaded.kernels).update(table.cuda_kernels())
         for experts in experts_of(runner.loaded.model):
             experts.stack(lambda plain, dtype: PackedStack([*map(as_grouped, plain)], dtype))

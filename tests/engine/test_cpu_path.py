@@ -68,7 +68,7 @@ def test_a_tape_runs_all_the_layers_without_python(name, tmp_path, start_engine,
 
 
 @pytest.mark.parametrize(
-    "name", ["llama", "codegen", "gpt2", "opt", "gemma2", "mixtral", "bloom", "t5"]
+    "name", ["llama", "codegen", "gpt2", "opt", "gemma2", "mixtral", "bloom", "rwkv", "t5"]
 )
 def test_fp32_is_exact_on_a_checkpoint_that_is_read_in_16_bits(
     name, tmp_path, start_engine, dtypes_as_read

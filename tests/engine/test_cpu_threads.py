@@ -102,7 +102,7 @@ def test_a_count_that_other_code_sets_is_the_upper_limit(machine):
 
 @pytest.mark.skipif(library.load() is None, reason="needs gcc and AVX2")
 @pytest.mark.parametrize(
-    ("name", "precision"), [("llama", "int8"), ("qwen3_5_text", "fp32"), ("bloom", "fp32")]
+    ("name", "precision"), [("llama", "int8"), ("qwen3_5_text", "fp32"), ("rwkv", "fp32")]
 )
 def test_answers_are_the_same_when_the_count_changes_inside_steps(
     name, precision, tmp_path, start_engine, machine, monkeypatch

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.engine.test_architectures import DOGE
 from tests.engine.test_loop import ids, run, tokens_of
 from tests.support.reference import Reference
 from tests.support.tiny import save_tiny
@@ -66,10 +67,10 @@ def test_an_encoders_prompt_counts_against_the_budget(tmp_path, start_engine, mo
     assert [tokens for _, tokens in seen if tokens > 16] == [121] * 4  # an encoder reads it whole
 
 
-@pytest.mark.parametrize("model_type", ["llama", "bloom"])
+@pytest.mark.parametrize(("model_type", "more"), [("llama", {}), ("doge", DOGE)])
 @pytest.mark.parametrize("most", [1, 3, 9])
-def test_beams_keep_to_max_sequences(model_type, most, tmp_path, start_engine, monkeypatch):
-    checkpoint = save_tiny(tmp_path, model_type)
+def test_beams_keep_to_max_sequences(model_type, more, most, tmp_path, start_engine, monkeypatch):
+    checkpoint = save_tiny(tmp_path, model_type, **more)
     engine, reference = start_engine(checkpoint, max_sequences=most), Reference(checkpoint)
     seen = batches_of(engine, monkeypatch)
     cases = [(tuple(range(10 + i, 30)), width) for i, width in enumerate([4, 1, 8, 4, 2])]

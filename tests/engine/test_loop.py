@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+from tests.engine.test_architectures import DOGE
 from tests.support.platforms import change_platform
 from tests.support.reference import Reference
 from tests.support.steps import chunk, packed
@@ -101,7 +102,7 @@ def test_each_request_equals_its_plain_solo_run(tiny, start_engine, solo_runs, s
 
 @pytest.mark.parametrize("overlap", ["off", "on"])
 def test_the_fallback_runner_preempts_forks_and_samples_alike(tmp_path, start_engine, overlap):
-    checkpoint = save_tiny(tmp_path, "bloom")
+    checkpoint = save_tiny(tmp_path, "doge", **DOGE)
     roomy = start_engine(checkpoint)
     tight = start_engine(checkpoint, kv_cache_memory="96KiB", overlap=overlap)
     expected = [ids(complete(roomy, [request]))[0] for request in mixed_requests(8)]

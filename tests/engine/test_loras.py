@@ -71,7 +71,7 @@ def test_each_row_of_a_mixed_batch_equals_peft(tiny, loras, start_engine, settin
     [
         *(
             (name, "all-linear")
-            for name in ("gpt2", "codegen", "phi3", "opt", "t5", "bart", "bloom")
+            for name in ("gpt2", "codegen", "phi3", "opt", "t5", "bart", "bloom", "rwkv")
         ),
         ("qwen3_5_text", ["in_proj_qkv", "out_proj", "q_proj", "gate_proj"]),
         ("mamba", ["in_proj", "x_proj"]),

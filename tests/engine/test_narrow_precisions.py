@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
-from tests.engine.test_architectures import ARCHITECTURES, FALLBACK, PACKED
+from tests.engine.test_architectures import ARCHITECTURES, DOGE, PACKED
 from tests.support.instruction_sets import use_torchs_products
 from tests.support.reference import SMOL, Reference, auto_model
 from tests.support.tiny import byte_level_tokenizer, save_tiny, tiny_model
@@ -123,12 +123,11 @@ def test_a_rounded_models_cache_is_as_wide_as_its_checkpoint(
     assert errors(engine, Reference(checkpoint)).mean() < TRAITS[precision].bounds[0]
 
 
-@pytest.mark.parametrize("name", ["bloom", "gpt_neo"])
-def test_a_fallback_model_keeps_16_bits_and_is_reported(name, tmp_path, start_engine, caplog):
-    checkpoint = save_tiny(tmp_path, name, **FALLBACK[name])
+def test_a_fallback_model_keeps_16_bits_and_is_reported(tmp_path, start_engine, caplog):
+    checkpoint = save_tiny(tmp_path, "doge", **DOGE)
     engine = start_engine(checkpoint, precision="fp16", device_map="cpu")
     (reason,) = engine.core.executor.runner.loaded.fallbacks
-    assert reason.startswith(f"using the fallback runner, one request at a time, for {name}: ")
+    assert reason.startswith("using the fallback runner, one request at a time, for doge: ")
     assert ("triton_lm", logging.WARNING, reason) in caplog.record_tuples
     assert {each.dtype for each in engine.core.executor.runner.loaded.model.parameters()} == {
         torch.float16

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(library.load() is None, reason="needs gcc and AV
 
 @pytest.mark.parametrize(
     ("name", "is_paged", "graphs"),
-    [("llama", True, ["decode"]), ("jamba", True, []), ("t5", False, []), ("bloom", False, [])],
+    [("llama", True, ["decode"]), ("jamba", True, []), ("t5", False, []), ("rwkv", False, [])],
 )
 def test_only_a_runner_with_a_paged_cache_overlaps_and_has_a_trial_step(
     name, is_paged, graphs, tmp_path, start_engine, monkeypatch, caplog

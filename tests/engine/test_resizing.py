@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 
+from tests.engine.test_architectures import DOGE
 from tests.engine.test_loop import tokens_of
 from tests.support.card import pretend, used
 from tests.support.reference import Reference
@@ -70,12 +71,13 @@ def share(monkeypatch, tmp_path, few_buckets):
 
 @pytest.mark.parametrize(
     ("model_type", "overlap"),
-    [("llama", "on"), ("llama", "off"), ("lfm2", "on"), ("t5", "off"), ("bloom", "off")],
+    [("llama", "on"), ("llama", "off"), ("lfm2", "on"), ("t5", "off"), ("doge", "off")],
 )
 def test_running_requests_equal_transformers(model_type, overlap, share, tmp_path):
     overrides = {
         "lfm2": {"layer_types": ["conv", "full_attention"]},
         "t5": {"decoder_start_token_id": 0},
+        "doge": DOGE,
     }
     checkpoint = save_tiny(tmp_path / "model", model_type, **overrides.get(model_type, {}))
     shared = share(checkpoint, overlap=overlap, max_model_len=128)

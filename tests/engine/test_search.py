@@ -8,6 +8,7 @@ import jsonschema
 import pytest
 from transformers import AutoTokenizer
 
+from tests.engine.test_architectures import DOGE
 from tests.support.reference import GPT2, Reference
 from tests.support.tiny import save_tiny
 from triton_lm.api.errors import RequestError
@@ -110,7 +111,7 @@ def test_every_beam_carries_its_prompts_scores(tiny, start_engine, settings):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "more"), [("bloom", {}), ("mamba", {}), ("t5", {"decoder_start_token_id": 0})]
+    ("model_type", "more"), [("doge", DOGE), ("mamba", {}), ("t5", {"decoder_start_token_id": 0})]
 )
 def test_beams_equal_transformers_on_the_other_runners(model_type, more, tmp_path, start_engine):
     checkpoint = save_tiny(tmp_path, model_type, **more)

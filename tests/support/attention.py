@@ -8,6 +8,17 @@ from tests.support.steps import chunk, packed
 from triton_lm.kernels.blocks import BLOCK_SIZE, blocks_for
 from triton_lm.kernels.paged import AttentionLayer
 
+# For `Case.vary`. Chunks may be smaller than a tile, and need not end with a block.
+VARIANTS = {
+    "ALiBi": {"has_alibi": True},
+    "ALiBi in a window": {"window": 21, "has_alibi": True},
+    "small chunks": {"window": 5, "is_chunked": True},
+    "large chunks": {"window": 40, "is_chunked": True},
+}
+# (cached, new) tokens, at and across the edges of those chunks.
+MIXED_STEP = [(0, 45), (79, 1), (80, 1), (37, 6)]
+DECODE_STEP = [(119, 1), (120, 1)]
+
 
 class Case:
     """Sequences with some tokens cached on shuffled blocks, NaN in every unwritten slot."""
@@ -57,6 +68,13 @@ class Case:
             chunks.append(chunk(old, old + new, new, blocks))
         self.batch = packed(chunks, device)
 
+    def vary(self, window=0, is_chunked=False, has_alibi=False):
+        layer = self.layer
+        layer.window = window
+        layer.is_chunked = is_chunked
+        layer.slopes = torch.rand(layer.heads).to(layer.device) / 4 if has_alibi else None
+        return self
+
     def run(self, attend):
         new = [
             torch.cat([each[i][:, :, -each[0].shape[2] :] for each in self.dense], 2)
@@ -73,10 +91,16 @@ class Case:
             )
             for i in range(q.shape[2]):
                 end = k.shape[1] - q.shape[2] + i + 1
-                seen = slice(max(0, end - layer.window) if layer.window else 0, end)
+                start = max(0, end - layer.window) if layer.window else 0
+                if layer.is_chunked:
+                    start = (end - 1) // layer.window * layer.window
+                seen = slice(start, end)
                 scores = torch.einsum("hd,hld->hl", q[0, :, i].double(), k[:, seen]) * layer.scale
                 if layer.softcap:
                     scores = layer.softcap * torch.tanh(scores / layer.softcap)
+                if layer.slopes is not None:
+                    distances = torch.arange(end - start, device=scores.device).flip(0)
+                    scores -= layer.slopes[:, None] * distances
                 total = scores.exp().sum(1) + (0 if layer.sinks is None else layer.sinks.exp())
                 rows.append(torch.einsum("hl,hld->hd", scores.exp() / total[:, None], v[:, seen]))
         return torch.stack(rows)[None].float()

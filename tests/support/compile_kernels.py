@@ -73,6 +73,18 @@ def launch_the_largest_variants(gpu, half):
     sampling.draw(scores, DrawInput(rows, rows, *[amounts] * 4))
 
 
+def launch_wide_attention(gpu, half):
+    """Compiling takes seconds, so the cards share the cases. These also have ALiBi and chunks."""
+    cases = {75: [(torch.float32, 512)], 86: [(half, 512), (half, 576)], 100: [(half, 512)]}
+    for dtype, size in cases.get(gpu.capability, ()):
+        q, k, v = (empty(dtype, 1, 8, 16, width) for width in (size, size, 512))
+        layer = AttentionLayer(q, k, v, 1.0, window=100)
+        layer.is_chunked = True
+        layer.slopes = empty(torch.float32, 8)
+        layer.allocate(1)
+        attention.attend(q, k, v, layer, packed([chunk(0, 16, 1, [0])], "meta"))
+
+
 def launch_packed_products(gpu, half):
     few, many = (random_grouped(name, 4096, 4096, "meta") for name in FORMATS[gpu.capability])
     PackedMatrix(few, half).forward(empty(half, 1, 4096), None)
@@ -115,6 +127,7 @@ def compile_for(arch):
     half = torch.bfloat16 if arch >= 80 else torch.float16
     with recorded_launches(gpu) as launches:
         launch_the_largest_variants(gpu, half)
+        launch_wide_attention(gpu, half)
         launch_packed_products(gpu, half)
     target = GPUTarget("cuda", arch, 32)
     # ptxas's optimizer takes much of the time. It has a say only in the spills.

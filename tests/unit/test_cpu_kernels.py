@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from transformers.models.gpt_neox import modeling_gpt_neox
 from transformers.models.gptj import modeling_gptj
 
-from tests.support.attention import Case
+from tests.support.attention import MIXED_STEP, VARIANTS, Case
 from tests.support.instruction_sets import AVX2, running_on
 from tests.support.loras import Case as LoraCase
 from tests.support.steps import chunk, packed
@@ -67,6 +67,14 @@ def test_the_reference_attention_equals_its_definition(seed):
 def test_the_attention_kernel_equals_its_definition(vectors, seed):
     case = attention_case(seed)
     assert_close(case.run(cpu.attend), case.expected(), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_alibi_and_chunks_equal_their_definition(vectors, variant):
+    case = Case(1, 16, shapes=MIXED_STEP, heads=(2, 3)).vary(**VARIANTS[variant])
+    expected = case.expected()
+    assert_close(case.run(reference.attend), expected, atol=2e-5, rtol=0)
+    assert_close(case.run(cpu.attend), expected, atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -1,4 +1,4 @@
-"""Guards against rotations that depend on a sequence's length, which a packed step does not have."""
+"""Guards against rotations that depend on a sequence's length, since a packed step has many."""
 
 from functools import partial
 from typing import Any

@@ -163,7 +163,10 @@ def merge_splits(
 
 
 def kernel_for(layer: AttentionLayer) -> reference.Attend:
-    return attend if max(layer.key_size, layer.value_size) <= 256 else reference.attend
+    """Larger heads than these do not fit in shared memory, even in the smallest tiles."""
+    multiplies_halves = gpu_of(layer.device).dot_uses_tensor_cores and layer.dtype.itemsize == 2
+    fits = layer.key_size <= (1024 if multiplies_halves else 512) and layer.value_size <= 512
+    return attend if fits else reference.attend
 
 
 class Tiles(NamedTuple):
@@ -185,6 +188,15 @@ def tiles_for(gpu: Gpu, head_bytes: int, decoding: bool, split: bool) -> Tiles:
     if split:  # narrow tiles divide a short context more evenly
         return Tiles(16, columns, 2, 2)
     return Tiles(16, 2 * columns if gpu.has_large_shared_memory else columns, 4, 2)
+
+
+def wide_tiles_for(gpu: Gpu, head_size: int, dtype: torch.dtype, decoding: bool) -> Tiles:
+    """For heads of over 256, as in Gemma 4. They are chosen to fit, and have not been tuned."""
+    if not gpu.dot_uses_tensor_cores or dtype == torch.float32:  # the operands are held in fp32
+        return Tiles(8, 16, 8, 1)
+    if decoding:
+        return Tiles(16, 16, 4, 2)
+    return Tiles(32 if head_size <= 512 else 16, 16, 8, 2)
 
 
 def count_splits(layer: AttentionLayer, num_sequences: int) -> int:
@@ -229,9 +241,12 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layer: AttentionLayer, batch: Packed
         TILE=_HEADS_TILE,
     )
 
-    decoding, head_bytes = batch.is_decoding, max(key_pad, value_pad) * layer.dtype.itemsize
+    decoding, head_size = batch.is_decoding, max(key_pad, value_pad)
     splits = count_splits(layer, sequences) if decoding else 1
-    tiles = tiles_for(gpu_of(q.device), head_bytes, decoding, splits > 1)
+    if head_size > 256:
+        tiles = wide_tiles_for(gpu_of(q.device), head_size, layer.dtype, decoding)
+    else:
+        tiles = tiles_for(gpu_of(q.device), head_size * layer.dtype.itemsize, decoding, splits > 1)
     if decoding:
         num_tiles = sequences * triton.cdiv(group, tiles.rows)
     else:  # enough, however the tokens are shared out
