@@ -26,6 +26,7 @@ LONGROPE = {  # as in Phi-3.5-MoE
 MODELS = {
     "bloom": ({"n_head": 6, "hidden_size": 96}, [0, 0]),
     "mpt": ({"n_heads": 6, "d_model": 96, "max_seq_len": 512}, [0, 0]),
+    "falcon": (LONG | {"alibi": True, "num_attention_heads": 6, "hidden_size": 96}, [0, 0]),
     "gpt_neo": (LONG | {"attention_types": [[["global", "local"], 1]], "window_size": 40}, [0, 40]),
     "llama4_text": (
         LONG | {"no_rope_layers": [1, 0], "attention_chunk_size": 40, "floor_scale": 50},

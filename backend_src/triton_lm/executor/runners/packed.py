@@ -58,7 +58,7 @@ class PackedRunner(Runner):
         self._windows = _windows(config, loaded.context)
         self._positions = Positions(self._model)
         self._rotary = RotaryTables(loaded)
-        self._biases = ScoreBiases(self._model, loaded.context)
+        self._biases = ScoreBiases(loaded)
         self._inline = [InlineAttention(m) for m in self._model.modules() if is_inline(m)]
         self.cache = PagedCache(num_blocks, loaded.kernels)
         # The first forward learns the windows from notes. MPT's attention needs a mask every time.
@@ -126,7 +126,7 @@ class PackedRunner(Runner):
     def _adapt(self, batch: PackedBatch, edits: Edits) -> dict[str, Any]:
         """Make the model take one row as many sequences. Returns arguments for its forward."""
         self._rotary.install(edits)
-        self._biases.install(edits)
+        self._biases.install(batch.positions, edits)
         for attention in self._inline:
             attention.install(edits)
         arguments = self._positions.install(batch.token_ids, batch.positions, edits)
