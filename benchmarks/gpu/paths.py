@@ -127,7 +127,7 @@ def _split(second_place: str, workspace: Workspace) -> Case:
 
 
 def _fallback_runner(workspace: Workspace) -> Case:
-    case = _tiny(workspace, "bloom")
+    case = _tiny(workspace, "doge", keep_window_size=127, sliding_window=None)
     case.known_losses = "using the fallback runner"
     return case
 
