@@ -76,6 +76,7 @@ class PackedRunner(Runner):
             raise Unsupported(f"its {layers} layers make {self.cache.calls} attention calls")
         context = self.loaded.context
         found = [min(layer.window or context, context) for layer in self.cache.layers]
+        # The masks are what the stock model obeys. Without them, only the config can tell.
         if not self.cache.has_all_notes and found[::calls_each] != self._windows:
             raise Unsupported("its sliding windows are not given to attention")
 
@@ -118,7 +119,7 @@ class PackedRunner(Runner):
         with self.cache.serving(batch), using_loras(batch.loras), Edits() as edits:
             arguments = self._adapt(batch, edits) | self._keep_rows(rows, edits)
             output = self._model(input_ids=batch.token_ids[None], use_cache=False, **arguments)
-        if self._model.config._attn_implementation != self._implementation:
+        if self._model.config._attn_implementation != self._implementation:  # after the first call
             self._model.config._attn_implementation = self._implementation
         logits: Tensor = output.logits[0, : len(rows)]
         return logits.to(self.loaded.device)
