@@ -59,7 +59,7 @@ def _owner_of(
 
 @triton.jit(do_not_specialize=_VARYING)
 def paged_attention(
-    q: tl.tensor, keys: tl.tensor, values: tl.tensor, sinks: tl.tensor,
+    q: tl.tensor, keys: tl.tensor, values: tl.tensor, sinks: tl.tensor, slopes: tl.tensor,
     out: tl.tensor, log_sums: tl.tensor,
     query_starts: tl.tensor, lengths: tl.tensor, table_starts: tl.tensor, tables: tl.tensor,
     num_sequences: tl.tensor, num_tokens: tl.tensor, q_head: tl.tensor, q_token: tl.tensor,
@@ -67,8 +67,8 @@ def paged_attention(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
     KEY: tl.constexpr, VALUE: tl.constexpr, KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr,
     KEY_SLOT: tl.constexpr, KEY_DIM: tl.constexpr, STRIDE: tl.constexpr, WINDOW: tl.constexpr,
-    SOFTCAP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, SPLIT: tl.constexpr,
-    DECODING: tl.constexpr, PDL: tl.constexpr,
+    CHUNKED: tl.constexpr, SOFTCAP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    SPLIT: tl.constexpr, DECODING: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program takes ROWS (token, head) pairs of one sequence and key head, over one split."""
     wait_for_inputs(PDL)
@@ -95,7 +95,9 @@ def paged_attention(
 
     end = base + tl.minimum(count, (first_pair + ROWS - 1) // GROUP + 1)
     begin = end * 0
-    if WINDOW > 0:
+    if CHUNKED:
+        begin = (base + first_pair // GROUP) // WINDOW * WINDOW
+    elif WINDOW > 0:
         begin = tl.maximum(begin, base + first_pair // GROUP + 1 - WINDOW)
     share = tl.cdiv(tl.cdiv((end - begin).to(tl.int32), tl.num_programs(2)), COLUMNS) * COLUMNS
     begin += split * share
@@ -120,8 +122,12 @@ def paged_attention(
             scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)  # tanh
         distance = position[:, None] - columns[None, :]
         visible = written[None, :] & (distance >= 0)
-        if WINDOW > 0:
+        if CHUNKED:
+            visible &= distance <= (position % WINDOW)[:, None]
+        elif WINDOW > 0:
             visible &= distance < WINDOW
+        if slopes is not None:
+            scores -= tl.load(slopes + head)[:, None] * distance.to(tl.int32)
         scores = tl.where(visible, scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, fade = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
@@ -157,7 +163,10 @@ def merge_splits(
 
 
 def kernel_for(layer: AttentionLayer) -> reference.Attend:
-    return attend if max(layer.key_size, layer.value_size) <= 256 else reference.attend
+    """Larger heads than these do not fit in shared memory, even in the smallest tiles."""
+    multiplies_halves = gpu_of(layer.device).dot_uses_tensor_cores and layer.dtype.itemsize == 2
+    fits = layer.key_size <= (1024 if multiplies_halves else 512) and layer.value_size <= 512
+    return attend if fits else reference.attend
 
 
 class Tiles(NamedTuple):
@@ -179,6 +188,15 @@ def tiles_for(gpu: Gpu, head_bytes: int, decoding: bool, split: bool) -> Tiles:
     if split:  # narrow tiles divide a short context more evenly
         return Tiles(16, columns, 2, 2)
     return Tiles(16, 2 * columns if gpu.has_large_shared_memory else columns, 4, 2)
+
+
+def wide_tiles_for(gpu: Gpu, head_size: int, dtype: torch.dtype, decoding: bool) -> Tiles:
+    """For heads of over 256, as in Gemma 4. They are chosen to fit, and have not been tuned."""
+    if not gpu.dot_uses_tensor_cores or dtype == torch.float32:  # the operands are held in fp32
+        return Tiles(8, 16, 8, 1)
+    if decoding:
+        return Tiles(16, 16, 4, 2)
+    return Tiles(32 if head_size <= 512 else 16, 16, 8, 2)
 
 
 def count_splits(layer: AttentionLayer, num_sequences: int) -> int:
@@ -223,9 +241,12 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layer: AttentionLayer, batch: Packed
         TILE=_HEADS_TILE,
     )
 
-    decoding, head_bytes = batch.is_decoding, max(key_pad, value_pad) * layer.dtype.itemsize
+    decoding, head_size = batch.is_decoding, max(key_pad, value_pad)
     splits = count_splits(layer, sequences) if decoding else 1
-    tiles = tiles_for(gpu_of(q.device), head_bytes, decoding, splits > 1)
+    if head_size > 256:
+        tiles = wide_tiles_for(gpu_of(q.device), head_size, layer.dtype, decoding)
+    else:
+        tiles = tiles_for(gpu_of(q.device), head_size * layer.dtype.itemsize, decoding, splits > 1)
     if decoding:
         num_tiles = sequences * triton.cdiv(group, tiles.rows)
     else:  # enough, however the tokens are shared out
@@ -235,12 +256,13 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layer: AttentionLayer, batch: Packed
     log_sums = q.new_empty(parts.shape[:3], dtype=torch.float32)
     launch(
         *(paged_attention, (num_tiles, layer.kv_heads, splits)),
-        *(q, layer.keys, layer.values, layer.sinks, parts, log_sums),
+        *(q, layer.keys, layer.values, layer.sinks, layer.slopes, parts, log_sums),
         *(batch.query_starts, batch.lengths, batch.table_starts, batch.block_tables),
         *(sequences, tokens, q.stride(1), q.stride(2), layer.scale, layer.softcap),
         **cache_layout,
         GROUP=group,
         WINDOW=layer.window,
+        CHUNKED=layer.is_chunked,
         SOFTCAP=bool(layer.softcap),
         ROWS=tiles.rows,
         COLUMNS=tiles.columns,
