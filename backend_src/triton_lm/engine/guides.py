@@ -60,5 +60,10 @@ class _Matcher:
 
 
 def mask_input(rows: list[LogitRow]) -> Masks[NDArray[Any]] | None:
-    masks = {row.number: row.sequence.guide.mask() for row in rows if row.sequence.guide}
+    masks = {}
+    for row in rows:
+        if lookahead := row.sequence.lookahead:
+            masks[row.number] = lookahead.masks[len(row.drafts)]
+        elif guide := row.sequence.guide:
+            masks[row.number] = guide.mask()
     return Masks(ints(masks), np.stack([*masks.values()])) if masks else None

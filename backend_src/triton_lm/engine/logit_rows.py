@@ -21,11 +21,6 @@ class LogitRow(NamedTuple):
         return self.position < len(self.sequence.request.prompt) - 1
 
     @property
-    def is_healing(self) -> bool:
-        """Whether the model is writing the end of its prompt again."""
-        return self.sequence.guide is not None and self.sequence.request.grammar is None
-
-    @property
     def drafts(self) -> list[int]:
         """Those that this row takes to be right."""
         return self.sequence.drafts[: self.position + 1 - len(self.sequence.tokens)]
@@ -45,7 +40,7 @@ def bias_input(rows: list[LogitRow]) -> Biases[Array] | None:
         if lookback := request.rules.lookback:
             start = max(0, len(request.prompt) - lookback)
             recent = row.sequence.tokens[start:] + row.drafts
-        biases = request.rules.biases(row.position + 1, recent, row.is_healing)
+        biases = request.rules.biases(row.position + 1, recent, row.sequence.is_healing)
         entries += [(row.number, token_id, amount) for token_id, amount in biases]
     if not entries:
         return None
@@ -58,7 +53,7 @@ def forced_input(rows: list[LogitRow]) -> Cells[Array] | None:
         (row.number, token_id)
         for row in rows
         for token_id in row.sequence.request.forced(row.position + 1)
-        if not row.is_healing
+        if not row.sequence.is_healing
     ]
     return Cells(*map(ints, zip(*cells, strict=True))) if cells else None
 

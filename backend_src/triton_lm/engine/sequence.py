@@ -4,10 +4,12 @@ import copy
 import secrets
 from array import array
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from ..api.output import Token
 from ..executor.step import Chunk
 from ..text.guides import Guide
+from .lookahead import Lookahead
 from .request import EngineRequest
 
 
@@ -33,6 +35,7 @@ class Sequence:
     # The rest lasts only while the sequence runs, and starts over after a preemption.
     slot: int | None = None  # its row in the tables that the engine and the executor keep
     drafts: list[int] = field(default_factory=list)  # guesses at what follows `tokens`
+    lookahead: Lookahead | None = None  # the guide's masks for these drafts
     num_computed: int = 0  # tokens whose keys and values are in the cache
     is_prefilled: bool = False  # it has got as far as logits
     num_counted: int = 0  # tokens that the executor has counted for penalties
@@ -61,11 +64,24 @@ class Sequence:
         """How many of its tokens the host knows, which leaves out a placeholder."""
         return len(self.tokens) - (self.tokens[-1] < 0)
 
+    @property
+    def is_healing(self) -> bool:
+        """Whether the model is writing the end of its prompt again."""
+        return self.guide is not None and self.request.grammar is None
+
+    def cut_drafts_to_guide(self) -> None:
+        """Drop the drafts from the first that the guide forbids, or that would end the text."""
+        if self.guide and self.drafts:
+            drafts = list(takewhile(lambda token: token not in self.request.eos_ids, self.drafts))
+            self.lookahead = self.lookahead or Lookahead(self.guide)
+            self.drafts = drafts[: self.lookahead.follow(drafts)]
+
     def append(self, token_id: int) -> str:
         """Add a generated token, in place of any placeholder. Returns the finish reason, or ""."""
         request = self.request
         if self.guide:
             self.guide = self.guide.advance(None if token_id in request.eos_ids else token_id)
+            self.lookahead = None
         self.tokens[len(request.prompt) + self.num_generated :] = (token_id,)
         self.num_generated += 1
         return request.finish_reason(token_id, self.num_generated)
@@ -112,6 +128,7 @@ class Sequence:
         """Forget all that was computed."""
         self.slot = None
         self.drafts = []
+        self.lookahead = None
         self.num_computed = 0
         self.is_prefilled = False
         self.num_counted = 0

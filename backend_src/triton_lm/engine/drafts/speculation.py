@@ -66,6 +66,7 @@ class Speculation:
         try:
             for sequence, draft in zip(counts, proposer.propose(requests), strict=True):
                 sequence.drafts = draft[len(sequence.tokens) - sequence.num_known :]
+                sequence.cut_drafts_to_guide()
                 self._proposer_of[sequence] = proposer
         except BaseException as error:
             if len(counts) == 1:
@@ -83,6 +84,6 @@ def _is_decoding(sequence: Sequence) -> bool:
 
 def _room_for_drafts(sequence: Sequence) -> int:
     request = sequence.request
-    if sequence.guide or request.beams:
+    if sequence.is_healing or request.beams:
         return 0
     return len(request.prompt) + request.max_tokens - len(sequence.tokens) - 1
