@@ -46,15 +46,16 @@ class InputBatch:
         positions = np.arange(len(owners)) + offsets[owners]
         draws = self._draws(slots, positions)
         numbers = self._needs_more[slots].nonzero()[0]
+        next_token_ids = _next_token_ids(batch, forward)
         if not len(numbers):
-            return StepInput(forward, SamplingInput(draws=draws))
+            return StepInput(forward, SamplingInput(draws=draws), next_token_ids)
         sequences = list(batch.chunks)
         columns = numbers.tolist(), owners[numbers].tolist(), positions[numbers].tolist()
         rows = [
             LogitRow(number, sequences[owner], position)
             for number, owner, position in zip(*columns, strict=True)
         ]
-        return StepInput(forward, _sampling_input(rows, draws))
+        return StepInput(forward, _sampling_input(rows, draws), next_token_ids)
 
     def _write(self, sequence: Sequence) -> None:
         slot = sequence.slot
@@ -75,6 +76,12 @@ class InputBatch:
         seeds = _scramble(self._seeds[slots[rows]] + positions[rows].astype(np.uint64))
         columns = np.ascontiguousarray(self._sampling[slots[rows]].T)
         return Draws(rows, seeds.view(np.int64), *columns)
+
+
+def _next_token_ids(batch: Batch, forward: ForwardInput) -> Ints:
+    """A placeholder becomes token 0, which can only cost a draft."""
+    chunks = () if forward.num_logits.all() else batch.chunks.items()
+    return ints(max(0, seq.tokens[chunk.end]) for seq, chunk in chunks if not chunk.num_logits)
 
 
 def _scramble(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:

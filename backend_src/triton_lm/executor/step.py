@@ -7,7 +7,7 @@ Here and in the sampler, a row is always a logit row.
 
 from array import array
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, Generic, TypeVar
 
@@ -196,6 +196,8 @@ class SamplingInput(Generic[Array]):
 class StepInput:
     forward: ForwardInput
     sampling: SamplingInput[NDArray[Any]]
+    # For a draft head: the token that follows each chunk without logits.
+    next_token_ids: Ints = field(default_factory=lambda: ints(()))
 
 
 @dataclass(frozen=True)
