@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.support.heads import Eagle
 from tests.support.loras import save_lora
 from tests.support.reference import SMOL
 from tests.support.server import build
@@ -175,3 +176,23 @@ def test_a_bundle_holds_everything_and_verify_covers_each_lora(tiny, tmp_path, c
     base, broken = measure(out / "tiny").by_lora.values()
     assert "diverges" in broken.problem()
     assert "diverges" not in base.problem()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (
+            {"hidden_size": 128},
+            "is for a model whose hidden_size is 128, and the checkpoint's is 64",
+        ),
+        ({"vocab_size": 600}, "is for a model whose vocab_size is 600"),
+        ({"eagle_aux_hidden_state_layer_ids": [0, 1, 9]}, "reads the layers [0, 1, 9]"),
+        ({"draft_vocab_size": "many"}, "`$.draft_vocab_size`"),
+        ({"num_hidden_layers": 2}, "a num_hidden_layers other than 1 is not supported"),
+        ({"norm_before_fc": True}, "with norm_before_fc is not supported"),
+        ({"speculators_model_type": "dflash"}, "a head of the kind 'dflash'"),
+    ],
+)
+def test_an_eagle_head_that_does_not_fit_is_refused(tiny, tmp_path, refusal, changes, message):
+    head = Eagle(tiny, layers=(1, 1, 1)).save(tmp_path / "head", "specforge", **changes)
+    assert message in refusal("--draft-model", head)

@@ -163,7 +163,7 @@ class Settings:
         8, "most tokens drafted for a sequence in one step; 0 is off", _between(0, 32)
     )
     draft_model: str = _setting(
-        "", "a smaller checkpoint with the same vocabulary, which drafts tokens for this one"
+        "", "a smaller checkpoint with the same vocabulary, or an EAGLE-3 head, which drafts tokens"
     )
     draft_revision: str = _setting("", "the draft model's hub branch, tag or commit")
     draft_precision: str = _setting("auto", "the draft model's precision", _one_of(*PRECISIONS))

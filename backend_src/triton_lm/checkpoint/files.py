@@ -17,6 +17,8 @@ _MODEL_WEIGHTS = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+# Where a multi-token prediction head lies if it was added to weights that were saved without it.
+HEAD_FILES = ("mtp.safetensors", "model-mtp.safetensors", "model_mtp.safetensors")
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
@@ -48,7 +50,8 @@ def weight_files(folder: Path) -> list[Path]:
     for names in weight_choices(folder):
         if chosen := next((folder / name for name in names if (folder / name).is_file()), None):
             weights += [chosen, *(folder / shard for shard in shards_of(chosen))]
-    return weights
+    heads = [folder / name for name in HEAD_FILES if weights and (folder / name).is_file()]
+    return list(dict.fromkeys(weights + heads))
 
 
 def weight_choices(folder: Path) -> list[tuple[str, ...]]:

@@ -11,7 +11,15 @@ import huggingface_hub  # which imports its parts only when they are used
 
 from ..api.errors import SetupError, first_line
 from .configs import ADAPTER_CONFIG, CONFIG_FILES, MODEL_CONFIG
-from .files import SMALL_FILES, files_of, is_folder, native_path, shards_of, weight_choices
+from .files import (
+    HEAD_FILES,
+    SMALL_FILES,
+    files_of,
+    is_folder,
+    native_path,
+    shards_of,
+    weight_choices,
+)
 
 # Exports for other runtimes. In the hub's patterns, * also matches a slash.
 _UNUSED = [
@@ -77,7 +85,7 @@ def _download(source: str, revision: str) -> Path:
             _snapshot(source, folder.name, missing)  # the cache names a folder by its commit
         return all((folder / name).is_file() for name in names)
 
-    folder = _snapshot(source, revision or _main_commit(source), [])
+    folder = _snapshot(source, revision or _main_commit(source), [*HEAD_FILES])
     for names in weight_choices(folder):
         if chosen := next((name for name in names if complete([name])), None):
             complete(shards_of(folder / chosen))

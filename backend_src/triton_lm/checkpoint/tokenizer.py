@@ -17,6 +17,7 @@ from ..api.loras import ChatStyle
 from ..api.settings import Settings
 from .chat_template import read_chat_style, read_chat_template
 from .configs import MODEL_CONFIG, PROCESSOR_TEMPLATE, read_configs
+from .eagle import read_eagle
 from .errors import explained
 from .files import ascii_alias, native_path
 from .hub import fetch
@@ -80,7 +81,8 @@ def open_tokenizer(settings: Settings, model_dir: str) -> Iterator[LoadedTokeniz
             tokenizer.chat_template = tokenizer.chat_template or base.chat_template
         if settings.draft_model:
             draft = folder_of(settings.draft_model, settings.draft_revision)
-            require_same_vocabulary(tokenizer, _load(draft, trust))
+            if not read_eagle(draft):  # a head has no tokenizer
+                require_same_vocabulary(tokenizer, _load(draft, trust))
         styles = {
             lora.name: read_chat_style(folder_of(lora.source, lora.revision))
             for lora in settings.lora

@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 from ..api.errors import SetupError, first_line
 from ..api.settings import Settings
 from ..checkpoint.chat_template import read_chat_style
+from ..checkpoint.eagle import read_eagle
 from ..checkpoint.files import ascii_alias
 from ..checkpoint.hub import fetch, fetch_small_files
 from ..checkpoint.tokenizer import require_same_vocabulary
@@ -47,12 +48,14 @@ def check_fit(settings: Settings) -> None:
             read_lora(name, ascii_alias(folder, stack), config, trust)
             read_chat_style(folder)
         if settings.draft_model:
-            draft_tokenizer = read(
-                AutoTokenizer.from_pretrained, settings.draft_model, settings.draft_revision
-            )
-            require_same_vocabulary(tokenizer, draft_tokenizer)
-            draft_config = read(read_config, settings.draft_model, settings.draft_revision)
-            for model_config in (config, draft_config):
+            draft = settings.draft_model, settings.draft_revision
+            configs = [config]
+            if eagle := read_eagle(fetch_small_files(*draft)):
+                eagle.require_fit(config)
+            else:
+                require_same_vocabulary(tokenizer, read(AutoTokenizer.from_pretrained, *draft))
+                configs.append(read(read_config, *draft))
+            for model_config in configs:
                 if not has_only_attention(_skeleton(model_config, trust)):
                     raise SetupError(
                         f"{model_config.model_type} has an encoder or recurrent layers, and so "

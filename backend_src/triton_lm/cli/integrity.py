@@ -16,6 +16,7 @@ from tokenizers import Tokenizer
 from ..api.errors import SetupError, first_line
 from ..api.settings import Settings
 from ..checkpoint.configs import MODEL_CONFIG, TOKENIZER_CONFIG, read_configs
+from ..checkpoint.eagle import read_eagle
 from ..checkpoint.files import is_folder, shards_of, weight_files
 from ..checkpoint.hub import cached
 
@@ -43,7 +44,8 @@ def require_intact(settings: Settings, model_dir: Path = Path()) -> None:
         extras = [folder / name for name in _TOKENIZER_EXTRAS if os.path.lexists(folder / name)]
         for file in (*extras, *vocabulary):
             _check(file, _read_vocabulary)
-        if is_folder(source) and source in (settings.checkpoint, settings.draft_model):
+        is_draft_model = source == settings.draft_model and not read_eagle(folder)
+        if is_folder(source) and (source == settings.checkpoint or is_draft_model):
             _require_tokenizer(folder, {file.name for file in vocabulary})
 
 

@@ -17,6 +17,7 @@ from ..checkpoint.configs import (
     generation_settings,
     read_configs,
 )
+from ..checkpoint.eagle import eagle_of
 from ..checkpoint.files import files_of, is_folder
 from ..checkpoint.hub import download_configs, fetch, from_hub
 from .refusals import refuse_gguf, require_known_quantization, require_same_base, require_servable
@@ -37,7 +38,9 @@ def resolve(settings: Settings) -> Settings:
     settings = replace(settings, lora=tuple(_pin_lora(lora, checkpoint) for lora in settings.lora))
     if settings.draft_model:
         draft, revision, configs = pin(settings.draft_model, settings.draft_revision, MODEL_CONFIG)
-        require_servable(settings.draft_model, configs[MODEL_CONFIG], settings.trust_remote_code)
+        config = configs[MODEL_CONFIG]
+        if not eagle_of(config):
+            require_servable(settings.draft_model, config, settings.trust_remote_code)
         settings = replace(settings, draft_model=draft, draft_revision=revision)
     if not settings.adapter:
         if settings.adapter_revision:

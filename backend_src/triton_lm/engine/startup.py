@@ -1,15 +1,16 @@
 """Builds a warm engine from settings."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 from ..api.errors import SetupError
 from ..api.request import Sampling
 from ..api.settings import Settings
-from ..executor.interface import Executor, ExecutorInfo
+from ..executor.interface import Executor
 from ..executor.parallel.leader import open_parallel_executor
 from ..executor.startup.build import Tenancy, open_draft_executor, open_executor
 from .core import EngineCore
+from .drafts.head import DraftHead
 from .drafts.lookup import PromptLookup
 from .drafts.model import DraftModel
 from .drafts.policy import DraftPolicy, StepTimer
@@ -28,19 +29,18 @@ def open_core(settings: Settings, model_dir: str = "", served_as: str = "") -> I
     open_served = open_parallel_executor if settings.tensor_parallel > 1 else open_executor
     # The draft model loads first, since the served model's cache takes the memory that is left.
     with (
-        open_draft_executor(settings, model_dir, tenancy.name)
-        if settings.draft_model
-        else nullcontext() as draft,
+        open_draft_executor(settings, model_dir, tenancy.name) as draft,
         open_served(settings, model_dir, tenancy) as executor,
     ):
-        core = EngineCore(executor, _speculation(settings, executor.info, draft), settings)
+        core = EngineCore(executor, _speculation(settings, executor, draft), settings)
         _warm_up(core)
         if draft:  # or its first steps would look too slow to be worth taking
-            _warm_up(EngineCore(draft, _speculation(settings, draft.info, None), settings))
+            _warm_up(EngineCore(draft, _speculation(settings, draft, None), settings))
         yield core
 
 
-def _speculation(settings: Settings, info: ExecutorInfo, draft: Executor | None) -> Speculation:
+def _speculation(settings: Settings, executor: Executor, draft: Executor | None) -> Speculation:
+    info = executor.info
     timer = StepTimer(info.cheap_tokens)
     proposers: list[Proposer] = [PromptLookup()]
     if draft:
@@ -52,6 +52,8 @@ def _speculation(settings: Settings, info: ExecutorInfo, draft: Executor | None)
                 )
         info.fallbacks.extend(f"the draft model: {fallback}" for fallback in draft.info.fallbacks)
         proposers.append(DraftModel(draft, DraftPolicy(timer), info.vocab_size, settings))
+    if info.has_head:
+        proposers.append(DraftHead(executor, DraftPolicy(timer), settings.max_sequences))
     max_drafts = settings.speculative_tokens if info.cache.rewindable else 0
     return Speculation(proposers, timer, max_drafts, info.cheap_tokens)
 

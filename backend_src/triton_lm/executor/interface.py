@@ -29,6 +29,7 @@ class ExecutorInfo:
     cheap_tokens: int  # a step with up to this many takes hardly longer than a step with one
     asynchronous: bool  # whether `submit` returns while the step is still running
     fallbacks: list[str]  # one sentence for each fast path that failed its check
+    has_head: bool = False  # whether it can `draft`
 
     @property
     def context(self) -> int:
@@ -49,6 +50,15 @@ class Executor(Protocol):
 
         A failure is raised here or by the wait: MemoryError if the step was too large,
         DeviceError if the executor is broken for good, and anything else for this step alone.
+        """
+
+    def can_draft(self, slot: int, position: int) -> bool:
+        """Whether the latest step left the hidden state that drafts after this position need."""
+
+    def draft(self, step: StepInput, is_first: bool) -> StepOutput:
+        """The head's guess at the output of a step with one token of each sequence.
+
+        No step may be running. Unless it `is_first`, it goes on from the previous call's tokens.
         """
 
     def free_states(self) -> None:

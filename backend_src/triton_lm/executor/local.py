@@ -12,6 +12,7 @@ import torch
 from ..kernels.cpu.threads import adjust_threads
 from .cache_memory import CacheMemory
 from .cache_spec import CacheConfig
+from .heads.head import Head
 from .interface import DeviceError, ExecutorInfo, Pending
 from .runners.runner import Runner
 from .sampling.sampler import Sampler
@@ -25,12 +26,18 @@ class LocalExecutor:
     """On a CPU, `submit` computes the step. On a GPU it only queues the work, where it can."""
 
     def __init__(
-        self, runner: Runner, sampler: Sampler, memory: CacheMemory, info: ExecutorInfo
+        self,
+        runner: Runner,
+        sampler: Sampler,
+        memory: CacheMemory,
+        info: ExecutorInfo,
+        head: Head | None = None,
     ) -> None:
         self.runner = runner
         self.sampler = sampler
         self.memory = memory
         self.info = info
+        self.head = head
         self._no_tokens = torch.empty(0, dtype=torch.int64, device=runner.loaded.device)
         self._sampled = self._no_tokens  # by the previous step, for the next one's placeholders
 
@@ -44,8 +51,20 @@ class LocalExecutor:
         with _plain_errors():
             results = self.sampler.sample(self.runner.forward(step.forward, sampled), step, sampled)
             download = Download(results)
+            if self.head:  # after the download, so that a GPU does this while the host schedules
+                self.head.follow(step, results["token_ids"])
         self._sampled = results["token_ids"]
         return partial(_output, download)
+
+    def can_draft(self, slot: int, position: int) -> bool:
+        return self.head is not None and self.head.can_draft(slot, position)
+
+    @torch.inference_mode()
+    def draft(self, step: StepInput, is_first: bool) -> StepOutput:
+        assert self.head
+        with _plain_errors():
+            logits = self.head.draft(step.forward, is_first)
+            return _output(Download(self.sampler.sample(logits, step, None)))
 
     def free_states(self) -> None:
         self.runner.free_states()
@@ -54,7 +73,11 @@ class LocalExecutor:
         return self.memory.next_size(may_grow)
 
     def resize_cache(self, cache: CacheConfig) -> None:
+        if self.head:
+            self.head.drop_graphs()
         self.info = replace(self.info, cache=self.memory.resize(cache))
+        if self.head:
+            self.head.use_cache()
 
     def failure(self) -> str:
         return ""

@@ -8,6 +8,8 @@ import torch
 
 from ...api.errors import SetupError
 from ...api.settings import Settings, format_size
+from ...checkpoint.eagle import read_eagle
+from ...checkpoint.hub import fetch
 from ...devices.machine import cpu_limit, frugal_allocation, give_back_memory
 from ...devices.memory.lease import Lease
 from ...devices.platform import PLATFORMS
@@ -24,6 +26,7 @@ from ..local import LocalExecutor
 from ..sampling.sampler import Sampler
 from .capacity import fit_budget
 from .fast_paths import add_fast_paths
+from .head import add_head
 from .record import GraphRecorder
 from .selection import choose_runner
 
@@ -63,7 +66,7 @@ def open_executor(
                 closing(Lease(tenancy.name, dealt_for, tenancy.mirrors))
             )
             with lease.loading():
-                executor = _build(loader.load(lease), settings, lease, tenancy)
+                executor = _build(loader.load(lease), settings, model_dir, lease, tenancy)
             resources.callback(executor.memory.release)
         give_back_memory()
         _describe(executor)
@@ -71,8 +74,15 @@ def open_executor(
 
 
 @contextmanager
-def open_draft_executor(settings: Settings, model_dir: str, name: str) -> Iterator[Executor]:
-    """The same for the settings' draft model, which lies on the served model's first device."""
+def open_draft_executor(settings: Settings, model_dir: str, name: str) -> Iterator[Executor | None]:
+    """The same for the settings' draft model, which lies on the served model's first device.
+
+    It is None if there is none, or if that is a head, which the served model's executor runs.
+    """
+    source = settings.draft_model
+    if not source or read_eagle(fetch(source, settings.draft_revision, model_dir)):
+        yield None
+        return
     own = Settings(
         checkpoint=settings.draft_model,
         revision=settings.draft_revision,
@@ -81,6 +91,7 @@ def open_draft_executor(settings: Settings, model_dir: str, name: str) -> Iterat
         device_map=str(next(iter(gpus_for(settings)), "cpu")),
         # No more sequences than these ever get drafts.
         max_sequences=max(platform.cheap_tokens for platform in PLATFORMS.values()) // 2,
+        speculative_tokens=0,
         eager=settings.eager,
     )
     log.info("loading the draft model first")
@@ -94,15 +105,16 @@ def open_draft_executor(settings: Settings, model_dir: str, name: str) -> Iterat
 
 
 def _build(
-    loaded: LoadedModel, settings: Settings, lease: Lease, tenancy: Tenancy
+    loaded: LoadedModel, settings: Settings, model_dir: str, lease: Lease, tenancy: Tenancy
 ) -> LocalExecutor:
     runner, check = choose_runner(loaded)
     if not settings.eager:
         add_fast_paths(runner, check)
-    give_back_memory()
     sampler = Sampler(check.vocab_size, settings.max_sequences, loaded.device, loaded.kernels)
     platform = loaded.platform
     budget = settings.max_batch_tokens or platform.token_budget
+    head = None if tenancy.follows else add_head(runner, settings, model_dir, lease, budget)
+    give_back_memory()
     step_bytes = 0
     if platform.has_own_memory and runner.cache:
         budget = fit_budget(runner, settings, budget)
@@ -122,6 +134,8 @@ def _build(
     memory = CacheMemory(runner, settings, lease, working, recorder)
     # The graphs need as much as a step does, in a pool of their own.
     cache = memory.allocate(step_bytes, tenancy.share, tenancy.resizable)
+    if head:
+        head.use_cache()
     if 0 < cache.num_states < settings.max_sequences:
         log.info("the cache has room for the states of %d running sequences", cache.num_states)
     info = ExecutorInfo(
@@ -134,11 +148,12 @@ def _build(
         cheap_tokens=platform.cheap_tokens,
         asynchronous=platform.is_asynchronous and runner.never_waits,
         fallbacks=loaded.fallbacks,
+        has_head=head is not None,
     )
     info.warn_of_short_context()
     if loaded.device.type == "cpu":
         adjust_threads_between_layers(loaded.model)
-    return LocalExecutor(runner, sampler, memory, info)
+    return LocalExecutor(runner, sampler, memory, info, head)
 
 
 def _describe(executor: LocalExecutor) -> None:
