@@ -13,7 +13,7 @@ from triton_lm.engine.drafts.lookup import PromptLookup
 from triton_lm.engine.lookahead import Lookahead
 from triton_lm.frontend.engine import complete
 
-PATTERN = "(the [a-m]{3} [0-9]{2},){5}"
+PATTERN = "(9753186[a-m]{2},){5}"
 ITEM = {"properties": {"kind": {"enum": ["work", "license"]}}, "required": ["kind"]}
 SCHEMA = {"type": "array", "items": ITEM | {"type": "object"}, "minItems": 4, "maxItems": 4}
 

@@ -199,6 +199,7 @@ def test_an_unpinned_model_loads_from_a_mirror_whose_index_is_stale(checkpoint, 
 )
 def test_a_cut_download_is_tried_again_and_takes_only_what_loads(checkpoint, tmp_path, cuts):
     save_as_pickles(checkpoint, 2)
+    save_file({"mtp.fc.weight": torch.zeros(1)}, checkpoint / "mtp.safetensors")
     needed = names(checkpoint)
     (checkpoint / "onnx").mkdir()
     for name in ("value_head.safetensors", "onnx/config.json"):
