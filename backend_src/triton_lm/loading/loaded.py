@@ -26,6 +26,7 @@ class LoadedModel:
     half_dtype: torch.dtype | None = None
     is_shard: bool = False  # whether it is one rank's part of the model
     checked_lora: int = 0  # for the self-check: the LoRA that changes the most layers
+    folder: str = ""  # of the checkpoint
     kernels: Kernels = field(default_factory=Kernels)
     fallbacks: list[str] = field(default_factory=list)
 

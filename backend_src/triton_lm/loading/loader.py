@@ -115,6 +115,7 @@ class CheckpointLoader:
         loaded = LoadedModel(model, precision, precision.dtype, context, device, places)
         loaded.half_dtype = None if loaded.is_split else half
         loaded.is_shard = self.is_shard
+        loaded.folder = self._folder
         if not settings.eager:
             try:
                 replace_llm_int8(model, precision.dtype)
