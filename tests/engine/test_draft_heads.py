@@ -268,7 +268,7 @@ def test_an_eagle_that_cannot_work_is_refused(deep, tiny, tmp_path, start_engine
         SetupError, match=r"reads the layers \[2, 1, -1\], and the checkpoint has 2"
     ):
         start_engine(tiny, draft_model=head.save(tmp_path / "deeper"), eager=True)
-    with pytest.raises(SetupError, match="in the draft model: .* the wrong shape for .*lm_head"):
+    with pytest.raises(SetupError, match=r"in the draft model: .* the wrong shape for .*lm_head"):
         start_engine(
             deep, draft_model=head.save(tmp_path / "shape", draft_vocab_size=9), eager=True
         )

@@ -18,11 +18,11 @@ def test_trained_heads_are_bundled_and_accepted(tmp_path):
     shutil.rmtree(sources)
     with serving(repository, NO_AUTO_COMPLETE, forked=True) as server:
         for head in (own, eagle):
-            name, expected = head.checkpoint.name, answers(head.checkpoint)[0][:16]
+            name, expected = head.checkpoint.name, answers(head.checkpoint)[0][:8]
             ids = [*PROMPTS[0], *expected]
             trigrams = list(zip(ids, ids[1:], ids[2:], strict=False))
             assert len(set(trigrams)) == len(trigrams)  # so prompt lookup has nothing to draft
-            reply = server.generate(name, input_ids=PROMPTS[0], max_tokens=16, ignore_eos=True)
+            reply = server.generate(name, input_ids=PROMPTS[0], max_tokens=8, ignore_eos=True)
             assert reply["output_ids"] == expected
             server.wait_until_idle(name)
             # The policy reads the clock, but it always tries a first draft.

@@ -19,6 +19,7 @@ _VARIANTS = ("norm_before_fc", "fc_norm", "parallel_drafting")  # these need wei
 class EagleConfig(msgspec.Struct):
     layer: dict[str, Any]  # for transformers
     hidden_size: _Size
+    num_attention_heads: _Size
     vocab_size: _Size  # the model's
     draft_vocab_size: _Size | None = None  # if it drafts only the most common tokens
     target_hidden_size: _Size | None = None  # the model's, if that is not its own

@@ -37,12 +37,7 @@ class DraftHead:
         is_step_running = any(len(tokens) < len(seq.tokens) for seq, tokens, _ in requests)
         if is_step_running or not self.needs_last_token:
             return [[] for _ in requests]
-        most = {
-            # The head writes to the sequence's blocks, which only the scheduler can add to.
-            sequence: min(most, sequence.capacity - sequence.num_computed + 1)
-            for sequence, _, most in requests
-            if self.executor.can_draft(sequence.slot or 0, sequence.num_computed)
-        }
+        most = {sequence: min(most, self._room(sequence)) for sequence, _, most in requests}
         try:
             self._draft(most)
         except DeviceError:
@@ -61,11 +56,18 @@ class DraftHead:
         self.accepted += accepted
         self.rejected += accepted < len(checked)
 
+    def _room(self, sequence: Sequence) -> int:
+        """For drafts. The head writes to the sequence's blocks, and only the scheduler adds any."""
+        assert sequence.slot is not None
+        if not self.executor.can_draft(sequence.slot, sequence.num_computed):
+            return 0
+        return sequence.capacity - sequence.num_computed + 1
+
     def _draft(self, most: dict[Sequence, int]) -> None:
         """Add a token to each sequence's drafts, for as long as that is likely to save time."""
         self._probabilities = {sequence: [] for sequence in most}
         live = list(most)
-        for length in range(max(most.values(), default=0)):
+        for length in range(max(most.values())):
             live = [seq for seq in live if len(seq.drafts) == length < most[seq]]
             survivals = [prod(map(self.policy.chance, self._probabilities[seq])) for seq in live]
             if not (live and self.policy.is_worth(survivals)):

@@ -1,5 +1,6 @@
 """Writes a head's keys and values to the cache, and computes nothing else of it."""
 
+import copy
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
@@ -21,8 +22,9 @@ class KeyWriter(PackedRunner):
 
     def __init__(self, head: PackedRunner, hidden_states: Callable[[slice], Tensor]) -> None:
         """`hidden_states` gives the head's input for some of the served model's latest tokens."""
-        super().__init__(head.loaded, 0)
-        self.cache.layers = head.cache.layers
+        vars(self).update(vars(head))  # the same model, as that runner has prepared it
+        self.graphs = {}
+        self.cache = copy.copy(head.cache)
         self.cache.kernels = Kernels(attention=lambda layer: _write)
         self._hidden_states = hidden_states
 

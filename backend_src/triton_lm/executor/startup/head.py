@@ -1,7 +1,6 @@
 """Gives the served model its draft head: an EAGLE-3 draft model, or else the checkpoint's own."""
 
 from contextlib import ExitStack
-from dataclasses import replace
 
 from ...api.errors import SetupError, first_line
 from ...api.settings import Settings, format_size
@@ -16,6 +15,7 @@ from ...loading.heads.eagle import eagle_layout
 from ...loading.heads.loader import HeadLoader, stored_tensors
 from ...loading.heads.mtp import find_mtp, names_a_head
 from ...loading.heads.parts import HeadLayout
+from ...loading.loaded import LoadedModel
 from ...loading.self_check import Unsupported
 from ...logs import log
 from ..cache_spec import CacheConfig
@@ -24,6 +24,8 @@ from ..runners.packed import PackedRunner
 from ..runners.runner import Runner
 from .fast_paths import add_fast_paths
 from .selection import choose_runner
+
+_WITHOUT = "serving without the multi-token prediction head"
 
 
 def add_head(
@@ -37,68 +39,54 @@ def add_head(
         return None
     try:
         with ExitStack() as resources:
-            find = _find_eagle if settings.draft_model else _find_own
-            layout = find(served, settings, model_dir, resources)
+            if settings.draft_model:
+                layout = _find_eagle(served.loaded, settings, model_dir, resources)
+            else:
+                layout = _find_own(served.loaded, settings)
             if layout is None:
                 return None
-            if not (isinstance(served, PackedRunner) and _is_rewindable(served)):
+            is_rewindable = CacheConfig(served.cache_specs, 0).rewindable
+            if not (is_rewindable and isinstance(served, PackedRunner)):
                 raise Unsupported("the checkpoint cannot take back a wrong draft")
-            precision = settings.draft_precision if settings.draft_model else settings.precision
-            own = replace(settings, precision=precision)
-            loader = HeadLoader(layout, served.loaded, own, model_dir, resources)
-            return _attach(served, loader, layout, settings, lease, token_budget)
+            log.info("loading the draft head")
+            loaded = HeadLoader(layout, served.loaded, settings, resources).load(lease)
+        return _attach(served, loaded, layout, settings.eager, token_budget)
     except Exception as error:  # a head that we do not fit may fail in any way
-        if settings.draft_model:
-            raise SetupError(f"in the draft model: {first_line(error)}") from error
         problem = first_line(error)
-        served.loaded.fall_back(f"serving without the multi-token prediction head: {problem}")
+        if settings.draft_model:
+            raise SetupError(f"in the draft model: {problem}") from error
+        served.loaded.fall_back(f"{_WITHOUT}: {problem}")
         return None
 
 
-def _find_own(
-    served: Runner, settings: Settings, model_dir: str, resources: ExitStack
-) -> HeadLayout | None:
-    folder = ascii_alias(fetch(settings.checkpoint, settings.revision, model_dir), resources)
-    config = read_config(folder, settings.trust_remote_code)
-    names = stored_tensors(folder, resources, with_pickles=False)
-    layout = find_mtp(served.loaded.model, config, folder, names)
-    if layout is None and names_a_head(config):
-        log.info(
-            "serving without the multi-token prediction head that the config names: "
-            "the checkpoint has no weights for it in a layout that we read"
-        )
+def _find_own(served: LoadedModel, settings: Settings) -> HeadLayout | None:
+    config = read_config(served.folder, settings.trust_remote_code)
+    with ExitStack() as files:
+        names = list(stored_tensors(served.folder, files, with_pickles=False))
+    layout = find_mtp(served.model, config, served.folder, names)
+    if layout is None and names_a_head(config):  # as in most fine-tunes, so it is no fallback
+        log.info("%s: its safetensors files have no weights for it that we know", _WITHOUT)
     return layout
 
 
 def _find_eagle(
-    served: Runner, settings: Settings, model_dir: str, resources: ExitStack
+    served: LoadedModel, settings: Settings, model_dir: str, resources: ExitStack
 ) -> HeadLayout | None:
     path = fetch(settings.draft_model, settings.draft_revision, model_dir)
     eagle = read_eagle(path)
     if eagle is None:
         return None
     folder = ascii_alias(path, resources)
-    return eagle_layout(served.loaded.model, eagle, folder, stored_tensors(folder, resources))
-
-
-def _is_rewindable(runner: Runner) -> bool:
-    return CacheConfig(runner.cache_specs, 0).rewindable
+    return eagle_layout(served.model, eagle, folder, stored_tensors(folder, resources))
 
 
 def _attach(
-    served: PackedRunner,
-    loader: HeadLoader,
-    layout: HeadLayout,
-    settings: Settings,
-    lease: Lease,
-    token_budget: int,
+    served: PackedRunner, loaded: LoadedModel, layout: HeadLayout, eager: bool, token_budget: int
 ) -> Head:
-    log.info("loading the draft head")
-    loaded = loader.load(lease)
     runner, check = choose_runner(loaded)
-    if type(runner) is not PackedRunner:
-        raise Unsupported("its layer cannot use the paged cache")
-    if not settings.eager:
+    if type(runner) is not PackedRunner or len(runner.cache_specs) != 1:
+        raise Unsupported("its attention does not fit one layer of the paged cache")
+    if not eager:
         add_fast_paths(runner, check)
     with Edits() as edits:
         had_kernels = reference_attention not in served.cache.attention_functions

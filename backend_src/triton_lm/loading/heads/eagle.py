@@ -74,8 +74,8 @@ def eagle_layout(model: Any, eagle: EagleConfig, folder: str, names: Collection[
     eagle.require_fit(model.config)
     ours = {_rename(name) for name in names}
     values = {key: eagle.layer[key] for key in _LAYER_KEYS if eagle.layer.get(key) is not None}
-    values.setdefault("head_dim", eagle.hidden_size // values["num_attention_heads"])
-    values.setdefault("num_key_value_heads", values["num_attention_heads"])
+    values.setdefault("head_dim", eagle.hidden_size // eagle.num_attention_heads)
+    values.setdefault("num_key_value_heads", eagle.num_attention_heads)
     kind = "qwen3" if "model.layers.0.self_attn.q_norm.weight" in ours else "llama"
     config = AutoConfig.for_model(kind, **values, num_hidden_layers=1, tie_word_embeddings=False)
     config.dtype = model.config.dtype  # which `auto` follows: fp16 may not hold states of bf16

@@ -39,36 +39,30 @@ class HeadLoader(CheckpointLoader):
     """The head lies on the served model's first device."""
 
     def __init__(
-        self,
-        layout: HeadLayout,
-        served: LoadedModel,
-        settings: Settings,
-        model_dir: str,
-        resources: ExitStack,
+        self, layout: HeadLayout, served: LoadedModel, settings: Settings, resources: ExitStack
     ) -> None:
-        """`settings` are the served model's, but for the precision."""
+        """`settings` are the served model's."""
         self._layout = layout
         self._served = served
         self._device = "cpu" if served.device.type == "cpu" else served.device.index
         self._limits = parse_max_memory(settings.max_memory) if settings.max_memory else {}
         own = Settings(
-            checkpoint=settings.checkpoint,
-            revision=settings.revision,
+            checkpoint=served.folder,
             trust_remote_code=settings.trust_remote_code,
-            precision=settings.precision,
+            precision=settings.draft_precision if settings.draft_model else settings.precision,
             device_map=str(self._device),
             max_sequences=settings.max_sequences,
             max_batch_tokens=settings.max_batch_tokens,
             kv_cache_memory=settings.kv_cache_memory,
             eager=settings.eager,
         )
-        super().__init__(own, model_dir, resources)
+        super().__init__(own, "", resources)
         self._folder = layout.folder
         self._config = layout.config
+        self._model_class = type(build_skeleton(layout.config, settings.trust_remote_code))
 
     def load(self, lease: Lease) -> LoadedModel:
-        model_class = type(build_skeleton(self._config, self._settings.trust_remote_code))
-        with after_init(model_class, self._layout.reshape):
+        with after_init(self._model_class, self._layout.reshape):
             return replace(super().load(lease), context=self._served.context)
 
     def _open_quantized(self, files: ExitStack) -> StoredWeights | None:
@@ -78,10 +72,6 @@ class HeadLoader(CheckpointLoader):
             stored.layers = self._own(stored.layers)
             stored.stacks = self._own(stored.stacks)
         return stored
-
-    def _read_weights(self, skeleton: Any, quantizer: Quantizer) -> Any:
-        self._model_class = type(skeleton)
-        return super()._read_weights(skeleton, quantizer)
 
     def _from_pretrained(self, quantizer: Quantizer, arguments: dict[str, Any]) -> Any:
         with ExitStack() as files, quantizer.reading(on_one_device=True) as rounding:

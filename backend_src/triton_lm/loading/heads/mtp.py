@@ -95,4 +95,5 @@ def _one_layer(config: Any) -> Any:
 
 def _reshape(model: Any, head: Any) -> None:
     head.model.embed_tokens = MtpInput(head, Borrowed(model.get_input_embeddings()))
-    head.lm_head = Borrowed(model.get_output_embeddings())
+    last = model.get_decoder().norm.weight
+    head.lm_head = Borrowed(model.get_output_embeddings(), None if last.is_meta else last.device)

@@ -26,13 +26,15 @@ class Borrowed(nn.Module):
 
     weight: Tensor
 
-    def __init__(self, layer: nn.Module) -> None:
+    def __init__(self, layer: nn.Module, device: torch.device | None = None) -> None:
+        """`device` is where the served model has that layer's input, if not with the head."""
         super().__init__()
+        self._device = device
         self._call = layer.__call__
         self.register_buffer("weight", torch.empty(0), persistent=False)  # for its dtype and device
 
     def forward(self, x: Tensor) -> Tensor:
-        result: Tensor = self._call(x)
+        result: Tensor = self._call(x.to(self._device))
         return result.to(self.weight)
 
 
