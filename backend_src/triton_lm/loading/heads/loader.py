@@ -25,7 +25,7 @@ from .parts import HeadLayout
 
 def stored_tensors(folder: str, files: ExitStack, with_pickles: bool = True) -> dict[str, Any]:
     """By name. A tensor is read only when it is used, which must be before `files` closes."""
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for path in weight_files(Path(folder)):
         if path.suffix == ".safetensors":
             file = files.enter_context(safe_open(path, "pt", backend="pread"))
