@@ -33,6 +33,7 @@ def test_hidden_states_stay_on_the_device(tmp_path, on_meta, monkeypatch):  # no
     )
     vars(runner.loaded.kernels).update(table.cuda_kernels())
     with Edits() as edits, torch.no_grad(), recorded_launches() as launches:
+        runner.cache.allocate(runner.cache.config)
         head = Head(served, *parts, 64, edits)
         served.cache.allocate(replace(served.cache.config, num_blocks=8))
         step = ForwardInput.of([chunk(20, 21, 1, [0, 1]), chunk(0, 30, 0, [2, 3])])

@@ -6,7 +6,9 @@ import re
 import numpy as np
 import pytest
 
-from tests.engine.test_draft_models import tokens
+from tests.engine.test_draft_models import always, tokens  # noqa: F401
+from tests.support.agent import TEMPLATE, WEATHER
+from tests.support.tiny import save_tiny
 from triton_lm.api.errors import RequestError
 from triton_lm.api.request import Request
 from triton_lm.engine.drafts.lookup import PromptLookup
@@ -64,6 +66,23 @@ def test_the_output_is_the_same_whatever_is_drafted(tiny, start_engine, monkeypa
     monkeypatch.setattr(PromptLookup, "learn", lambda *_: None)
     assert served() == expected
     assert speculation.accepted - before > 60
+
+
+@pytest.mark.usefixtures("always")
+def test_a_tool_call_is_the_same_with_a_draft_model(tmp_path, start_engine):
+    checkpoint = save_tiny(tmp_path, max_position_embeddings=1024)
+    settings = {"chat_template": str(TEMPLATE), "eager": True}
+    plain = start_engine(checkpoint, speculative_tokens=0, **settings)
+    drafted = start_engine(checkpoint, draft_model=checkpoint, speculative_tokens=2, **settings)
+    request = Request(
+        messages=({"role": "user", "content": "Is it raining?"},),
+        tools=(WEATHER,),
+        tool_choice="required",
+        max_tokens=60,
+    )
+    ((output,),) = complete(drafted, [request])
+    assert [[(token.id, token.log_prob) for token in output.tokens]] == tokens(plain, [request])
+    assert drafted.core.speculation.accepted > 0
 
 
 class Counting:

@@ -56,6 +56,9 @@ class Head:
         self._followed: ForwardInput | None = None  # the step that `_served_states` are from
         self._drafted = ints(())  # the slots of the step that `_own_states` are from
         edits.set(served.cache, "layers", served.cache.layers + runner.cache.layers)
+        # What would fail in every request must fail now, while the model can do without a head.
+        trial = ForwardInput.of([runner.cache.first_chunk([0], 1, lora=0)])
+        self._writer.forward(trial)
 
     def follow(self, step: StepInput, sampled: Tensor) -> None:
         """Call it after each step of the served model, with the tokens that it has sampled."""
@@ -66,7 +69,7 @@ class Head:
         following = np.roll(inputs.token_ids, -1)
         following[ends[inputs.num_logits == 0] - 1] = step.next_token_ids
         # After a draft, the sampled token is the right one wherever the row counts at all.
-        following[logit_tokens] = -1 - rows
+        following[logit_tokens] = -1 - rows  # placeholders
         own = replace(
             inputs,
             token_ids=following,
@@ -83,7 +86,7 @@ class Head:
         """A guess at the served model's logits for this step of one token for each sequence."""
         device = self._hidden.device
         slots = inputs.slots.tolist()
-        starts = inputs.starts - 1
+        starts = inputs.starts - 1  # a token's entry lies at the position before its own
         if is_first:
             rows = np.array([*map(self._row_of, slots, starts.tolist())], np.int64)
             hidden = self._from_served(upload(rows, device))
