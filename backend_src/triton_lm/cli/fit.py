@@ -49,18 +49,22 @@ def check_fit(settings: Settings) -> None:
             read_chat_style(folder)
         if settings.draft_model:
             draft = settings.draft_model, settings.draft_revision
-            configs = [config]
+            if config.is_encoder_decoder:  # of recurrent layers, only the load can tell
+                raise _cannot_take_back(config)
             if eagle := read_eagle(fetch_small_files(*draft)):
                 eagle.require_fit(config)
-            else:
-                require_same_vocabulary(tokenizer, read(AutoTokenizer.from_pretrained, *draft))
-                configs.append(read(read_config, *draft))
-            for model_config in configs:
-                if not has_only_attention(_skeleton(model_config, trust)):
-                    raise SetupError(
-                        f"{model_config.model_type} has an encoder or recurrent layers, and so "
-                        "cannot take back a wrong draft; drop --draft-model"
-                    )
+                return
+            require_same_vocabulary(tokenizer, read(AutoTokenizer.from_pretrained, *draft))
+            draft_config = read(read_config, *draft)
+            if not has_only_attention(_skeleton(draft_config, trust)):
+                raise _cannot_take_back(draft_config)
+
+
+def _cannot_take_back(config: Any) -> SetupError:
+    return SetupError(
+        f"{config.model_type} has an encoder or recurrent layers, and so "
+        "cannot take back a wrong draft; drop --draft-model"
+    )
 
 
 def _skeleton(config: Any, trust_remote_code: bool) -> Any:
