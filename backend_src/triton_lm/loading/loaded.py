@@ -28,6 +28,7 @@ class LoadedModel:
     is_shard: bool = False  # whether it is one rank's part of the model
     stages: Stages | None = None  # of a split model, unless it has kept accelerate's hooks
     checked_lora: int = 0  # for the self-check: the LoRA that changes the most layers
+    folder: str = ""  # of the checkpoint
     kernels: Kernels = field(default_factory=Kernels)
     fallbacks: list[str] = field(default_factory=list)
 
