@@ -54,21 +54,15 @@ def fuse_rotary(loaded: LoadedModel, edits: Edits) -> None:
         edits.set(module, "forward", _with_global(forward, _ROTARY, ours).__get__(module))
 
 
-def _like_llama(
-    kernels: Kernels,
-    stock: Stock,
-    q: Tensor,
-    k: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    *a: Any,
-    **kw: Any,
-) -> Any:
+def _like_llama(kernels: Kernels, stock: Stock, *arguments: Tensor, **others: Any) -> Any:
     """q and k are [batch, heads, tokens, size]. GPT-NeoX rotates only the start of each head."""
+    if others or len(arguments) != 4:  # as in an indexer, which may rotate q alone
+        return stock(*arguments, **others)
+    q, k, cos, sin = arguments
     tokens, size = q.shape[-2:]
     fits = cos.shape[:-1] == (len(q), tokens) == (1, tokens) and k.shape[2:] == (tokens, size)
-    if a or kw or not (fits and q.dtype == k.dtype == cos.dtype):
-        return stock(q, k, cos, sin, *a, **kw)
+    if not (fits and q.dtype == k.dtype == cos.dtype):
+        return stock(q, k, cos, sin)
     return kernels.rotary((q, k), cos, sin, False)
 
 
