@@ -14,13 +14,15 @@ from .cpu import library
 from .cpu import lora as cpu_lora
 from .cpu import matrix as cpu_matrix
 from .cpu import sampling as cpu_sampling
+from .cpu import sparse as cpu_sparse
 from .cuda.toolchain import has_kernels
 from .paged import AttentionLayer
-from .reference import attention, elementwise, matrix, sampling
+from .reference import attention, elementwise, matrix, sampling, sparse
 from .reference.attention import Attend
 from .reference.lora import LowRank, add_lora
 from .reference.matrix import Matrix, Products
 from .reference.sampling import DrawInput, PenaltyInput
+from .reference.sparse import SparseKernels
 from .reference.stack import Stack, no_fp8, no_stack
 
 
@@ -43,6 +45,7 @@ class Kernels:
     penalize: Callable[[Tensor, PenaltyInput], None] = sampling.penalize
     best: Callable[[Tensor], tuple[Tensor, Tensor]] = sampling.best
     draw: Callable[[Tensor, DrawInput], Tensor] = sampling.draw
+    sparse: SparseKernels = sparse.KERNELS
 
 
 def fastest_on_cpu(device: torch.device, dtype: torch.dtype, products: Products) -> dict[str, Any]:
@@ -55,6 +58,7 @@ def fastest_on_cpu(device: torch.device, dtype: torch.dtype, products: Products)
         "lora": cpu_lora.add_lora,
         "best": cpu_sampling.best,
         "draw": cpu_sampling.draw,
+        "sparse": cpu_sparse.KERNELS,
     }
     if dtype != torch.float32:
         return entries
@@ -72,7 +76,7 @@ def fastest_on_cuda(device: torch.device, dtype: torch.dtype, products: Products
 
 def cuda_kernels() -> dict[str, Any]:
     # Only torch's CUDA builds bring the triton package. `require_toolchain` has checked for it.
-    from .cuda import attention, elementwise, lora, matrix, sampling
+    from .cuda import attention, elementwise, lora, matrix, sampling, sparse
 
     return {
         "attention": attention.kernel_for,
@@ -85,4 +89,5 @@ def cuda_kernels() -> dict[str, Any]:
         "lora": lora.add_lora,
         "penalize": sampling.penalize,
         "draw": sampling.draw,
+        "sparse": sparse.KERNELS,
     }

@@ -22,6 +22,9 @@ from .runner import Runner
 # transformers' layer types. A hybrid layer has a recurrent mixer beside its attention.
 _FULL = {"full_attention", "hybrid"}
 _SLIDING = {"sliding_attention", "hybrid_sliding"}
+# These have an indexer or a compressor, which `sparse/` runs.
+_FULL |= {"indexed_attention"}
+_SLIDING |= {"compressed_sparse_attention", "heavily_compressed_attention"}
 _NO_ATTENTION = {"linear_attention", "conv", "mlp", "moe"}
 
 

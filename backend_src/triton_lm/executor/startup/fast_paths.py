@@ -20,9 +20,11 @@ from ...loading.self_check import SelfCheck
 from ...loading.upcast import widen_matrices
 from ..runners.paged_cache import PagedCache
 from ..runners.runner import Runner
+from ..runners.sparse.runner import SparseRunner
 from ..step import Chunk, ForwardInput
 from .sampler_check import SAMPLER_KERNELS, require_like_reference
 from .selection import in_steps
+from .sparse_check import check_sparse_kernels
 
 FastPath = Callable[[LoadedModel, Edits], None]
 
@@ -57,6 +59,8 @@ def add_fast_paths(runner: Runner, check: SelfCheck) -> None:
     is_reported = loaded.kernels.attention is reference.kernel_for and "attention" in kernels
     if reference.attend in runner.cache.attention_functions and not is_reported:
         loaded.fall_back("serving on the reference attention: no kernel covers it here")
+    if isinstance(runner, SparseRunner):
+        check_sparse_kernels(runner)
     if platform.compiles_variants:
         compile_attention(runner, runner.cache)
 

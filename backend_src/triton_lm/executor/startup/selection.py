@@ -19,7 +19,9 @@ from ..runners.hybrid import HybridRunner
 from ..runners.mixers import is_mixer
 from ..runners.packed import PackedRunner
 from ..runners.runner import Runner
+from ..runners.sparse.runner import SparseHybridRunner, SparseRunner, is_sparse
 from ..step import Chunk, ForwardInput
+from .sparse_check import require_stock_choices
 
 # The self-check's two sequences take a prefill, a chunk across a block's edge, and two decodes.
 _CHUNKS = ((0, 30), (30, 35), (35, 36), (36, 37)), ((0, 5), (5, 7), (7, 8), (8, 8))
@@ -89,12 +91,18 @@ def _packed(loaded: LoadedModel, check: SelfCheck) -> Runner:
     try:
         if config.is_encoder_decoder:
             runner = EncoderDecoderRunner(loaded)
+        elif is_sparse(config) and any(map(is_mixer, loaded.model.modules())):
+            runner = SparseHybridRunner(loaded, num_blocks, len(_BLOCK_TABLES))
+        elif is_sparse(config):
+            runner = SparseRunner(loaded, num_blocks)
         elif any(map(is_mixer, loaded.model.modules())):
             runner = HybridRunner(loaded, num_blocks, len(_BLOCK_TABLES))
         else:
             runner = PackedRunner(loaded, num_blocks)
         check.require(in_steps(runner))
         runner.check_layers()
+        if isinstance(runner, SparseRunner):
+            require_stock_choices(runner, check)
     except Exception:
         config._attn_implementation = stock
         raise

@@ -45,6 +45,7 @@ class Kernel(IntEnum):
     """As kernels.c numbers them."""
 
     LINEAR, ADD, SILU_GATE, GELU, NORM, ROTATE, ATTEND, ADD_LORA, DRAW = range(9)
+    CHOOSE_KEYS, ATTEND_SPANS = range(32, 34)
 
 
 class Library(NamedTuple):
