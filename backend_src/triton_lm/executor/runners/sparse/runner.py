@@ -15,14 +15,18 @@ from ..packed import PackedRunner
 from .cache import SparseCache
 from .latent import Latent, keep_latent
 from .routing import IMPLEMENTATION, hand_over_step, route_functions, running
-from .step import Step
+from .step import Call, Step
 
 _LAYER_TYPES = {"indexed_attention", "compressed_sparse_attention", "heavily_compressed_attention"}
 
 
 def is_sparse(config: Any) -> bool:
+    return _count_sparse(config) > 0
+
+
+def _count_sparse(config: Any) -> int:
     kinds = getattr(config.get_text_config(decoder=True), "layer_types", None) or ()
-    return not _LAYER_TYPES.isdisjoint(kinds)
+    return sum(kind in _LAYER_TYPES for kind in kinds)
 
 
 class SparseRunner(PackedRunner):
@@ -41,16 +45,18 @@ class SparseRunner(PackedRunner):
             for module in self._attentions
             if hasattr(module, "expand_kv") and not loras_of(module.get_submodule("kv_b_proj"))
         }
-        self._seen_windows: list[int] = []
+        self._calls: list[Call] = []
 
     def check_layers(self) -> None:
         context = self.loaded.context
-        if [min(window or context, context) for window in self._seen_windows] != self._windows:
-            raise Unsupported("its attention calls do not have the windows of its config")
+        if [min(call.window or context, context) for call in self._calls] != self._windows:
+            raise Unsupported("its sliding windows are not given to attention")
+        if sum(call.is_sparse for call in self._calls) != _count_sparse(self._model.config):
+            raise Unsupported("a layer skips its indexer in a short sequence")
 
     def call_model(self, batch: PackedBatch) -> Tensor:
         step = Step(self.cache, batch, self._latents, self.loaded.context)
-        self._seen_windows = step.windows
+        self._calls = step.calls
         with running(step), Edits() as edits:
             edits.set(self._model.config, "_attn_implementation", IMPLEMENTATION)
             for module in self._attentions:

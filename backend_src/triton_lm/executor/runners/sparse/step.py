@@ -1,6 +1,6 @@
 """One forward of a model with sparse attention: what it reaches in place of its past."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,19 +15,25 @@ from .places import Places
 from .scoring import IndexKeys
 
 
+class Call(NamedTuple):
+    """What one layer's attention has seen."""
+
+    window: int
+    is_sparse: bool  # whether chosen or compressed entries were among it
+
+
 class Step:
     """Its public methods have the names and the arguments of what they stand in for."""
-
-    _index_keys: IndexKeys  # of the latest indexer, whose choice later layers may share
 
     def __init__(
         self, cache: SparseCache, batch: PackedBatch, latents: dict[Any, Latent], context: int
     ) -> None:
-        self.windows: list[int] = []  # of each attention call so far
+        self.calls: list[Call] = []
         self._cache = cache
         self._places = Places(batch, cache.scratch_block)
         self._latents = latents
         self._context = context
+        self._latest_keys: IndexKeys | None = None
         self._compressed: Span | None = None  # what this layer sees beside its window
 
     # transformers' Cache
@@ -47,8 +53,8 @@ class Step:
         layer = self._cache.next_layer(new, value_size=size, rate=group_size)
         self._places.write(layer, new)
         if name == "indexer":
-            self._index_keys = IndexKeys(self._places.visible(layer))
-            return self._index_keys
+            self._latest_keys = IndexKeys(self._places.visible(layer))
+            return self._latest_keys
         self._compressed = self._places.visible(layer)
         return states.new_empty((1, 0, size))  # the model joins these to its new keys
 
@@ -116,7 +122,7 @@ class Step:
         new = (torch.cat([key, value], -1) if value_start else key)[0].transpose(0, 1)
         layer = self._cache.next_layer(new, value.shape[3], value_start, window=sliding_window or 0)
         self._places.write(layer, new)
-        self.windows.append(layer.window)
+        self.calls.append(Call(layer.window, indices is not None or self._compressed is not None))
 
         tokens = self._places.visible(layer)
         spans = [tokens] if indices is None else self._chosen_spans(tokens, indices[0])
@@ -129,6 +135,13 @@ class Step:
             latent.queries(q) if latent else q, spans, scaling, sinks
         )
         return (latent.values(out) if latent else out).to(value.dtype)[None], None
+
+    @property
+    def _index_keys(self) -> IndexKeys:
+        """Those of the latest indexer, whose choice later layers may share."""
+        if self._latest_keys is None:
+            raise Unsupported("its indexer has no cache of its own")
+        return self._latest_keys
 
     def _choose(self, weights: Tensor, budget: int) -> Tensor:
         keys = self._index_keys
