@@ -27,6 +27,9 @@ def in_groups(layers: list[PagedSpec], context: int) -> list[PagedSpec]:
     choices = [_dealt(layers, count) for count in counts]
     most = _MOST_WASTE * _bytes_for(as_one, 1)
     frugal = [choice for choice in choices if _bytes_for(choice, 1) <= most]
+    if not frugal:  # DeepSeek V4 keeps 25 times as much of a recent token as of an earlier one
+        half = _bytes_for(as_one, context) / 2
+        frugal = [choice for choice in choices if _bytes_for(choice, context) <= half]
     # Short sequences and full ones count alike.
     return min(
         [as_one, *frugal], key=lambda specs: _bytes_for(specs, 1) * _bytes_for(specs, context)
