@@ -16,13 +16,23 @@ from tests.support.cuda import recorded_launches
 from tests.support.grouped import random_grouped
 from tests.support.loras import Case
 from tests.support.steps import chunk, packed
-from triton_lm.kernels.cuda import attention, elementwise, int8, lora, matvec, sampling, tiles
+from triton_lm.kernels.cuda import (
+    attention,
+    elementwise,
+    int8,
+    lora,
+    matvec,
+    sampling,
+    sparse,
+    tiles,
+)
 from triton_lm.kernels.cuda.experts import PackedStack
 from triton_lm.kernels.cuda.grouped import PackedMatrix
 from triton_lm.kernels.cuda.launch import Gpu
 from triton_lm.kernels.paged import AttentionLayer
 from triton_lm.kernels.reference.matrix import Int8Matrix
 from triton_lm.kernels.reference.sampling import DrawInput, PenaltyInput
+from triton_lm.kernels.sparse import EntryLayer, Span
 
 # A reshape that gives a tensor core its left operand, with no change of layout in between.
 _DECODED = r"tt\.reshape .* -> tensor<\w+, #ttg\.dot_op<\{opIdx = 0"
@@ -84,6 +94,18 @@ def launch_packed_products(gpu, half):
     stack.mix(stack.forward(empty(half, 200, 4096), None, routes), empty(half, 200, 2), routes)
 
 
+def launch_sparse_attention(half):
+    """With the shapes of DeepSeek V3.2."""
+    numbers = empty(torch.int64, 200)
+    keys, latents = (EntryLayer(empty(half, 1, 1, n), min(n, 512), 0, 1, 0) for n in (128, 576))
+    for layer in (keys, latents):
+        layer.allocate(1)
+    q, weights = empty(torch.float32, 200, 64, 128), empty(torch.float32, 200, 64)
+    chosen = sparse.choose(q, weights, Span(keys, *[numbers] * 4), 2048, 163840)
+    span = Span(latents, *[numbers] * 4, chosen)
+    sparse.attend(empty(half, 200, 128, 576), [span], 1.0, empty(torch.float32, 128))
+
+
 def describe(launch, target):
     """The steps of a real launch, up to the point where it needs a GPU."""
     kernel, backend = launch.kernel, make_backend(target)
@@ -116,6 +138,7 @@ def compile_for(arch):
     with recorded_launches(gpu) as launches:
         launch_the_largest_variants(gpu, half)
         launch_packed_products(gpu, half)
+        launch_sparse_attention(half)
     target = GPUTarget("cuda", arch, 32)
     # ptxas's optimizer takes much of the time. It has a say only in the spills.
     triton.knobs.nvidia.disable_ptxas_opt = arch >= 80
