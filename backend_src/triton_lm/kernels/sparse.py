@@ -66,7 +66,7 @@ class Span(NamedTuple):
         return self._replace(chosen=chosen, counts=self.counts.clamp(max=chosen.shape[1]))
 
     def gather(self, length: int) -> tuple[Tensor, Tensor]:
-        """The entries [T, length, kv_heads, width], and which [T, length] are seen. Others are 0."""
+        """Entries [T, length, kv_heads, width], and which [T, length] are seen. Others are 0."""
         columns = torch.arange(length, device=self.counts.device)
         is_seen = columns < self.counts[:, None]
         numbers = self.first[:, None] + columns if self.chosen is None else self.chosen[:, :length]

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ....layers.lora import loras_of
 from ....loading.loaded import LoadedModel
+from ....logs import log
 
 
 class Latent:
     def __init__(self, attention: Any, loaded: LoadedModel) -> None:
-        """Reads both matrices off the module's own expansion, whatever the format of its weights."""
+        """Reads both matrices off the module's own expansion, in any format of the weights."""
         rank = attention.kv_lora_rank
         basis = torch.eye(rank, dtype=loaded.dtype, device=loaded.device)[None, None]
         unrotated = basis.new_zeros((1, 1, rank, attention.qk_rope_head_dim))
@@ -32,6 +34,15 @@ class Latent:
     def values(self, mixed: Tensor) -> Tensor:
         """[T, heads, rank] -> [T, heads, value_size]."""
         return (mixed.transpose(0, 1).to(self.to_values.dtype) @ self.to_values).transpose(0, 1)
+
+
+def latents_of(attentions: list[Any], loaded: LoadedModel) -> dict[Any, Latent]:
+    """By module. A LoRA changes the expansion for some tokens only, so its layer gets none."""
+    with_latents = [module for module in attentions if hasattr(module, "expand_kv")]
+    unchanged = [module for module in with_latents if not loras_of(module.kv_b_proj)]
+    if unchanged != with_latents:
+        log.warning("a LoRA changes kv_b_proj, so the cache holds whole heads and far fewer tokens")
+    return {module: Latent(module, loaded) for module in unchanged}
 
 
 def keep_latent(latent: Tensor, rotated: Tensor) -> tuple[Tensor, Tensor]:

@@ -92,7 +92,7 @@ class Places:
     def _windows(
         self, device: torch.device, group: int, rate: int, window: int
     ) -> tuple[Tensor, Tensor]:
-        """Before a sequence's start its first token is repeated, and the model gives it no weight."""
+        """Before a sequence's start its first token repeats, and the model gives it no weight."""
         batch = self._batch.on(device, group)
         ends = self.group_ends(device, rate)[:, None]
         steps_back = torch.arange(1 - window, 1, device=device)

@@ -7,13 +7,12 @@ from torch import Tensor
 
 from ....kernels.paged import PackedBatch
 from ....layers.edits import Edits
-from ....layers.lora import loras_of
 from ....loading.loaded import LoadedModel
 from ....loading.self_check import Unsupported
 from ..hybrid import HybridRunner
 from ..packed import PackedRunner
 from .cache import SparseCache
-from .latent import Latent, keep_latent
+from .latent import keep_latent, latents_of
 from .routing import IMPLEMENTATION, hand_over_step, route_functions, running
 from .step import Call, Step
 
@@ -39,12 +38,7 @@ class SparseRunner(PackedRunner):
         super().__init__(loaded, num_blocks, *others)
         self.cache = SparseCache(num_blocks, loaded.kernels, loaded.dtype)
         self._attentions = [m for m in self._model.modules() if getattr(m, "is_causal", False)]
-        # A LoRA changes the expansion for some tokens only, so its layer caches whole heads.
-        self._latents = {
-            module: Latent(module, loaded)
-            for module in self._attentions
-            if hasattr(module, "expand_kv") and not loras_of(module.get_submodule("kv_b_proj"))
-        }
+        self._latents = latents_of(self._attentions, loaded)
         self._calls: list[Call] = []
 
     def check_layers(self) -> None:

@@ -67,8 +67,6 @@ class Step:
         self, states: Tensor, *_: Any, group_size: int, overlap_groups: int = 0, **__: Any
     ) -> tuple[Tensor, None]:
         """[1, T, size] -> [N, 1, tokens, size]: a batch with one row for each group that ends."""
-        if group_size == 1 and not overlap_groups:
-            return states[0, :, None, None], None
         new = states[0, :, None]
         layer = self._cache.next_layer(new, window=(1 + overlap_groups) * group_size)
         self._places.write(layer, new)
