@@ -258,8 +258,8 @@ def attend(q: Tensor, spans: Sequence[Span], scale: float, sinks: Tensor | None)
     for index, span in enumerate(spans):
         chosen = None if span.chosen is None else span.chosen.contiguous()
         launch(
-            *(attend_span, (num_tokens, tiles, splits)),
-            *(q, span.layer.entries, None if index else sinks, parts, log_sums),
+            *(attend_span, (num_tokens, tiles, splits), q),
+            *(span.layer.entries, None if index else sinks, parts, log_sums),
             *(span.block_tables, span.table_starts, span.first, span.counts),
             *(chosen, index * splits, scale),
             **_layout_of(span.layer),

@@ -22,8 +22,9 @@ class Latent:
         basis = torch.eye(rank, dtype=loaded.dtype, device=loaded.device)[None, None]
         unrotated = basis.new_zeros((1, 1, rank, attention.qk_rope_head_dim))
         keys, values = attention.expand_kv(basis, unrotated)
-        self.to_keys = keys[0, ..., : attention.qk_nope_head_dim].clone()  # [heads, rank, size]
-        self.to_values = values[0].clone()
+        # Each is [heads, rank, size].
+        self.to_keys: Tensor = keys[0, ..., : attention.qk_nope_head_dim].clone()
+        self.to_values: Tensor = values[0].clone()
 
     def queries(self, q: Tensor) -> Tensor:
         """[T, heads, size + rotated] -> [T, heads, rank + rotated]."""
