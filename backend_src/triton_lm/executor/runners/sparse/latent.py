@@ -19,7 +19,9 @@ class Latent:
     def __init__(self, attention: Any, loaded: LoadedModel) -> None:
         """Reads both matrices off the module's own expansion, in any format of the weights."""
         rank = attention.kv_lora_rank
-        basis = torch.eye(rank, dtype=loaded.dtype, device=loaded.device)[None, None]
+        weight = next(attention.parameters())
+        device = loaded.device if weight.is_meta else weight.device  # offloaded, or on its own card
+        basis = torch.eye(rank, dtype=loaded.dtype, device=device)[None, None]
         unrotated = basis.new_zeros((1, 1, rank, attention.qk_rope_head_dim))
         keys, values = attention.expand_kv(basis, unrotated)
         # Each is [heads, rank, size].

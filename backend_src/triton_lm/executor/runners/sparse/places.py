@@ -15,7 +15,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def _once(method: Method) -> Method:
-    """All layers of a step share the result. It goes with its Places, as `cache`'s would not."""
+    """All layers of a step share the result. functools.cache would keep it after the step."""
 
     @wraps(method)
     def remembered(self: "Places", *arguments: Any) -> Any:

@@ -23,7 +23,7 @@ class Call(NamedTuple):
 
 
 class Step:
-    """Its public methods have the names and the arguments of what they stand in for."""
+    """Most of its methods have the names and the arguments of what they stand in for."""
 
     def __init__(
         self, cache: SparseCache, batch: PackedBatch, latents: dict[Any, Latent], context: int
@@ -116,23 +116,32 @@ class Step:
         if unknown or (attention_mask is not None and attention_mask.numel()):
             raise Unsupported(f"attention takes {', '.join(unknown) or 'a mask of its own'}")
         latent = self._latents.get(module)
-        value_start = 0 if latent or value is key else key.shape[3]
-        new = (torch.cat([key, value], -1) if value_start else key)[0].transpose(0, 1)
-        layer = self._cache.next_layer(new, value.shape[3], value_start, window=sliding_window or 0)
-        self._places.write(layer, new)
-        self.calls.append(Call(layer.window, indices is not None or self._compressed is not None))
-
-        tokens = self._places.visible(layer)
+        window = sliding_window or 0
+        is_value_in_key = latent is not None or value is key
+        tokens = self._cache_tokens(key, value, is_value_in_key, window)
         spans = [tokens] if indices is None else self._chosen_spans(tokens, indices[0])
+        self.calls.append(Call(window, indices is not None or self._compressed is not None))
         if self._compressed:
             spans.append(self._compressed)
             self._compressed = None
+
+        attend = self._cache.kernels.sparse.attend
         q = query[0].transpose(0, 1)
         sinks = None if s_aux is None else s_aux.float().contiguous()
-        out = self._cache.kernels.sparse.attend(
-            latent.queries(q) if latent else q, spans, scaling, sinks
-        )
-        return (latent.values(out) if latent else out).to(value.dtype)[None], None
+        if latent:
+            out = latent.values(attend(latent.queries(q), spans, scaling, sinks))
+        else:
+            out = attend(q, spans, scaling, sinks)
+        return out.to(value.dtype)[None], None
+
+    def _cache_tokens(self, key: Tensor, value: Tensor, is_value_in_key: bool, window: int) -> Span:
+        """Both are [1, kv_heads, T, size]. Returns what each token would see without an indexer."""
+        joined = key if is_value_in_key else torch.cat([key, value], -1)
+        value_start = 0 if is_value_in_key else key.shape[3]
+        new = joined[0].transpose(0, 1)
+        layer = self._cache.next_layer(new, value.shape[3], value_start, window=window)
+        self._places.write(layer, new)
+        return self._places.visible(layer)
 
     @property
     def _index_keys(self) -> IndexKeys:
