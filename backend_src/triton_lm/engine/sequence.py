@@ -5,6 +5,8 @@ import secrets
 from array import array
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from ..api.output import Token
 from ..executor.step import Chunk
 from ..text.guides import Guide
@@ -34,6 +36,7 @@ class Sequence:
     slot: int | None = None  # its row in the tables that the engine and the executor keep
     drafts: list[int] = field(default_factory=list)  # guesses at what follows `tokens`
     num_computed: int = 0  # tokens whose keys and values are in the cache
+    num_settled: int = 0  # the same, without the drafts that its latest step accepted
     is_prefilled: bool = False  # it has got as far as logits
     num_counted: int = 0  # tokens that the executor has counted for penalties
     block_table: "array[int]" = field(default_factory=lambda: array("q"))
@@ -78,7 +81,8 @@ class Sequence:
             del self.drafts[max(0, end - len(self.tokens)) :]
             token_ids += self.drafts
         num_logits = max(0, start + len(token_ids) - self.next_logit)
-        return self.chunk_of(token_ids, num_logits)
+        chunk = self.chunk_of(token_ids, num_logits)
+        return replace(chunk, num_drafts=len(self.drafts), num_accepted=start - self.num_settled)
 
     def chunk_of(self, token_ids: list[int], num_logits: int) -> Chunk:
         """For these tokens, which stand at `num_computed`."""
@@ -98,6 +102,7 @@ class Sequence:
     def mark_computed(self, chunk: Chunk) -> None:
         """Drafts count only once they have proved right."""
         self.num_computed += len(chunk.token_ids) - len(self.drafts)
+        self.num_settled = self.num_computed
         if self.next_logit < self.num_computed:
             self.next_logit = self.num_computed
             self.is_prefilled = True
@@ -113,6 +118,7 @@ class Sequence:
         self.slot = None
         self.drafts = []
         self.num_computed = 0
+        self.num_settled = 0
         self.is_prefilled = False
         self.num_counted = 0
         self.block_table = array("q")
