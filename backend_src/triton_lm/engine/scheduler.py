@@ -119,7 +119,9 @@ class Scheduler:
         wanted = [sequence.num_to_compute for sequence in active]
         if sum(wanted) <= self._tokens_left:
             for sequence, count in zip(active, wanted, strict=True):
-                if count == 1 and 0 < sequence.num_computed % BLOCK_SIZE < BLOCK_SIZE - 1:
+                start = sequence.num_computed
+                is_plain = count == 1 and start == sequence.num_settled
+                if is_plain and 0 < start % BLOCK_SIZE < BLOCK_SIZE - 1:
                     # The usual case. One token inside a block concerns no allocator.
                     self._next.chunks[sequence] = sequence.chunk_of(sequence.tokens[-1:], 1)
                     self._tokens_left -= 1

@@ -41,6 +41,7 @@ class CacheMemory:
         self._runner = runner
         self._lease = lease
         self._recorder = recorder
+        runner.expect_drafts(settings.speculative_tokens)
         self._specs = runner.cache_specs
         self._sizer = CacheSizer(self._specs, settings, loaded.context)
         self._is_chosen = bool(settings.kv_cache_memory)

@@ -35,6 +35,12 @@ class RecurrentSpec(CacheSpec):
     shareable = splittable = True
 
 
+class RewindableStateSpec(RecurrentSpec):
+    """It also keeps what the drafts of the latest chunk would change, so any of them can go."""
+
+    rewindable = True
+
+
 class OpaqueSpec(CacheSpec):
     """A cache that the runner keeps for itself. Its blocks only account for its memory."""
 

@@ -42,6 +42,8 @@ class Chunk(Struct, frozen=True, gc=False):
     lora: int = 0  # its number among the settings' LoRAs, from 1; 0 is the base model
     window_table: "array[int]" = array("q")  # these two are as in engine/cache/windows.py
     window_start: int = 0
+    num_drafts: int = 0  # of its last tokens, which the next chunk may take back
+    num_accepted: int = 0  # the tokens right before `start` that were computed as drafts
 
     @property
     def end(self) -> int:
@@ -74,6 +76,8 @@ class ForwardInput:
     encoder_token_ids: Ints  # one prompt after another
     num_encoder_tokens: Ints  # [S]
     loras: Ints  # [S]
+    num_drafts: Ints  # [S]
+    num_accepted: Ints  # [S]
     block_copies: Ints  # [copies, 2] source and target
     state_copies: Ints  # [copies, 2] source and target; all are read before any is written
     freed_states: Ints  # freed after the sources are read, and before the targets are written
@@ -91,9 +95,19 @@ class ForwardInput:
         snapshot_loads: Iterable[tuple[int, int]] = (),
         snapshot_saves: Iterable[tuple[int, int]] = (),
     ) -> "ForwardInput":
-        tokens, starts, num_logits, tables, states, prompts, loras, windows, window_starts = zip(
-            *map(astuple, chunks), strict=True
-        )
+        (
+            tokens,
+            starts,
+            num_logits,
+            tables,
+            states,
+            prompts,
+            loras,
+            windows,
+            window_starts,
+            num_drafts,
+            num_accepted,
+        ) = zip(*map(astuple, chunks), strict=True)
         return cls(
             token_ids=ints(chain.from_iterable(tokens)),
             num_tokens=ints(map(len, tokens)),
@@ -108,6 +122,8 @@ class ForwardInput:
             encoder_token_ids=ints(chain.from_iterable(prompts)),
             num_encoder_tokens=ints(map(len, prompts)),
             loras=ints(loras),
+            num_drafts=ints(num_drafts),
+            num_accepted=ints(num_accepted),
             block_copies=ints(chain(*block_copies)).reshape(-1, 2),
             state_copies=ints(chain(*state_copies)).reshape(-1, 2),
             freed_states=ints(freed_states),

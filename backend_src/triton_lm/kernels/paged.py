@@ -27,6 +27,7 @@ class Layout:
     query_starts: NDArray[np.int64]  # [S + 1] where each sequence starts among the T
     lengths: NDArray[np.int64]  # [S] cached plus new tokens
     table_starts: NDArray[np.int64]  # [G, S] where a sequence starts in `block_tables`
+    state_chunks: NDArray[np.int64]  # [sequences, fields] for recurrent layers; see StateChunk
     block_tables: NDArray[np.int64]  # comes last, since only its size varies in a graph
 
     def flatten(self) -> NDArray[np.int64]:
@@ -52,10 +53,12 @@ class PackedBatch:
             self.query_starts,
             self.lengths,
             table_starts,
+            state_chunks,
             self.block_tables,
         ) = flat.tensor_split(ends[:-1].tolist())
         self.slot_mapping = slot_mapping.view(layout.slot_mapping.shape)[group]
         self.table_starts = table_starts.view(layout.table_starts.shape)[group]
+        self.state_chunks = state_chunks.view(layout.state_chunks.shape)
         self._variants: dict[tuple[torch.device, int], PackedBatch] = {}
 
     def on(self, device: torch.device, group: int = 0) -> "PackedBatch":

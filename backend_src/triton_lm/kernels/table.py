@@ -13,15 +13,17 @@ from .cpu import elementwise as cpu_elementwise
 from .cpu import library
 from .cpu import lora as cpu_lora
 from .cpu import matrix as cpu_matrix
+from .cpu import mixers as cpu_mixers
 from .cpu import sampling as cpu_sampling
 from .cuda.toolchain import has_kernels
-from .paged import AttentionLayer
-from .reference import attention, elementwise, matrix, sampling
+from .paged import AttentionLayer, PackedBatch
+from .reference import attention, elementwise, matrix, mixers, sampling
 from .reference.attention import Attend
 from .reference.lora import LowRank, add_lora
 from .reference.matrix import Matrix, Products
 from .reference.sampling import DrawInput, PenaltyInput
 from .reference.stack import Stack, no_fp8, no_stack
+from .states import ConvLayer, Gating
 
 
 @dataclass
@@ -39,6 +41,9 @@ class Kernels:
     norm: Callable[..., tuple[Tensor, Tensor]] = elementwise.norm
     rotary: Callable[..., tuple[Tensor, ...]] = elementwise.rotary
     silu_gate: Callable[[Tensor], Tensor] = elementwise.silu_gate
+    convolve: Callable[[Tensor, ConvLayer, PackedBatch], Tensor] = mixers.convolve
+    recur: Callable[..., Tensor] = mixers.recur
+    gated_norm: Callable[[Tensor, Tensor, Tensor, Gating], Tensor] = mixers.gated_norm
     lora: Callable[[Tensor, Tensor, LowRank, Tensor], None] = add_lora
     penalize: Callable[[Tensor, PenaltyInput], None] = sampling.penalize
     best: Callable[[Tensor], tuple[Tensor, Tensor]] = sampling.best
@@ -63,6 +68,9 @@ def fastest_on_cpu(device: torch.device, dtype: torch.dtype, products: Products)
         "norm": cpu_elementwise.norm,
         "rotary": cpu_elementwise.rotary,
         "silu_gate": cpu_elementwise.silu_gate,
+        "convolve": cpu_mixers.convolve,
+        "recur": cpu_mixers.recur,
+        "gated_norm": cpu_mixers.gated_norm,
     }
 
 
@@ -72,7 +80,7 @@ def fastest_on_cuda(device: torch.device, dtype: torch.dtype, products: Products
 
 def cuda_kernels() -> dict[str, Any]:
     # Only torch's CUDA builds bring the triton package. `require_toolchain` has checked for it.
-    from .cuda import attention, elementwise, lora, matrix, sampling
+    from .cuda import attention, elementwise, lora, matrix, mixers, sampling
 
     return {
         "attention": attention.kernel_for,
@@ -82,6 +90,9 @@ def cuda_kernels() -> dict[str, Any]:
         "norm": elementwise.norm,
         "rotary": elementwise.rotary,
         "silu_gate": elementwise.silu_gate,
+        "convolve": mixers.convolve,
+        "recur": mixers.recur,
+        "gated_norm": mixers.gated_norm,
         "lora": lora.add_lora,
         "penalize": sampling.penalize,
         "draw": sampling.draw,

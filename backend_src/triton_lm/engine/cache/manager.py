@@ -44,6 +44,7 @@ class CacheManager:
             return False
         sequence.block_hashes = prefix
         sequence.num_computed = len(prefix) * BLOCK_SIZE
+        sequence.num_settled = sequence.num_computed
         for allocator in self._allocators:
             allocator.admit(sequence, prefix, batch)
         return self.grow(sequence)
@@ -65,6 +66,7 @@ class CacheManager:
             return False
         child.block_hashes = list(parent.block_hashes)
         child.num_computed = parent.num_computed
+        child.num_settled = parent.num_settled
         for allocator in self._allocators:
             allocator.fork(parent, child, batch)
         return True

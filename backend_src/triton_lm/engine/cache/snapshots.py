@@ -7,12 +7,17 @@ large, so they are taken only where a later request is likely to branch off:
 - shortly before a prompt ends, for the next turn of a chat;
 - where a prompt left the cached blocks without finding a snapshot, as after a system prompt;
 - at the latest block of an output.
+
+Accepted drafts may carry a sequence past the end of a block. Its state then still stands before
+them and holds what they change, so a copy of it can go on from that block's end too.
 """
 
 from collections import OrderedDict
 from collections.abc import Iterable
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from ...executor.step import Chunk
 from ...kernels.blocks import BLOCK_SIZE
 from ..batch import Batch
 from ..sequence import Sequence
@@ -22,10 +27,15 @@ from .allocator import Allocator
 _PROMPT_TAIL = 8
 
 
+class _Snapshot(NamedTuple):
+    index: int
+    num_accepted: int  # of the drafts that it holds, to reach the end of its block
+
+
 class SnapshotAllocator(Allocator):
     def __init__(self, size: int) -> None:
         self._free = list(reversed(range(size)))
-        self._by_hash: OrderedDict[bytes, int] = OrderedDict()  # least recently used first
+        self._by_hash: OrderedDict[bytes, _Snapshot] = OrderedDict()  # least recently used first
         # For each sequence: where its prefill pauses, and the latest snapshot inside its output.
         self._pauses: WeakKeyDictionary[Sequence, set[int]] = WeakKeyDictionary()
         self._latest: WeakKeyDictionary[Sequence, bytes] = WeakKeyDictionary()
@@ -44,7 +54,9 @@ class SnapshotAllocator(Allocator):
         assert sequence.slot is not None
         if prefix:
             self._by_hash.move_to_end(prefix[-1])
-            batch.snapshot_loads[sequence] = self._by_hash[prefix[-1]], sequence.slot
+            snapshot = self._by_hash[prefix[-1]]
+            batch.snapshot_loads[sequence] = snapshot.index, sequence.slot
+            sequence.num_settled -= snapshot.num_accepted
 
     def fork(self, parent: Sequence, child: Sequence, batch: Batch) -> None:
         self._latest[child] = self._latest.get(parent, b"")
@@ -56,21 +68,22 @@ class SnapshotAllocator(Allocator):
     def on_batch(self, batch: Batch) -> None:
         """Only now are snapshots saved, so that no load of this step finds them."""
         for sequence, chunk in batch.chunks.items():
-            if chunk.start and chunk.start % BLOCK_SIZE == 0:
-                self._save(sequence, chunk.start, chunk.slot, batch)
+            if chunk.start and chunk.start % BLOCK_SIZE <= chunk.num_accepted:
+                self._save(sequence, chunk, batch)
 
     def free(self, sequence: Sequence, batch: Batch) -> None:
         batch.snapshot_loads.pop(sequence, None)
 
     def undo(self, failed: Batch, batch: Batch) -> None:
         for digest, snapshot in list(self._by_hash.items()):
-            if snapshot in failed.snapshot_saves:
+            if snapshot.index in failed.snapshot_saves:
                 self._drop(digest)
 
-    def _save(self, sequence: Sequence, position: int, slot: int, batch: Batch) -> None:
-        """Keep its state from before the token at `position`, if that is wanted."""
+    def _save(self, sequence: Sequence, chunk: Chunk, batch: Batch) -> None:
+        """Keep its state from the end of the block before the chunk's, if that is wanted."""
+        position = chunk.start // BLOCK_SIZE * BLOCK_SIZE
         is_pause = position in self._pauses.get(sequence, ())
-        is_decode = position == len(sequence.tokens) - 1
+        is_decode = chunk.start == len(sequence.tokens) - 1
         digest = sequence.block_hashes[position // BLOCK_SIZE - 1]
         if digest in self._by_hash or not (is_pause or is_decode):
             return
@@ -79,9 +92,10 @@ class SnapshotAllocator(Allocator):
             self._latest[sequence] = digest
         if not self._free:
             self._drop(next(iter(self._by_hash)))
-        self._by_hash[digest] = self._free.pop()
-        batch.snapshot_saves[self._by_hash[digest]] = slot
+        snapshot = _Snapshot(self._free.pop(), position - sequence.num_settled)
+        self._by_hash[digest] = snapshot
+        batch.snapshot_saves[snapshot.index] = chunk.slot
 
     def _drop(self, digest: bytes) -> None:
         if digest in self._by_hash:
-            self._free.append(self._by_hash.pop(digest))
+            self._free.append(self._by_hash.pop(digest).index)

@@ -1,7 +1,7 @@
 """The packed runner for models with recurrent layers: hybrids and state-space models.
 
-Attention, MLPs and norms run once for the whole batch. Each mixer runs once for each group of
-chunks of the same length, so all sequences that are decoding share one call.
+Attention, MLPs and norms run once for the whole batch, and so do the mixers that our kernels cover
+(packed_mixers.py). Any other runs once for each group of chunks of the same length (mixers.py).
 """
 
 from collections import defaultdict
@@ -11,55 +11,95 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...kernels.paged import PackedBatch
 from ...layers.edits import Edits
 from ...loading.loaded import LoadedModel
-from ..cache_spec import CacheConfig, CacheSpec, RecurrentSpec
+from ..cache_spec import CacheConfig, CacheSpec, RecurrentSpec, RewindableStateSpec
 from ..step import ForwardInput, Ints
 from ..transfer import upload
 from .mixers import Group, Mixer, is_mixer
 from .packed import PackedRunner
+from .packed_mixers import PackedMixer, StatePool, has_kernels
 
 # A scan pads each chunk to as many as 256 tokens, so many short ones would take much memory.
 _PREFILLS_AT_ONCE = 8
 
 
 class HybridRunner(PackedRunner):
-    graph_obstacle = "the model has recurrent layers"  # whose groups differ from step to step
+    graph_obstacle = "no kernel covers the model's mixers here"  # and groups differ in each step
 
     def __init__(self, loaded: LoadedModel, num_blocks: int, num_states: int) -> None:
         super().__init__(loaded, num_blocks)
         # A pool's first slots belong to the state indices, and the rest to the snapshots.
         self._first_snapshot = num_states
         self._mixers = [Mixer(m, num_states) for m in self._model.modules() if is_mixer(m)]
+        self.states = StatePool(num_states, 0)  # of the mixers that have left that list
+
+    def pack_mixers(self, max_drafts: int, edits: Edits) -> bool:
+        """After a forward: move the mixers that the kernels cover to them. False if none is."""
+        covered = list(filter(has_kernels, self._mixers))
+        edits.set(self, "_mixers", [mixer for mixer in self._mixers if mixer not in covered])
+        edits.set(self, "states", StatePool(self._first_snapshot, max_drafts))
+        for mixer in covered:
+            packed = PackedMixer(mixer.module, self.states, self.loaded.kernels)
+            edits.set(mixer.module, "forward", packed)
+        if not self._mixers:
+            edits.set(self, "graph_obstacle", "")
+        return bool(covered)
+
+    def expect_drafts(self, max_drafts: int) -> None:
+        self.states.max_drafts = 0 if self._mixers else max_drafts
 
     @property
     def cache_specs(self) -> tuple[CacheSpec, ...]:
-        states = (RecurrentSpec(str(mixer.device), 0, mixer.state_bytes) for mixer in self._mixers)
-        return (*super().cache_specs, *states)
+        grouped = (RecurrentSpec(str(mixer.device), 0, mixer.state_bytes) for mixer in self._mixers)
+        packed = (
+            RewindableStateSpec(str(layer.device), 0, layer.slot_bytes(self.states.max_drafts))
+            for layer in self.states.layers
+        )
+        return (*super().cache_specs, *grouped, *packed)
 
     def allocate(self, cache: CacheConfig) -> None:
         super().allocate(cache)
         self._first_snapshot = cache.num_states
+        self.states.allocate(cache.num_states + cache.num_snapshots)
         for mixer in self._mixers:
             mixer.resize(cache.num_states + cache.num_snapshots)
 
     def forward(self, inputs: ForwardInput, sampled: Tensor | None = None) -> Tensor:
+        _check_drafts(inputs, self.states.max_drafts)
         offsets = np.array([self._first_snapshot, 0])
         self._copy(inputs.state_copies)
         self._copy(inputs.snapshot_loads + offsets)
         self._copy((inputs.snapshot_saves + offsets)[:, [1, 0]])
-        groups = _group(inputs, self.loaded.device)
+        groups = _group(inputs, self.loaded.device) if self._mixers else []
         with Edits() as edits:
             for mixer in self._mixers:
                 edits.set(mixer.module, "forward", partial(mixer.run, groups))
             return super().forward(inputs, sampled)
 
+    def call_model(self, batch: PackedBatch) -> Tensor:
+        with self.states.serving(batch):
+            return super().call_model(batch)
+
     def _copy(self, slots: Ints) -> None:
         """`slots` is [copies, 2]: source and target."""
         if len(slots):
+            self.states.copy(*slots.T.tolist())
+        if len(slots) and self._mixers:
             sources, targets = upload(np.ascontiguousarray(slots), self.loaded.device).T
             for mixer in self._mixers:
                 mixer.copy(sources, targets)
+
+
+def _check_drafts(inputs: ForwardInput, most: int) -> None:
+    """The kernels would give wrong results for drafts that do not fit the states' rings."""
+    counts = np.append(inputs.num_drafts, inputs.num_accepted)
+    if not counts.any():
+        return
+    follow_one_token = (inputs.num_tokens - inputs.num_drafts)[inputs.num_drafts > 0] == 1
+    if counts.min() < 0 or counts.max() > most or not follow_one_token.all():
+        raise ValueError(f"recurrent layers can take back up to {most} drafts after one token")
 
 
 def _group(inputs: ForwardInput, device: torch.device) -> list[Group]:

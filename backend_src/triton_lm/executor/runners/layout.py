@@ -6,6 +6,7 @@ import numpy as np
 
 from ...kernels.blocks import BLOCK_SIZE, blocks_for
 from ...kernels.paged import Layout
+from ...kernels.states import NO_SLOT, StateChunk
 from ..step import ForwardInput, Ints, ints
 
 
@@ -17,6 +18,10 @@ def lay_out(inputs: ForwardInput, num_groups: int = 1) -> Layout:
     owners = np.arange(len(lengths)).repeat(inputs.num_tokens)  # [T] each token's sequence
     positions = rows + (lengths - query_ends)[owners]
     blocks = block_tables[table_starts[:, owners] + positions // BLOCK_SIZE]
+    state_columns = (  # the fields of StateChunk
+        *(query_ends - inputs.num_tokens, inputs.num_tokens, inputs.starts),
+        *(inputs.slots, inputs.num_drafts, inputs.num_accepted),
+    )
     return Layout(
         token_ids=inputs.token_ids,
         positions=positions,
@@ -26,6 +31,7 @@ def lay_out(inputs: ForwardInput, num_groups: int = 1) -> Layout:
         query_starts=np.append(0, query_ends),
         lengths=lengths,
         table_starts=table_starts,
+        state_chunks=np.array(state_columns).T,
         block_tables=block_tables,
     )
 
@@ -49,13 +55,17 @@ def empty_layout(num_groups: int) -> Layout:
     nothing = ints(())
     layout = Layout(*(nothing for _ in fields(Layout)))
     rows = nothing.reshape(num_groups, 0)
-    return replace(layout, slot_mapping=rows, table_starts=rows, query_starts=ints([0]))
+    chunks = nothing.reshape(0, len(StateChunk._fields))
+    return replace(
+        layout, slot_mapping=rows, table_starts=rows, query_starts=ints([0]), state_chunks=chunks
+    )
 
 
 def pad_decode(layout: Layout, size: int, scratch_block: int) -> Layout:
     """The same tokens as `size` sequences of one token each, which is a decode graph's shape.
 
-    The fillers at the end write their keys and values to `scratch_block`.
+    The fillers at the end write their keys and values to `scratch_block`. For recurrent layers,
+    which must take a sequence's tokens in order, the chunks stay whole.
     """
     positions = _filled(layout.positions, size, 0)
     table_starts = layout.table_starts.repeat(np.diff(layout.query_starts), axis=1)
@@ -68,6 +78,7 @@ def pad_decode(layout: Layout, size: int, scratch_block: int) -> Layout:
         query_starts=np.arange(size + 1),
         lengths=positions + 1,
         table_starts=_filled(table_starts, size, len(layout.block_tables)),
+        state_chunks=_padded_chunks(layout, size, size),
         block_tables=np.append(layout.block_tables, scratch_block),
     )
 
@@ -89,8 +100,19 @@ def pad_mixed(layout: Layout, size: int, most: int, scratch_block: int) -> Layou
         query_starts=_filled(layout.query_starts, most + 2, size),
         lengths=_filled(np.append(layout.lengths, num_fillers), most + 1, 0),
         table_starts=_filled(layout.table_starts, most + 1, len(layout.block_tables)),
+        state_chunks=_padded_chunks(layout, size, most),
         block_tables=np.append(layout.block_tables, np.full(blocks_for(size), scratch_block)),
     )
+
+
+def _padded_chunks(layout: Layout, size: int, most: int) -> Ints:
+    """Room for `most` sequences, with no tokens in those that are missing, and then the fillers."""
+    num_tokens = len(layout.token_ids)
+    chunks = np.empty((most + 1, len(StateChunk._fields)), np.int64)
+    chunks[:] = StateChunk(0, 0, 0, NO_SLOT, 0, 0)
+    chunks[: len(layout.state_chunks)] = layout.state_chunks
+    chunks[-1] = StateChunk(num_tokens, size - num_tokens, 0, NO_SLOT, 0, 0)
+    return chunks
 
 
 def _filled(values: Ints, size: int, filler: int | Ints) -> Ints:

@@ -89,6 +89,10 @@ class Mixer:
     def state_bytes(self) -> int:
         return sum(pool[0].nbytes for pool in self._pools.values())
 
+    @property
+    def state_kinds(self) -> list[str]:
+        return [kind for kind, _ in self._pools]
+
     def resize(self, num_slots: int) -> None:
         """The memory is not filled, so the OS backs only slots in use."""
         self._num_slots = num_slots

@@ -38,6 +38,9 @@ class Runner(ABC):
         """The part of `forward` that runs on the device, for a runner with a paged cache."""
         raise NotImplementedError
 
+    def expect_drafts(self, max_drafts: int) -> None:  # noqa: B027
+        """No chunk will have more. It may change `cache_specs`, so `allocate` must follow."""
+
     def allocate(self, cache: CacheConfig) -> None:
         """Replace the cache by an empty one of this size. The first has room for the self-check."""
         self.free_states()

@@ -32,10 +32,11 @@ enum { INT4_ZEROS = BF16_PAIRS + 1, TABLE4, INT8_ZEROS, FP8 }; /* see codes.h */
 #include "attention.h"
 #include "linear.h"
 #include "lora.h"
+#include "mixers.h"
 #include "sampling.h"
 
 /* A call as library.py packs it: the kernel's number, then its arguments. */
-enum { LINEAR, ADD, SILU_GATE, GELU, NORM, ROTATE, ATTEND, ADD_LORA, DRAW };
+enum { LINEAR, ADD, SILU_GATE, GELU, NORM, ROTATE, ATTEND, ADD_LORA, DRAW, CONVOLVE, RECUR, GATED_NORM };
 typedef struct {
   i64 kernel;
   union { i64 i; double f; void *p; } a[12];
@@ -60,6 +61,9 @@ i64 play(const Call *calls, i64 count, double seconds) {
     case ATTEND: failed = attend(P(0), P(1), HEADS(2), HEADS(5), HEADS(8), P(11)); break;
     case ADD_LORA: failed = add_lora(P(0), P(1), P(2), P(3), I(4), I(5)); break;
     case DRAW: failed = draw(P(0), I(1), P(2), P(3), P(4), P(5), P(6), P(7), P(8), I(9)); break;
+    case CONVOLVE: convolve(P(0), P(1), I(2), P(3), I(4), P(5)); break;
+    case RECUR: failed = recur(P(0), P(1), P(2), I(3), P(4)); break;
+    case GATED_NORM: gated_norm(P(0), P(1), I(2), P(3), P(4), I(5), I(6), I(7), c->a[8].f, I(9), I(10)); break;
   }
   return failed ? -1 : c - calls;
 }

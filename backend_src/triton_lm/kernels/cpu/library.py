@@ -45,6 +45,7 @@ class Kernel(IntEnum):
     """As kernels.c numbers them."""
 
     LINEAR, ADD, SILU_GATE, GELU, NORM, ROTATE, ATTEND, ADD_LORA, DRAW = range(9)
+    CONVOLVE, RECUR, GATED_NORM = range(9, 12)
 
 
 class Library(NamedTuple):
