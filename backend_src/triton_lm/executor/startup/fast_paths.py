@@ -21,6 +21,7 @@ from ...loading.upcast import widen_matrices
 from ..runners.paged_cache import PagedCache
 from ..runners.runner import Runner
 from ..step import Chunk, ForwardInput
+from .mixer_kernels import add_mixer_kernels
 from .sampler_check import SAMPLER_KERNELS, require_like_reference
 from .selection import in_steps
 
@@ -39,6 +40,7 @@ def add_fast_paths(runner: Runner, check: SelfCheck) -> None:
     fp8 = kernels.pop("fp8", None)
     entries = {f"the {name} kernel": partial(_use, check, name, kernels[name]) for name in kernels}
     _add_checked(runner, check, {**fusions, **entries})
+    add_mixer_kernels(runner, check)
     if experts and experts_of(loaded.model):
         _add_checked(runner, check, {"the experts kernel": partial(_use_experts, experts)})
     # Last, since fusions need the weights as they were. accelerate cannot offload a repacked one.
