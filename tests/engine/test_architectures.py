@@ -77,6 +77,8 @@ FUSED = {  # the architectures that get each fusion
         gemma3_text phi phi3 gpt_neox starcoder2 codegen gptj falcon olmo2 granite stablelm
         deepseek_v3 llama+dynamic-rope qwen3_5_text qwen3_next granitemoehybrid lfm2 falcon_h1
         falcon+alibi phi3+longrope""",
+    "fused gated norms": "qwen3_5_text qwen3_next granitemoehybrid mamba2",
+    "merged inputs of mixers": "qwen3_5_text qwen3_next",
 }
 
 

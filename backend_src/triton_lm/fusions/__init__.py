@@ -3,6 +3,7 @@
 Each takes the model and an `Edits`, through which the caller undoes it if the self-check fails.
 """
 
+from .mixers import fuse_gated_norms, merge_mixer_inputs
 from .mlps import fuse_gelus, fuse_mlps, split_experts
 from .norms import fuse_norms
 from .projections import merge_qkv, unshard_qkv
@@ -19,4 +20,6 @@ FUSIONS = {  # by the name that a warning gives
     "reordered q, k and v": unshard_qkv,
     "fixed rotary frequencies": freeze_rope,
     "the fused rotary embedding": fuse_rotary,
+    "fused gated norms": fuse_gated_norms,
+    "merged inputs of mixers": merge_mixer_inputs,
 }
