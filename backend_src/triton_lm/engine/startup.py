@@ -47,9 +47,14 @@ def _speculation(settings: Settings, info: ExecutorInfo, draft: Executor | None)
         for role, cache in (("checkpoint", info.cache), ("draft model", draft.info.cache)):
             if not cache.rewindable:
                 raise SetupError(
-                    f"the {role} cannot take back a wrong draft, as it has recurrent layers, an "
-                    "encoder or the fallback runner; drop --draft-model"
+                    f"the {role} cannot take back a wrong draft, as it has recurrent layers "
+                    "that no kernel covers, an encoder or the fallback runner; drop --draft-model"
                 )
+        if draft.info.cache.num_states:  # they can go back only within their latest step
+            raise SetupError(
+                "the draft model cannot take back a wrong draft, as it has recurrent layers; "
+                "choose one with attention alone, or drop --draft-model"
+            )
         info.fallbacks.extend(f"the draft model: {fallback}" for fallback in draft.info.fallbacks)
         proposers.append(DraftModel(draft, DraftPolicy(timer), info.vocab_size, settings))
     max_drafts = settings.speculative_tokens if info.cache.rewindable else 0
