@@ -14,7 +14,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tests.engine.test_architectures import PACKED
+from tests.engine.test_architectures import HYBRID, PACKED
 from tests.support.cuda import recorded_launches
 from tests.support.loras import save_lora
 from tests.support.platforms import change_platform
@@ -28,6 +28,7 @@ from triton_lm.kernels.cuda.experts import PackedStack
 from triton_lm.kernels.cuda.int8 import FusedInt8Matrix
 from triton_lm.kernels.cuda.matrix import as_grouped
 from triton_lm.kernels.reference.matrix import Int8Matrix
+from triton_lm.layers.edits import Edits
 from triton_lm.layers.expert_stacks import recordable_experts
 from triton_lm.layers.experts import experts_of
 from triton_lm.layers.lora import loras_of
@@ -144,6 +145,20 @@ def test_a_layer_makes_four_products_and_at_most_12_launches(
     assert layer["mm"] + layer["addmm"] == (4 if precision == "fp16" else 0)
     assert layer["int8_matmul"] == (0 if precision == "fp16" else 4)
     assert layer.total() == expected, layer
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "falcon_h1", "lfm2"])
+def test_a_mixer_reaches_its_states_in_one_launch_for_each(name, tmp_path, on_meta, monkeypatch):
+    # Weights on `meta` would count as offloaded.
+    monkeypatch.setattr("triton_lm.executor.runners.hybrid.has_kernels", lambda mixer: True)
+    runner = on_meta(save_tiny(tmp_path, name, **HYBRID[name]), "bf16")
+    mixers = len(runner._mixers)
+    with Edits() as edits:
+        assert runner.pack_mixers(8, edits)
+        launches = run_steps(runner)
+    assert launches["convolve_kernel"] == mixers
+    assert launches["recur_kernel"] == (0 if name == "lfm2" else mixers)
+    assert launches["gated_norm_kernel"] == (mixers if name == "qwen3_5_text" else 0)
 
 
 @pytest.mark.parametrize("name", ["mixtral", "gpt_oss"])

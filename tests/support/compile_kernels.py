@@ -16,13 +16,23 @@ from tests.support.cuda import recorded_launches
 from tests.support.grouped import random_grouped
 from tests.support.loras import Case
 from tests.support.steps import chunk, packed
-from triton_lm.kernels.cuda import attention, elementwise, int8, lora, matvec, sampling, tiles
+from triton_lm.kernels.cuda import (
+    attention,
+    elementwise,
+    int8,
+    lora,
+    matvec,
+    mixers,
+    sampling,
+    tiles,
+)
 from triton_lm.kernels.cuda.experts import PackedStack
 from triton_lm.kernels.cuda.grouped import PackedMatrix
 from triton_lm.kernels.cuda.launch import Gpu
 from triton_lm.kernels.paged import AttentionLayer
 from triton_lm.kernels.reference.matrix import Int8Matrix
 from triton_lm.kernels.reference.sampling import DrawInput, PenaltyInput
+from triton_lm.kernels.states import ConvLayer, Gating, RecurrentLayer, Scan
 
 # A reshape that gives a tensor core its left operand, with no change of layout in between.
 _DECODED = r"tt\.reshape .* -> tensor<\w+, #ttg\.dot_op<\{opIdx = 0"
@@ -84,6 +94,20 @@ def launch_packed_products(gpu, half):
     stack.mix(stack.forward(empty(half, 200, 4096), None, routes), empty(half, 200, 2), routes)
 
 
+def launch_mixers(gpu, half):
+    """The cards take turns at the delta rule and at Mamba 2."""
+    batch, x = packed([chunk(0, 2, 1, [0])], "meta"), empty(half, 2, 4096)
+    heads, constants = empty(half, 2, 32, 128), empty(torch.float32, 32)
+    scan = Scan(*[constants] * 3, 0.0, 1.0) if gpu.capability in (80, 100) else None
+    convolution = ConvLayer(empty(half, 4096, 4), x[0], True, half)
+    recurrence = RecurrentLayer(heads, heads, scan)
+    for layer in (convolution, recurrence):
+        layer.allocate(2, 8)
+    mixers.convolve(x, convolution, batch)
+    mixers.recur(heads, heads, heads, x[:, :32], None if scan else x[:, :32], recurrence, batch)
+    mixers.gated_norm(x, x, x[0], Gating(128, 1e-6, bool(scan), True))
+
+
 def describe(launch, target):
     """The steps of a real launch, up to the point where it needs a GPU."""
     kernel, backend = launch.kernel, make_backend(target)
@@ -116,6 +140,7 @@ def compile_for(arch):
     with recorded_launches(gpu) as launches:
         launch_the_largest_variants(gpu, half)
         launch_packed_products(gpu, half)
+        launch_mixers(gpu, half)
     target = GPUTarget("cuda", arch, 32)
     # ptxas's optimizer takes much of the time. It has a say only in the spills.
     triton.knobs.nvidia.disable_ptxas_opt = arch >= 80

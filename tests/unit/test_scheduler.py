@@ -39,7 +39,7 @@ class Simulation:
         self.is_hybrid, self.snapshots = snapshots is not None, {}  # each holds a state
         self.scheduler, self.most = scheduler_for(cache, budget, most, prefix_cache), most
         self.memory = {}  # (block, offset) -> the salt and prefix whose key is there
-        self.states = {}  # state index -> the tokens that its sequence has computed
+        self.states = {}  # slot -> the tokens that its sequence has computed, and their drafts
 
     def step(self, fail=False):
         """The step's chunks, by sequence."""
@@ -91,8 +91,10 @@ class Simulation:
             assert chunk.token_ids == (sequence.tokens + sequence.drafts)[chunk.start : chunk.end]
             assert slots(row, sequence, chunk, with_earlier=True).items() <= self.memory.items()
             before = sequence.tokens[: chunk.start]
-            assert self.states.get(chunk.slot, [] if self.is_hybrid else before) == before
-            self.states[chunk.slot] = sequence.tokens[: chunk.end]
+            settled, drafts = self.states.get(chunk.slot, ([] if self.is_hybrid else before, []))
+            assert settled + drafts[: chunk.num_accepted] == before
+            assert chunk.num_drafts == len(sequence.drafts)
+            self.states[chunk.slot] = sequence.tokens[: chunk.end], sequence.drafts
             sequence.drafts = []
         assert self.states.keys() <= {each.slot for each in scheduler.running}
         return batch.chunks
@@ -147,13 +149,19 @@ def run_traffic(simulation, rng):
             if not sequence.awaits_token:
                 continue
             left[sequence] -= 1
+            _, drafts = simulation.states[sequence.slot]
+            accepted = drafts[: rng.randint(0, len(drafts))] if len(sequence.tokens) < 85 else []
+            sequence.tokens += accepted
+            sequence.next_logit += len(accepted)
+            sequence.num_computed += len(accepted)
+            left[sequence] = max(0, left[sequence] - len(accepted))
             if left[sequence] and rng.random() < 0.04:
                 child = sequence.fork()
                 scheduler.fork(sequence, child)
                 child.tokens.append(8)
                 left[child] = left[sequence]
             sequence.tokens.append(rng.randrange(2))
-            sequence.drafts = [] if simulation.is_hybrid else [77] * rng.choice([0, 0, 3])
+            sequence.drafts = rng.choices(range(2), k=rng.choice([0, 0, 3]))
             if not left[sequence] or rng.random() < 0.01:
                 scheduler.remove(sequence)
                 del left[sequence]

@@ -1,6 +1,7 @@
 """Fusions of the parts around a recurrent mixer's state."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import accumulate, pairwise, product
 from typing import Any
 
@@ -42,6 +43,8 @@ def _candidates(module: Any, loaded: LoadedModel) -> Iterator[GatedNorm]:
     epsilon = getattr(module, "variance_epsilon", None)
     if not type(module).__name__.endswith("RMSNormGated") or weight is None or epsilon is None:
         return
+    if weight.is_meta:  # it is offloaded
+        return
     group_size = getattr(module, "group_size", len(weight) // getattr(module, "n_groups", 1))
     for is_before_norm, is_silu in product((False, True), repeat=2):
         gating = Gating(group_size, float(epsilon), is_before_norm, is_silu)
@@ -49,10 +52,11 @@ def _candidates(module: Any, loaded: LoadedModel) -> Iterator[GatedNorm]:
 
 
 def _agree(module: nn.Module, norm: GatedNorm, loaded: LoadedModel) -> bool:
-    def stock(x: Tensor) -> Any:
-        return module(x, x.flip(-1))
+    def with_gate(function: nn.Module, x: Tensor) -> Any:
+        x = x.to(norm.weight.device)
+        return function(x, x.flip(-1))
 
-    return computes(stock, lambda x: norm(x, x.flip(-1)), len(norm.weight), loaded)
+    return computes(partial(with_gate, module), partial(with_gate, norm), len(norm.weight), loaded)
 
 
 def merge_mixer_inputs(loaded: LoadedModel, edits: Edits) -> None:
@@ -60,7 +64,9 @@ def merge_mixer_inputs(loaded: LoadedModel, edits: Edits) -> None:
     for module in list(loaded.model.modules()):
         children = module.named_children()
         parts = {name: part for name, part in children if name.startswith(_INPUT_PROJECTIONS)}
-        if len(parts) > 1 and can_merge(*parts.values()):
+        if len(parts) < 2 or any(weight.is_meta for weight in module.parameters()):
+            continue
+        if can_merge(*parts.values()):
             shared = SharedLinear(merge(*parts.values()), len(parts))
             sizes = (as_linear(part).matrix.outputs for part in parts.values())
             bounds = pairwise(accumulate(sizes, initial=0))

@@ -26,7 +26,7 @@ class Group(NamedTuple):
 def is_mixer(module: nn.Module) -> bool:
     """Every known mixer has a short convolution, and reaches its states through `cache`."""
     has_convolution = any(isinstance(child, nn.Conv1d) for child in module.children())
-    return has_convolution and "cache" in inspect.signature(module.forward).parameters
+    return has_convolution and "cache" in inspect.signature(type(module).forward).parameters
 
 
 @dataclass

@@ -1,0 +1,132 @@
+"""Each hybrid's speed on the bare engine, as a share of a Llama's that has as many weights."""
+
+import argparse
+import random
+import statistics
+from contextlib import ExitStack
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from triton_lm.api.request import Request
+from triton_lm.api.settings import Settings
+from triton_lm.frontend.engine import Engine, open_engine
+
+from .common import MODEL, spread, timed
+
+_COMMON = {"vocab_size": 49152, "tie_word_embeddings": True, "hidden_size": 1024}
+_ATTENTION = {"num_attention_heads": 16, "num_key_value_heads": 8}
+SHAPES: dict[str, dict[str, Any]] = {  # the layers of a published model, but fewer of them
+    "qwen3_5_text": {  # Qwen3.5-0.8B
+        "num_hidden_layers": 4,
+        "intermediate_size": 3584,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 16,
+    },
+    "mamba2": {"num_hidden_layers": 8, "num_heads": 32, "n_groups": 1},  # mamba2-370m
+    "lfm2": {  # LFM2-350M
+        "num_hidden_layers": 5,
+        "intermediate_size": 6656,
+        "layer_types": ["conv", "conv", "full_attention", "conv", "full_attention"],
+        **_ATTENTION,
+    },
+}
+_PROMPT = 128
+_STEPS = 32
+_LONG_PROMPT = 512
+
+
+def _config(name: str, **shape: Any) -> Any:
+    return AutoConfig.for_model(name, **_COMMON, **shape)
+
+
+def _count_weights(config: Any) -> int:
+    with torch.device("meta"):
+        count: int = AutoModelForCausalLM.from_config(config).num_parameters()
+    return count
+
+
+def _dense_like(hybrid: Any) -> Any:
+    """As wide and as deep. Its MLPs make up the number of weights."""
+    layers = hybrid.num_hidden_layers
+    without_mlps = _config("llama", num_hidden_layers=layers, intermediate_size=1, **_ATTENTION)
+    missing = _count_weights(hybrid) - _count_weights(without_mlps)
+    width = 32 * round(missing / (3 * layers * hybrid.hidden_size) / 32)
+    return _config("llama", num_hidden_layers=layers, intermediate_size=width, **_ATTENTION)
+
+
+def _open(config: Any, precision: str, stack: ExitStack) -> Engine:
+    checkpoint = stack.enter_context(TemporaryDirectory())
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(checkpoint)
+    AutoTokenizer.from_pretrained(MODEL).save_pretrained(checkpoint)
+    settings = Settings(
+        checkpoint=checkpoint,
+        precision=precision,
+        max_model_len=1024,
+        max_sequences=16,
+        speculative_tokens=0,  # random models repeat themselves, so drafts would flatter them
+    )
+    return stack.enter_context(open_engine(settings))
+
+
+def _add(engine: Engine, length: int, max_tokens: int) -> None:
+    prompt = tuple(random.choices(range(10, 40_000), k=length))
+    engine.add(Request(input_ids=prompt, max_tokens=max_tokens, temperature=0, ignore_eos=True))
+
+
+def _finish(engine: Engine) -> None:
+    while engine.core.busy:
+        engine.step()
+
+
+def _decode_rate(engine: Engine, num_requests: int) -> float:
+    """Tokens a second, once every request has its first."""
+    for _ in range(num_requests):
+        _add(engine, _PROMPT, 4 * _STEPS)
+    sequences = [sequence for each in engine.core.sequences.values() for sequence in each]
+    while not all(sequence.num_generated for sequence in sequences):
+        engine.step()
+    seconds = timed(lambda: [engine.step() for _ in range(_STEPS)])
+    for request_id in list(engine.core.sequences):
+        engine.core.abort(request_id)
+    _finish(engine)
+    return num_requests * _STEPS / seconds
+
+
+def _prefill_rate(engine: Engine) -> float:
+    _add(engine, _LONG_PROMPT, 1)
+    return _LONG_PROMPT / timed(lambda: _finish(engine))
+
+
+def _rates(engine: Engine) -> tuple[float, float, float]:
+    return _decode_rate(engine, 1), _decode_rate(engine, 16), _prefill_rate(engine)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.hybrids", description=__doc__)
+    parser.add_argument("models", nargs="*", default=list(SHAPES))
+    parser.add_argument("--precision", default="auto")
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    print("| Model | Tokens/s for 1 | Share | For 16 | Share | In a prefill | Share |")
+    print("|---" * 7 + "|")
+    for name in args.models:
+        config = _config(name, **SHAPES[name])
+        with ExitStack() as stack:
+            hybrid = _open(config, args.precision, stack)
+            dense = _open(_dense_like(config), args.precision, stack)
+            rounds = [(_rates(hybrid), _rates(dense)) for _ in range(args.rounds)]
+        cells = [f"`{name}`, {_count_weights(config) / 1e6:.0f}M"]
+        for column in range(3):
+            cells.append(f"{statistics.median(own[column] for own, _ in rounds):.0f}")
+            cells.append(spread([round(own[column] / other[column], 2) for own, other in rounds]))
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
