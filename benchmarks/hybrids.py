@@ -8,15 +8,18 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from triton_lm.api.request import Request
 from triton_lm.api.settings import Settings
 from triton_lm.frontend.engine import Engine, open_engine
 
-from .common import MODEL, spread, timed
+from .common import spread, timed
 
-_COMMON = {"vocab_size": 49152, "tie_word_embeddings": True, "hidden_size": 1024}
+_VOCAB = 16384  # cut like the layers, so that the output layer keeps about its share of the weights
+_COMMON = {"vocab_size": _VOCAB, "tie_word_embeddings": True, "hidden_size": 1024}
 _ATTENTION = {"num_attention_heads": 16, "num_key_value_heads": 8}
 SHAPES: dict[str, dict[str, Any]] = {  # the layers of a published model, but fewer of them
     "qwen3_5_text": {  # Qwen3.5-0.8B
@@ -36,9 +39,9 @@ SHAPES: dict[str, dict[str, Any]] = {  # the layers of a published model, but fe
         **_ATTENTION,
     },
 }
-_PROMPT = 128
+_PROMPT = 32
 _STEPS = 32
-_LONG_PROMPT = 512
+_LONG_PROMPT = 256
 
 
 def _config(name: str, **shape: Any) -> Any:
@@ -60,10 +63,22 @@ def _dense_like(hybrid: Any) -> Any:
     return _config("llama", num_hidden_layers=layers, intermediate_size=width, **_ATTENTION)
 
 
+def _save_random(config: Any, checkpoint: str) -> None:
+    """transformers' own initialization would take longer than the timing."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.to_empty(device="cpu").tie_weights()
+    noise = 0.02 * torch.randn(_VOCAB * config.hidden_size).bfloat16()
+    for weight in model.parameters():
+        weight.data.copy_(noise[: weight.numel()].view_as(weight) + (weight.ndim == 1))
+    model.save_pretrained(checkpoint)
+    words = Tokenizer(WordLevel({str(i): i for i in range(_VOCAB)}, "0"))
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(checkpoint)
+
+
 def _open(config: Any, precision: str, stack: ExitStack) -> Engine:
     checkpoint = stack.enter_context(TemporaryDirectory())
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(checkpoint)
-    AutoTokenizer.from_pretrained(MODEL).save_pretrained(checkpoint)
+    _save_random(config, checkpoint)
     settings = Settings(
         checkpoint=checkpoint,
         precision=precision,
@@ -75,7 +90,7 @@ def _open(config: Any, precision: str, stack: ExitStack) -> Engine:
 
 
 def _add(engine: Engine, length: int, max_tokens: int) -> None:
-    prompt = tuple(random.choices(range(10, 40_000), k=length))
+    prompt = tuple(random.choices(range(_VOCAB), k=length))
     engine.add(Request(input_ids=prompt, max_tokens=max_tokens, temperature=0, ignore_eos=True))
 
 
@@ -111,7 +126,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.hybrids", description=__doc__)
     parser.add_argument("models", nargs="*", default=list(SHAPES))
     parser.add_argument("--precision", default="auto")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     print("| Model | Tokens/s for 1 | Share | For 16 | Share | In a prefill | Share |")
     print("|---" * 7 + "|")

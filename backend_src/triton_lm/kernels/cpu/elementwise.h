@@ -17,6 +17,16 @@ KERNEL void add(const float *a, const float *b, float *y, i64 size) {
   for (i64 i = 0; i < size; i++) y[i] = a[i] + b[i];
 }
 
+/* y [rows, size] = a + b, or a * b. The rows of each are a stride apart, which may be 0. */
+KERNEL void combine(const float *a, i64 a_stride, const float *b, i64 b_stride, float *y, i64 rows, i64 size, i64 multiplies) {
+  for (i64 r = 0; r < rows; r++, a += a_stride, b += b_stride, y += size) {
+    if (!multiplies) add(a, b, y, size);
+    else
+#pragma omp simd
+      for (i64 i = 0; i < size; i++) y[i] = a[i] * b[i];
+  }
+}
+
 /* y [rows, size] = silu(gate) * up, where x [rows, 2 size] is gate beside up. 16 divides size. */
 KERNEL void silu_gate(const float *x, float *y, i64 rows, i64 size) {
 #pragma omp parallel for if (rows > 4)

@@ -36,7 +36,7 @@ enum { INT4_ZEROS = BF16_PAIRS + 1, TABLE4, INT8_ZEROS, FP8 }; /* see codes.h */
 #include "sampling.h"
 
 /* A call as library.py packs it: the kernel's number, then its arguments. */
-enum { LINEAR, ADD, SILU_GATE, GELU, NORM, ROTATE, ATTEND, ADD_LORA, DRAW, CONVOLVE, RECUR, GATED_NORM };
+enum { LINEAR, COMBINE, SILU_GATE, GELU, NORM, ROTATE, ATTEND, ADD_LORA, DRAW, CONVOLVE, RECUR, GATED_NORM };
 typedef struct {
   i64 kernel;
   union { i64 i; double f; void *p; } a[12];
@@ -53,7 +53,7 @@ i64 play(const Call *calls, i64 count, double seconds) {
   int failed = 0;
   for (; c < calls + count && !failed && (c == calls || omp_get_wtime() < deadline); c++) switch (c->kernel) {
     case LINEAR: failed = linear(P(0), P(1), P(2), P(3), I(4)); break;
-    case ADD: add(P(0), P(1), P(2), I(3)); break;
+    case COMBINE: combine(P(0), I(1), P(2), I(3), P(4), I(5), I(6), I(7)); break;
     case SILU_GATE: silu_gate(P(0), P(1), I(2), I(3)); break;
     case GELU: gelu(P(0), P(1), I(2), I(3)); break;
     case NORM: norm(P(0), P(1), P(2), P(3), P(4), P(5), I(6), I(7), c->a[8].f, I(9)); break;

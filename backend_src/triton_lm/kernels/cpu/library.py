@@ -44,7 +44,7 @@ FLOAT_KINDS = {torch.float32: Kind.F32, torch.bfloat16: Kind.BF16, torch.float16
 class Kernel(IntEnum):
     """As kernels.c numbers them."""
 
-    LINEAR, ADD, SILU_GATE, GELU, NORM, ROTATE, ATTEND, ADD_LORA, DRAW = range(9)
+    LINEAR, COMBINE, SILU_GATE, GELU, NORM, ROTATE, ATTEND, ADD_LORA, DRAW = range(9)
     CONVOLVE, RECUR, GATED_NORM = range(9, 12)
 
 

@@ -9,13 +9,18 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .library import Kernel, encode_call, play, recording
+from .arithmetic import as_kernel_call
+from .library import play, recording
 
 aten = torch.ops.aten
 _UNFILLED = (aten.empty, aten.empty_like, aten.new_empty)  # a kernel writes these
 _WITH_OUT: dict[Any, Callable[..., Tensor]] = {
     aten.add.Tensor: torch.add,
     aten.mul.Tensor: torch.mul,
+    aten.exp.default: torch.exp,
+    aten.sigmoid.default: torch.sigmoid,
+    aten.silu.default: aten.silu.out,
+    aten.softplus.default: torch.nn.functional.softplus,
 }
 
 
@@ -72,15 +77,6 @@ def _laid_out_as(tensor: Tensor, buffer: Tensor) -> Tensor:
     )
 
 
-def _alike(*values: Any) -> bool:
-    """Whether all are dense fp32 tensors of one shape."""
-    return all(
-        isinstance(x, Tensor)
-        and (x.dtype, x.shape, x.is_contiguous()) == (torch.float32, values[0].shape, True)
-        for x in values
-    )
-
-
 def _refill(run: Callable[[], Any], targets: dict[int, Tensor]) -> None:
     outputs = _tensors(run())
     for index, target in targets.items():
@@ -117,10 +113,8 @@ class _Recorder(TorchDispatchMode):
         if op._schema.is_mutable or (fresh and op.overloadpacket not in _UNFILLED):
             args = _map_tensors(workspace.alias, args)
             kwargs = {name: _map_tensors(workspace.alias, x) for name, x in kwargs.items()}
-            if op is aten.add.Tensor and not kwargs and _alike(*args, result):
-                arrays = (*args, fresh[0])
-                addresses = map(Tensor.data_ptr, arrays)
-                self.note(encode_call(Kernel.ADD, *addresses, result.numel()), arrays)
+            if 0 in fresh and (call := as_kernel_call(op, args, kwargs, fresh[0])):
+                self.note(*call)
             elif op in _WITH_OUT:
                 self.actions.append(partial(_WITH_OUT[op], *args, **kwargs, out=fresh[0]))
             else:
