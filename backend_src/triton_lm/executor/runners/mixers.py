@@ -78,6 +78,8 @@ class Mixer:
         self.module = module
         self._num_slots = num_slots
         self._forward: Callable[..., Tensor] = module.forward
+        # Qwen4's n-gram embedding is a mixer that also takes the token ids, as its second argument.
+        self._num_inputs = 1 + ("input_ids" in inspect.signature(type(module).forward).parameters)
         self._pools: dict[Key, Tensor] = {}
         self._scan_forgets = False
 
@@ -102,11 +104,12 @@ class Mixer:
         for pool in self._pools.values():
             pool[targets.to(pool.device)] = pool[sources.to(pool.device)]
 
-    def run(self, groups: list[Group], hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+    def run(self, groups: list[Group], hidden_states: Tensor, *others: Any, **_: Any) -> Tensor:
         """Stands in for the mixer's forward on a packed batch [1, T, hidden]."""
+        inputs = (hidden_states, *others)[: self._num_inputs]
         if not self._pools:
             with using_loras(None):
-                self._learn(hidden_states[:, :1].repeat(1, 2, 1))
+                self._learn(*(x[:, :1].repeat_interleave(2, 1) for x in inputs))
         output = torch.empty_like(hidden_states)
         for rows, loras, indices, is_first in groups:
             rows = rows.to(hidden_states.device)
@@ -117,18 +120,19 @@ class Mixer:
                 states = {key: pool.index_select(0, indices) for key, pool in self._pools.items()}
                 cache = _Cache(states, rows.shape[1] if self._scan_forgets else 0)
             with using_loras(loras):
-                output[0, rows] = self._forward(hidden_states[0, rows], cache=cache).to(output)
+                chunks = (x[0, rows.to(x.device)] for x in inputs)
+                output[0, rows] = self._forward(*chunks, cache=cache).to(output)
             for key, pool in self._pools.items():
                 pool.index_copy_(0, indices, cache.states[key].to(pool.dtype))
         return output
 
-    def _learn(self, x: Tensor) -> None:
+    def _learn(self, *inputs: Tensor) -> None:
         """Find the states' shapes, and whether a scan of several tokens starts from the state.
 
         Mamba's and Jamba's scans start from zero, so their later chunks must go token by token.
         """
         first = _Cache({})
-        self._forward(x, cache=first)
+        self._forward(*inputs, cache=first)
         self._pools = self._pools_like(first.states, self._num_slots)
 
         def recurrent_states_after(value: float) -> list[Tensor]:
@@ -136,7 +140,7 @@ class Mixer:
                 key: torch.full_like(state, value * (key[0] == "recurrent"))
                 for key, state in first.states.items()
             }
-            self._forward(x, cache=_Cache(states))
+            self._forward(*inputs, cache=_Cache(states))
             return [state for key, state in states.items() if key[0] == "recurrent"]
 
         self._scan_forgets = any(
