@@ -39,9 +39,10 @@ SHAPES: dict[str, dict[str, Any]] = {  # the layers of a published model, but fe
         **_ATTENTION,
     },
 }
-_PROMPT = 32
-_STEPS = 32
+_CONTEXT = 2048
+_STEPS = 16  # in one turn; a hybrid saves a snapshot in one of them
 _LONG_PROMPT = 256
+Rounds = list[list[float]]  # tokens a second: the hybrid's, and the dense model's
 
 
 def _config(name: str, **shape: Any) -> Any:
@@ -82,7 +83,7 @@ def _open(config: Any, precision: str, stack: ExitStack) -> Engine:
     settings = Settings(
         checkpoint=checkpoint,
         precision=precision,
-        max_model_len=1024,
+        max_model_len=_CONTEXT,
         max_sequences=16,
         speculative_tokens=0,  # random models repeat themselves, so drafts would flatter them
     )
@@ -99,47 +100,52 @@ def _finish(engine: Engine) -> None:
         engine.step()
 
 
-def _decode_rate(engine: Engine, num_requests: int) -> float:
-    """Tokens a second, once every request has its first."""
-    for _ in range(num_requests):
-        _add(engine, _PROMPT, 4 * _STEPS)
-    sequences = [sequence for each in engine.core.sequences.values() for sequence in each]
-    while not all(sequence.num_generated for sequence in sequences):
-        engine.step()
-    seconds = timed(lambda: [engine.step() for _ in range(_STEPS)])
-    for request_id in list(engine.core.sequences):
-        engine.core.abort(request_id)
-    _finish(engine)
-    return num_requests * _STEPS / seconds
+def _decode_rates(engines: list[Engine], num_requests: int, prompt: int, rounds: int) -> Rounds:
+    """Timed only once every request has its first token."""
+    for engine in engines:
+        for _ in range(num_requests):
+            _add(engine, prompt, _CONTEXT - prompt)
+        sequences = [sequence for each in engine.core.sequences.values() for sequence in each]
+        while not all(sequence.num_generated for sequence in sequences):
+            engine.step()
+
+    def rate(engine: Engine) -> float:
+        return num_requests * _STEPS / timed(lambda: [engine.step() for _ in range(_STEPS)])
+
+    rates = [list(map(rate, engines)) for _ in range(rounds)]
+    for engine in engines:
+        for request_id in list(engine.core.sequences):
+            engine.core.abort(request_id)
+    return rates
 
 
-def _prefill_rate(engine: Engine) -> float:
-    _add(engine, _LONG_PROMPT, 1)
-    return _LONG_PROMPT / timed(lambda: _finish(engine))
+def _prefill_rates(engines: list[Engine], rounds: int) -> Rounds:
+    def rate(engine: Engine) -> float:
+        _add(engine, _LONG_PROMPT, 1)
+        return _LONG_PROMPT / timed(lambda: _finish(engine))
 
-
-def _rates(engine: Engine) -> tuple[float, float, float]:
-    return _decode_rate(engine, 1), _decode_rate(engine, 16), _prefill_rate(engine)
+    return [list(map(rate, engines)) for _ in range(rounds)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.hybrids", description=__doc__)
     parser.add_argument("models", nargs="*", default=list(SHAPES))
     parser.add_argument("--precision", default="auto")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--prompt", type=int, default=128, help="tokens before the timed ones")
+    parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     print("| Model | Tokens/s for 1 | Share | For 16 | Share | In a prefill | Share |")
     print("|---" * 7 + "|")
     for name in args.models:
         config = _config(name, **SHAPES[name])
         with ExitStack() as stack:
-            hybrid = _open(config, args.precision, stack)
-            dense = _open(_dense_like(config), args.precision, stack)
-            rounds = [(_rates(hybrid), _rates(dense)) for _ in range(args.rounds)]
+            engines = [_open(each, args.precision, stack) for each in (config, _dense_like(config))]
+            columns = [_decode_rates(engines, n, args.prompt, args.rounds) for n in (1, 16)]
+            columns.append(_prefill_rates(engines, args.rounds))
         cells = [f"`{name}`, {_count_weights(config) / 1e6:.0f}M"]
-        for column in range(3):
-            cells.append(f"{statistics.median(own[column] for own, _ in rounds):.0f}")
-            cells.append(spread([round(own[column] / other[column], 2) for own, other in rounds]))
+        for rounds in columns:
+            cells.append(f"{statistics.median(hybrid for hybrid, _ in rounds):.0f}")
+            cells.append(spread([round(hybrid / dense, 2) for hybrid, dense in rounds]))
         print(f"| {' | '.join(cells)} |", flush=True)
 
 

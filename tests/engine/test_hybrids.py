@@ -26,6 +26,33 @@ def save(folder, name):
     return save_tiny(folder, name, **ARCHITECTURES[name])
 
 
+UNUSUAL = {
+    "minimax": {"sliding_window": None},
+    "zamba": {
+        "num_hidden_layers": 6,
+        "attn_layer_period": 2,
+        "attn_layer_offset": 1,
+        "attention_hidden_size": 128,
+    },
+    "zaya": {"num_experts_per_tok": 1},
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_unusual_mixers_are_batched(name, tmp_path, start_engine):
+    """One has no convolution, one cannot go on with a prompt, and one gives q, k and v."""
+    checkpoint, rng = save_tiny(tmp_path, name, **UNUSUAL[name]), random.Random(0)
+    stock, engine = Reference(checkpoint), start_engine(checkpoint, max_batch_tokens=24)
+    prompts = [rng.choices(range(6, 500), k=length) for length in (9, 41)]
+    assert engine.core.executor.runner.name == "packed"
+    assert engine.core.executor.info.cache.splittable == (name != "zamba")
+    requests = [Request(input_ids=p, max_tokens=6, ignore_eos=True) for p in prompts]
+    expected = [[stock.greedy(prompt, 6, use_cache=False)] for prompt in prompts]
+    for _ in range(2):
+        assert ids(complete(engine, requests)) == expected
+    assert engine.core.scheduler.reused_tokens == (0 if name == "zamba" else 32)
+
+
 @pytest.mark.parametrize(("name", "tight"), [(QWEN, "48KiB"), ("t5", "192KiB")])
 def test_each_request_equals_its_solo_run_on_transformers_cache(
     name, tight, tmp_path, start_engine, monkeypatch

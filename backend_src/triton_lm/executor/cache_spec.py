@@ -35,6 +35,10 @@ class RecurrentSpec(CacheSpec):
     shareable = splittable = True
 
 
+class WholePromptStateSpec(CacheSpec):
+    """A state of fixed size, whose layer is fast only for a sequence's first chunk."""
+
+
 class RewindableStateSpec(RecurrentSpec):
     """It also keeps what the drafts of the latest chunk would change, so any of them can go."""
 

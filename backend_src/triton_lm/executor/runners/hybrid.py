@@ -14,7 +14,13 @@ from torch import Tensor
 from ...kernels.paged import PackedBatch
 from ...layers.edits import Edits
 from ...loading.loaded import LoadedModel
-from ..cache_spec import CacheConfig, CacheSpec, RecurrentSpec, RewindableStateSpec
+from ..cache_spec import (
+    CacheConfig,
+    CacheSpec,
+    RecurrentSpec,
+    RewindableStateSpec,
+    WholePromptStateSpec,
+)
 from ..step import ForwardInput, Ints
 from ..transfer import upload
 from .mixers import Group, Mixer, is_mixer
@@ -52,12 +58,11 @@ class HybridRunner(PackedRunner):
 
     @property
     def cache_specs(self) -> tuple[CacheSpec, ...]:
-        grouped = (RecurrentSpec(str(mixer.device), 0, mixer.state_bytes) for mixer in self._mixers)
         packed = (
             RewindableStateSpec(str(layer.device), 0, layer.slot_bytes(self.states.max_drafts))
             for layer in self.states.layers
         )
-        return (*super().cache_specs, *grouped, *packed)
+        return (*super().cache_specs, *map(_spec_of, self._mixers), *packed)
 
     def allocate(self, cache: CacheConfig) -> None:
         super().allocate(cache)
@@ -90,6 +95,11 @@ class HybridRunner(PackedRunner):
             sources, targets = upload(np.ascontiguousarray(slots), self.loaded.device).T
             for mixer in self._mixers:
                 mixer.copy(sources, targets)
+
+
+def _spec_of(mixer: Mixer) -> CacheSpec:
+    kind = WholePromptStateSpec if mixer.wants_whole_prompts else RecurrentSpec
+    return kind(str(mixer.device), 0, mixer.state_bytes)
 
 
 def _check_drafts(inputs: ForwardInput, most: int) -> None:

@@ -36,7 +36,8 @@ class CacheSizer:
             self._state_bytes[spec.device] += spec.state_bytes
         self.devices = list(self._block_bytes)
         # With prefix reuse, each running sequence's state has a snapshot beside it.
-        self._most_slots = settings.max_sequences * (2 if settings.prefix_cache else 1)
+        self._has_snapshots = settings.prefix_cache and self._empty.shareable
+        self._most_slots = settings.max_sequences * (2 if self._has_snapshots else 1)
         # A model with both kinds of layer gives up to half of its cache to the states.
         is_hybrid = self._block_bytes.total() and self._state_bytes.total()
         self._parts = 2 if is_hybrid else 1
@@ -100,7 +101,7 @@ class CacheSizer:
             )
         if not state_bytes:
             return CacheConfig(self._specs, blocks)
-        least_snapshots = slots // 4 if self._settings.prefix_cache else 0
+        least_snapshots = slots // 4 if self._has_snapshots else 0
         running = min(self._settings.max_sequences, slots - least_snapshots)
         return CacheConfig(self._specs, blocks, running, slots - running)
 
@@ -112,11 +113,13 @@ def fit_budget(runner: Runner, settings: Settings, budget: int) -> int:
     """Try the largest step. If it runs out of memory, halve a budget that the user did not set."""
     loaded = runner.loaded
     wanted = budget
+    splits_prompts = all(spec.splittable for spec in runner.cache_specs)
     while True:
         rows = min(budget, most_logit_rows(settings))
+        context = loaded.context if splits_prompts else min(budget, loaded.context)
         with suppress(torch.OutOfMemoryError):
-            runner.forward(largest_step(budget, rows, loaded.context))
-            if any(spec.state_bytes for spec in runner.cache_specs):  # decoding copies the states
+            runner.forward(largest_step(budget, rows, context))
+            if any(spec.state_bytes for spec in runner.cache_specs):  # decoding may copy the states
                 decode = Chunk([0], 1, 1, array("q", [0]))
                 runner.forward(ForwardInput.of([decode] * min(budget, settings.max_sequences)))
             break
