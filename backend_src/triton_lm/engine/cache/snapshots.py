@@ -28,7 +28,7 @@ _PROMPT_TAIL = 8
 
 
 class _Snapshot(NamedTuple):
-    index: int
+    number: int
     num_accepted: int  # of the drafts that it holds, to reach the end of its block
 
 
@@ -55,7 +55,7 @@ class SnapshotAllocator(Allocator):
         if prefix:
             self._by_hash.move_to_end(prefix[-1])
             snapshot = self._by_hash[prefix[-1]]
-            batch.snapshot_loads[sequence] = snapshot.index, sequence.slot
+            batch.snapshot_loads[sequence] = snapshot.number, sequence.slot
             sequence.num_settled -= snapshot.num_accepted
 
     def fork(self, parent: Sequence, child: Sequence, batch: Batch) -> None:
@@ -76,7 +76,7 @@ class SnapshotAllocator(Allocator):
 
     def undo(self, failed: Batch, batch: Batch) -> None:
         for digest, snapshot in list(self._by_hash.items()):
-            if snapshot.index in failed.snapshot_saves:
+            if snapshot.number in failed.snapshot_saves:
                 self._drop(digest)
 
     def _save(self, sequence: Sequence, chunk: Chunk, batch: Batch) -> None:
@@ -94,8 +94,8 @@ class SnapshotAllocator(Allocator):
             self._drop(next(iter(self._by_hash)))
         snapshot = _Snapshot(self._free.pop(), position - sequence.num_settled)
         self._by_hash[digest] = snapshot
-        batch.snapshot_saves[snapshot.index] = chunk.slot
+        batch.snapshot_saves[snapshot.number] = chunk.slot
 
     def _drop(self, digest: bytes) -> None:
         if digest in self._by_hash:
-            self._free.append(self._by_hash.pop(digest).index)
+            self._free.append(self._by_hash.pop(digest).number)

@@ -138,7 +138,7 @@ def recur_kernel(
     tl.debug_barrier()  # every thread has read the updates that the new drafts replace
 
     num_settled = num_tokens - num_drafts
-    for token in range(0, num_tokens):
+    for token in range(num_tokens):
         row = first + token
         query = tl.load(q + row * q_token + key_columns, live, other=0.0).to(tl.float32)
         key = tl.load(k + row * k_token + key_columns, live, other=0.0).to(tl.float32)
@@ -177,13 +177,15 @@ def recur(
     batch: PackedBatch,
 ) -> Tensor:
     y = layer.empty_output(v)
-    inputs = [x if x is None else unit_stride(x.flatten(1)) for x in (q, k, v, rates, log_decays)]
+    q, k, v, rates = (unit_stride(x.flatten(1)) for x in (q, k, v, rates))
+    log_decays = None if log_decays is None else unit_stride(log_decays)
     padded = triton.next_power_of_2(layer.key_size)
     launch(
         *(recur_kernel, (layer.heads * layer.value_size // TILE, len(batch.state_chunks))),
-        *(*inputs, y, batch.state_chunks, layer.states, layer.decays, layer.keys, layer.updates),
+        *(q, k, v, rates, log_decays, y, batch.state_chunks),
+        *(layer.states, layer.decays, layer.keys, layer.updates),
         *(layer.scan or [None] * 5),
-        *(0 if x is None else x.stride(0) for x in inputs),
+        *(0 if x is None else x.stride(0) for x in (q, k, v, rates, log_decays)),
         *(layer.states.stride(0), layer.keys.shape[1], layer.updates.shape[1]),
         HEADS=layer.heads,
         KEY_HEADS=layer.key_heads,
