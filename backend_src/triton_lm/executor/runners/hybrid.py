@@ -32,14 +32,15 @@ _PREFILLS_AT_ONCE = 8
 
 
 class HybridRunner(PackedRunner):
-    graph_obstacle = "no kernel covers the model's mixers here"  # and groups differ in each step
+    graph_obstacle = "no kernel covers the model's mixers here"
 
     def __init__(self, loaded: LoadedModel, num_blocks: int, num_states: int) -> None:
         super().__init__(loaded, num_blocks)
         # A pool's first slots belong to the state indices, and the rest to the snapshots.
         self._first_snapshot = num_states
+        # Every mixer starts in this list. `pack_mixers` moves its states to the second pool.
         self._mixers = [Mixer(m, num_states) for m in self._model.modules() if is_mixer(m)]
-        self.states = StatePool(num_states, 0)  # of the mixers that have left that list
+        self.states = StatePool(num_states, 0)
 
     def pack_mixers(self, max_drafts: int, edits: Edits) -> bool:
         """After a forward: move the mixers that the kernels cover to them. False if none is."""
@@ -89,9 +90,10 @@ class HybridRunner(PackedRunner):
 
     def _copy(self, slots: Ints) -> None:
         """`slots` is [copies, 2]: source and target."""
-        if len(slots):
-            self.states.copy(*slots.T.tolist())
-        if len(slots) and self._mixers:
+        if not len(slots):
+            return
+        self.states.copy(*slots.T.tolist())
+        if self._mixers:
             sources, targets = upload(np.ascontiguousarray(slots), self.loaded.device).T
             for mixer in self._mixers:
                 mixer.copy(sources, targets)
