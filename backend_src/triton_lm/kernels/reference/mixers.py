@@ -82,7 +82,7 @@ def recur(
 
 
 def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, gating: Gating) -> Tensor:
-    """x and the gate are [..., width], and the weight is [width]. The result has the gate's dtype."""
+    """x and the gate are [..., width], and the weight [width]. The gate decides the dtype."""
     factors = functional.silu(gate.float()) if gating.is_silu else gate.float().sigmoid()
     wide = x.float() * factors if gating.is_before_norm else x.float()
     groups = wide.unflatten(-1, (-1, gating.group_size))
