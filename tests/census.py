@@ -23,6 +23,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from tests.engine.test_architectures import ARCHITECTURES, LINEAR
 from tests.support.reference import Reference
+from tests.support.sparse import SPARSE
 from tests.support.tiny import ROOT, byte_level_tokenizer, randomized, tiny_config
 from triton_lm.api.errors import SetupError, first_line
 from triton_lm.api.request import Request
@@ -49,6 +50,17 @@ SHAPES = [
 ]
 ROPE = {"rope_type": "default", "rope_theta": 1e4}
 OWN_SHAPES = ARCHITECTURES | {
+    **SPARSE,
+    "qwen4_exp_text": SPARSE["qwen4_moe_text"]
+    | {"indexer_kv_heads": 1, "indexer_compress_ratio": 4},
+    "minimax": {"sliding_window": None},
+    "minimax_m3_vl_text": {
+        "layer_types": ["full_attention", "indexed_attention"],
+        "index_n_heads": 2,
+        "index_head_dim": 16,
+        "index_block_size": 8,
+        "index_topk_blocks": 6,
+    },
     "cohere_compass_text": {"rope_parameters": {"full_attention": ROPE}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "zamba": {

@@ -5,7 +5,7 @@ import random
 import re
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -15,8 +15,10 @@ from unittest.mock import patch
 
 import torch
 
+from tests.support.heads import PROMPTS, Eagle, Mtp
 from tests.support.loras import peft_reference, save_lora
 from tests.support.reference import Reference
+from tests.support.sparse import FAMILIES, SPARSE
 from tests.support.tiny import save_tiny
 from triton_lm.api.request import Request
 from triton_lm.api.settings import Settings
@@ -40,11 +42,15 @@ from .reference import (
 from .report import Row
 
 COLUMNS = {"error": "6.4f", "limit": "5.2f", "found": "0"}
-_PROMPT_LENGTHS = (5, 40, 70)
 _TOKENS = 24
 # Small steps need few graphs, which shortens the load.
 _SMALL = {"kv_cache_memory": "256MiB", "max_sequences": 16, "max_batch_tokens": 64}
-_SPLIT = "offloaded|the weights are on"
+_SPLIT = "the weights are on"
+
+
+def _random_prompts(*lengths: int) -> list[tuple[int, ...]]:
+    rng = random.Random(0)
+    return [tuple(rng.choices(range(6, 500), k=length)) for length in lengths]
 
 
 @dataclass
@@ -55,6 +61,8 @@ class Case:
     limit: float = ERROR_LIMIT
     # A regular expression for what this path is known to go without. Any other loss fails it.
     known_losses: str = ""
+    prompts: list[tuple[int, ...]] = field(default_factory=lambda: _random_prompts(5, 40, 70))
+    needs_drafts: bool = False  # whether it fails unless some are accepted
 
 
 def _tiny(workspace: Workspace, model_type: str = "llama", **config: Any) -> Case:
@@ -90,12 +98,31 @@ def _loras(workspace: Workspace) -> Case:
 def _draft_model(workspace: Workspace) -> Case:
     case = _tiny(workspace)
     case.settings["draft_model"] = str(case.checkpoint)
-    return case
+    return replace(case, needs_drafts=True)
 
 
-def _hybrid(workspace: Workspace) -> Case:
-    case = _tiny(workspace, "qwen3_5_text", layer_types=["linear_attention", "full_attention"])
-    case.known_losses = "recurrent layers"
+def _own_head(workspace: Workspace) -> Case:
+    case = _tiny(workspace, "glm4_moe", num_experts_per_tok=4)  # all, so rounding changes none
+    Mtp(str(case.checkpoint)).train_on_answers().save()
+    return replace(case, prompts=PROMPTS, needs_drafts=True)
+
+
+def _eagle_head(workspace: Workspace) -> Case:
+    case = _tiny(workspace, num_hidden_layers=7)
+    head = Eagle(str(case.checkpoint)).train_on_answers()
+    case.settings["draft_model"] = head.save(case.checkpoint.with_suffix(".eagle"))
+    return replace(case, prompts=PROMPTS, needs_drafts=True)
+
+
+def _long(workspace: Workspace, model_type: str, **config: Any) -> Case:
+    """One prompt goes so far beyond any window that blocks are freed."""
+    case = _tiny(workspace, model_type, max_position_embeddings=512, **config)
+    return replace(case, prompts=_random_prompts(5, 40, 300))
+
+
+def _sparse(workspace: Workspace, model_type: str) -> Case:
+    case = _long(workspace, model_type, **SPARSE[model_type])
+    case.settings["precision"] = "fp32"  # in 16 bits, rounding changes a tiny budget's choices
     return case
 
 
@@ -138,6 +165,32 @@ def _tensor_parallel(workspace: Workspace) -> Case:
     return case
 
 
+_SLIDING = ["sliding_attention", "full_attention"]
+_KINDS_OF_LAYER: dict[str, dict[str, Any]] = {
+    "a hybrid with the delta rule": {
+        "model_type": "qwen3_5_text",
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+    },
+    "a hybrid with Mamba 2": {"model_type": "falcon_h1", "mamba_d_ssm": 128},
+    "a hybrid with convolutions": {"model_type": "lfm2", "layer_types": ["conv", "full_attention"]},
+    "sliding windows": {"model_type": "gemma3_text", "layer_types": _SLIDING},
+    "ALiBi": {"model_type": "bloom", "n_head": 6, "hidden_size": 96},
+    "chunked attention": {
+        "model_type": "llama4_text",
+        "no_rope_layers": [1, 0],
+        "attention_chunk_size": 40,
+        "interleave_moe_layer_step": 3,  # no experts, whose choice rounding would change
+    },
+    "local attention": {"model_type": "gpt_neo", "attention_types": [[["global", "local"], 1]]},
+    "heads of 512": {
+        "model_type": "gemma4_text",
+        "layer_types": _SLIDING,
+        "global_head_dim": 512,
+        "hidden_size_per_layer_input": 0,
+    },
+}
 _OFFLOADING = "offloading to the CPU"
 _SEVERAL_GPUS = "a device map over several GPUs"
 _NCCL = "tensor parallelism with NCCL"
@@ -148,7 +201,10 @@ PATHS: dict[str, Callable[[Workspace], Case]] = {
     "CodeGen": _codegen,
     "LoRAs": _loras,
     "a draft model": _draft_model,
-    "a hybrid": _hybrid,
+    "a checkpoint's own draft head": _own_head,
+    "an EAGLE-3 draft head": _eagle_head,
+    **{name: partial(_long, **config) for name, config in _KINDS_OF_LAYER.items()},
+    **{f"sparse attention, {name}": partial(_sparse, model_type=name) for name in FAMILIES},
     "an encoder-decoder": partial(
         _tiny, model_type="bart", generation={"forced_eos_token_id": None}
     ),
@@ -185,20 +241,19 @@ def check_path(workspace: Workspace, path: str, name: str) -> Row:
     give_back_memory()
     case = PATHS[path](workspace)
     settings = Settings(checkpoint=str(case.checkpoint), **_SMALL, **case.settings)
-    rng = random.Random(0)
     requests = [
         Request(
-            input_ids=tuple(rng.choices(range(6, 500), k=length)),
+            input_ids=prompt,
             lora_name=lora,
             max_tokens=_TOKENS,
             ignore_eos=True,
             return_log_probs=True,
         )
         for lora in case.references
-        for length in _PROMPT_LENGTHS
+        for prompt in case.prompts
     ]
     with watched_engine(settings) as (engine, lost), ExitStack() as patches:
-        if settings.draft_model:
+        if case.needs_drafts:
             _always_draft(engine, patches)
         outputs = complete(engine, requests)
         found = in_use(engine)
@@ -217,7 +272,7 @@ def check_path(workspace: Workspace, path: str, name: str) -> Row:
     problems = [loss for loss in lost if not re.search(case.known_losses or "^$", loss)]
     if case.known_losses == _SPLIT and not lost:
         problems.append("the weights were not split")
-    if settings.draft_model and not drafts_accepted:
+    if case.needs_drafts and not drafts_accepted:
         problems.append("no draft was accepted")
     if error > case.limit:
         problems.append(f"the error is over {case.limit}")

@@ -32,7 +32,6 @@ TAUGHT = [Request(input_ids=prompt, max_tokens=ANSWER, ignore_eos=True) for prom
 GUIDE = {"guided_decoding_guide_type": "regex", "guided_decoding_guide": "([a-m]{3} [n-z]+,){9}"}
 PARTS = ("model.embed_tokens", "model.layers.1", "model.norm", "model.rotary_emb", "lm_head")
 OFFLOADED = json.dumps(dict.fromkeys(PARTS, "cpu") | {"model.layers.0": "disk"})
-HYBRID = pytest.mark.skip(reason="a hybrid's cache is not rewindable")
 
 
 @pytest.fixture
@@ -94,8 +93,8 @@ def asking(*lengths, count=12):
     [
         "deepseek_v3",
         "qwen3",  # Qwen's layout, without recurrent layers
-        pytest.param("qwen3_5_text", marks=HYBRID),
-        pytest.param("qwen3_next", marks=HYBRID),
+        "qwen3_5_text",
+        "qwen3_next",
     ],
 )
 def test_its_own_head_drafts_as_transformers_does(model_type, tmp_path, start_engine, monkeypatch):

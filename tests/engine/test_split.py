@@ -99,7 +99,7 @@ def test_a_split_model_keeps_its_graphs_and_equals_transformers(name, tmp_path, 
     require(engine, answers)
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_text", "bloom"])
+@pytest.mark.parametrize("name", ["jamba", "rwkv"])
 def test_the_other_runners_take_a_split_model(name, tmp_path, start_split):
     checkpoint = save_tiny(tmp_path / "model", name, **ARCHITECTURES[name])
     answers = transformers_answers(checkpoint)

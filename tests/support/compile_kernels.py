@@ -22,6 +22,7 @@ from triton_lm.kernels.cuda import (
     int8,
     lora,
     matvec,
+    mixers,
     sampling,
     sparse,
     tiles,
@@ -33,6 +34,7 @@ from triton_lm.kernels.paged import AttentionLayer
 from triton_lm.kernels.reference.matrix import Int8Matrix
 from triton_lm.kernels.reference.sampling import DrawInput, PenaltyInput
 from triton_lm.kernels.sparse import EntryLayer, Span
+from triton_lm.kernels.states import ConvLayer, Gating, RecurrentLayer, Scan
 
 # A reshape that gives a tensor core its left operand, with no change of layout in between.
 _DECODED = r"tt\.reshape .* -> tensor<\w+, #ttg\.dot_op<\{opIdx = 0"
@@ -118,6 +120,20 @@ def launch_sparse_attention(half):
     sparse.attend(empty(half, 200, 128, 576), [span], 1.0, empty(torch.float32, 128))
 
 
+def launch_mixers(gpu, half):
+    """The cards take turns at the delta rule and at Mamba 2."""
+    batch, x = packed([chunk(0, 2, 1, [0])], "meta"), empty(half, 2, 4096)
+    heads, constants = empty(half, 2, 32, 128), empty(torch.float32, 32)
+    scan = Scan(*[constants] * 3, 0.0, 1.0) if gpu.capability in (80, 100) else None
+    convolution = ConvLayer(empty(half, 4096, 4), x[0], True, half)
+    recurrence = RecurrentLayer(heads, heads, scan)
+    for layer in (convolution, recurrence):
+        layer.allocate(2, 8)
+    mixers.convolve(x, convolution, batch)
+    mixers.recur(heads, heads, heads, x[:, :32], None if scan else x[:, :32], recurrence, batch)
+    mixers.gated_norm(x, x, x[0], Gating(128, 1e-6, bool(scan), True))
+
+
 def describe(launch, target):
     """The steps of a real launch, up to the point where it needs a GPU."""
     kernel, backend = launch.kernel, make_backend(target)
@@ -152,6 +168,7 @@ def compile_for(arch):
         launch_wide_attention(gpu, half)
         launch_packed_products(gpu, half)
         launch_sparse_attention(half)
+        launch_mixers(gpu, half)
     target = GPUTarget("cuda", arch, 32)
     # ptxas's optimizer takes much of the time. It has a say only in the spills.
     triton.knobs.nvidia.disable_ptxas_opt = arch >= 80

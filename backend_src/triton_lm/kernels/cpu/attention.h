@@ -196,7 +196,7 @@ typedef struct {
  * Returns 1 if memory ran out. */
 KERNEL int attend(const Layer *l, const Batch *s, Heads q, Heads k, Heads v, float *out) {
   const i64 D = l->key_size, V = l->value_size, group = l->heads / l->kv_heads;
-  const i64 most_queries = s->tokens - s->sequences + 1;
+  const i64 most_queries = MAX(1, s->tokens - s->sequences + 1); /* padding has empty sequences */
   const i64 parts = MIN(16, (most_queries * group + ROWS - 1) / ROWS); /* to share a long prefill */
   i64 longest = 0;
   for (i64 i = 0; i < s->sequences; i++) longest = MAX(longest, s->lengths[i]);
