@@ -1,4 +1,4 @@
-"""How much faster 16 requests run than one, for a hybrid, an encoder-decoder and a mixture."""
+"""How much faster 16 requests run than one, for an encoder-decoder and a mixture."""
 
 import argparse
 import statistics
@@ -14,15 +14,6 @@ from .workloads import Workloads
 
 _COMMON = {"vocab_size": 49152, "tie_word_embeddings": True, "num_key_value_heads": 2}
 SHAPES = {  # random bf16 weights, with the default model's tokenizer
-    "qwen3_5_text": {
-        "hidden_size": 640,
-        "intermediate_size": 2048,
-        "num_hidden_layers": 12,
-        "num_attention_heads": 4,
-        "head_dim": 128,
-        "linear_num_key_heads": 6,
-        "linear_num_value_heads": 6,
-    },
     "qwen3_moe": {
         "hidden_size": 640,
         "moe_intermediate_size": 256,

@@ -8,6 +8,7 @@ from unittest.mock import Mock
 import pytest
 
 from tests.support.reference import Reference
+from tests.support.sparse import SPARSE
 from tests.support.tiny import ROOT, save_tiny
 from triton_lm.api.request import Request
 from triton_lm.frontend.engine import complete
@@ -152,6 +153,7 @@ def test_longrope_is_packed_within_its_original_length(tmp_path, start_engine):
 def test_the_docs_list_each_architectures_runner():
     page = (ROOT / "docs/models.md").read_text("utf-8")
     rows = {"Packed": PACKED, "Packed, with recurrent layers": HYBRID, "Fallback": FALLBACK}
-    for runner, names in (rows | {"Packed, with an encoder": ENCODER_DECODER}).items():
+    rows |= {"Packed, with an encoder": ENCODER_DECODER, "Packed, with sparse attention": SPARSE}
+    for runner, names in rows.items():
         (row,) = re.findall(rf"^\| {runner} \|.*$", page, re.M)
         assert set(re.findall(r"`([\w+-]+)`", row)) == set(names)

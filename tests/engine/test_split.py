@@ -86,7 +86,9 @@ def fast_parts(layer):
     return *counts, isinstance(layer.forward, PreNormForward)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "opt", "codegen", "mixtral", "gemma4_text"])
+@pytest.mark.parametrize(
+    "name", ["gpt2", "opt", "codegen", "mixtral", "gemma4_text", "qwen3_5_text", "bloom"]
+)
 def test_a_split_model_keeps_its_graphs_and_equals_transformers(name, tmp_path, start_split):
     config = ARCHITECTURES.get(name, GEMMA4)
     checkpoint = save_tiny(tmp_path / "model", name, **config)
