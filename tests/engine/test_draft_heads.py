@@ -228,6 +228,13 @@ def test_a_quantized_checkpoint_may_have_either_kind_of_head(
     assert drafter(engine).accepted > 5
 
 
+def test_its_weights_count_among_the_models(mtp, start_engine):
+    engines = (start_engine(mtp.checkpoint, eager=True, speculative_tokens=n) for n in (2, 0))
+    with_head, without = (e.core.executor.memory._published["cpu"].weights for e in engines)
+    own = sum(weight.nbytes for weight in mtp.stock.layers.state_dict().values())
+    assert with_head - without == pytest.approx(own, abs=256)  # it has rotary frequencies too
+
+
 def test_a_failing_head_harms_no_request(mtp, start_engine, monkeypatch, caplog):
     engine = start_engine(mtp.checkpoint, eager=True)
     monkeypatch.setattr(engine.core.executor, "draft", lambda *_: 1 / 0)

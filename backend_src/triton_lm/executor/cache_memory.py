@@ -35,6 +35,7 @@ class CacheMemory:
         lease: Lease,
         working: Mapping[str, int],
         recorder: GraphRecorder | None,
+        head: torch.nn.Module | None,
     ) -> None:
         """A step needs `working` bytes on each device that has memory of its own."""
         loaded = runner.loaded
@@ -50,8 +51,9 @@ class CacheMemory:
         self._held_when_idle: dict[str, int] = {}  # by torch, before any step
         self._published: dict[str, Holder] = {}
         weights = Counter[str]()
-        for tensor in (*loaded.model.parameters(), *loaded.model.buffers()):
-            weights[str(tensor.device)] += tensor.numel() * tensor.itemsize
+        for model in filter(None, (loaded.model, head)):
+            for tensor in (*model.parameters(), *model.buffers()):
+                weights[str(tensor.device)] += tensor.numel() * tensor.itemsize
         self._holders = {  # by a spec's device, and without the cache's present size
             device: replace(
                 lease.blank,

@@ -133,7 +133,8 @@ def _build(
     working = step_bytes.copy()
     if platform.has_own_memory:
         working[str(loaded.device)] += sampler_bytes(settings, check.vocab_size)
-    memory = CacheMemory(runner, settings, lease, working, recorder)
+    head_model = head.runner.loaded.model if head else None
+    memory = CacheMemory(runner, settings, lease, working, recorder, head_model)
     # The graphs need as much as a step does, in a pool of their own.
     cache = memory.allocate(step_bytes, tenancy.share, tenancy.resizable)
     if head:
