@@ -14,6 +14,7 @@ from .configs import MODEL_CONFIG, read_configs
 
 _Size = Annotated[int, msgspec.Meta(ge=1)]
 _VARIANTS = ("norm_before_fc", "fc_norm", "parallel_drafting")  # these need weights that we lack
+_STREAM_COUNTS = ("hc_count", "hc_mult")  # of the models with hyper-connections
 
 
 class EagleConfig(msgspec.Struct):
@@ -38,6 +39,12 @@ class EagleConfig(msgspec.Struct):
     def require_fit(self, model_config: Any) -> None:
         """`model_config` is transformers' config of the served model."""
         text = model_config.get_text_config(decoder=True)
+        for name in _STREAM_COUNTS:
+            if getattr(text, name, None):
+                raise SetupError(
+                    f"an EAGLE-3 head cannot read the hidden states of {text.model_type}, which "
+                    f"have several streams ({name}); leave out draft_model"
+                )
         sizes = {
             "hidden_size": self.target_hidden_size or self.hidden_size,
             "vocab_size": self.vocab_size,
