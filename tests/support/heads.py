@@ -13,6 +13,7 @@ from transformers.models.llama import modeling_llama as llama
 
 from tests.support.reference import Reference
 from tests.support.tiny import VOCAB, randomized, tiny_config
+from triton_lm.executor.runners.sparse.runner import is_sparse
 
 PROMPTS = [
     tuple(range(start, start + 20)) for start in (30, 200)
@@ -68,8 +69,12 @@ class Mtp(Head):
         super().__init__(checkpoint)
         config = self.reference.model.config
         config.num_mtp_layers, config.mtp_layer_types = 1, ["full_attention"]
+        if is_sparse(config):
+            config.mtp_layer_types, config.mtp_mlp_layer_types = ["indexed_attention"], ["sparse"]
         self.stock = MtpModel(self.reference.model, 1).eval()
         randomized(self.stock.layers)
+        if config.model_type == "glm_moe_dsa":  # its layer also returns the chosen tokens
+            self.stock.layers[0].mtp_block.register_forward_hook(lambda _, __, output: output[0])
 
     def read(self, ids):
         return self.states(ids)[-1]
@@ -94,6 +99,8 @@ class Mtp(Head):
         names = dict(
             zip(("enorm", "hnorm", "eh_proj", "post_norm", "mtp_block"), parts, strict=True)
         )
+        names |= {"e_proj": "fc_embedding.", "h_proj": "fc_hidden."}
+        names |= {"hyper_connection_mixer": "hyper_connection_mixer."}
         for key, weight in self.stock.layers[0].state_dict().items():
             part, rest = key.split(".", 1)
             path, _, stack = (names[part] + rest).rpartition(".")
@@ -111,6 +118,25 @@ class Mtp(Head):
         others = load_file(file) if file.exists() else {}
         save_file(others | self.tensors(), file, {"format": "pt"})
         return self
+
+
+class StreamsMtp(Mtp):
+    """Qwen4's reads the streams that enter the last mixer, the model's or its own."""
+
+    def read(self, ids):
+        mixer = self.reference.model.model.hyper_connection_mixer
+        return _with_input(mixer, lambda: self.states(ids))[1]
+
+    def forward(self, ids, hidden):
+        mixer = self.stock.layers[0].hyper_connection_mixer
+        (logits, _), streams = _with_input(mixer, lambda: Mtp.forward(self, ids, hidden))
+        return logits, streams
+
+
+def _with_input(module, call):
+    inputs = []
+    with module.register_forward_pre_hook(lambda _, args: inputs.append(args[0])):
+        return call(), inputs[-1]
 
 
 class Eagle(Head):

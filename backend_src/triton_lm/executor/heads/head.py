@@ -1,9 +1,10 @@
 """A head that follows the served model's steps, and drafts from the latest one.
 
-Its attention is one more layer of the served model's cache, in the same blocks, so prefix reuse,
-beams and preemption need not know of it. At position p, that layer holds what the head makes of the
-model's hidden state at p and the token at p + 1. So in a shared prefix, the last entry may have
-been made with another sequence's next token. That can only cost a draft.
+Its attention, with its indexer if it has one, is one more layer of the served model's cache, in the
+same blocks, so prefix reuse, beams and preemption need not know of it. At position p, that layer
+holds what the head makes of the model's hidden state at p and the token at p + 1. So in a shared
+prefix, the last entry may have been made with another sequence's next token. That can only cost a
+draft.
 """
 
 from dataclasses import replace
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from ...api.errors import first_line
 from ...layers.edits import Edits
-from ...loading.heads.parts import HeadLayout
+from ...loading.heads.parts import HeadLayout, state_width
 from ...loading.self_check import SelfCheck
 from ..runners.graphs import Graphs
 from ..runners.packed import PackedRunner
@@ -47,7 +48,7 @@ class Head:
         self._served_states = HiddenStates(served.loaded, layout.reads, token_budget, edits)
         self._own_states = HiddenStates(loaded, (layout.rereads,), most, edits)
         config = layout.config
-        self._hidden = torch.zeros(most, config.hidden_size).to(loaded.device, loaded.dtype)
+        self._hidden = torch.zeros(most, state_width(config)).to(loaded.device, loaded.dtype)
         self._input = loaded.model.get_input_embeddings()
         self._input.hidden = self._hidden
         self._writer = KeyWriter(runner, self._from_served)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...layers.edits import Edits
-from ...loading.heads.parts import NORMED
+from ...loading.heads.parts import NORMED, last_norm, state_width
 from ...loading.loaded import LoadedModel
 
 
@@ -19,10 +19,10 @@ class HiddenStates:
     ) -> None:
         """For the inputs of these `layers`, where the last norm counts as one more."""
         decoder = loaded.model.get_decoder()
-        width = loaded.model.config.get_text_config(decoder=True).hidden_size
+        width = state_width(loaded.model.config)
         self._buffers: list[Tensor] = []
         for layer in layers:
-            module = [*decoder.layers, decoder.norm][layer]
+            module = [*decoder.layers, last_norm(decoder)][layer]
             weight = next(module.parameters())
             device = loaded.device if weight.is_meta else weight.device
             buffer = torch.zeros(most_tokens, width, dtype=loaded.dtype, device=device)

@@ -3,11 +3,13 @@
 import copy
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 
 from ...kernels.paged import AttentionLayer, PackedBatch
+from ...kernels.reference.sparse import SparseKernels
 from ...kernels.table import Kernels
 from ...layers.edits import Edits
 from ..runners.packed import PackedRunner
@@ -25,7 +27,11 @@ class KeyWriter(PackedRunner):
         vars(self).update(vars(head))  # the same model, as that runner has prepared it
         self.graphs = {}
         self.cache = copy.copy(head.cache)
-        self.cache.kernels = Kernels(attention=lambda layer: _write)
+        self.cache.kernels = Kernels(
+            attention=lambda layer: _write, sparse=SparseKernels(_choose_nothing, _stop)
+        )
+        self._head = copy.copy(head)  # of its own class, which may be the sparse runner
+        self._head.cache = self.cache
         self._hidden_states = hidden_states
 
     def call_model(self, batch: PackedBatch) -> Tensor:
@@ -33,10 +39,19 @@ class KeyWriter(PackedRunner):
         with Edits() as edits, suppress(_Written):
             hidden = self._hidden_states(slice(batch.num_tokens))
             edits.set(self._model.get_input_embeddings(), "hidden", hidden)
-            super().call_model(batch)
+            self._head.call_model(batch)
         return batch.token_ids[:0]
 
 
 def _write(q: Tensor, k: Tensor, v: Tensor, layer: AttentionLayer, batch: PackedBatch) -> NoReturn:
     layer.write(k, v, batch)
+    raise _Written
+
+
+def _choose_nothing(q: Tensor, *_: Any) -> Tensor:
+    return q.new_empty((len(q), 0), dtype=torch.int32)
+
+
+def _stop(*_: Any) -> NoReturn:
+    """Sparse attention has written its entries, and its indexer's keys, before it attends."""
     raise _Written

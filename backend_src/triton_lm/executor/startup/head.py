@@ -1,6 +1,7 @@
 """Gives the served model its draft head: an EAGLE-3 draft model, or else the checkpoint's own."""
 
 from contextlib import ExitStack
+from typing import TypeGuard
 
 from ...api.errors import SetupError, first_line
 from ...api.settings import Settings, format_size
@@ -22,6 +23,7 @@ from ..cache_spec import CacheConfig
 from ..heads.head import Head
 from ..runners.packed import PackedRunner
 from ..runners.runner import Runner
+from ..runners.sparse.runner import SparseRunner
 from .fast_paths import add_fast_paths
 from .selection import choose_runner
 
@@ -84,7 +86,7 @@ def _attach(
     served: PackedRunner, loaded: LoadedModel, layout: HeadLayout, eager: bool, token_budget: int
 ) -> Head:
     runner, check = choose_runner(loaded)
-    if type(runner) is not PackedRunner or len(runner.cache_specs) != 1:
+    if not _attends_once(runner):
         raise Unsupported("its attention does not fit one layer of the paged cache")
     if not eager:
         add_fast_paths(runner, check)
@@ -99,3 +101,10 @@ def _attach(
         edits.keep()
     log.info("the draft head's weights take %s", format_size(loaded.model.get_memory_footprint()))
     return head
+
+
+def _attends_once(runner: Runner) -> TypeGuard[PackedRunner]:
+    """The head's cache is written by a forward that ends at the first call of attention."""
+    if type(runner) is SparseRunner:  # it has checked for one call a layer
+        return True
+    return type(runner) is PackedRunner and len(runner.cache_specs) == 1

@@ -70,6 +70,18 @@ class HeadInput(nn.Module, ABC):
         """The input of the head's layer."""
 
 
+def state_width(config: Any) -> int:
+    """Of a token's hidden state between layers, where Qwen4 has several streams side by side."""
+    text = config.get_text_config(decoder=True)
+    width: int = text.hidden_size * getattr(text, "hc_count", 1)
+    return width
+
+
+def last_norm(decoder: Any) -> Any:
+    """What follows the last layer. Qwen4's also mixes the streams into one."""
+    return getattr(decoder, "hyper_connection_mixer", None) or decoder.norm
+
+
 def norm_like(model: Any) -> nn.Module:
     """Another of the model's norms. Architectures differ in how they store the weight."""
     norm: nn.Module = type(model.model.norm)(
