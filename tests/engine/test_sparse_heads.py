@@ -100,6 +100,15 @@ def test_it_is_accepted_however_the_model_is_served(
     assert drafter(engine).accepted > 5
 
 
+def test_qwen4_with_an_ngram_embedding_serves_without_its_head(tmp_path, start_engine):
+    head = StreamsMtp(save_sparse(tmp_path, "qwen4_moe_text")).save()
+    engine = start_engine(tmp_path, eager=True)
+    (fallback,) = engine.core.executor.info.fallbacks
+    assert "without the multi-token prediction head: the checkpoint cannot take back" in fallback
+    ((output,),) = complete(engine, asking(20, count=3))
+    assert [token.id for token in output.tokens] == head.reference.greedy(range(100, 120), 3)
+
+
 def test_an_eagle_is_accepted_beside_sparse_attention(tmp_path, start_engine, monkeypatch):
     checkpoint = save_sparse(tmp_path / "model", "glm_moe_dsa")
     head = Eagle(checkpoint, layers=(0, 1, 2)).train_on_answers()

@@ -27,6 +27,7 @@ class EagleConfig(msgspec.Struct):
     norm_before_residual: bool = False
     norm_output: bool = False  # whether its next step reads its state after its last norm
     # The layers whose inputs it reads, and the same counted by outputs, as `eagle_config` does.
+    # For the default layers, speculators would write [2, n/2, n-3] and SpecForge [1, n/2-1, n-4].
     eagle_aux_hidden_state_layer_ids: list[int] | None = None
     layer_outputs: list[int] | None = None
 

@@ -60,8 +60,10 @@ class StreamsInput(HeadInput):
         config = head.config
         width = config.hidden_size
         super().__init__(table, state_width(config))
-        norm = partial(type(last_norm(head.model).hc_norm), eps=config.rms_norm_eps)
+        norm_class: Any = type(last_norm(head.model).hc_norm)
+        norm = partial(norm_class, eps=config.rms_norm_eps)
         self.embedding_norm = norm(width)
+        # Each stream by itself, as in transformers. vLLM normalizes them together.
         self.hidden_norm = norm(state_width(config), group_size=width)
         self.embedding_fc = nn.Linear(width, width, bias=False)
         self.hidden_fc = nn.Linear(width, width, bias=False)
