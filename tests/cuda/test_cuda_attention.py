@@ -70,7 +70,11 @@ def test_the_steps_run_at_load_compile_every_variant_that_traffic_can_need(heads
             return torch.empty(1, count, tokens, size, device="meta")
 
         layer = AttentionLayer(new(heads, 1), new(kv_heads, 1), new(kv_heads, 1), 1.0)
+        # Groups of layers get their shared blocks only after the steps at load.
+        shared = torch.empty(2, 3 * layer.block_bytes, dtype=torch.uint8, device="meta")
         layer.allocate(1)
+        if steps:
+            layer.place(shared[:, layer.block_bytes : 2 * layer.block_bytes])
         with recorded_launches() as launches:
             for sequences, each in steps or cuda.variant_steps(layer):
                 batch = packed([chunk(0, each, 1, [0] * 3)] * sequences, "meta")

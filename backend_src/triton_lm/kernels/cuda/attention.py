@@ -22,15 +22,16 @@ _VARYING = ["query_starts", "lengths", "table_starts", "tables", "num_sequences"
 def write_cache(
     k: tl.tensor, v: tl.tensor, keys: tl.tensor, values: tl.tensor, slot_mapping: tl.tensor,
     k_head: tl.tensor, k_token: tl.tensor, v_head: tl.tensor, v_token: tl.tensor,
+    block_stride: tl.tensor,
     KV_HEADS: tl.constexpr, BLOCK: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
     KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr, KEY_SLOT: tl.constexpr, KEY_DIM: tl.constexpr,
-    STRIDE: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
+    TILE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program copies TILE heads of one token."""
     wait_for_inputs(PDL)
     token, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     heads, slot = heads[:, None], tl.load(slot_mapping + token)
-    block, offset = slot // BLOCK * STRIDE, slot % BLOCK
+    block, offset = slot // BLOCK * block_stride, slot % BLOCK
     key_dims, value_dims = tl.arange(0, KEY_PAD)[None, :], tl.arange(0, VALUE_PAD)[None, :]
     k_mask = (heads < KV_HEADS) & (key_dims < KEY)
     v_mask = (heads < KV_HEADS) & (value_dims < VALUE)
@@ -63,10 +64,10 @@ def paged_attention(
     out: tl.tensor, log_sums: tl.tensor,
     query_starts: tl.tensor, lengths: tl.tensor, table_starts: tl.tensor, tables: tl.tensor,
     num_sequences: tl.tensor, num_tokens: tl.tensor, q_head: tl.tensor, q_token: tl.tensor,
-    scale: tl.tensor, softcap: tl.tensor,
+    block_stride: tl.tensor, scale: tl.tensor, softcap: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
     KEY: tl.constexpr, VALUE: tl.constexpr, KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr,
-    KEY_SLOT: tl.constexpr, KEY_DIM: tl.constexpr, STRIDE: tl.constexpr, WINDOW: tl.constexpr,
+    KEY_SLOT: tl.constexpr, KEY_DIM: tl.constexpr, WINDOW: tl.constexpr,
     CHUNKED: tl.constexpr, SOFTCAP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     SPLIT: tl.constexpr, DECODING: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -113,7 +114,7 @@ def paged_attention(
     for offset in range(0, (end - begin).to(tl.int32), COLUMNS):
         columns = begin + offset + tl.arange(0, COLUMNS)
         written = columns < end
-        block = tl.load(table + columns // BLOCK, mask=written, other=0) * STRIDE
+        block = tl.load(table + columns // BLOCK, mask=written, other=0) * block_stride
         k_at = keys + (block + kv_head * (BLOCK * KEY) + columns % BLOCK * KEY_SLOT)[None, :]
         k_mask = (key_dims < KEY)[:, None] & written[None, :]
         k = tl.load(k_at + key_dims[:, None] * KEY_DIM, mask=k_mask, other=0.0)
@@ -154,12 +155,13 @@ def merge_splits(
     wait_for_inputs(PDL)
     splits = tl.arange(0, SPLITS)[:, None]
     dims = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
-    rows, live = splits * tl.num_programs(0) + tl.program_id(0), splits < num_splits
+    pair = tl.program_id(0).to(tl.int64)
+    rows, live = splits * tl.num_programs(0) + pair, splits < num_splits
     logs = tl.load(log_sums + rows, mask=live, other=float("-inf"))
     part = tl.load(parts + rows * VALUE + dims, mask=live & (dims < VALUE), other=0.0)
     weights = tl.exp(logs - tl.max(logs))
     merged = tl.sum(part * weights, 0, keep_dims=True) / tl.sum(weights)
-    tl.store(out + tl.program_id(0) * VALUE + dims, merged, mask=dims < VALUE)
+    tl.store(out + pair * VALUE + dims, merged, mask=dims < VALUE)
 
 
 def kernel_for(layer: AttentionLayer) -> reference.Attend:
@@ -231,12 +233,13 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layer: AttentionLayer, batch: Packed
         "VALUE_PAD": value_pad,
         "KEY_SLOT": layer.keys.stride(2),
         "KEY_DIM": layer.keys.stride(3),
-        "STRIDE": layer.keys.stride(0),  # from one block to the next, for the values too
     }
+    # Also that of the values. It is no constant, as it changes when groups get their shared blocks.
+    block_stride = layer.keys.stride(0)
     launch(
         *(write_cache, (tokens, triton.cdiv(layer.kv_heads, _HEADS_TILE))),
         *(k, v, layer.keys, layer.values, batch.slot_mapping),
-        *(k.stride(1), k.stride(2), v.stride(1), v.stride(2)),
+        *(k.stride(1), k.stride(2), v.stride(1), v.stride(2), block_stride),
         **cache_layout,
         TILE=_HEADS_TILE,
     )
@@ -258,7 +261,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layer: AttentionLayer, batch: Packed
         *(paged_attention, (num_tiles, layer.kv_heads, splits)),
         *(q, layer.keys, layer.values, layer.sinks, layer.slopes, parts, log_sums),
         *(batch.query_starts, batch.lengths, batch.table_starts, batch.block_tables),
-        *(sequences, tokens, q.stride(1), q.stride(2), layer.scale, layer.softcap),
+        *(sequences, tokens, q.stride(1), q.stride(2), block_stride, layer.scale, layer.softcap),
         **cache_layout,
         GROUP=group,
         WINDOW=layer.window,

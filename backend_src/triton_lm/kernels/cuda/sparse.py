@@ -27,20 +27,20 @@ _VARYING = ["tables", "table_starts", "first", "counts", "first_part"]
 
 @triton.jit
 def _locate(
-    table: tl.tensor, numbers: tl.tensor, is_seen: tl.tensor,
-    BLOCK: tl.constexpr, RATE: tl.constexpr, STRIDE: tl.constexpr, ENTRY: tl.constexpr,
+    table: tl.tensor, numbers: tl.tensor, is_seen: tl.tensor, block_stride: tl.tensor,
+    BLOCK: tl.constexpr, RATE: tl.constexpr, ENTRY: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Where these entries of a sequence start in their layer's memory."""
     last_tokens = (numbers + 1) * RATE - 1
     blocks = tl.load(table + last_tokens // BLOCK, mask=is_seen, other=0)
-    return blocks * STRIDE + last_tokens % BLOCK // RATE * ENTRY
+    return blocks * block_stride + last_tokens % BLOCK // RATE * ENTRY
 
 
 @triton.jit(do_not_specialize=_VARYING)
 def score_keys(
     q: tl.tensor, weights: tl.tensor, entries: tl.tensor, scores: tl.tensor,
-    tables: tl.tensor, table_starts: tl.tensor, counts: tl.tensor,
-    BLOCK: tl.constexpr, RATE: tl.constexpr, STRIDE: tl.constexpr, ENTRY: tl.constexpr,
+    tables: tl.tensor, table_starts: tl.tensor, counts: tl.tensor, block_stride: tl.tensor,
+    BLOCK: tl.constexpr, RATE: tl.constexpr, ENTRY: tl.constexpr,
     HEADS: tl.constexpr, HEADS_PAD: tl.constexpr, SIZE_PAD: tl.constexpr,
     BUDGET: tl.constexpr, MOST: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -60,7 +60,7 @@ def score_keys(
     for start in range(tl.program_id(1) * COLUMNS, count, tl.num_programs(1) * COLUMNS):
         numbers = start + tl.arange(0, COLUMNS)
         is_seen = numbers < count
-        k_at = entries + _locate(table, numbers, is_seen, BLOCK, RATE, STRIDE, ENTRY)[None, :]
+        k_at = entries + _locate(table, numbers, is_seen, block_stride, BLOCK, RATE, ENTRY)[None, :]
         k_mask = (dims < ENTRY)[:, None] & is_seen[None, :]
         k = tl.load(k_at + dims[:, None], mask=k_mask, other=0.0)
         products = tl.maximum(tl.dot(query, k, input_precision="ieee"), 0.0)
@@ -123,8 +123,8 @@ def take_best(
 def attend_span(
     q: tl.tensor, entries: tl.tensor, sinks: tl.tensor, parts: tl.tensor, log_sums: tl.tensor,
     tables: tl.tensor, table_starts: tl.tensor, first: tl.tensor, counts: tl.tensor,
-    chosen: tl.tensor, first_part: tl.tensor, scale: tl.tensor,
-    BLOCK: tl.constexpr, RATE: tl.constexpr, STRIDE: tl.constexpr, ENTRY: tl.constexpr,
+    chosen: tl.tensor, first_part: tl.tensor, scale: tl.tensor, block_stride: tl.tensor,
+    BLOCK: tl.constexpr, RATE: tl.constexpr, ENTRY: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
     VALUE_START: tl.constexpr, BUDGET: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     KEY_TILE: tl.constexpr, VALUE_TILE: tl.constexpr, PDL: tl.constexpr,
@@ -158,7 +158,7 @@ def attend_span(
             numbers = tl.load(chosen + token * BUDGET + columns, mask=is_seen, other=0)
         else:
             numbers = tl.load(first + token) + columns
-        at = entries + _locate(table, numbers, is_seen, BLOCK, RATE, STRIDE, ENTRY)
+        at = entries + _locate(table, numbers, is_seen, block_stride, BLOCK, RATE, ENTRY)
         at += kv_head * (ENTRY // KV_HEADS)
         scores = tl.zeros([ROWS, COLUMNS], tl.float32)
         for first_dim in range(0, KEY, KEY_TILE):  # a latent of 576 would be padded to 1,024
@@ -188,7 +188,6 @@ def _layout_of(layer: EntryLayer) -> dict[str, int]:
     return {
         "BLOCK": BLOCK_SIZE,
         "RATE": layer.rate,
-        "STRIDE": layer.entries.stride(0),
         "ENTRY": layer.kv_heads * layer.width,
     }
 
@@ -220,7 +219,7 @@ def choose(q: Tensor, weights: Tensor, keys: Span, budget: int, most: int) -> Te
         launch(
             *(score_keys, (rows, triton.cdiv(4 * gpu.multiprocessors, rows))),
             *(q[tokens], weights[tokens], keys.layer.entries, scores),
-            *(part.block_tables, part.table_starts, part.counts),
+            *(part.block_tables, part.table_starts, part.counts, keys.layer.entries.stride(0)),
             **_layout_of(keys.layer),
             HEADS=heads,
             HEADS_PAD=_padded(heads),
@@ -261,7 +260,7 @@ def attend(q: Tensor, spans: Sequence[Span], scale: float, sinks: Tensor | None)
             *(attend_span, (num_tokens, tiles, splits), q),
             *(span.layer.entries, None if index else sinks, parts, log_sums),
             *(span.block_tables, span.table_starts, span.first, span.counts),
-            *(chosen, index * splits, scale),
+            *(chosen, index * splits, scale, span.layer.entries.stride(0)),
             **_layout_of(span.layer),
             KV_HEADS=layer.kv_heads,
             GROUP=group,
