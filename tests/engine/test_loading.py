@@ -213,10 +213,16 @@ def test_settings_that_cannot_be_honoured_say_why(tiny, start_engine, settings, 
         start_engine(tiny, **settings)
 
 
-def test_the_context_ends_where_the_position_table_does(tmp_path, start_engine):
-    engine = start_engine(save_tiny(tmp_path, "roberta", is_decoder=True, pad_token_id=1))
-    ((output,),) = complete(engine, [Request(input_ids=(9,) * 120, ignore_eos=True)])
-    assert (engine.inputs.context, len(output.tokens)) == (126, 6)
+@pytest.mark.parametrize(("pad", "context"), [(1, 126), (0, 127)])
+def test_the_context_ends_where_the_position_table_does(pad, context, tmp_path, start_engine):
+    engine = start_engine(save_tiny(tmp_path, "roberta", is_decoder=True, pad_token_id=pad))
+    whole = (9,) * engine.inputs.context
+    requests = [
+        Request(input_ids=whole[:120], ignore_eos=True),
+        Request(input_ids=whole, max_tokens=0, return_prompt_log_probs=True),
+    ]
+    (output,), _ = complete(engine, requests)
+    assert (len(whole), 120 + len(output.tokens)) == (context, context)
 
 
 def test_missing_parts_are_named(tiny, tmp_path, start_engine):

@@ -21,7 +21,7 @@ def choose_context(model: Any, asked: int) -> int:
     limits = (getattr(text, key, None) for key in _KEYS)
     stated = next((limit for limit in limits if isinstance(limit, int) and limit > 0), 0)
     for name, table in model.named_modules():  # RoBERTa's positions start after a padding row
-        if name.endswith("position_embeddings") and getattr(table, "padding_idx", None):
+        if name.endswith("position_embeddings") and getattr(table, "padding_idx", None) is not None:
             stated = min(stated, table.num_embeddings - table.padding_idx - 1)
     limit = max(stated, _yarn_context(text))
     if stated and asked > limit:
