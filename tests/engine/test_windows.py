@@ -141,3 +141,14 @@ def test_the_longest_sequence_is_the_longest_that_fits(period):
         longest = min(cache.longest_sequence, 4096)
         assert cache.blocks_for(longest) <= num_blocks
         assert longest == 4096 or cache.blocks_for(longest + 1) > num_blocks
+
+
+def test_graphs_keep_room_only_for_tables_that_the_cache_can_fill(tmp_path, start_engine):
+    """Llama 4 states a context of ten million tokens."""
+    checkpoint = save(tmp_path, "gemma3_text", context=10 << 20)
+    engine = start_engine(checkpoint, kv_cache_memory="400KiB")
+    (buffer,) = engine.core.executor.runner.graphs["decode"]._inputs
+    assert buffer.nbytes < 1 << 20
+    prompt = random_ids(engine.core.context - 4)
+    ((new,),) = ids(complete(engine, [Request(input_ids=prompt, max_tokens=4, ignore_eos=True)]))
+    assert new == Reference(checkpoint).log_probs(prompt + new[:-1], last=4).argmax(-1).tolist()

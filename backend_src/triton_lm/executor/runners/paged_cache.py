@@ -96,7 +96,7 @@ class PagedCache:
         """In one sequence's tables, during a step."""
         windows = self.config.windows
         for_chunk = windows.num_groups * (blocks_for(chunk_size) + 1) if windows else 0
-        return self.config.blocks_for(context) + for_chunk
+        return min(self.config.blocks_for(context) + for_chunk, self.config.num_blocks)
 
     def first_chunk(self, token_ids: list[int], num_logits: int, lora: int) -> Chunk:
         """The start of a sequence, in the cache's first blocks."""
