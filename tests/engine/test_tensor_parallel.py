@@ -149,6 +149,7 @@ def test_a_rank_that_never_joins_fails_the_load_by_its_number(tiny, start_engine
         ("cohere", "2", "plan for cohere does not fit this checkpoint's config"),
         ("t5", "2", "cannot split t5's encoder or recurrent layers"),
         ("mamba2", "2", "cannot split mamba2's encoder or recurrent layers"),
+        ("minimax", "2", "cannot split minimax's encoder or recurrent layers"),
         ("llama", "4", "the model's 2 key value heads do not divide among 4 ranks"),
         ("llama", "3", "do not divide among 3 ranks"),
         ("codegen", "8", "4 groups of heads do not divide among 8 ranks"),
@@ -160,8 +161,14 @@ def test_a_rank_that_never_joins_fails_the_load_by_its_number(tiny, start_engine
     ],
 )
 def test_build_refuses_what_cannot_be_split(model, flags, message, tmp_path, capsys):
-    options = {"use_qk_norm": True} if model == "cohere" else ARCHITECTURES[model]
+    options = {"use_qk_norm": True} if model == "cohere" else ARCHITECTURES.get(model, {})
     checkpoint = save_tiny(tmp_path / "m", model, **options)
     words = ["build", checkpoint, "--output", str(tmp_path / "out"), "--tensor-parallel"]
     assert main([*words, *flags.split()]) == 1
     assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.usefixtures("forked_followers")
+def test_the_load_too_refuses_a_plan_that_does_not_fit(tmp_path, start_engine):
+    with pytest.raises(SetupError, match="plan for doge does not fit this checkpoint's config"):
+        start_engine(save_tiny(tmp_path, "doge"), tensor_parallel=2)

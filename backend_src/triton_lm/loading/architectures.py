@@ -47,9 +47,10 @@ def build_skeleton(config: Any, trust_remote_code: bool) -> Any:
 
 
 def has_only_attention(model: Any) -> bool:
-    """Whether it has no encoder and no recurrent mixer. Each known mixer has a convolution."""
-    has_mixer = any(isinstance(module, nn.Conv1d) for module in model.modules())
-    return not (model.config.is_encoder_decoder or has_mixer)
+    """Whether it has no encoder and no recurrent mixer. All but MiniMax's have a convolution."""
+    has_convolution = any(isinstance(module, nn.Conv1d) for module in model.modules())
+    kinds = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ()
+    return not (model.config.is_encoder_decoder or has_convolution or "linear_attention" in kinds)
 
 
 def remove_towers(model: Any) -> list[str]:

@@ -21,7 +21,7 @@ from ...quantization.prequantized.stored import StoredWeights
 from ...quantization.quantizer import Quantizer
 from ..architectures import quantization_of
 from ..loader import CheckpointLoader
-from .plan import UNREADABLE, Split, splits_of
+from .plan import UNREADABLE, Split, require_working_shard, splits_of
 
 
 class ShardLoader(CheckpointLoader):
@@ -31,6 +31,7 @@ class ShardLoader(CheckpointLoader):
 
     def _read_weights(self, skeleton: Any, quantizer: Quantizer) -> Any:
         splits = splits_of(skeleton, dist.get_world_size())
+        require_working_shard(skeleton, splits, dist.get_world_size())
         dims = {path: split.dim for path, split in splits.items()}
         self._share = Share(dist.get_rank(), dist.get_world_size(), dims)
         with _reading_shards(type(skeleton), splits):

@@ -8,6 +8,7 @@ from torch import nn
 
 from ...api.errors import SetupError
 from ...checkpoint.quantization import USE_ORIGINAL, is_readable
+from ...layers.edits import Edits
 from ...layers.expert_stacks import stack_names
 from ..architectures import has_only_attention, quantization_of
 
@@ -95,14 +96,17 @@ def require_working_shard(skeleton: Any, splits: dict[str, Split], num_ranks: in
 
     if not runs():  # it reads values, so only a load can tell
         return
-    for path, split in splits.items():
-        layer = skeleton.get_submodule(path)
-        if type(layer) is nn.Linear and not split.has_whole_edge:
-            shape = [*layer.weight.shape]
-            shape[split.dim] //= num_ranks
-            part = nn.Linear(shape[1], shape[0], device="meta", dtype=layer.weight.dtype)
-            skeleton.set_submodule(path, part)
-    if not runs():
+    with Edits() as edits:
+        for path, split in splits.items():
+            layer = skeleton.get_submodule(path)
+            if type(layer) is nn.Linear and not split.has_whole_edge:
+                shape = [*layer.weight.shape]
+                shape[split.dim] //= num_ranks
+                part = nn.Linear(shape[1], shape[0], device="meta", dtype=layer.weight.dtype)
+                edits.callback(skeleton.set_submodule, path, layer)
+                skeleton.set_submodule(path, part)
+        fits = runs()
+    if not fits:
         raise SetupError(
             f"transformers' plan for {skeleton.config.model_type} does not fit this checkpoint's "
             "config; drop --tensor-parallel"
