@@ -205,8 +205,9 @@ def test_a_wrong_product_fails_the_load(monkeypatch):
         cuda.stack(plain, torch.float16)
 
 
-def test_packing_frees_each_hooked_matrix_at_once_and_the_layer_still_shows_its_device():
-    """On several GPUs, accelerate has hooked every module that has weights."""
+def test_packing_frees_each_hooked_matrix_at_once_and_the_layer_still_shows_its_device(monkeypatch):
+    """On several GPUs, accelerate may have hooked every module that has weights."""
+    monkeypatch.setattr("triton_lm.loading.repack.is_offloaded", lambda _: False)  # `meta` is a GPU
     layers = [Linear(random_grouped("int4", 8, 64, "meta"), None, torch.float16) for _ in "ab"]
     model = torch.nn.Sequential(*layers)
     model.get_input_embeddings = lambda: None

@@ -65,7 +65,7 @@ def test_the_rehearsal_passes_through_the_real_server(tmp_path, capsys, offline_
         assert all(re.match("it needs (a GPU|two GPUs)", reason) for reason in not_run)
     for name in ("llama-tiny fp16", "llama-tiny int8", "llama-tiny int4", "codegen-tiny bf16"):
         cells = " ".join(passed[f"{name} triton-lm"].split())
-        assert re.fullmatch(r"([\d.]+%? ){10}packed, \d kernels, graphs to \d+.*", cells)
+        assert re.fullmatch(r"([\d.]+%? ){10}packed, \d+ kernels, graphs to \d+.*", cells)
     assert "gpt-oss-tiny MXFP4 triton-lm" in passed
     for peer in ("batching", "generate"):
         assert f"llama-tiny fp16 transformers {peer}" in passed

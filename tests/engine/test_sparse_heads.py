@@ -22,11 +22,7 @@ from triton_lm.executor.parallel import supervisor
 from triton_lm.frontend.engine import complete
 
 pytestmark = pytest.mark.usefixtures("always")
-HEADS = {
-    "deepseek_v32": (Mtp, {}),
-    "glm_moe_dsa": (Mtp, {}),
-    "qwen4_text": (StreamsMtp, {"layer_types": ["indexed_attention"] * 2}),
-}
+HEADS = {"deepseek_v32": Mtp, "glm_moe_dsa": Mtp, "qwen4_text": StreamsMtp}
 
 
 @pytest.fixture(scope="module")
@@ -35,9 +31,8 @@ def trained(tmp_path_factory):
 
     def head_of(name):
         if name not in heads:
-            kind, changes = HEADS[name]
-            checkpoint = save_sparse(tmp_path_factory.mktemp(name), name, **changes)
-            heads[name] = kind(checkpoint).train_on_answers().save()
+            checkpoint = save_sparse(tmp_path_factory.mktemp(name), name)
+            heads[name] = HEADS[name](checkpoint).train_on_answers().save()
         return heads[name]
 
     return head_of

@@ -97,7 +97,9 @@ def test_a_split_model_keeps_its_graphs_and_equals_transformers(name, tmp_path, 
     engine, _ = start_split(checkpoint, places)
     runner = engine.core.executor.runner
     assert (runner.loaded.fallbacks, [*runner.graphs]) == ([], ["decode"])
-    assert tuple(str(layer.device) for layer in runner.cache.layers) == places
+    # A recurrent layer has two states, which come after the attention layers.
+    cached_on = ("cpu:1", "cpu:0", "cpu:0") if name == "qwen3_5_text" else places
+    assert tuple(spec.device for spec in runner.cache_specs) == cached_on
     require(engine, answers)
 
 

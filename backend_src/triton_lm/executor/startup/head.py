@@ -27,8 +27,6 @@ from ..runners.sparse.runner import SparseRunner
 from .fast_paths import add_fast_paths
 from .selection import choose_runner
 
-_WITHOUT = "serving without the multi-token prediction head"
-
 
 def add_head(
     served: Runner, settings: Settings, model_dir: str, lease: Lease, token_budget: int
@@ -57,7 +55,7 @@ def add_head(
         problem = first_line(error)
         if settings.draft_model:
             raise SetupError(f"in the draft model: {problem}") from error
-        served.loaded.fall_back(f"{_WITHOUT}: {problem}")
+        served.loaded.fall_back(f"serving without the multi-token prediction head: {problem}")
         return None
 
 
@@ -67,7 +65,7 @@ def _find_own(served: LoadedModel, settings: Settings) -> HeadLayout | None:
         names = list(stored_tensors(served.folder, files, with_pickles=False))
     layout = find_mtp(served.model, config, served.folder, names)
     if layout is None and names_a_head(config):  # as in most fine-tunes, so it is no fallback
-        log.info("%s: its safetensors files have no weights for it that we know", _WITHOUT)
+        log.info("the config names a draft head, but the files have no weights for it that we know")
     return layout
 
 
