@@ -262,8 +262,8 @@ def test_the_model_serves_without_a_head_that_cannot_work(
         monkeypatch.setattr(PagedSpec, "rewindable", False)
     engine = start_engine(tmp_path, **settings)
     assert not isinstance(drafter(engine), DraftHead)
-    (said,) = (line for line in caplog.messages if "without the multi-token prediction" in line)
-    assert fault in said
+    (said,) = (line for line in caplog.messages if " head" in line and fault in line)
+    assert (said in engine.core.executor.info.fallbacks) == (fault != "no weights")
     ((output,),) = complete(engine, asking(5, count=3))
     assert [token.id for token in output.tokens] == head.reference.greedy(range(100, 105), 3)
 
