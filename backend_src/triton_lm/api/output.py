@@ -41,6 +41,10 @@ class Output(Struct, omit_defaults=True):
     reasoning: str = ""
     num_reasoning_tokens: int = 0
     tool_calls: tuple[ToolCall, ...] = ()  # each is whole
+    # For a stream: the same calls as they are written. A part has its call's id and name, and the
+    # next piece of its arguments. A call that is cut short or malformed may have only parts.
+    call_parts: tuple[ToolCall, ...] = ()
+    num_cached_tokens: int = 0  # of the input, which the prefix cache has spared
     truncated: bool = False  # the prompt was cut to fit
     context: int = 0  # the model's, in the answer to `tokenize_only`
 
@@ -54,6 +58,8 @@ class Output(Struct, omit_defaults=True):
         self.reasoning += later.reasoning
         self.num_reasoning_tokens += later.num_reasoning_tokens
         self.tool_calls += later.tool_calls
+        self.call_parts += later.call_parts
+        self.num_cached_tokens += later.num_cached_tokens
         self.truncated |= later.truncated
 
     def blank(self) -> "Output":

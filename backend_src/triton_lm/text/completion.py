@@ -189,6 +189,7 @@ class Completion:
             elif isinstance(part, ToolCall):
                 if stops.match is None:
                     output.tool_calls += (part,)
+                    output.call_parts += (part,)
                     self._has_calls = True
             elif isinstance(part, Unreadable):
                 output.text += self._printable(stops.push(part.text, active=False))
