@@ -205,6 +205,7 @@ PATHS: dict[str, Callable[[Workspace], Case]] = {
     "an EAGLE-3 draft head": _eagle_head,
     **{name: partial(_long, **config) for name, config in _KINDS_OF_LAYER.items()},
     **{f"sparse attention, {name}": partial(_sparse, model_type=name) for name in FAMILIES},
+    "a hybrid with n-grams": partial(_sparse, model_type="qwen4_moe_text"),
     "an encoder-decoder": partial(
         _tiny, model_type="bart", generation={"forced_eos_token_id": None}
     ),

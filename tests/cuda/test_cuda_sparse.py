@@ -68,7 +68,7 @@ def test_the_reference_holds_few_scores_at_a_long_context():
     assert largest.size <= 64 << 20  # half of all
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [*FAMILIES, "qwen4_moe_text"])
 def test_a_step_launches_the_same_at_any_length_and_reads_nothing_back(
     name,
     tmp_path,

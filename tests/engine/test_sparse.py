@@ -83,8 +83,9 @@ def test_long_requests_equal_transformers_with_preemption_reuse_and_beams(
     assert engine.core.scheduler.cache.blocks.in_use == 0
 
 
-def test_drafts_are_taken_back_across_the_ends_of_groups(tmp_path, start_engine, monkeypatch):
-    checkpoint = save_sparse(tmp_path, "deepseek_v4")
+@pytest.mark.parametrize("name", ["deepseek_v4", "qwen4_moe_text"])  # the second has n-grams
+def test_drafts_are_taken_back_across_the_ends_of_groups(name, tmp_path, start_engine, monkeypatch):
+    checkpoint = save_sparse(tmp_path, name)
     prompt = random_ids(50)
     request = Request(input_ids=prompt, max_tokens=50, ignore_eos=True)
     right = prompt + Reference(checkpoint).greedy(prompt, 50, eos_token_id=None)
@@ -97,6 +98,7 @@ def test_drafts_are_taken_back_across_the_ends_of_groups(tmp_path, start_engine,
     engine = start_engine(checkpoint)
     assert ids(complete(engine, [request])) == [[right[50:]]]
     assert engine.core.speculation.proposed > engine.core.speculation.accepted > 20
+    assert engine.core.executor.runner.graphs
 
 
 @pytest.mark.parametrize(("name", "precision"), [("deepseek_v32", "int8"), ("deepseek_v4", "bf16")])

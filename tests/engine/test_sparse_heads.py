@@ -22,7 +22,7 @@ from triton_lm.executor.parallel import supervisor
 from triton_lm.frontend.engine import complete
 
 pytestmark = pytest.mark.usefixtures("always")
-HEADS = {"deepseek_v32": Mtp, "glm_moe_dsa": Mtp, "qwen4_text": StreamsMtp}
+HEADS = {"deepseek_v32": Mtp, "glm_moe_dsa": Mtp, "qwen4_moe_text": StreamsMtp}
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +69,7 @@ def test_the_head_caches_only_its_latents_and_its_indexers_keys(trained, start_e
 
 
 def test_transformers_reads_the_layout_that_these_tests_write_for_qwen4(trained):
-    head = trained("qwen4_text")
+    head = trained("qwen4_moe_text")
     read = MtpModel.from_pretrained(head.reference.model).layers.state_dict()
     assert all(x.equal(read[name]) for name, x in head.stock.layers.state_dict().items())
 
@@ -79,7 +79,7 @@ def test_transformers_reads_the_layout_that_these_tests_write_for_qwen4(trained)
     [
         ("deepseek_v32", {"precision": "fp16"}),
         ("deepseek_v32", {"tensor_parallel": 2}),
-        ("qwen4_text", {"precision": "int8-weights"}),
+        ("qwen4_moe_text", {"precision": "int8-weights"}),
     ],
     ids=str,
 )
@@ -95,7 +95,7 @@ def test_it_is_accepted_however_the_model_is_served(
     assert drafter(engine).accepted > 5
 
 
-def test_qwen4_with_an_ngram_embedding_serves_without_its_head(tmp_path, start_engine):
+def test_a_hybrid_without_its_kernels_serves_without_its_head(tmp_path, start_engine):
     head = StreamsMtp(save_sparse(tmp_path, "qwen4_moe_text")).save()
     engine = start_engine(tmp_path, eager=True)
     (fallback,) = engine.core.executor.info.fallbacks
@@ -114,7 +114,7 @@ def test_an_eagle_is_accepted_beside_sparse_attention(tmp_path, start_engine, mo
     assert drafter(engine).accepted > 30
 
 
-@pytest.mark.parametrize("name", ["deepseek_v4", "hy_v4", "qwen4_text"])
+@pytest.mark.parametrize("name", ["deepseek_v4", "hy_v4", "qwen4_moe_text"])
 def test_an_eagle_is_refused_beside_several_streams(name, tiny, tmp_path, start_engine):
     folder = Eagle(tiny, layers=(0, 1, 1)).save(tmp_path / "head", "specforge")
     with pytest.raises(SetupError, match=f"{name}, which have several streams"):

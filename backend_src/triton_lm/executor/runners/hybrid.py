@@ -26,6 +26,7 @@ from ..transfer import upload
 from .mixers import Group, Mixer, is_mixer
 from .packed import PackedRunner
 from .packed_mixers import PackedMixer, StatePool, has_kernels
+from .packed_ngrams import PackedNgrams, is_ngram_layer
 
 # A scan pads each chunk to as many as 256 tokens, so many short ones would take much memory.
 _PREFILLS_AT_ONCE = 8
@@ -44,15 +45,21 @@ class HybridRunner(PackedRunner):
 
     def pack_mixers(self, max_drafts: int, edits: Edits) -> bool:
         """After a forward: move the mixers that the kernels cover to them. False if none is."""
-        covered = list(filter(has_kernels, self._mixers))
-        edits.set(self, "_mixers", [mixer for mixer in self._mixers if mixer not in covered])
         edits.set(self, "states", StatePool(self._first_snapshot, max_drafts))
-        for mixer in covered:
-            packed = PackedMixer(mixer.module, self.states, self.loaded.kernels)
-            edits.set(mixer.module, "forward", packed)
-        if not self._mixers:
+        kernels = self.loaded.kernels
+        others = []
+        for mixer in self._mixers:
+            if is_ngram_layer(mixer.module):
+                PackedNgrams(mixer.module, self.states, kernels).install(edits)
+            elif has_kernels(mixer):
+                edits.set(mixer.module, "forward", PackedMixer(mixer.module, self.states, kernels))
+            else:
+                others.append(mixer)
+        has_moved = len(others) < len(self._mixers)
+        edits.set(self, "_mixers", others)
+        if not others:
             edits.set(self, "graph_obstacle", "")
-        return bool(covered)
+        return has_moved
 
     def expect_drafts(self, max_drafts: int) -> None:
         self.states.max_drafts = 0 if self._mixers else max_drafts

@@ -106,7 +106,7 @@ class PackedMixer:
         if self._convolution is None:
             if activation not in (None, "silu", "swish"):
                 raise Unsupported(f"its convolution ends in {activation}")
-            _require_multiple("number of convolution channels", conv1d.out_channels, TILE)
+            require_multiple("number of convolution channels", conv1d.out_channels, TILE)
             weight = conv1d.weight.squeeze(1)
             self._convolution = ConvLayer(weight, conv1d.bias, activation is not None, x.dtype)
             self._pool.add(self._convolution)
@@ -140,8 +140,8 @@ class PackedMixer:
         return self._kernels.recur(q, k, v, dt[0], None, layer, batch).flatten(1)[None]
 
     def _add_recurrence(self, k: Tensor, v: Tensor, scan: Scan | None) -> RecurrentLayer:
-        _require_multiple("state's key size", k.shape[2], TILE // 2)
-        _require_multiple("state's value size", v.shape[2], TILE)
+        require_multiple("state's key size", k.shape[2], TILE // 2)
+        require_multiple("state's value size", v.shape[2], TILE)
         self._recurrence = RecurrentLayer(k, v, scan)
         self._pool.add(self._recurrence)
         return self._recurrence
@@ -158,6 +158,6 @@ def _scan_of(mixer: Any) -> Scan:
     return Scan(-log_decay.exp(), bias, skip, least, min(most, torch.finfo(torch.float32).max))
 
 
-def _require_multiple(name: str, size: int, factor: int) -> None:
+def require_multiple(name: str, size: int, factor: int) -> None:
     if size % factor:
         raise Unsupported(f"its {name} is {size}, which {factor} does not divide")
