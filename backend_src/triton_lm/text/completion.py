@@ -88,6 +88,10 @@ class Completion:
         if self._options.describes_tokens:
             self._describe(self._output.prompt)
 
+    def add_cached(self, count: int) -> None:
+        """Record that the prefix cache has spared this many of the prompt's tokens."""
+        self._output.num_cached_tokens += count
+
     def extend(self, tokens: list[Token]) -> int:
         """Record generated tokens. Returns their number, without any that follow a stop."""
         self._unread += tokens
