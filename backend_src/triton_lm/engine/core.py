@@ -170,6 +170,7 @@ class EngineCore:
             self._update_search(sequence, sampled, row)
             return
         has_drafts = end_row - row > 1
+        is_first = not sequence.num_generated
         tokens = []
         finish_reason = "" if request.max_tokens else "length"
         while not finish_reason:
@@ -185,6 +186,8 @@ class EngineCore:
         prompt = sequence.scored_prompt
         sequence.scored_prompt = None
         output = SequenceOutput(request.id, sequence.index, tokens, finish_reason, prompt)
+        if is_first:
+            output.num_cached_tokens = sequence.num_cached or 0
         self._output.sequences.append(output)
         if finish_reason:
             self._end(sequence)
@@ -193,6 +196,8 @@ class EngineCore:
         request = beam.request
         best = self._searches[request.id].report(beam, sampled.candidates(row, request))
         if best:
+            for output in best:
+                output.num_cached_tokens = beam.num_cached or 0  # which all beams inherit
             self._output.sequences += best
             self.abort(request.id)
 

@@ -102,6 +102,7 @@ class SequenceOutput(Struct, array_like=True, gc=False):
     tokens: list[Token]
     finish_reason: str = ""
     prompt: list[Token] | None = None  # if it is scored, its tokens after the first, once
+    num_cached_tokens: int = 0  # of the prompt, once
 
 
 @dataclass

@@ -213,6 +213,8 @@ class Scheduler:
         self.waiting.remove(sequence)
         self.running.append(sequence)
         self.reused_tokens += sequence.num_computed
+        if sequence.num_cached is None:  # after a preemption, it would find its own work
+            sequence.num_cached = sequence.num_computed
         return True
 
     def _preempt_for(self, waiting: Sequence, victim: Sequence) -> None:

@@ -32,6 +32,7 @@ class Sequence:
     guide: Guide | None = None  # it has seen the output so far
     scored_prompt: list[Token] | None = None  # until its first output takes it
     num_generated: int = 0  # without a placeholder
+    num_cached: int | None = None  # prompt tokens that the prefix cache had when it first ran
     ended: bool = False
 
     # The rest lasts only while the sequence runs, and starts over after a preemption.

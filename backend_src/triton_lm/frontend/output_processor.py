@@ -108,6 +108,8 @@ class OutputProcessor:
         generation = sequence.generation
         if output.prompt is not None:
             completion.score(output.prompt)
+        if output.num_cached_tokens:
+            completion.add_cached(output.num_cached_tokens)
         count = completion.extend(output.tokens)
         if completion.finished or output.finish_reason:
             self._finish(sequence, output)
