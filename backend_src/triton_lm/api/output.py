@@ -45,6 +45,7 @@ class Output(Struct, omit_defaults=True):
     # next piece of its arguments. A call that is cut short or malformed may have only parts.
     call_parts: tuple[ToolCall, ...] = ()
     num_cached_tokens: int = 0  # of the input, which the prefix cache has spared
+    stop_word: str = ""  # the one that ended the text, if any did
     truncated: bool = False  # the prompt was cut to fit
     context: int = 0  # the model's, in the answer to `tokenize_only`
 
@@ -60,6 +61,7 @@ class Output(Struct, omit_defaults=True):
         self.tool_calls += later.tool_calls
         self.call_parts += later.call_parts
         self.num_cached_tokens += later.num_cached_tokens
+        self.stop_word = later.stop_word or self.stop_word
         self.truncated |= later.truncated
 
     def blank(self) -> "Output":

@@ -137,6 +137,8 @@ class Completion:
             self._output.num_reasoning_tokens += self._reply.in_reasoning
         if is_eos:
             self._finish_reply(by_model=True)
+            if (name := self._vocabulary.special_names.get(token.id, "")) in options.stop_words:
+                self._output.stop_word = name
         self._write(self._reply.push(text) if self._reply else [text])
         self._undecided += (token,)
         if earlier_match is None or stops.match != earlier_match:
@@ -157,6 +159,8 @@ class Completion:
             reason = "stop"
         if reason == "stop" and self._has_calls:
             reason = "tool_calls"
+        if self._stops.word:
+            self._output.stop_word = self._spelled_out(self._stops.word)
         self._output.finish_reason = reason
         self.finished = True
 
@@ -240,6 +244,12 @@ class Completion:
 
     def _printable(self, text: str) -> str:
         return text.translate(WITHOUT_STAND_INS) if self._options.stand_ins else text
+
+    def _spelled_out(self, stop: str) -> str:
+        """The stop as the request has it, with its special tokens' names for their stand-ins."""
+        for token, stand_in in self._options.stand_ins.items():
+            stop = stop.replace(stand_in, self._vocabulary.special_names[token])
+        return stop
 
     def _ends_with_stop_sequence(self, token: int) -> bool:
         if not self._num_recent:

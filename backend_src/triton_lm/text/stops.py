@@ -40,6 +40,7 @@ class StopMatcher:
         self._held = ""
         self._released = 0  # characters
         self.match: int | None = None  # where the earliest whole stop starts, in the whole text
+        self.word = ""  # that stop
         self.overshoot = ""  # what came after that stop in the piece that completed it
         self.stopped = False
 
@@ -58,6 +59,7 @@ class StopMatcher:
             start = held.find(stop, max(0, seen - len(stop) + 1))
             if start >= 0 and (self.match is None or self._released + start < self.match):
                 self.match = self._released + start
+                self.word = stop
                 self.overshoot = held[start + len(stop) :]
         safe = min((_partial_start(held, stop) for stop in self._stops), default=len(held))
         if self.match is not None and self.match - self._released <= safe:
