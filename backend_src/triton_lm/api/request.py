@@ -121,6 +121,7 @@ class Request:
 
     max_tokens: int | None = _is(integer(0, INT32_MAX), None)
     fill_context: bool = _is(flag, False)  # an unset max_tokens is the rest of the context
+    clip_max_tokens: bool = _is(flag, False)  # one that exceeds the context is lowered to fit
     min_tokens: int = _is(integer(0, INT32_MAX), 0)
     ignore_eos: bool = _is(flag, False)
     end_id: int | None = _is(integer(-1, INT32_MAX), None)

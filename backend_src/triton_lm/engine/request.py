@@ -70,7 +70,7 @@ class EngineRequest:
 
     def fit_to(self, context: int) -> None:
         """The context may have shrunk with the cache since this request was checked."""
-        if self.has_default_length:
+        if self.has_default_length and self.length > context:
             room = context - len(self.prompt)
             self.max_tokens = max(min(self.max_tokens, room), self.min_tokens, 1)
         if self.length > context:

@@ -134,7 +134,7 @@ class InputProcessor:
             eos_ids=text.eos_ids,
             min_tokens=request.min_tokens,
             max_tokens=max_tokens,
-            has_default_length=request.max_tokens is None,
+            has_default_length=request.max_tokens is None or request.clip_max_tokens,
             sampling=self.defaults.sampling(request),
             seed=secrets.randbits(64) if request.seed is None else request.seed,
             penalties=self._penalties(request),
@@ -276,6 +276,8 @@ class InputProcessor:
             default = self.defaults.max_tokens(request, taken) or DEFAULT_MAX_TOKENS
             default = room if request.fill_context else min(default, room)
             wanted = max(1, default, request.min_tokens)
+        elif request.clip_max_tokens:
+            wanted = min(wanted, max(1, room))
         if wanted > room or num_prompt > self.context:
             name = (
                 "min_tokens" if request.max_tokens is None and request.min_tokens else "max_tokens"
