@@ -32,7 +32,8 @@ async def exchange(http: Http, kind: type[Body]) -> Response:
         model = await find_model(triton, engine, any_name=True)
         await _require_agreement(triton, model, body.model)
     else:
-        model = await find_model(triton, body.model, kind.takes_any_model)
+        any_name = kind.takes_any_model or body.model.startswith(kind.vendor_prefixes)
+        model = await find_model(triton, body.model, any_name)
     ask.names["lora_name"] = "model"
     for request in ask.requests:
         request.lora_name = model.lora

@@ -83,6 +83,8 @@ class Reply(ABC):
 class Body(Part, ABC):
     # llama.cpp's clients name whatever they like, and reach the one model that is served.
     takes_any_model: ClassVar[bool] = False
+    # So do names that begin with one of these, which a protocol's clients send by default.
+    vendor_prefixes: ClassVar[tuple[str, ...]] = ()
 
     model: Annotated[str, Field(max_length=256)] = ""
     """May be left out or empty if one model is served."""
