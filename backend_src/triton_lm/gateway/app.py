@@ -1,7 +1,6 @@
 """The routes. They translate and nothing more: templates, stops and parsing stay in the model."""
 
 import json
-import secrets
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
@@ -17,6 +16,9 @@ from starlette.requests import ClientDisconnect
 from ..api.errors import RequestError
 from .errors import Refusal
 from .exchange import exchange, find_model, served_models
+from .key import has_key
+from .protocols.anthropic.bodies import CountTokensBody, MessageBody
+from .protocols.anthropic.errors import error_body
 from .protocols.base import Body
 from .protocols.completions import ChatBody, CompletionBody
 from .protocols.editors import FimBody, InfillBody
@@ -30,6 +32,8 @@ ROUTES: dict[str, type[Body]] = {  # those that take a body
     "/v1/engines/{engine}/completions": CompletionBody,
     "/v1/chat/completions": ChatBody,
     "/v1/responses": ResponseBody,
+    "/v1/messages": MessageBody,
+    "/v1/messages/count_tokens": CountTokensBody,
     "/v1/fim/completions": FimBody,
     "/infill": InfillBody,
     "/tokenize": TokenizeBody,
@@ -48,15 +52,15 @@ def create_app(
         await app.state.triton.close()
 
     async def authorize(http: Http) -> None:
-        scheme, _, key = http.headers.get("authorization", "").partition(" ")
-        right = secrets.compare_digest(key.encode("latin-1"), api_key.encode())
-        if api_key and not (right and scheme.lower() == "bearer"):
-            raise Refusal(401, "send the API key as a Bearer token", code="invalid_api_key")
+        if api_key and not has_key(http.headers, api_key):
+            remedy = "send the API key as a Bearer token, or in x-api-key"
+            raise Refusal(401, remedy, code="invalid_api_key")
 
     async def refuse(http: Http, error: Exception) -> Response:
         refusal = Refusal.of(error)
-        body = json.dumps({"error": refusal.error})
-        return Response(body, refusal.status, media_type="application/json")
+        is_anthropic = http.url.path.startswith("/v1/messages")
+        body = error_body(refusal) if is_anthropic else {"error": refusal.error}
+        return Response(json.dumps(body), refusal.status, media_type="application/json")
 
     app = FastAPI(title="triton-lm", lifespan=lifespan, openapi_url=None)
     for kind in (Refusal, RequestError, HTTPException, ClientDisconnect):

@@ -5,7 +5,7 @@ from starlette.exceptions import HTTPException
 from ..api.errors import RequestError
 
 CLIENT_GONE = 499  # nobody reads it
-_TOO_LONG = "context_length_exceeded"
+TOO_LONG = "context_length_exceeded"
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
@@ -26,5 +26,5 @@ class Refusal(Exception):
         if error.code == "UNAVAILABLE":
             return cls({"rejected": 429, "timeout": 504}.get(error.outcome, 503), str(error))
         if error.code == "TOO_LONG":  # LangChain looks for the code in the message
-            return cls(400, f"{error} ({_TOO_LONG})", error.field, _TOO_LONG)
+            return cls(400, f"{error} ({TOO_LONG})", error.field, TOO_LONG)
         return cls(400 if error.code == "INVALID_ARG" else 500, str(error), error.field)

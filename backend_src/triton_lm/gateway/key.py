@@ -1,6 +1,8 @@
 """The key that the gateway asks of its clients."""
 
 import os
+import secrets
+from collections.abc import Mapping
 
 from ..api.errors import SetupError
 
@@ -17,3 +19,10 @@ def api_key() -> str:
     if not key:  # as from `-e TRITON_LM_API_KEY=$KEY` with no KEY
         raise SetupError(f"{KEY_VARIABLE} is set but empty; give it a key, or unset it to use none")
     return key
+
+
+def has_key(headers: Mapping[str, str], key: str) -> bool:
+    """OpenAI's clients send it as a Bearer token, and Anthropic's in x-api-key."""
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    sent = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    return any(secrets.compare_digest(one.encode("latin-1"), key.encode()) for one in sent)

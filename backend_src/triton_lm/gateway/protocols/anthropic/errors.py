@@ -1,0 +1,33 @@
+"""Failures as Anthropic's clients expect them."""
+
+import re
+
+from ...errors import TOO_LONG, Refusal
+from ..base import Json
+
+_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+_SIZES = re.compile(r"(\d+) prompt tokens .* exceed the context of (\d+) tokens")
+
+
+def error_body(refusal: Refusal) -> Json:
+    message = str(refusal.error["message"])
+    if refusal.error["code"] == TOO_LONG:
+        message = _too_long(message)
+    kind = _TYPES.get(refusal.status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def _too_long(message: str) -> str:
+    """Claude Code compacts its history when it reads these words, and by these numbers."""
+    if sizes := _SIZES.search(message):
+        most = int(sizes[2]) - 1  # the answer needs a token
+        message = f"{sizes[1]} tokens > {most} maximum"
+    return f"prompt is too long: {message}"
