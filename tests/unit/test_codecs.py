@@ -406,6 +406,7 @@ LEAST_BODIES = {
     "/v1/completions": {"prompt": "a"},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "a"}]},
     "/v1/responses": {"input": [{"role": "user", "content": "a"}]},
+    "/v1/messages": {"messages": [{"role": "user", "content": "a"}], "max_tokens": 9},
     "/v1/fim/completions": {"prompt": "a"},
     "/infill": {"input_prefix": "a"},
     "/tokenize": {"content": "a"},

@@ -3,17 +3,19 @@
 import json
 from typing import Any, ClassVar, Literal
 
-from ....api.chat import MAX_MESSAGES, MAX_TOOLS
-from ....api.errors import RequestError
+from ....api.chat import MAX_MESSAGES
 from ....api.output import Update
 from ....api.rules import check_limit
 from ....contracts.translation import GUIDE_FIELDS, Ask, build
 from ..base import Body, Json, List, Reply
 from ..completions import Sampled
-from .history import Cacheable, Text, Turn, as_chat
+from .base import Cacheable, require_block_types
+from .blocks import TextBlock, joined
+from .history import Turn, as_chat, offered_tools
 from .options import ContextManagement, OutputConfig, Thinking, Tool, ToolChoice
 from .reply import MessageReply
 
+_MAX_DECLARED_TOOLS = 4096  # with the deferred ones. A Request limits those that the model sees
 _NAMES = {  # the client's, for the fields of a Request
     **dict.fromkeys(GUIDE_FIELDS, "output_config.format"),
     "stop_words": "stop_sequences",
@@ -35,7 +37,7 @@ class _Conversation(Body, Cacheable):
 
     messages: List[Turn]
     """If the last is the assistant's, the model continues it."""
-    system: Text = ""
+    system: str | List[TextBlock] = ""
     tools: List[Tool] | None = None
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thinking | None = None
@@ -49,20 +51,20 @@ class _Conversation(Body, Cacheable):
 
     @classmethod
     def prepare(cls, given: Json) -> Any:
-        if given.get("messages") == []:
-            raise RequestError("messages", "must hold at least one message")
+        require_block_types("system", given.get("system"), ("text",))
         # Now, because checking each of a huge number of items takes seconds.
-        for name, limit in (("messages", MAX_MESSAGES), ("tools", MAX_TOOLS)):
+        for name, limit in (("messages", MAX_MESSAGES), ("tools", _MAX_DECLARED_TOOLS)):
             if isinstance(items := given.get(name), list):
                 check_limit(name, "has {} items", len(items), limit)
         return super().prepare(given)
 
     def _ask(self, own: Json) -> Ask:
-        messages = as_chat(self.system, self.messages)
+        messages = as_chat(joined(self.system), self.messages)
+        tools = offered_tools(self.tools or [], self.messages)
         row = {
             "messages": messages,
             "continue_final_message": bool(messages) and messages[-1]["role"] == "assistant",
-            "tools": [tool.as_chat_tool() for tool in self.tools or ()],
+            "tools": [tool.as_chat_tool() for tool in tools],
             "tool_choice": self.tool_choice.as_chat_choice(),
             "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
             "reasoning_effort": self._effort(),

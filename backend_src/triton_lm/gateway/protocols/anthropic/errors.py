@@ -18,11 +18,13 @@ _SIZES = re.compile(r"(\d+) prompt tokens .* exceed the context of (\d+) tokens"
 
 
 def error_body(refusal: Refusal) -> Json:
-    message = str(refusal.error["message"])
-    if refusal.error["code"] == TOO_LONG:
-        message = _too_long(message)
     kind = _TYPES.get(refusal.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    error: Json = {"type": kind, "message": refusal.error["message"]}
+    if refusal.error["code"] == TOO_LONG:
+        error["message"] = _too_long(error["message"])
+    if refusal.error["param"] == "thread":  # the SDK's tool runner then sends the whole history
+        error["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": error}
 
 
 def _too_long(message: str) -> str:

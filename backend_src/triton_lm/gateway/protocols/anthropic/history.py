@@ -1,103 +1,37 @@
-"""Anthropic's messages and their blocks, read as a chat."""
+"""Anthropic's messages, read as a chat and as the tools that it has come to offer."""
 
-import json
 import re
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Annotated, Any, ClassVar, Literal
-
-from pydantic import Discriminator, Tag
+from typing import Any, ClassVar, Literal
 
 from ....api.errors import RequestError, brief
 from ....api.rules import choice
 from ..base import Json, List, Part
+from .base import require_block_types
+from .blocks import (
+    Block,
+    DefinedTool,
+    FoundToolBlock,
+    NamedTool,
+    TextBlock,
+    ThinkingBlock,
+    ToolAdditionBlock,
+    ToolRemovalBlock,
+    ToolResultBlock,
+    ToolUseBlock,
+    joined,
+)
+from .options import Tool
 
-# Claude Code's system prompt opens with this line. It changes from one request to the next, so
-# nothing after it would be found in the prefix cache.
+# Claude Code's system prompt opens with this line. It changes between requests, so nothing after
+# it would be found in the prefix cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _BLOCK_TYPES = {  # by role
-    "system": ("text",),
+    "system": ("text", "tool_addition", "tool_removal"),
     "user": ("text", "tool_result"),
     "assistant": ("text", "thinking", "redacted_thinking", "tool_use"),
 }
-
-
-class Cacheable(Part):
-    cache_control: Json | None = None
-    """Has no effect: every prefix is cached."""
-
-
-class TextBlock(Cacheable):
-    type: Literal["text"]
-    text: str
-    # Clients send these back as they were given.
-    citations: List[Json] | None = None
-    parsed_output: Any = None
-
-    @classmethod
-    def prepare(cls, given: Any) -> Any:
-        _require_type("type", given, ("text",))
-        return super().prepare(given)
-
-
-Text = str | List[TextBlock]
-
-
-class ThinkingBlock(Cacheable):
-    type: Literal["thinking"]
-    thinking: str
-    signature: str = ""
-    """Is not checked."""
-
-
-class RedactedThinkingBlock(Cacheable):
-    """Only the server that wrote it can read it, so it is left out."""
-
-    type: Literal["redacted_thinking"]
-    data: str
-
-
-class ToolUseBlock(Cacheable):
-    lacking: ClassVar[Json] = {"caller": {"type": "direct"}, "toolset_name": None}
-
-    type: Literal["tool_use"]
-    id: str
-    name: str
-    input: Json
-
-    def as_call(self) -> Json:
-        function = {"name": self.name, "arguments": json.dumps(self.input, ensure_ascii=False)}
-        return {"id": self.id, "type": "function", "function": function}
-
-
-class ToolResultBlock(Cacheable):
-    lacking: ClassVar[Json] = {"toolset_name": None}
-
-    type: Literal["tool_result"]
-    tool_use_id: str
-    content: Text = ""
-    is_error: bool = False
-    status: Literal["completed", "failed"] = "completed"
-
-    def text(self) -> str:
-        """No template has a place for the flag, so the model is told in words."""
-        has_failed = self.is_error or self.status == "failed"
-        return ("Error: " if has_failed else "") + _joined(self.content)
-
-
-def _tag_of(block: Any) -> str:
-    """No key of a block may be a tag, or an error's path would go through it."""
-    return f"{block['type']} block"
-
-
-Block = Annotated[
-    Annotated[TextBlock, Tag("text block")]
-    | Annotated[ThinkingBlock, Tag("thinking block")]
-    | Annotated[RedactedThinkingBlock, Tag("redacted_thinking block")]
-    | Annotated[ToolUseBlock, Tag("tool_use block")]
-    | Annotated[ToolResultBlock, Tag("tool_result block")],
-    Discriminator(_tag_of),
-]
 
 
 class Turn(Part):
@@ -108,11 +42,9 @@ class Turn(Part):
 
     @classmethod
     def prepare(cls, given: Any) -> Any:
-        match given:
-            case {"content": list(blocks)}:
-                role = choice(*_BLOCK_TYPES)("role", given.get("role"))
-                for index, block in enumerate(blocks):
-                    _require_type(f"content[{index}].type", block, _BLOCK_TYPES[role])
+        if isinstance(given, dict):
+            role = choice(*_BLOCK_TYPES)("role", given.get("role"))
+            require_block_types("content", given.get("content"), _BLOCK_TYPES[role])
         return super().prepare(given)
 
     def blocks(self) -> list[Block]:
@@ -121,17 +53,10 @@ class Turn(Part):
         return self.content
 
 
-def _require_type(name: str, block: Any, supported: tuple[str, ...]) -> None:
-    kind = block.get("type") if isinstance(block, dict) else None
-    if kind not in supported:
-        problem = f"only {', '.join(supported)} blocks are supported here, got {brief(kind)}"
-        raise RequestError(name, problem)
-
-
-def as_chat(system: Text, turns: list[Turn]) -> list[Json]:
-    """Neighbours with the same role are one turn. A last turn of the assistant's is a prefill."""
+def as_chat(system: str, turns: list[Turn]) -> list[Json]:
+    """Neighbours with the same role are one turn."""
     messages: list[Json] = []
-    if instructions := _BILLING_LINE.sub("", _joined(system)):
+    if instructions := _BILLING_LINE.sub("", system):
         messages.append({"role": "system", "content": instructions})
     called: dict[str, str] = {}  # the tools' names, by the ids of their calls
     for role, neighbours in groupby(turns, lambda turn: turn.role):
@@ -140,15 +65,13 @@ def as_chat(system: Text, turns: list[Turn]) -> list[Json]:
             called |= {block.id: block.name for block in blocks if isinstance(block, ToolUseBlock)}
             messages.append(_answer(blocks))
             continue
-        results = list(_results(blocks, called))
-        messages += results
-        text = _joined([block for block in blocks if isinstance(block, TextBlock)])
-        if text or not results:
-            messages.append({"role": role, "content": text})
-    if messages[-1] == {"role": "assistant", "content": ""}:  # nothing to continue
-        messages.pop()
-    elif "tool_calls" in messages[-1]:
+        messages += _results(blocks, called)
+        if texts := [block for block in blocks if isinstance(block, TextBlock)]:
+            messages.append({"role": role, "content": joined(texts)})
+    if messages and "tool_calls" in messages[-1]:
         raise RequestError("messages", "the last one has a tool_use; send its tool_result after it")
+    if messages and messages[-1] == {"role": "assistant", "content": ""}:  # an empty prefill
+        messages.pop()
     return messages
 
 
@@ -166,12 +89,33 @@ def _answer(blocks: list[Block]) -> Json:
 def _results(blocks: list[Block], called: dict[str, str]) -> Iterator[Json]:
     for block in blocks:
         if isinstance(block, ToolResultBlock):
-            call = block.tool_use_id
-            if call not in called:
-                raise RequestError("messages", f"no earlier tool_use has the id {brief(call)}")
-            result = {"tool_call_id": call, "name": called[call]}
-            yield {"role": "tool", "content": block.text(), **result}
+            call_id = block.tool_use_id
+            if call_id not in called:
+                raise RequestError("messages", f"no earlier tool_use has the id {brief(call_id)}")
+            call = {"tool_call_id": call_id, "name": called[call_id]}
+            yield {"role": "tool", "content": block.as_text(), **call}
 
 
-def _joined(text: Text) -> str:
-    return text if isinstance(text, str) else "\n\n".join(part.text for part in text if part.text)
+def offered_tools(declared: list[Tool], turns: list[Turn]) -> list[Tool]:
+    """A deferred tool is hidden until a message names it. Messages also add and remove tools."""
+    known: dict[str, Tool] = {}
+    for tool in declared:
+        if known.setdefault(tool.name, tool) is not tool:
+            raise RequestError("tools", f"two are named {brief(tool.name)}")
+    is_offered = {tool.name: not tool.defer_loading for tool in declared}
+    for block in (block for turn in turns for block in turn.blocks()):
+        match block:
+            case ToolResultBlock(content=list(parts)):
+                found = [part.tool_name for part in parts if isinstance(part, FoundToolBlock)]
+                is_offered |= dict.fromkeys(found, True)
+            case ToolAdditionBlock(tool=DefinedTool(definition=tool)):
+                known[tool.name] = tool
+                is_offered[tool.name] = True
+            case ToolAdditionBlock(tool=NamedTool(name=name)):
+                is_offered[name] = True
+            case ToolRemovalBlock(tool=NamedTool(name=name)):
+                is_offered[name] = False
+    for name in is_offered:
+        if is_offered[name] and name not in known:
+            raise RequestError("messages", f"they refer to {brief(name)}, which is not in tools")
+    return [tool for tool in known.values() if is_offered[tool.name]]

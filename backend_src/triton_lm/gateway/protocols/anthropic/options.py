@@ -7,13 +7,13 @@ from pydantic import Field
 
 from ....api.errors import RequestError, brief
 from ..base import Json, List, Part
-from .history import Cacheable
+from .base import Cacheable
 
 _EFFORTS = {"low": 4096, "medium": 16384}  # each is for budgets of fewer tokens than this
 
 
 class Tool(Cacheable):
-    lacking: ClassVar[Json] = {"defer_loading": False, "allowed_callers": ["direct"]}
+    lacking: ClassVar[Json] = {"allowed_callers": ["direct"]}
 
     type: Literal["custom"] = "custom"
     name: str
@@ -22,6 +22,8 @@ class Tool(Cacheable):
     input_examples: List[Json] | None = None
     """They are added to the description."""
     strict: bool | None = None
+    defer_loading: bool = False
+    """The model sees it only once a `tool_reference` has named it."""
     eager_input_streaming: bool | None = None
     """Has no effect: an input always streams as it is written."""
 
