@@ -100,6 +100,12 @@ def test_thinking_sets_the_effort(thinking, effort, expected):
     assert request.reasoning_effort == expected
 
 
+def test_a_system_message_changes_the_effort():
+    change = {"role": "system", "output_config": {"effort": "low"}}
+    request = request_of(messages=[HELLO, change], output_config={"effort": "high"})
+    assert (request.reasoning_effort, request.messages) == ("low", (HELLO,))
+
+
 def test_any_tool_and_a_format_are_guides():
     form = {"type": "json_schema", "schema": {"type": "integer"}}
     request = request_of(

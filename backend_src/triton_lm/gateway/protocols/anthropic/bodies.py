@@ -75,12 +75,14 @@ class _Conversation(Body, Cacheable):
         return build([self.same_named() | row | own], {}, derived=_NAMES)
 
     def _effort(self) -> str:
-        """A client that has not asked for thinking takes the first block for the answer."""
-        if self.thinking is None:
-            return self.output_config.effort or "none"
+        effort = self.output_config.effort
+        for turn in self.messages:
+            effort = turn.output_config.effort or effort
+        if self.thinking is None:  # such a client may take the first block for the answer
+            return effort or "none"
         if self.thinking.type == "disabled":
             return "none"
-        return self.output_config.effort or self.thinking.effort()
+        return effort or self.thinking.effort()
 
 
 class MessageBody(_Conversation, Sampled):

@@ -22,7 +22,7 @@ from .blocks import (
     ToolUseBlock,
     joined,
 )
-from .options import Tool
+from .options import EffortConfig, Tool
 
 # Claude Code's system prompt opens with this line. It changes between requests, so nothing after
 # it would be found in the prefix cache.
@@ -35,15 +35,19 @@ _BLOCK_TYPES = {  # by role
 
 
 class Turn(Part):
-    lacking: ClassVar[Json] = {"clear_at": "never", "output_config": {}}
+    lacking: ClassVar[Json] = {"clear_at": "never"}
 
     role: Literal["user", "assistant", "system"]
-    content: str | List[Block]
+    content: str | List[Block] = []  # noqa: RUF012 (pydantic copies it)
+    output_config: EffortConfig = EffortConfig()
+    """The latest message's effort replaces the body's."""
 
     @classmethod
     def prepare(cls, given: Any) -> Any:
         if isinstance(given, dict):
             role = choice(*_BLOCK_TYPES)("role", given.get("role"))
+            if given.get("content") is None and role != "system":
+                raise RequestError("content", "is required")
             require_block_types("content", given.get("content"), _BLOCK_TYPES[role])
         return super().prepare(given)
 

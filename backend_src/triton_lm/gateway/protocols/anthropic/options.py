@@ -57,7 +57,7 @@ class ToolChoice(Part):
 
 class Thinking(Part):
     type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: int | None = None
+    budget_tokens: int | None = Field(default=None, ge=1)
     """Chooses an effort. Only `max_tokens` is a hard limit."""
     display: Literal["summarized", "omitted", "updates", "titles"] | None = None
     """Has no effect: the reasoning comes whole."""
@@ -75,10 +75,13 @@ class OutputFormat(Part):
     json_schema: Json = Field(alias="schema")
 
 
-class OutputConfig(Part):
+class EffortConfig(Part):
     lacking: ClassVar[Json] = {"task_budget": None}
 
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+
+
+class OutputConfig(EffortConfig):
     format: OutputFormat | None = None
 
 
