@@ -141,6 +141,13 @@ def test_one_response_carries_a_step_of_one_gateways_streams_and_of_no_others(tr
     triton.wait_until_idle("m")
 
 
+def test_anthropics_model_names_reach_the_one_model_and_no_other_name_does(gateway):
+    body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
+    _, reply = post(f"{gateway}/v1/messages", body | {"model": "claude-opus-4-5"})
+    assert "this checkpoint has no chat template" in reply["error"]["message"]
+    assert post(f"{gateway}/v1/messages", body | {"model": "mm"})[0] == 404
+
+
 def test_gateway_streams_are_whole_while_those_that_carry_them_end(triton, gateway, checkpoint):
     client = openai.OpenAI(base_url=f"{gateway}/v1", api_key="none", max_retries=0)
     cancelled = triton.metric("requests_total", "m", outcome="cancelled")
