@@ -98,15 +98,39 @@ def _tool(name: str, value: Any) -> Json:
 
 def tool_choice(name: str, value: Any) -> str | Json:
     if isinstance(value, str | bytes):
-        value = text(1024)(name, value) or "auto"
+        value = text(MAX_TOOL_BYTES)(name, value) or "auto"
         if value.lstrip().startswith("{"):
             value = parse_json(name, value)
     match value:
         case "auto" | "none" | "required":
             return str(value)
+        case {"type": "function", "function": {"name": str()}}:
+            return _named_function(name, value)
+        case {"type": "allowed_tools"}:
+            return {"type": "allowed_tools", "allowed_tools": _allowed_tools(name, value)}
+    forms = f"auto, none, required or {_TOOL_FORM}, or of the type allowed_tools"
+    raise RequestError(name, f"must be {forms}, got {brief(value)}")
+
+
+def _named_function(name: str, value: Any) -> Json:
+    match value:
         case {"type": "function", "function": {"name": str(called)}}:
             return {"type": "function", "function": {"name": called}}
-    raise RequestError(name, f"must be auto, none, required or {_TOOL_FORM}, got {brief(value)}")
+    raise RequestError(name, f"each allowed tool must be {_TOOL_FORM}, got {brief(value)}")
+
+
+def _allowed_tools(name: str, choice: Json) -> Json:
+    match choice.get("allowed_tools"):
+        case {"mode": "auto" | "required" as mode, "tools": allowed}:
+            return {"mode": mode, "tools": list(many(_named_function, MAX_TOOLS)(name, allowed))}
+    form = '"allowed_tools": {"mode": "auto" or "required", "tools": [...]}'
+    raise RequestError(name, f"needs {form}, got {brief(choice)}")
+
+
+def chosen_names(choice: Json) -> list[str]:
+    """The functions in a checked `tool_choice`."""
+    chosen = choice["allowed_tools"]["tools"] if choice["type"] == "allowed_tools" else [choice]
+    return [tool["function"]["name"] for tool in chosen]
 
 
 def template_kwargs(name: str, value: Any) -> Json:

@@ -209,20 +209,28 @@ class Request:
     def callable_tools(self) -> tuple[Json, ...]:
         """The tools that `tool_choice` lets the model call."""
         if isinstance(self.tool_choice, dict):
-            named = self.tool_choice["function"]["name"]
-            return tuple(tool for tool in self.tools if tool["function"]["name"] == named)
+            names = chat.chosen_names(self.tool_choice)
+            return tuple(tool for tool in self.tools if tool["function"]["name"] in names)
         return () if self.tool_choice == "none" else self.tools
 
     @property
     def must_call(self) -> bool:
+        if isinstance(self.tool_choice, dict) and self.tool_choice["type"] == "allowed_tools":
+            return bool(self.tool_choice["allowed_tools"]["mode"] == "required")
         return self.tool_choice not in ("auto", "none")
+
+    @property
+    def allows_several_calls(self) -> bool:
+        """A named function is called exactly once."""
+        is_named = isinstance(self.tool_choice, dict) and self.tool_choice["type"] == "function"
+        return self.parallel_tool_calls and not is_named
 
     @property
     def guided_tools(self) -> tuple[Json, ...]:
         """The callable tools, if a guide has to hold the reply to them."""
         tools = self.callable_tools
         strict = any(tool["function"].get("strict") for tool in tools)
-        limited = self.must_call or not self.parallel_tool_calls
+        limited = self.must_call or not self.parallel_tool_calls or len(tools) < len(self.tools)
         return tools if strict or limited or self.guided_decoding_guide_type else ()
 
     @property
@@ -263,8 +271,13 @@ class Request:
                     raise RequestError(name, "needs messages")
         elif self.continue_final_message and self.add_generation_prompt:
             raise RequestError("continue_final_message", "contradicts add_generation_prompt")
+        if isinstance(self.tool_choice, dict):
+            known = {tool["function"]["name"] for tool in self.tools}
+            for name in chat.chosen_names(self.tool_choice):
+                if name not in known:
+                    raise RequestError("tool_choice", f"the function {brief(name)} is not in tools")
         if self.must_call and not self.callable_tools:
-            lack = "its function is not in tools" if self.tools else "there are no tools"
+            lack = "it allows no tool" if self.tools else "there are no tools"
             problem = f"asks for a call, but {lack}; got {brief(self.tool_choice)}"
             raise RequestError("tool_choice", problem)
 
