@@ -87,14 +87,13 @@ class Markup:
         return Reading(ReplyShape(syntax, prefix, schemas, request.is_guided), frame)
 
     def _frame(self, request: Request, stage: Stage, functions: list[Json]) -> ReplyGrammar:
-        named = isinstance(request.tool_choice, dict)  # which asks for exactly one call
         return ReplyGrammar(
             tags=self.reasoning if stage != "answer" else None,
             reasoning_start=self.reasoning_start if stage == "start" else None,
             spelling=self.tool_format.spelling if functions and self.tool_format else None,
             functions=json.dumps(functions),
             must_call=request.must_call,
-            allows_several_calls=request.parallel_tool_calls and not named,
+            allows_several_calls=request.allows_several_calls,
             has_answer_guide=bool(request.guided_decoding_guide_type),
         )
 
