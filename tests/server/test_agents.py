@@ -167,10 +167,10 @@ def test_a_responses_events_fit_the_sdks_types_and_build_the_whole(
     ]
     assert [event.sequence_number for event in events] == list(range(len(events)))
     assert (events[0].type, events[-1].type) == ("response.created", f"response.{status}")
-    assert (without_ids(events[-1].response), events[-1].response.usage) == (
-        without_ids(whole),
-        whole.usage,
-    )
+    streamed = events[-1].response
+    assert without_ids(streamed) == without_ids(whole)
+    counts = {"exclude": {"input_tokens_details"}}  # the second request finds the first's prefix
+    assert streamed.usage.model_dump(**counts) == whole.usage.model_dump(**counts)
     for index, item in enumerate(whole.output):
         own = [event for event in events if getattr(event, "output_index", None) == index]
         assert [own[0].type, own[-1].type] == [
@@ -193,11 +193,9 @@ def test_a_response_as_structured_output(client):
 @pytest.mark.parametrize(
     ("body", "param", "words"),
     [
-        ({"previous_response_id": "resp_1"}, "previous_response_id", "needs stored state"),
-        ({"conversation": "conv_1"}, "conversation", "needs stored state"),
-        ({"background": True}, "background", "needs stored state"),
-        ({"input": [{"type": "item_reference", "id": "a"}]}, "input", "needs stored state"),
-        ({"input": [{"type": "web_search_call"}]}, "input", "must be a message"),
+        ({"conversation": "conv_1"}, "conversation", "is not supported"),
+        ({"background": True}, "background", "is not supported"),
+        ({"input": [{"type": "web_search_call"}]}, "input[0].type", "must be one of 'message'"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "a"}]}]},
             "input[0].content[0].type",
@@ -208,7 +206,7 @@ def test_a_response_as_structured_output(client):
             "input",
             "no function_call has the id",
         ),
-        ({"tools": [{"type": "web_search", "filters": {}}]}, "tools[0].type", "only function"),
+        ({"tool_choice": {"type": "web_search"}}, "tool_choice", "no hosted tools"),
         ({"tools": [FLAT_WEATHER] * 129}, "tools", "the limit is 128"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema", "is required"),
         ({"max_output_tokens": 9999}, "max_output_tokens", "exceed the context"),
@@ -222,9 +220,63 @@ def test_what_a_response_cannot_do_is_refused_by_name(url, body, param, words):
     assert words in reply["error"]["message"]
 
 
-def test_a_stored_response_cannot_be_fetched(client):
-    with pytest.raises(openai.NotFoundError, match="needs stored state"):
-        client.responses.retrieve("resp_1")
+def respond(client, stream, **asked):
+    if not stream:
+        return client.responses.create(model="agent", **asked)
+    with client.responses.stream(model="agent", **asked) as events:
+        return events.get_final_response()
+
+
+@both_ways
+def test_a_tool_loop_goes_on_from_the_store_until_its_response_is_deleted(client, stream):
+    first = respond(client, stream, input="Weather in Paris?", tools=[FLAT_WEATHER])
+    assert [item.id for item in client.responses.retrieve(first.id).output] == [
+        item.id for item in first.output
+    ]
+    result = {"type": "function_call_output", "call_id": first.output[1].call_id, "output": "sunny"}
+    references = [{"type": "item_reference", "id": item.id} for item in first.output]
+    sequels = (
+        {"input": [result], "previous_response_id": first.id},
+        {"input": [*asking("Weather in Paris?"), *references, result]},
+    )
+    for sequel in sequels:
+        assert respond(client, stream, tools=[FLAT_WEATHER], **sequel).output_text == "It is sunny."
+    client.responses.delete(first.id)
+    for sequel in sequels:
+        with pytest.raises(openai.NotFoundError, match="is not in the store"):
+            respond(client, stream, **sequel)
+
+
+def test_only_a_stored_response_can_be_fetched_and_only_whole_and_with_the_key(client):
+    unkept = client.responses.create(model="agent", input="Hello", store=False)
+    with pytest.raises(openai.NotFoundError, match="is not in the store"):
+        client.responses.retrieve(unkept.id)
+    with pytest.raises(openai.AuthenticationError):
+        client.with_options(api_key="wrong").responses.retrieve(unkept.id)
+    with pytest.raises(openai.BadRequestError, match="stream: is not supported"):
+        client.responses.retrieve(unkept.id, stream=True)
+    with pytest.raises(openai.NotFoundError, match="input_items is not supported"):
+        client.responses.input_items.list(unkept.id)
+
+
+@both_ways
+def test_a_custom_tool_in_a_namespace_beside_a_hosted_one(client, stream):
+    form = {"type": "grammar", "syntax": "regex", "definition": "Oslo"}
+    custom = {"type": "custom", "name": "visit", "format": form}
+    trips = {"type": "namespace", "name": "trips", "description": "Travel.", "tools": [custom]}
+    allowed = [{"type": "custom", "name": "visit"}]
+    response = respond(
+        client,
+        stream,
+        input="Hello",
+        tools=[FLAT_WEATHER, trips, {"type": "web_search"}],
+        tool_choice={"type": "allowed_tools", "mode": "required", "tools": allowed},
+        parallel_tool_calls=False,
+    )
+    assert [each.type for each in response.tools] == ["function", "namespace"]
+    item = response.output[-1]
+    assert item.type == "custom_tool_call"
+    assert (item.namespace, item.name, item.input) == ("trips", "visit", "Oslo")
 
 
 def cities(written):

@@ -9,18 +9,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, ValidationError, model_validator
 
 from ...api.errors import RequestError, brief, suggest
 from ...api.output import Update
 from ...api.request import Request
 from ...contracts.translation import Ask, require_neutral
 from ..errors import Refusal
+from ..store import Store
 
 T = TypeVar("T")
 B = TypeVar("B", bound="Body")
 List = Annotated[list[T], Field(fail_fast=True)]  # a long list of wrong items is one error
 Json = dict[str, Any]
+BY_TYPE = Discriminator("type")  # for a union of Parts
 
 
 class Part(BaseModel):
@@ -47,7 +49,7 @@ class Part(BaseModel):
         values = {name: value for name, value in given.items() if value is not None}
         require_neutral(values, cls.lacking)
         known = {field.alias or name for name, field in cls.model_fields.items()}
-        for name in () if cls.model_config.get("extra") == "allow" else values.keys() - known:
+        for name in values.keys() - known if cls.model_config.get("extra") == "forbid" else ():
             problem = f"is not a parameter of this route; {suggest(name, known)}"
             raise RequestError(name[:64], problem)
         return values
@@ -94,6 +96,10 @@ class Body(Part, ABC):
         except ValidationError as error:
             raise _first_fault(error, values) from None
 
+    def recall(self, store: Store, key: str) -> int:
+        """Before `ask`: fetches what the body names in the store, and tells its size in bytes."""
+        return 0
+
     @abstractmethod
     def ask(self) -> Ask: ...
 
@@ -111,6 +117,8 @@ def _first_fault(error: ValidationError, values: Json) -> RequestError:
     is_missing = fault["type"] == "missing"
     for step in fault["loc"][: -1 if is_missing else None]:
         # A step can also name a member of a union, which the body does not have.
+        if inside is fault["input"]:
+            break
         if isinstance(inside, list) and isinstance(step, int):
             inside = inside[step]
             path[-1] = f"{path[-1]}[{step}]"
@@ -120,6 +128,14 @@ def _first_fault(error: ValidationError, values: Json) -> RequestError:
     if is_missing:
         path = [*path, fault["loc"][-1]]
         problem = "is required"
+    elif fault["type"] == "union_tag_not_found":
+        path = [*path, "type"]
+        problem = "is required"
+    elif fault["type"] == "union_tag_invalid":
+        path = [*path, "type"]
+        problem = (
+            f"must be one of {fault['ctx']['expected_tags']}, got {brief(fault['ctx']['tag'])}"
+        )
     elif fault["type"] == "value_error":
         ours = fault["ctx"]["error"].__cause__
         path = [*path, ours.field] if ours.field else path

@@ -57,17 +57,25 @@ class Sampled(Part):
         return values
 
 
+class CacheOptions(Part):
+    lacking: ClassVar[Json] = {"prewarm": False, "comparison_response_id": None}
+
+    mode: str | None = None
+    ttl: str | None = None
+
+
 class Labels(Part):
     """For OpenAI's own bookkeeping and caching. They ask nothing of a model, and have no effect."""
 
     user: Any = None
     metadata: Any = None
+    client_metadata: Any = None
     safety_identifier: Any = None
     service_tier: Any = None
     store: bool | None = None
     prompt_cache_key: Any = None
     prompt_cache_retention: str | None = None
-    prompt_cache_options: Json | None = None
+    prompt_cache_options: CacheOptions | None = None
 
 
 class _Completing(Body, Sampled, Labels):
@@ -76,7 +84,7 @@ class _Completing(Body, Sampled, Labels):
         "include_stop_str_in_output": False,
         "modalities": ["text"],
         "priority": 0,
-        **dict.fromkeys(["audio", "prediction", "web_search_options"]),
+        **dict.fromkeys(["audio", "moderation", "prediction", "web_search_options"]),
     }
 
     max_tokens: int | None = None
