@@ -20,8 +20,10 @@ from .exchange import exchange, find_model, served_models
 from .protocols.base import Body
 from .protocols.completions import ChatBody, CompletionBody
 from .protocols.editors import FimBody, InfillBody
-from .protocols.responses import NEEDS_STATE, ResponseBody
+from .protocols.responses.body import ResponseBody
+from .protocols.responses.routes import stored_routes
 from .protocols.tokens import DetokenizeBody, TokenizeBody
+from .store import Store
 from .tls import Tls
 from .triton import Served, Triton
 
@@ -59,6 +61,7 @@ def create_app(
         return Response(body, refusal.status, media_type="application/json")
 
     app = FastAPI(title="triton-lm", lifespan=lifespan, openapi_url=None)
+    app.state.store = Store()
     for kind in (Refusal, RequestError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, refuse)
     if origins:
@@ -77,8 +80,7 @@ def _routes() -> APIRouter:
     router.get("/v1/models")(_models)
     router.get("/v1/models/{name}")(_model)
     router.get("/openapi.json", include_in_schema=False)(_openapi)
-    for path in ("/v1/responses/{rest:path}", "/v1/conversations{rest:path}"):
-        router.api_route(path, methods=["GET", "POST", "DELETE"], include_in_schema=False)(_stored)
+    router.include_router(stored_routes())
     return router
 
 
@@ -125,7 +127,3 @@ async def _models(http: Http) -> dict[str, Any]:
 
 async def _model(http: Http, name: str) -> dict[str, Any]:
     return _card(await find_model(http.app.state.triton, name))
-
-
-async def _stored(http: Http) -> None:
-    raise Refusal(404, f"{http.url.path[:128]} {NEEDS_STATE}")

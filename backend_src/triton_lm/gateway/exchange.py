@@ -16,6 +16,7 @@ from ..concurrency import off_loop
 from ..contracts.translation import Ask
 from .errors import CLIENT_GONE, Refusal
 from .protocols.base import Body, Reply
+from .store import presented_key
 from .triton import Served, Triton
 
 Updates = AsyncGenerator[Update | None, None]
@@ -27,7 +28,9 @@ async def exchange(http: Http, kind: type[Body]) -> Response:
     """FastAPI would read a body of any size on the event loop, so we read it ourselves."""
     triton: Triton = http.app.state.triton
     data = await _read_body(http)
-    body, ask = await off_loop(partial(_parse, data, kind), len(data))
+    body = await off_loop(lambda: kind.read(json_object("body", data)), len(data))
+    size = len(data) + body.recall(http.app.state.store, presented_key(http.headers))
+    ask = await off_loop(body.ask, size)
     if engine := http.path_params.get("engine"):
         model = await find_model(triton, engine, any_name=True)
         await _require_agreement(triton, model, body.model)
@@ -36,7 +39,7 @@ async def exchange(http: Http, kind: type[Body]) -> Response:
     ask.names["lora_name"] = "model"
     for request in ask.requests:
         request.lora_name = model.lora
-    updates = triton.generate(model.engine, ask.requests, len(data))
+    updates = triton.generate(model.engine, ask.requests, size)
     return await _while_connected(http, _answer(ask, body.reply(ask, model.name), updates))
 
 
@@ -87,11 +90,6 @@ async def _read_body(http: Http) -> bytes:
         if len(data) > MAX_JSON_BYTES:
             raise Refusal(413, f"the body is larger than the limit of {MAX_JSON_BYTES} bytes")
     return bytes(data)
-
-
-def _parse(data: bytes, kind: type[Body]) -> tuple[Body, Ask]:
-    body = kind.read(json_object("body", data))
-    return body, body.ask()
 
 
 async def _while_connected(http: Http, answer: Coroutine[Any, Any, Response]) -> Response:
