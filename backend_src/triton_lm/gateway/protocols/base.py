@@ -116,9 +116,9 @@ def _first_fault(error: ValidationError, values: Json) -> RequestError:
     inside: Any = values
     is_missing = fault["type"] == "missing"
     for step in fault["loc"][: -1 if is_missing else None]:
-        # A step can also name a member of a union, which the body does not have.
         if inside is fault["input"]:
             break
+        # A step can also name a member of a union, which the body does not have.
         if isinstance(inside, list) and isinstance(step, int):
             inside = inside[step]
             path[-1] = f"{path[-1]}[{step}]"
@@ -133,9 +133,8 @@ def _first_fault(error: ValidationError, values: Json) -> RequestError:
         problem = "is required"
     elif fault["type"] == "union_tag_invalid":
         path = [*path, "type"]
-        problem = (
-            f"must be one of {fault['ctx']['expected_tags']}, got {brief(fault['ctx']['tag'])}"
-        )
+        context = fault["ctx"]
+        problem = f"must be one of {context['expected_tags']}, got {brief(context['tag'])}"
     elif fault["type"] == "value_error":
         ours = fault["ctx"]["error"].__cause__
         path = [*path, ours.field] if ours.field else path

@@ -115,7 +115,7 @@ class CustomCallItem(CallItem):
         yield from self._end_with(free_text.from_arguments(arguments))
 
     def close(self, status: str) -> Iterator[Json]:
-        # Half a JSON object cannot run, but half a command can, and Codex does not read the status.
+        # Half a JSON object cannot run, but half a command can, and a client may ignore the status.
         if not self._is_whole:
             self.json["input"] = ""
         yield from super().close(status)
