@@ -14,6 +14,7 @@ from tests.support.server import eventually, post
 from triton_lm.gateway import exchange
 from triton_lm.gateway.app import ROUTES, create_app
 from triton_lm.gateway.protocols.choices import CompletionReply
+from triton_lm.gateway.protocols.completions import CompletionBody
 
 MODEL = "smollm2-135m-instruct"
 AUTHORIZED = {"Authorization": "Bearer open-sesame"}
@@ -141,12 +142,13 @@ def test_large_bodies_and_replies_are_handled_off_the_event_loop(client, monkeyp
 
         return call
 
-    monkeypatch.setattr(exchange, "_parse", noting(exchange._parse))
+    monkeypatch.setattr(exchange, "json_object", noting(exchange.json_object))
+    monkeypatch.setattr(CompletionBody, "ask", noting(CompletionBody.ask))
     monkeypatch.setattr(CompletionReply, "whole", noting(CompletionReply.whole))
     reply = client.completions.create(
         model="pieces", prompt=[[123] * 100] * 32, max_tokens=1, echo=True, logprobs=1
     )
-    assert (reply.usage.prompt_tokens, on_loop) == (3200, [False, False])
+    assert (reply.usage.prompt_tokens, on_loop) == (3200, [False, False, False])
 
 
 def test_response_format(client):

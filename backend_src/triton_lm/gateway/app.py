@@ -20,8 +20,7 @@ from .exchange import exchange, find_model, served_models
 from .protocols.base import Body
 from .protocols.completions import ChatBody, CompletionBody
 from .protocols.editors import FimBody, InfillBody
-from .protocols.responses.body import ResponseBody
-from .protocols.responses.routes import stored_routes
+from .protocols.responses import ResponseBody, stored_routes
 from .protocols.tokens import DetokenizeBody, TokenizeBody
 from .store import Store
 from .tls import Tls
