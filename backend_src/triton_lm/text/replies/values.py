@@ -76,8 +76,10 @@ def _members_in_order(
 class JsonValues:
     """Rules for the values in one function's parameters, `root`."""
 
-    def __init__(self, lark: Lark, root: Json, strict: bool) -> None:
+    def __init__(self, lark: Lark, root: Json, strict: bool, space: str = " ") -> None:
         self._lark = lark
+        self._comma = f",{space}"
+        self._colon = quoted(f":{space}")
         self.root = root
         self.strict = strict
         self._rules: dict[str, str] = {}  # by schema; this is what ends a recursive one
@@ -134,13 +136,16 @@ class JsonValues:
 
     def _object(self, schema: Json) -> str:
         lark = self._lark
+        colon = self._colon
         required = schema.get("required", [])
         undeclared = schema.get("additionalProperties", True)
         described = schema.get("properties", {})
         declared = described | {name: undeclared for name in required if name not in described}
         names = {name: quoted(json.dumps(name, ensure_ascii=False)) for name in declared}
         members = [
-            Member(lark.define("pair", f'{names[name]} ": " {self.rule(part)}'), name in required)
+            Member(
+                lark.define("pair", f"{names[name]} {colon} {self.rule(part)}"), name in required
+            )
             for name, part in declared.items()
             if name in required or not is_empty(part)
         ]
@@ -148,8 +153,8 @@ class JsonValues:
         if not is_empty(undeclared):
             other_name = f"{_NAME} & ~({' | '.join(names.values())})" if names else _NAME
             name = lark.define("NAME", other_name)
-            further = lark.define("pair", f'{name} ": " {self.rule(undeclared)}')
-        return f'"{{" {members_in_any_order(lark, members, ", ", further)} "}}"'
+            further = lark.define("pair", f"{name} {colon} {self.rule(undeclared)}")
+        return f'"{{" {members_in_any_order(lark, members, self._comma, further)} "}}"'
 
     def _array(self, schema: Json) -> str:
         item = self.rule(schema["items"])
@@ -157,7 +162,7 @@ class JsonValues:
         most_further = schema["maxItems"] - 1 if "maxItems" in schema else ""
         items = item
         if most_further != 0:
-            items += f' (", " {item}){{{max(least - 1, 0)},{most_further}}}'
+            items += f" ({quoted(self._comma)} {item}){{{max(least - 1, 0)},{most_further}}}"
         return f'"[" {items} "]"' if least else f'"[" ({items})? "]"'
 
     def _part(self, options: list[Any]) -> str:
