@@ -21,6 +21,7 @@ from .arguments import ArgumentTags, Quotes
 
 _UNREADABLE = (ValueError, TypeError, KeyError, SyntaxError, RecursionError, MemoryError)
 _LITERAL_START = re.compile(r"\s*(?:[-+.\d\[{]|[Tt]rue|[Ff]alse|null|None)")
+_NEXT_CALL = re.compile(r"\) *\n(?=\s*\w)")  # where Python calls are on lines, and in no list
 _SEPARATOR = re.compile(r"[\s;]*")
 
 
@@ -119,6 +120,8 @@ class OpenCall:
         if tags := self._syntax.tags:
             declared = properties(self._schemas.get(captures["name"], {}))
             value = {"name": captures["name"], "arguments": tags.read(written, declared)}
+        elif field.content_args.get("on_lines") and not written.startswith("["):
+            value = process_field(f"[{_NEXT_CALL.sub('),', written)}]", field, captures)
         else:
             value = process_field(written, field, captures)
         untyped = self._schemas if field.content == "xml-inline" else {}
