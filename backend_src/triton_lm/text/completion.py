@@ -1,6 +1,7 @@
 """Follows one sequence's generated tokens: their text, and the stops in it."""
 
 import copy
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -192,7 +193,9 @@ class Completion:
                     output.call_parts += (part,)
                     self._has_calls = True
             elif isinstance(part, Unreadable):
-                output.text += self._printable(stops.push(part.text, active=False))
+                assert self._options.reply
+                text = re.sub(self._options.reply.hidden, "", part.text)
+                output.text += self._printable(stops.push(text, active=False))
             elif stops.skip(part):
                 output.text += self._printable(part)
             else:

@@ -69,6 +69,7 @@ class ReplyShape:
     prefix: str  # what the prompt has already written of the reply, such as "<think>"
     schemas: Mapping[str, Json]  # each tool's parameters, by its name
     is_guided: bool  # then only what follows the reasoning is held to the schemas
+    hidden: str = ""  # a pattern for the markup that even an unreadable call comes back without
 
 
 class ReplyParser:
