@@ -3,6 +3,7 @@
 import copy
 import functools
 import importlib.util
+import json
 import re
 from pathlib import Path
 
@@ -17,9 +18,12 @@ from triton_lm.frontend.output_processor import OutputProcessor
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 # As in the real tokenizers, some markup is special tokens and some is ordinary added tokens.
-SPECIAL = r'<\|[\w"]+\|?>|<\w+\|>|\[/?[A-Z_]{4,}\]'
+SPECIAL = r'<\|[\w"]+\|?>|<\w+\|>|\[/?[A-Z_]{4,}\]|<｜[\w▁]+｜>|｜DSML｜'
 ADDED = r"</?(?:think|tool_call|tool_response|arg_key|arg_value)>"
-TURN_ENDS = r"<\|im_end\|>|<\|eot_id\|>|</s>|<\|tool_response>|<turn\|>|<\|return\|>|<\|call\|>"
+TURN_ENDS = (
+    r"<\|im_end\|>|<\|eot_id\|>|</s>|<\|tool_response>|<turn\|>|<\|return\|>|<\|call\|>"
+    r"|<｜end▁of▁sentence｜>|<\|eot\|>\Z|<\|content_model_end_sampling\|>"
+)
 
 # Mistral's form before Small 3.2, of which TRL has no template.
 MISTRAL_LIST = (
@@ -31,8 +35,52 @@ MISTRAL_LIST = (
 )
 
 
+def _plain_template(begin, each_call, end):
+    """A minimal template for another family that TRL lacks, with that family's calls."""
+    return (
+        "{{ tools | tojson if tools }}{% for m in messages %}"
+        "{{ m.role }}:{{ m.tool_call_id }} {{ m.content }}{% if m.tool_calls %}"
+        + begin
+        + "{% for call in m.tool_calls %}{% set f = call.function %}"
+        + each_call
+        + "{% endfor %}"
+        + end
+        + "{% endif %}</s>{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"
+    )
+
+
+OWN_TEMPLATES = {
+    "mistral-list": MISTRAL_LIST,
+    "kimi-k2": _plain_template(
+        "<|tool_calls_section_begin|>",
+        "<|tool_call_begin|>{{ call.id }}<|tool_call_argument_begin|>"
+        "{{ f.arguments | tojson }}<|tool_call_end|>",
+        "<|tool_calls_section_end|>",
+    ),
+    "minimax-m1": _plain_template(
+        "<tool_calls>\n",
+        '{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}\n',
+        "</tool_calls>",
+    ),
+    "minimax-m2": _plain_template(
+        "<minimax:tool_call>\n",
+        '<invoke name="{{ f.name }}">\n{% for key, value in f.arguments.items() %}'
+        '<parameter name="{{ key }}">{{ value if value is string else value | tojson }}'
+        "</parameter>\n{% endfor %}</invoke>\n",
+        "</minimax:tool_call>",
+    ),
+}
+# Earlier DeepSeek models differ from V4.1 only in the names of their tags.
+DSML_BLOCKS = {"deepseek-v3.2": "function_calls", "deepseek-v4": "tool_calls"}
+
+
 def template(name):
-    return MISTRAL_LIST if name == "mistral-list" else (FOLDER / f"{name}.jinja").read_text("utf-8")
+    if block := DSML_BLOCKS.get(name):
+        source = template("deepseekv4_1_flash").replace(" calls>", f"{block}>")
+        return re.sub(r" (?=(?:invoke|parameter)(?:>| name))", "", source)
+    source = OWN_TEMPLATES.get(name) or (FOLDER / f"{name}.jinja").read_text("utf-8")
+    # DeepSeek V3 prints calls and lists no tools.
+    return "{{ tools | tojson if tools }}" * name.startswith("deepseekv3") + source
 
 
 def with_template(tokenizer, source, markup_is_tokens=True):
@@ -85,6 +133,20 @@ class ChatModel:
             output.extend(later)
         return output
 
+    def native(self, answer):
+        """An assistant's message as this model's own template takes it."""
+        source, message = self.tokenizer.chat_template, {"role": "assistant", **answer}
+        if "<|channel|>analysis" in source and "reasoning_content" in message:
+            message["thinking"] = message.pop("reasoning_content")
+        if "tool_calls" in message:
+            message["tool_calls"] = calls = copy.deepcopy(message["tool_calls"])
+            for number, each in enumerate(calls):
+                if "<｜tool▁sep｜>" in source:
+                    each["function"]["arguments"] = json.dumps(each["function"]["arguments"])
+                if "<|tool_call_argument_begin|>" in source:
+                    each["id"] = f"functions.{each['function']['name']}:{number}"
+        return message
+
     def written(self, answer, tools=None, **variables):
         """What the template itself writes for an answer, after the prompt for it."""
         question = [{"role": "user", "content": "Question?"}]
@@ -92,7 +154,7 @@ class ChatModel:
             self.tokenizer.apply_chat_template, tools=tools, tokenize=False, **variables
         )
         prompt = render(question, add_generation_prompt=True).split("Question?")[-1]
-        whole = render([*question, {"role": "assistant", **answer}]).split("Question?")[-1]
+        whole = render([*question, self.native(answer)]).split("Question?")[-1]
         assert whole.startswith(prompt)
         return re.split(TURN_ENDS, whole[len(prompt) :])[0]
 

@@ -39,8 +39,22 @@ FORMATS = {  # by template
     "glm5": "glm",
     "lfm2_2_5_v4": "lfm",
     "gemma4": "gemma4",
+    "deepseekv3_v2": "deepseek-v3",
+    "deepseekv3_v5": "deepseek-v3.1",
+    "deepseek-v3.2": "deepseek-v3.2",
+    "deepseek-v4": "deepseek-v4",
+    "deepseekv4_1_flash": "deepseek-v4.1",
+    "kimi-k2": "kimi-k2",
+    "minimax-m1": "minimax-m1",
+    "minimax-m2": "minimax-m2",
+    "olmo3_instruct": "olmo3",
+    "gptoss": "harmony",
+    "muse_glimmer": "muse",
+    "inkling": "inkling",
 }
-ONE_OF_EACH = list({kind: name for name, kind in FORMATS.items()}.values())
+EVERY_FORMAT = list({kind: name for name, kind in FORMATS.items()}.values())
+# For the slow tests. Each later format writes its arguments as one of these does.
+ONE_OF_EACH = EVERY_FORMAT[: EVERY_FORMAT.index("gemma4") + 1]
 TOOLS = [
     tool(
         "write_file",
@@ -71,8 +85,12 @@ def calls_of(output):
     return [(each.name, json.loads(each.arguments)) for each in output.tool_calls]
 
 
+def most_calls(name):
+    return 1 if FORMATS[name] in ("llama3", "harmony") else 2
+
+
 def answer_with_calls(name):
-    calls = [call("write_file", **ARGUMENTS), call("ls")][: 1 if "llama" in name else 2]
+    calls = [call("write_file", **ARGUMENTS), call("ls")][: most_calls(name)]
     return {"content": "", "reasoning_content": "Let me see.", "tool_calls": calls}
 
 
@@ -106,8 +124,11 @@ def test_a_history_with_calls_has_the_ids_that_transformers_gives_for_objects(na
             {"role": "tool", "content": "Done.", "tool_call_id": each["id"]},
         ]
 
+    question, answer, result = history(calling, "")
+    answer = model.native(answer)
+    result["tool_call_id"] = answer["tool_calls"][0]["id"]
     expected = model.tokenizer.apply_chat_template(
-        history(calling, ""), tools=TOOLS, add_generation_prompt=True
+        [question, answer, result], tools=TOOLS, add_generation_prompt=True
     )
     assert model.process(history(as_sent, None), tools=TOOLS).engine.prompt == expected["input_ids"]
 
@@ -136,7 +157,7 @@ def damaged_replies(draw, name):
     return reply, [reply[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
 
 
-@pytest.mark.parametrize("name", [*ONE_OF_EACH, "qwen3"])
+@pytest.mark.parametrize("name", [*ONE_OF_EACH, "qwen3", "gptoss"])
 @settings(max_examples=60)
 @given(st.data())
 def test_any_cutting_of_a_reply_parses_as_the_whole_does(name, data):
@@ -145,7 +166,7 @@ def test_any_cutting_of_a_reply_parses_as_the_whole_does(name, data):
     assert parsed(processed, pieces) == parsed(processed, reply) == parsed(processed, [reply])
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH)
+@pytest.mark.parametrize("name", [*ONE_OF_EACH, "deepseekv3_v2", "kimi-k2", "minimax-m2"])
 def test_a_call_that_is_cut_short_anywhere_is_whole_or_comes_back_as_text(name):
     model = chat_model(name)
     answer = {"content": "", "reasoning_content": "Hm.", "tool_calls": [call("ls", dir="/a")]}
@@ -295,16 +316,23 @@ def test_beams_that_fork_inside_a_call_are_read_apart():
         assert calls_of(beam.take()) == [(name, {})]
 
 
-def test_a_checkpoints_own_response_template_reads_a_format_that_we_lack():
+def unknown_format():
+    """A tokenizer that writes Harmony with another token, and TRL's response template for that."""
     from trl.chat_template_utils import gptoss_template
 
-    tokenizer = with_template(byte_level_tokenizer(), template("gptoss"))
+    source = template("gptoss").replace("<|message|>", "<|body|>")
+    fields = json.dumps(gptoss_template).replace("|message", "|body")
+    return with_template(byte_level_tokenizer(), source), json.loads(fields)
+
+
+def test_a_checkpoints_own_response_template_reads_a_format_that_we_lack():
+    tokenizer, response_template = unknown_format()
     with pytest.raises(RequestError, match=r"tools: .* format that is not known; .*--tool-format"):
         ChatModel(tokenizer).process(tools=TOOLS)
-    tokenizer.response_template = gptoss_template
+    tokenizer.response_template = response_template
     model = ChatModel(tokenizer)
     output = model.read(
-        model.process(tools=TOOLS), model.written(answer_with_calls("llama"), TOOLS)
+        model.process(tools=TOOLS), model.written(answer_with_calls("gptoss"), TOOLS)
     )
     assert (output.reasoning, calls_of(output)) == ("Let me see.", [("write_file", ARGUMENTS)])
     assert model.read(model.process(), model.written({"content": "Yes."})).text == "Yes."

@@ -6,9 +6,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.templates import ChatModel, call, chat_model, template, tool, with_template
-from tests.support.tiny import byte_level_tokenizer
-from tests.unit.test_replies import ONE_OF_EACH, TOOLS, calls_of, parsed
+from tests.support.templates import ChatModel, call, chat_model, tool
+from tests.unit.test_replies import (
+    EVERY_FORMAT,
+    ONE_OF_EACH,
+    TOOLS,
+    calls_of,
+    most_calls,
+    parsed,
+    unknown_format,
+)
 from triton_lm.api.errors import RequestError
 
 LS = '<tool_call>\n{"name": "ls", "arguments": {}}\n</tool_call>'
@@ -40,7 +47,7 @@ def test_an_argument_that_holds_the_formats_markup_is_whole(name, data):
     model = chat_model(name)
     pieces = data.draw(st.lists(st.sampled_from([*markup_of(name), '"', "'", "\\"]), max_size=4))
     text = data.draw(st.sampled_from([" and ", "\nand\n"])).join(["See", *pieces, "here."])
-    calls = [call("write_file", text=text, path="a"), call("ls")][: 1 if "llama" in name else 2]
+    calls = [call("write_file", text=text, path="a"), call("ls")][: most_calls(name)]
     reply = written(model, *calls)
     cuts = sorted(data.draw(st.sets(st.integers(0, len(reply)), max_size=30)))
     cut_up = [reply[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
@@ -50,7 +57,7 @@ def test_an_argument_that_holds_the_formats_markup_is_whole(name, data):
         assert parsed(processed, stream)[1:] == expected
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH)
+@pytest.mark.parametrize("name", EVERY_FORMAT)
 def test_each_tag_in_an_argument_is_whole_as_tokens_too(name):
     model = chat_model(name)
     processed = model.process(tools=TOOLS)
@@ -60,10 +67,7 @@ def test_each_tag_in_an_argument_is_whole_as_tokens_too(name):
 
 
 def test_a_checkpoints_own_template_also_skips_a_tag_in_a_string():
-    from trl.chat_template_utils import gptoss_template
-
-    tokenizer = with_template(byte_level_tokenizer(), template("gptoss"))
-    tokenizer.response_template = gptoss_template
+    tokenizer, tokenizer.response_template = unknown_format()
     model = ChatModel(tokenizer)
     reply = written(model, call("write_file", text="@")).replace("@", "a<|call|>b")
     output = model.read(model.process(tools=TOOLS), reply)

@@ -13,7 +13,7 @@ import pydantic
 import pytest
 
 from tests.support.templates import call, chat_model, tool
-from tests.unit.test_replies import ONE_OF_EACH, calls_of
+from tests.unit.test_replies import EVERY_FORMAT, ONE_OF_EACH, calls_of, most_calls
 from triton_lm.api.errors import RequestError
 
 
@@ -74,7 +74,10 @@ def ramble(model, processed, seed, start=""):
 
 def past_reasoning(model, processed):
     """A reply's start that closes its reasoning, if it can have any."""
-    if not (tags := model.processor.markup.reasoning):
+    if channels := model.processor.markup.tool_format.channels:
+        return f"{channels.reasoning}Hm.{channels.end}{channels.start}"
+    tags = model.processor.markup.reasoning
+    if not tags or model.tokenizer.decode(processed.engine.prompt).endswith(tags.close):
         return ""
     return (
         ("" if processed.text.reply.prefix else model.processor.markup.reasoning_start)
@@ -97,8 +100,10 @@ def test_a_required_call_fits_its_schema(name, markup_is_tokens):
     assert seen >= {*SCHEMAS, "city", "exact", "days"}
 
 
-@CASES
-@pytest.mark.parametrize("name", ONE_OF_EACH)
+@pytest.mark.parametrize(
+    ("name", "markup_is_tokens"),
+    [*((name, True) for name in EVERY_FORMAT), *((name, False) for name in ONE_OF_EACH)],
+)
 def test_a_guide_allows_the_templates_own_text_and_no_other_arguments(name, markup_is_tokens):
     model = chat_model(name, markup_is_tokens)
     good, bad = call("get_weather", city="Rome", exact=True), call("get_weather", city="Rome")
@@ -122,7 +127,7 @@ def test_a_guide_allows_the_templates_own_text_and_no_other_arguments(name, mark
     assert verdicts(reply(call("get"))) == [True, True, True, True]
     assert verdicts(reply(bad)) == verdicts(reply(call("put"))) == [False] * 4
     assert verdicts(reply(content="No <b>call</b>.")) == [True, False, True, False]
-    if "llama" not in name:
+    if most_calls(name) > 1:
         assert verdicts(reply(call("get"), call("get"))) == [True, True, False, False]
     if name in ("qwen3_thinking_2507", "nemotron_3_nano", "mistral_medium_3_5"):
         assert verdicts(reply(good, content="One moment."))[:2] == [True, False]

@@ -14,6 +14,8 @@ PRECISIONS = ("auto", "fp32", "fp16", "bf16", "int8", "nf4", "int4", "int8-weigh
 TOOL_FORMATS = (
     *("auto", "hermes", "qwen-xml", "llama3", "mistral", "mistral-list"),
     *("glm", "glm-lines", "lfm", "gemma4"),
+    *("deepseek-v3", "deepseek-v3.1", "deepseek-v3.2", "deepseek-v4", "deepseek-v4.1"),
+    *("kimi-k2", "minimax-m1", "minimax-m2", "olmo3", "harmony", "muse", "inkling"),
 )
 MAX_SCORED = 128  # prompt positions with logits in one step, which bounds [rows, vocab] tensors
 

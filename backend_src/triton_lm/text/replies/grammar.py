@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from ...api.chat import Json
 from ...api.errors import RequestError, brief
 from ..schemas import alternatives, check_size, for_guide, is_empty, properties
-from .formats import SPACE, Pairs, ReasoningTags, Spelling
+from .channels import Channels
+from .formats import NUMBER, SPACE, Pairs, ReasoningTags, Spelling
 from .lark import ANY, Lark, escaped, quoted
 from .values import JsonValues, Member, members_in_any_order
 
@@ -36,8 +37,11 @@ class ReplyGrammar:
     must_call: bool
     allows_several_calls: bool
     has_answer_guide: bool
+    channels: Channels | None = None  # then `reasoning_start` is what the first header follows
 
     def write(self, lark: Lark) -> str:
+        if self.channels:
+            return lark.grammar(_messages(lark, self, self.channels))
         answer = _answer_or_calls(lark, self, self.spelling) if self.spelling else "@answer"
         if not self.tags:
             return lark.grammar(answer)
@@ -48,15 +52,39 @@ class ReplyGrammar:
         return lark.grammar(f"{reasoning} ({answer})")
 
 
+def _messages(lark: Lark, reply: ReplyGrammar, channels: Channels) -> str:
+    """A reply in a format with channels: reasoning, and then an answer or calls."""
+    spelling = reply.spelling
+    markup = [*map(escaped, channels.tokens), *filter(None, [spelling and spelling.lookalike])]
+    start = lark.literal(channels.start)
+    text = lark.text_until(f"/{ANY}/", channels.end, markup)
+    answer = text if channels.closes_answer else lark.text_until(f"/{ANY}/", "", markup)
+    if reply.has_answer_guide:
+        answer = f"@answer {lark.literal(channels.end if channels.closes_answer else '')}"
+    # A preamble is part of the answer, so it is empty unless the answer is free.
+    preamble = lark.literal(channels.end) if reply.must_call or reply.has_answer_guide else text
+    if reply.reasoning_start is None:  # the prompt has stopped inside the answer
+        reasoning = ""
+        before_calls = f"{preamble} {start}"
+    else:
+        reasoning = lark.literal(reply.reasoning_start)
+        reasoning += f" ({lark.literal(channels.reasoning)} {text} {start})?"
+        answer = f"{lark.literal(channels.answer)} {answer}"
+        before_calls = f"({lark.literal(channels.preamble)} {preamble} {start})?"
+    options = [] if reply.must_call else [answer]
+    if spelling:
+        arguments = _arguments_by_name(lark, reply, spelling)
+        for form in filter(None, (spelling, spelling.variant)):
+            # The lexer never backs up, so " to=" alone would lose "search" to " to=self".
+            first = _call(lark, form, arguments, form.opener + form.before)
+            options.append(f"{before_calls} {first} {_after_call(lark, reply, form, arguments)}")
+    return f"{reasoning} ({' | '.join(options)})"
+
+
 def _answer_or_calls(lark: Lark, reply: ReplyGrammar, spelling: Spelling) -> str:
-    functions = json.loads(reply.functions)
-    check_size("tools", [function.get("parameters") for function in functions])
-    call = lark.define("call", " | ".join(_call(lark, tool, spelling) for tool in functions))
-    calls = f"{lark.literal(spelling.before)} {call}"
-    if reply.allows_several_calls and spelling.between:
-        calls += f" ({lark.literal(spelling.between)} {call})*"
-    ends = " | ".join(lark.literal(spelling.after + space) for space in ("", "\n"))
-    calls = lark.define("calls", f"{calls} ({ends})")
+    arguments = _arguments_by_name(lark, reply, spelling)
+    first = f"{lark.literal(spelling.before)} {_call(lark, spelling, arguments)}"
+    calls = lark.define("calls", f"{first} {_after_call(lark, reply, spelling, arguments)}")
     at_once = f"{lark.literal(spelling.opener)} {calls}"
     if reply.must_call:
         return at_once
@@ -75,13 +103,37 @@ def _answer_or_calls(lark: Lark, reply: ReplyGrammar, spelling: Spelling) -> str
     )
 
 
-def _call(lark: Lark, function: Json, spelling: Spelling) -> str:
+def _call(lark: Lark, spelling: Spelling, arguments: dict[str, str], before: str = "") -> str:
+    """The name of any one function, after the text `before`, and then its arguments."""
+    calls = []
+    for name, rule in arguments.items():
+        around_number = (before + spelling.head(name)).split(NUMBER)
+        calls.append(" /[0-9]{1,9}/ ".join(map(lark.literal, around_number)) + f" {rule}")
+    return lark.define("call", " | ".join(calls))
+
+
+def _after_call(
+    lark: Lark, reply: ReplyGrammar, spelling: Spelling, arguments: dict[str, str]
+) -> str:
+    """Any further calls, and the end."""
+    ends = " | ".join(lark.literal(spelling.after + space) for space in ("", "\n"))
+    if reply.allows_several_calls and spelling.between:
+        return f"({lark.literal(spelling.between)} {_call(lark, spelling, arguments)})* ({ends})"
+    return f"({ends})"
+
+
+def _arguments_by_name(lark: Lark, reply: ReplyGrammar, spelling: Spelling) -> dict[str, str]:
+    functions = json.loads(reply.functions)
+    check_size("tools", [function.get("parameters") for function in functions])
+    return {function["name"]: _arguments(lark, function, spelling) for function in functions}
+
+
+def _arguments(lark: Lark, function: Json, spelling: Spelling) -> str:
     schema = function.get("parameters") or _NO_PARAMETERS
     strict = bool(function.get("strict"))
-    head = lark.literal(function["name"] + spelling.middle)
     if not spelling.pairs:
         root = {"type": "object", **schema}
-        return f"{head} {JsonValues(lark, root, strict).whole()}"
+        return JsonValues(lark, root, strict, spelling.json_space).whole()
     if len(options := alternatives({"type": "object", **schema}, schema)) != 1:
         problem = f"the parameters of {function['name']} must be one object in this model's format"
         raise RequestError("tools", problem)
@@ -96,7 +148,10 @@ def _call(lark: Lark, function: Json, spelling: Spelling) -> str:
         if is_required or not is_empty(declared[key]):
             pair = lark.define("pair", _pair(lark, key, declared[key], values, spelling))
             members.append(Member(pair, is_required))
-    return f"{head} {members_in_any_order(lark, members, spelling.pairs.separator)}"
+    rule = members_in_any_order(lark, members, spelling.pairs.separator)
+    if spelling.pairs.if_none and not any(member.is_required for member in members):
+        return f"({rule} | {lark.literal(spelling.pairs.if_none)})"
+    return rule
 
 
 def _pair(lark: Lark, key: str, declared: Json, values: JsonValues, spelling: Spelling) -> str:
@@ -107,13 +162,19 @@ def _pair(lark: Lark, key: str, declared: Json, values: JsonValues, spelling: Sp
     end = lark.literal(pairs.after_value)
     options = alternatives(declared, values.root)
     unquoted = [option for option in options if option["type"] == "string"]
-    forms = [_unquoted(lark, option, values.strict, pairs, spelling) for option in unquoted]
+    if pairs.quote == '"':  # which makes it a JSON string
+        unquoted = []
+    start = lark.literal(pairs.before_key + key + pairs.after_key)
+    forms = [
+        f"{start} {_unquoted(lark, option, values.strict, pairs, spelling)}" for option in unquoted
+    ]
     others = [option for option in options if option not in unquoted]
     if pairs.has_escapes or not unquoted:
         others = [declared]
     if others:
-        forms.append(f"{values.rule({'anyOf': others})} {end}")
-    return f"{lark.literal(pairs.before_key + key + pairs.after_key)} ({' | '.join(forms)})"
+        start = lark.literal(pairs.before_key + key + (pairs.after_json_key or pairs.after_key))
+        forms.append(f"{start} {values.rule({'anyOf': others})} {end}")
+    return " | ".join(forms)
 
 
 def _require_enforceable(schema: Json, strict: bool) -> None:
@@ -138,7 +199,8 @@ def _unquoted(lark: Lark, schema: Json, strict: bool, pairs: Pairs, spelling: Sp
         markup = []  # llguidance runs out of room for a long count beside these exclusions
     else:
         call_end = spelling.after.lstrip("}").split("\n")[0]
-        markup = [quote, pairs.before_key, pairs.after_value.strip(), spelling.opener, call_end]
+        opener = spelling.opener if spelling.opener.startswith("<") else ""  # Muse's is plain text
+        markup = [quote, pairs.before_key, pairs.after_value.strip(), opener, call_end]
     end = quote + pairs.after_value
     if pairs.has_escapes:  # its first quote may be an escaped one, which must not end it
         text = f"{lark.text_until(body, '', map(escaped, markup))} {lark.literal(end)}"

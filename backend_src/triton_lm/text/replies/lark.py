@@ -56,8 +56,11 @@ class Lark:
             body = f"({body}) & ~/{ANY}(?:{patterns}){ANY}/"
         text = self.define("TEXT", body)
         # The lexer never backs up, so it must know the ordinary text that ends this one.
-        if plain := self._atom.split(end)[0]:
+        plain = self._atom.split(end)[0]
+        if plain and plain == end:
             text = self.define("text", text, f"[suffix={quoted(plain)}]")
+        elif plain:  # only the atom after it ends the text, which may hold `plain` too
+            text = self.define("TEXT", f"{text} {quoted(plain)}")
         return f"{text} {self.literal(end[len(plain) :])}"
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
@@ -44,11 +45,16 @@ class Markup:
         self._own: Json | None = None
         if not self.tool_format and (own := getattr(tokenizer, "response_template", None)):
             self._adopt(own)
+        self._channels = self.tool_format.channels if self.tool_format else None
+        turn_ends = self._channels.turn_ends if self._channels else ()
+        # Some generation configs lack the token that ends a turn with a call.
+        self.end_ids = [self._special_tokens[t] for t in turn_ends if t in self._special_tokens]
         self._syntax = cache(self._compile)
 
     def read(self, request: Request, prompt: str) -> Reading:
         """How to read and guide the reply to a request whose prompt has this text."""
-        reasons = self.reasoning or self._own or "reasoning_effort" in self._chat.source
+        has_reasoning = self.reasoning or self._channels or self._own
+        reasons = has_reasoning or "reasoning_effort" in self._chat.source
         if request.reasoning_effort not in ("", "none") and not reasons:
             problem = f"this model does not reason; send none, got {request.reasoning_effort!r}"
             raise RequestError("reasoning_effort", problem)
@@ -74,6 +80,8 @@ class Markup:
                 raise RequestError(name, _CANNOT_GUIDE)
             syntax = self._syntax(True, bool(schemas), False)
             return Reading(ReplyShape(syntax, prompt, schemas, is_guided=False))
+        if self._channels:
+            return self._read_channels(request, prompt, functions, schemas)
         stage = self._stage(request, prompt)
         if stage == "answer" and not schemas:
             return Reading()
@@ -85,6 +93,20 @@ class Markup:
         syntax = self._syntax(stage != "answer", bool(schemas), has_answer_guide)
         frame = self._frame(request, stage, functions) if request.is_guided else None
         return Reading(ReplyShape(syntax, prefix, schemas, request.is_guided), frame)
+
+    def _read_channels(
+        self, request: Request, prompt: str, functions: list[Json], schemas: Json
+    ) -> Reading:
+        channels = self._channels
+        assert channels
+        prefix = channels.start if prompt.endswith(channels.start) else ""
+        syntax = self._syntax(True, bool(schemas), False)
+        shape = ReplyShape(syntax, prefix, schemas, request.is_guided, channels.markup)
+        if not request.is_guided:
+            return Reading(shape)
+        start = None if request.continue_final_message else channels.start.removeprefix(prefix)
+        frame = self._frame(request, "answer", functions)
+        return Reading(shape, replace(frame, reasoning_start=start, channels=channels))
 
     def _frame(self, request: Request, stage: Stage, functions: list[Json]) -> ReplyGrammar:
         named = isinstance(request.tool_choice, dict)  # which asks for exactly one call
@@ -132,7 +154,10 @@ class Markup:
     def _compile(self, with_reasoning: bool, with_calls: bool, has_answer_guide: bool) -> Syntax:
         template = self._own or {"start_anchor_pattern": r"\A", "fields": {"content": {}}}
         fields = {name: field for name, field in template["fields"].items() if name != CALLS}
-        if with_reasoning and self.reasoning and not self._own:
+        if self._channels and self.tool_format:
+            call_pattern = self.tool_format.field["open_pattern"] if with_calls else None
+            fields = self._channels.fields(call_pattern)
+        elif with_reasoning and self.reasoning and not self._own:
             # What parts the reasoning from the answer. An indent after it is the answer's own.
             gap = r"\n{0,2}" if has_answer_guide else r" ?[\r\n]{0,16}"
             fields[REASONING[0]] = {
