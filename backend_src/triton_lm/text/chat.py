@@ -15,6 +15,7 @@ from ..api.loras import Templates
 from ..api.request import Request
 from ..api.rules import MAX_JSON_BYTES, json_object
 from .control_tokens import ControlTokens, Marks
+from .replies.history import for_template
 from .tags import Placeholders, random_digits
 from .tool_results import paired_order
 
@@ -159,7 +160,7 @@ class Chat:
     def _render(self, inputs: _Inputs) -> str:
         if not (template := self._tool_template if inputs.tools else self._template):
             raise RequestError("messages", "this checkpoint has no chat template; send a prompt")
-        messages = list(inputs.messages)
+        messages = for_template(inputs.messages, template)
         if self._wants_parts:
             messages = [
                 {**message, "content": [{"type": "text", "text": message["content"]}]}
