@@ -97,7 +97,7 @@ class InputProcessor:
         # A template ends its turns with the tokenizer's EOS, which many generation configs omit.
         self.eos_ids = [
             token
-            for token in dict.fromkeys([*listed, tokenizer.eos_token_id])
+            for token in dict.fromkeys([*listed, tokenizer.eos_token_id, *self.markup.end_ids])
             if token is not None and 0 <= token < vocab_size
         ]
         self._prompt_eos_ids = [token for token in self.eos_ids if token in listed]
