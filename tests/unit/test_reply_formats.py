@@ -3,23 +3,25 @@
 import jsonschema
 import pytest
 
-from tests.support.templates import FOLDER, call, chat_model, tool
+from tests.support.templates import FOLDER, ChatModel, call, chat_model, tool
 from tests.support.tiny import byte_level_tokenizer
 from tests.unit.test_replies import EVERY_FORMAT, ONE_OF_EACH, TOOLS, calls_of, turns
 from tests.unit.test_reply_guides import SCHEMAS, STRICT, past_reasoning, ramble, writes
-from triton_lm.text.chat import SAMPLE_FUNCTION, SAMPLE_KEY, Chat
 from triton_lm.text.replies.formats import recognize
 
 
 def test_every_template_of_trl_that_prints_calls_has_a_known_format():
-    tokenizer, known = byte_level_tokenizer(), {}
+    model, known = ChatModel(byte_level_tokenizer()), {}
     for path in FOLDER.glob("*.jinja"):
-        source = path.read_text("utf-8")
+        model.tokenizer.chat_template = source = path.read_text("utf-8")
         # A training template prints what its original does.
         if "tool_calls" in source and not path.stem.endswith("_training"):
-            sample = Chat(tokenizer, True, source).tool_sample
-            if SAMPLE_FUNCTION in sample:
-                known[path.stem] = bool(recognize(sample, SAMPLE_FUNCTION, SAMPLE_KEY))
+            calling = model.native({"content": "", "tool_calls": [call("my_tool", key="a")]})
+            sample = model.tokenizer.apply_chat_template(
+                [*turns("Go."), calling], TOOLS, tokenize=False
+            )
+            if "my_tool" in sample:
+                known[path.stem] = recognize(sample, "my_tool", "key")
     assert len(known) > 60
     assert [name for name in known if not known[name]] == []
 
