@@ -16,7 +16,7 @@ def test_every_template_of_trl_that_prints_calls_has_a_known_format():
         model.tokenizer.chat_template = source = path.read_text("utf-8")
         # A training template prints what its original does.
         if "tool_calls" in source and not path.stem.endswith("_training"):
-            calling = model.native({"content": "", "tool_calls": [call("my_tool", key="a")]})
+            calling = model.native({"content": "a", "tool_calls": [call("my_tool", key="a")]})
             sample = model.tokenizer.apply_chat_template(
                 [*turns("Go."), calling], TOOLS, tokenize=False
             )

@@ -62,9 +62,9 @@ class Spelling:
     json_space: str = " "  # after a comma or a colon
     variant: "Spelling | None" = None  # another way to begin a call, which the model may prefer
 
-    def head(self, name: str) -> str:
+    def head(self, name: str, number: str = "0") -> str:
         """From a function's name to its arguments."""
-        return name + self.middle.replace(SAME_NAME, name)
+        return name + self.middle.replace(SAME_NAME, name).replace(NUMBER, number)
 
 
 @dataclass(frozen=True)
@@ -434,7 +434,7 @@ def recognize(sample: str, name: str, key: str) -> ToolFormat | None:
     spelled = [(known, known.spelling) for known in TOOL_FORMATS.values() if known.spelling]
     for known, spelling in spelled:
         pairs = spelling.pairs or Pairs('{"', '"')
-        start = spelling.opener + spelling.before + spelling.head(name).replace(NUMBER, "0")
+        start = spelling.opener + spelling.before + spelling.head(name)
         if start + pairs.before_key + key + pairs.after_key in sample:
             return known
     # What follows goes by the opener, which says too little in the other formats.

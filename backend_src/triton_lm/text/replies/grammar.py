@@ -107,7 +107,7 @@ def _call(lark: Lark, spelling: Spelling, arguments: dict[str, str], before: str
     """The name of any one function, after the text `before`, and then its arguments."""
     calls = []
     for name, rule in arguments.items():
-        around_number = (before + spelling.head(name)).split(NUMBER)
+        around_number = (before + spelling.head(name, NUMBER)).split(NUMBER)
         calls.append(" /[0-9]{1,9}/ ".join(map(lark.literal, around_number)) + f" {rule}")
     return lark.define("call", " | ".join(calls))
 
