@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support.templates import call, chat_model
+from tests.support.templates import call, chat_model, tool
 from tests.unit.test_replies import TOOLS, calls_of, turns
-from tests.unit.test_reply_guides import accepts, tool
+from tests.unit.test_reply_guides import accepts
 
 NAMES = pytest.mark.parametrize("name", ["gptoss", "muse_spark", "inkling"])
 NEXT = "<|end|><|start|>assistant"
@@ -121,3 +121,9 @@ def test_harmonys_history_has_the_reasoning_before_a_call(content, analysis):
     history = [*turns("Go."), {"role": "assistant", **calling}, {"role": "tool", "content": "a"}]
     prompt = model.tokenizer.decode(model.process(history, tools=TOOLS).engine.prompt)
     assert f"<|channel|>analysis<|message|>{analysis}{NEXT} to=functions.ls" in prompt
+
+
+def test_harmony_lists_a_function_that_has_no_description():
+    model = chat_model("gptoss")
+    processed = model.process(tools=[{"type": "function", "function": {"name": "ls"}}])
+    assert "type ls = () => any;" in model.tokenizer.decode(processed.engine.prompt)

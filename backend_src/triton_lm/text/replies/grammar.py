@@ -55,7 +55,9 @@ class ReplyGrammar:
 def _messages(lark: Lark, reply: ReplyGrammar, channels: Channels) -> str:
     """A reply in a format with channels: reasoning, and then an answer or calls."""
     spelling = reply.spelling
-    markup = [*map(escaped, channels.tokens), *filter(None, [spelling and spelling.lookalike])]
+    markup = list(map(escaped, channels.tokens))
+    if spelling and spelling.lookalike:
+        markup.append(spelling.lookalike)
     start = lark.literal(channels.start)
     text = lark.text_until(f"/{ANY}/", channels.end, markup)
     answer = text if channels.closes_answer else lark.text_until(f"/{ANY}/", "", markup)

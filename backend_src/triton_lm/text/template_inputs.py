@@ -1,17 +1,31 @@
-"""Gives a chat's earlier replies the form that its template expects, where that is not OpenAI's."""
+"""Gives messages and tools the form that a template expects, where that is not OpenAI's."""
 
 import itertools
 from collections.abc import Iterator, Sequence
 
-from ...api.chat import Json
+from ..api.chat import Json
+
+# What tells each family's template from the others.
+_HARMONY = "<|channel|>analysis"
+_KIMI = "<|tool_call_argument_begin|>"
 
 
-def for_template(messages: Sequence[Json], template: str) -> list[Json]:
-    if "<|channel|>analysis" in template:
+def tools_for(template: str, tools: Sequence[Json]) -> list[Json]:
+    if _HARMONY in template:  # which fails on a function that has no description
+        return [{**tool, "function": _described(tool["function"])} for tool in tools]
+    return list(tools)
+
+
+def messages_for(template: str, messages: Sequence[Json]) -> list[Json]:
+    if _HARMONY in template:
         return list(map(_with_thinking, messages))
-    if "<|tool_call_argument_begin|>" in template:
+    if _KIMI in template:
         return list(_with_names_in_ids(messages))
     return list(messages)
+
+
+def _described(function: Json) -> Json:
+    return {**function, "description": function.get("description") or ""}
 
 
 def _with_thinking(message: Json) -> Json:
