@@ -15,8 +15,8 @@ from ..api.loras import Templates
 from ..api.request import Request
 from ..api.rules import MAX_JSON_BYTES, json_object
 from .control_tokens import ControlTokens, Marks
-from .replies.history import for_template
 from .tags import Placeholders, random_digits
+from .template_inputs import messages_for, tools_for
 from .tool_results import paired_order
 
 # A chat with a tool and a call, whose rendering shows how a template writes them.
@@ -160,7 +160,7 @@ class Chat:
     def _render(self, inputs: _Inputs) -> str:
         if not (template := self._tool_template if inputs.tools else self._template):
             raise RequestError("messages", "this checkpoint has no chat template; send a prompt")
-        messages = for_template(inputs.messages, template)
+        messages = messages_for(template, inputs.messages)
         if self._wants_parts:
             messages = [
                 {**message, "content": [{"type": "text", "text": message["content"]}]}
@@ -169,7 +169,7 @@ class Chat:
         try:
             rendered: str = self._tokenizer.apply_chat_template(
                 messages,
-                tools=list(inputs.tools) or None,
+                tools=tools_for(template, inputs.tools) or None,
                 chat_template=template,
                 add_generation_prompt=inputs.add_generation_prompt,
                 continue_final_message=inputs.continue_final_message,
