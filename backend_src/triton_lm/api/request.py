@@ -158,6 +158,7 @@ class Request:
     return_prompt_log_probs: bool = _is(flag, False)
     num_top_log_probs: int = _is(integer(0, MAX_TOP), 0)
     describe_tokens: bool = _is(flag, False)  # fill Token.rank and Output.pieces
+    stream_calls: bool = _is(flag, False)  # fill Output.call_parts, in a stream
     cache_salt: str = _is(text(256), "")
     timeout_seconds: float | None = _is(number(0.001, 86400), None)
 
