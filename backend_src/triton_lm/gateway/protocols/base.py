@@ -76,6 +76,10 @@ class Reply(ABC):
     def event(self, chunk: Json) -> str:
         return f"data: {json.dumps(chunk)}\n\n"
 
+    def keep_alive(self) -> str:
+        """For a stream that has been silent for a while. It may come before the first update."""
+        return ": keep-alive\n\n"
+
     def last_event(self, failure: Refusal | None) -> str:
         return self.event({"error": failure.error}) if failure else ""
 
