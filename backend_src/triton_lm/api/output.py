@@ -41,8 +41,9 @@ class Output(Struct, omit_defaults=True):
     reasoning: str = ""
     num_reasoning_tokens: int = 0
     tool_calls: tuple[ToolCall, ...] = ()  # each is whole
-    # For a stream: the same calls as they are written. A part has its call's id and name, and the
-    # next piece of its arguments. A call that is cut short or malformed may have only parts.
+    # With `stream_calls`: the same calls as they are written, one after another. A part has its
+    # call's id and name, and the next piece of its arguments. The last piece comes with the whole
+    # call. So the parts of a call that is cut short or malformed never add up to valid JSON.
     call_parts: tuple[ToolCall, ...] = ()
     num_cached_tokens: int = 0  # of the input, which the prefix cache has spared
     truncated: bool = False  # the prompt was cut to fit
@@ -58,9 +59,17 @@ class Output(Struct, omit_defaults=True):
         self.reasoning += later.reasoning
         self.num_reasoning_tokens += later.num_reasoning_tokens
         self.tool_calls += later.tool_calls
-        self.call_parts += later.call_parts
+        for part in later.call_parts:
+            self.add_call_part(part)
         self.num_cached_tokens += later.num_cached_tokens
         self.truncated |= later.truncated
+
+    def add_call_part(self, part: ToolCall) -> None:
+        parts = self.call_parts
+        if parts and parts[-1].id == part.id:
+            part = part._replace(arguments=parts[-1].arguments + part.arguments)
+            parts = parts[:-1]
+        self.call_parts = (*parts, part)
 
     def blank(self) -> "Output":
         """An Output that follows this one and adds nothing."""
@@ -82,6 +91,8 @@ class Update(Struct, array_like=True):
         for row in self.grid:
             for output in row:
                 size += len(output.text)
+                for part in output.call_parts:
+                    size += len(part.arguments)
                 for tokens in (output.tokens, output.prompt):
                     if tokens:
                         size += 32 * len(tokens) * (1 + len(tokens[-1].top))

@@ -1,6 +1,7 @@
 """Follows one sequence's generated tokens: their text, and the stops in it."""
 
 import copy
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from ..api.output import Output, Token, ToolCall
 from ..api.request import Ids
 from .replies.calls import Unreadable
 from .replies.parser import Part, Reasoning, ReplyParser, ReplyShape
+from .replies.streamed_calls import CallPiece
 from .stops import WITHOUT_STAND_INS, LineStops, StopMatcher
 from .vocabulary import Vocabulary, split_utf8
 
@@ -36,6 +38,7 @@ class TextOptions:
     shown: Mapping[int, str]  # the special tokens that add their names to the text
     stand_ins: Mapping[int, str]  # for the other special tokens that are part of a stop word
     reply: ReplyShape | None  # None unless the text has reasoning or tool calls to set apart
+    streams_calls: bool = False  # whether the outputs have `call_parts`
 
     @property
     def stops_at_lines(self) -> bool:
@@ -57,8 +60,9 @@ class Completion:
             self._stops = LineStops(
                 options.stop_words, options.min_indent, options.line_stop_seconds
             )
-        self._reply = options.reply and ReplyParser(options.reply)
+        self._reply = options.reply and ReplyParser(options.reply, options.streams_calls)
         self._has_calls = False
+        self._num_streamed: Counter[str] = Counter()  # characters of arguments, by the call's id
         self._opening = vocabulary.special_ids.issuperset(options.prompt)  # no text comes before
         # A prompt of ids can end inside a character, which the next token completes.
         _, self._partial = split_utf8(vocabulary.join(options.prompt[-4:]))
@@ -186,17 +190,28 @@ class Completion:
                 return
             if isinstance(part, Reasoning):
                 output.reasoning += self._printable(part.text)
-            elif isinstance(part, ToolCall):
+            elif isinstance(part, ToolCall | CallPiece):
                 if stops.match is None:
-                    output.tool_calls += (part,)
-                    output.call_parts += (part,)
-                    self._has_calls = True
+                    self._write_call(part)
             elif isinstance(part, Unreadable):
                 output.text += self._printable(stops.push(part.text, active=False))
             elif stops.skip(part):
                 output.text += self._printable(part)
             else:
                 output.text += self._printable(stops.push(part, self._may_stop()))
+
+    def _write_call(self, part: ToolCall | CallPiece) -> None:
+        """A call's last piece goes out with the whole call, so a check of that holds back both."""
+        output = self._output
+        if isinstance(part, CallPiece):
+            output.add_call_part(ToolCall(*part))
+            self._num_streamed[part.id] += len(part.arguments)
+            return
+        output.tool_calls += (part,)
+        self._has_calls = True
+        if self._options.streams_calls:
+            rest = part.arguments[self._num_streamed[part.id] :]
+            output.add_call_part(part._replace(arguments=rest))
 
     def _finish_reply(self, by_model: bool) -> None:
         if self._reply:

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
-from ...api.output import Output, Token, Update
+from ...api.output import Output, Token, ToolCall, Update
 from ...api.rules import json_object
 from ...contracts.translation import Ask, require_neutral
 from ...text.vocabulary import split_utf8
@@ -100,7 +100,9 @@ class _Choices(Reply):
             "created": int(time.time()),
             "model": model,
         }
-        self._generated = self._reasoned = 0
+        self._generated = 0
+        self._reasoned = 0
+        self._cached = 0
 
     def whole(self, update: Update) -> Json:
         return {**self._head, "choices": self._changed(update), "usage": self._usage(update)}
@@ -125,6 +127,7 @@ class _Choices(Reply):
         outputs = [output for row in update.grid for output in row]
         self._generated += sum(len(output.tokens) for output in outputs)
         self._reasoned += sum(output.num_reasoning_tokens for output in outputs)
+        self._cached += sum(row[0].num_cached_tokens for row in update.grid)
         return [
             {"index": index, "finish_reason": output.finish_reason or None, "logprobs": None}
             | self._content(index, output)
@@ -139,6 +142,7 @@ class _Choices(Reply):
             "prompt_tokens": prompt,
             "completion_tokens": generated,
             "total_tokens": prompt + generated,
+            "prompt_tokens_details": {"cached_tokens": self._cached},
         }
         if self._reasoned:
             usage["completion_tokens_details"] = {"reasoning_tokens": self._reasoned}
@@ -173,7 +177,8 @@ class ChatReply(_Choices):
 
     def __init__(self, ask: Ask, model: str, options: StreamOptions) -> None:
         super().__init__(ask, model, options)
-        self._num_calls = [0] * self._request.num_outputs
+        # For each choice, the numbers of its calls by their ids.
+        self._calls: list[dict[str, int]] = [{} for _ in range(self._request.num_outputs)]
         self._opened = not self._request.stream
 
     def _changed(self, update: Update) -> list[Json]:
@@ -194,13 +199,18 @@ class ChatReply(_Choices):
         message: Json = {"content": output.text}
         if output.reasoning:
             message["reasoning_content"] = output.reasoning
-        calls = [call.as_openai() for call in output.tool_calls]
         if not self._request.stream:
-            if calls:
+            if calls := [call.as_openai() for call in output.tool_calls]:
                 message |= {"content": output.text or None, "tool_calls": calls}
             return scores | {"message": {"role": "assistant", **message}}
-        if calls:
-            numbered = enumerate(calls, self._num_calls[index])
-            message["tool_calls"] = [{"index": number, **call} for number, call in numbered]
-            self._num_calls[index] += len(calls)
+        if output.call_parts:
+            message["tool_calls"] = [self._call_delta(index, part) for part in output.call_parts]
         return scores | {"delta": message}
+
+    def _call_delta(self, index: int, part: ToolCall) -> Json:
+        """Only a call's first delta has its id and name, because clients join all that they get."""
+        numbers = self._calls[index]
+        if part.id in numbers:
+            return {"index": numbers[part.id], "function": {"arguments": part.arguments}}
+        numbers[part.id] = len(numbers)
+        return {"index": numbers[part.id], **part.as_openai()}

@@ -6,12 +6,14 @@ from collections.abc import Collection
 import regex
 from transformers.utils.chat_parsing.response_templates import ResponseTemplateField
 
+QUOTES = {"json": ('"',), "python-call-list": ('"', "'")}  # by a field's kind of content
+
 
 class Quotes:
     """The strings of a format that quotes them. Those of JSON and Python hold no line break."""
 
     def __init__(self, field: ResponseTemplateField) -> None:
-        marks = {"json": ['"'], "python-call-list": ['"', "'"]}.get(field.content, [])
+        marks = QUOTES.get(field.content, ())
         # Each kind of string, as patterns for its opening, its text and its closing.
         kinds = [(mark, rf"(?:[^{mark}\\\n]++|\\.?)*+", mark) for mark in marks]
         for delimiters in field.content_args.get("string_delims", ()):
@@ -36,6 +38,8 @@ class ArgumentTags:
 
     def __init__(self, opening: str, closing: str) -> None:
         """Both are patterns, and `opening` has the group `key`."""
+        self.opening = opening
+        self.closing = closing
         self.source = opening + closing
         self._tag = re.compile(f"{opening}|{closing}")
         self._next = re.compile(rf"\s*(?:{opening}|\Z)")

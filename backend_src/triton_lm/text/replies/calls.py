@@ -1,13 +1,11 @@
 """Finds the end of one marked region of a reply, and reads the tool calls in it."""
 
-import ast
 import json
 import re
 import secrets
 import string
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from math import inf
 from typing import Any, NamedTuple
 
 from transformers.utils.chat_parsing.content_parsers import process_field
@@ -15,12 +13,11 @@ from transformers.utils.chat_parsing.response_templates import ResponseTemplateF
 
 from ...api.chat import Json
 from ...api.output import ToolCall
-from ..schemas import JSON_TYPES, alternatives, properties
+from ..schemas import alternatives, properties
 from ..stops import WITHOUT_STAND_INS
 from .arguments import ArgumentTags, Quotes
+from .untyped import UNREADABLE, typed
 
-_UNREADABLE = (ValueError, TypeError, KeyError, SyntaxError, RecursionError, MemoryError)
-_LITERAL_START = re.compile(r"\s*(?:[-+.\d\[{]|[Tt]rue|[Ff]alse|null|None)")
 _SEPARATOR = re.compile(r"[\s;]*")
 
 
@@ -54,7 +51,12 @@ class OpenCall:
         self._searched = self._body_start()  # no closing tag starts before this
 
     def push(self, text: str, skips_arguments: bool) -> Ended | None:
-        self.text += text
+        # Python grows a string in place only if one local variable holds it. Otherwise each token
+        # would copy the whole call.
+        grown = self.text
+        self.text = ""
+        grown += text
+        self.text = grown
         return self._close(skips_arguments, is_final=False)
 
     def finish(self, skips_arguments: bool) -> Ended | None:
@@ -66,6 +68,10 @@ class OpenCall:
         if skips_arguments and self._is_in_argument(len(self.text)):
             return None
         return self._read(len(self.text), len(self.text))
+
+    def cut(self) -> Ended:
+        """Give up a region that ends inside an argument."""
+        return Ended([Unreadable(self.text)], "")
 
     def _body_start(self) -> int:
         """It can move: an opening that ends with a name is found before the name is whole."""
@@ -100,7 +106,7 @@ class OpenCall:
         closing = self.text[body_end:end]
         calls: list[ToolCall | Unreadable] = []
         num_read = 0
-        with suppress(*_UNREADABLE):
+        with suppress(*UNREADABLE):
             for start, stop in _spans(body, closing, field):
                 calls += self._calls(body[start:stop], opening.groupdict())
                 num_read = stop
@@ -163,53 +169,12 @@ def _call(value: Any, schemas: Mapping[str, Json]) -> ToolCall:
     if schema := schemas.get(name):
         declared = properties(schema)
         for key in arguments.keys() & declared.keys():
-            arguments[key] = _typed(arguments[key], alternatives(declared[key], schema))
+            arguments[key] = typed(arguments[key], alternatives(declared[key], schema))
     written = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
     (name + written).encode()  # raises on half a surrogate pair, which no client could read
-    return ToolCall(_new_id(), name, written)
+    return ToolCall(new_id(), name, written)
 
 
-def _typed(written: Any, options: list[Json]) -> Any:
-    """Between tags a string has no quotes, so only the schema tells 7 from "7"."""
-    types = {option["type"] for option in options}
-    if types == {"string"} or not isinstance(written, str):
-        return written
-    if not _LITERAL_START.match(written):
-        return written
-    for read in (json.loads, ast.literal_eval):  # some templates teach True and None
-        with suppress(*_UNREADABLE):
-            value = read(written.strip())
-            if isinstance(value, str) or type(value) not in JSON_TYPES:
-                continue
-            if "string" not in types:
-                return value
-            # As a number, 1.10 or 0x10 would lose its spelling.
-            is_respelled = type(value) in (int, float) and str(value) != written
-            free = [option for option in options if not option.keys() & {"pattern", "format"}]
-            is_text = any(_allows(option, written) for option in free)
-            if any(_allows(option, value) for option in options) and not (is_respelled and is_text):
-                return value
-    return written
-
-
-def _allows(option: Json, value: Any) -> bool:
-    """Whether the value has the option's type, and is among its values and within its bounds."""
-    kind = JSON_TYPES[type(value)]
-    if option["type"] != kind and (option["type"], kind) != ("number", "integer"):
-        return False
-    if value not in option.get("enum", [value]):
-        return False
-    if kind == "string":
-        return bool(option.get("minLength", 0) <= len(value) <= option.get("maxLength", inf))
-    if kind in ("integer", "number"):
-        inclusive = option.get("minimum", -inf) <= value <= option.get("maximum", inf)
-        exclusive = (
-            option.get("exclusiveMinimum", -inf) < value < option.get("exclusiveMaximum", inf)
-        )
-        return bool(inclusive and exclusive)
-    return True
-
-
-def _new_id() -> str:
+def new_id() -> str:
     """Nine letters and digits, because Mistral's templates refuse any other id in a history."""
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))

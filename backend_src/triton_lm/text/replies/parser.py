@@ -18,6 +18,7 @@ from ...api.chat import Json
 from ...api.output import ToolCall
 from .arguments import ArgumentTags
 from .calls import CallSyntax, OpenCall, Unreadable
+from .streamed_calls import CallPiece, StreamedCall
 
 CALLS = "tool_calls"
 REASONING = ("reasoning_content", "thinking", "reasoning")  # as response templates name it
@@ -27,7 +28,7 @@ class Reasoning(NamedTuple):
     text: str
 
 
-Part = Reasoning | str | ToolCall | Unreadable  # a string is some of the answer
+Part = Reasoning | str | ToolCall | CallPiece | Unreadable  # a string is some of the answer
 
 
 class Syntax:
@@ -72,10 +73,12 @@ class ReplyShape:
 
 
 class ReplyParser:
-    def __init__(self, shape: ReplyShape) -> None:
+    def __init__(self, shape: ReplyShape, streams_calls: bool = False) -> None:
+        """With `streams_calls`, pieces of a call come ahead of it. Such a parser cannot fork."""
         self._shape = shape
         self._regions = ResponseParser(shape.syntax.regions, shape.prefix)
         self._call: OpenCall | None = None
+        self._open_call = OpenCall
         self._skips_arguments = True  # whether a closing tag inside an argument is text
         self.in_reasoning = False
         self._thought = ""  # the reasoning so far
@@ -85,6 +88,8 @@ class ReplyParser:
         self._read(self._regions.initial_events)
         self.push("")
         self._release_thought()
+        if streams_calls:
+            self._open_call = StreamedCall
 
     def push(self, text: str) -> list[Part]:
         """What one more token's text decides."""
@@ -95,7 +100,7 @@ class ReplyParser:
                 text = ""
             ended = self._call.push(text, self._skips_arguments) if self._call else None
             if not ended:
-                return parts
+                return parts + self._call.news() if isinstance(self._call, StreamedCall) else parts
             found, text = ended
             parts += found
             self._leave_call()
@@ -110,7 +115,7 @@ class ReplyParser:
                 self._skips_arguments = False
                 continue
             # An argument that a limit has cut may hold examples of calls, which must not be run.
-            found, rest = ended or ([Unreadable(self._call.text)], "")
+            found, rest = ended or self._call.cut()
             parts += found
             self._leave_call()
             parts += self.push(rest)
@@ -140,7 +145,7 @@ class ReplyParser:
                 parts += self._think(text) if self.in_reasoning else self._release_thought()
             elif text and event["field"] == CALLS:
                 assert self._shape.syntax.calls
-                self._call = OpenCall(self._shape.syntax.calls, self._shape.schemas, text)
+                self._call = self._open_call(self._shape.syntax.calls, self._shape.schemas, text)
             elif text:
                 parts.append(text)
         return parts
@@ -176,7 +181,7 @@ class ReplyParser:
         return [_as_reasoning(part) for part in parts]
 
 
-def _as_reasoning(part: Part) -> Reasoning | ToolCall:
-    if isinstance(part, ToolCall):
+def _as_reasoning(part: Part) -> Part:
+    if isinstance(part, ToolCall | CallPiece):
         return part
     return Reasoning(part if isinstance(part, str) else part.text)
