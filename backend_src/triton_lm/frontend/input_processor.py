@@ -193,6 +193,7 @@ class InputProcessor:
             shown=shown,
             stand_ins=stand_ins,
             reply=reply,
+            streams_calls=request.stream and request.stream_calls,
         )
 
     def _penalties(self, request: Request) -> PenaltyParams | None:
