@@ -1,6 +1,7 @@
 """One request's way through the gateway, whichever route it came by."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine
 from contextlib import aclosing
 from functools import partial
@@ -16,7 +17,7 @@ from ..concurrency import off_loop
 from ..contracts.translation import Ask
 from .errors import CLIENT_GONE, Refusal
 from .protocols.base import Body, Reply
-from .triton import Served, Triton
+from .triton import KEEP_ALIVE_SECONDS, Served, Triton
 
 Updates = AsyncGenerator[Update | None, None]
 
@@ -36,6 +37,7 @@ async def exchange(http: Http, kind: type[Body]) -> Response:
     ask.names["lora_name"] = "model"
     for request in ask.requests:
         request.lora_name = model.lora
+        request.stream_calls = request.stream and bool(request.tools)
     updates = triton.generate(model.engine, ask.requests, len(data))
     return await _while_connected(http, _answer(ask, body.reply(ask, model.name), updates))
 
@@ -108,8 +110,10 @@ async def _while_connected(http: Http, answer: Coroutine[Any, Any, Response]) ->
 async def _answer(ask: Ask, reply: Reply, updates: Updates) -> Response:
     try:
         if ask.requests[0].stream:
-            first = await anext(updates)  # a refusal comes first, and can still set the status
-            events = _events(ask, reply, first, updates)
+            start = time.monotonic()
+            # A refusal can still set the status, unless it comes after the first keep-alive is due.
+            first = await anext(updates)
+            events = _events(ask, reply, first, updates, silent_since=start)
             return StreamingResponse(events, media_type="text/event-stream", headers=_UNBUFFERED)
         (update,) = [update async for update in updates if update]
     except RequestError as error:
@@ -118,14 +122,18 @@ async def _answer(ask: Ask, reply: Reply, updates: Updates) -> Response:
 
 
 async def _events(
-    ask: Ask, reply: Reply, update: Update | None, updates: Updates
+    ask: Ask, reply: Reply, update: Update | None, updates: Updates, silent_since: float
 ) -> AsyncIterator[str]:
     failure = None
     async with aclosing(updates):
         try:
             while True:
+                events = ""  # also for an update whose text is held back
                 if update:
-                    yield await off_loop(partial(reply.events, update), update.size())
+                    events = await off_loop(partial(reply.events, update), update.size())
+                if events or time.monotonic() - silent_since >= KEEP_ALIVE_SECONDS:
+                    yield events or reply.keep_alive()
+                    silent_since = time.monotonic()
                 if update and update.final:
                     break
                 update = await anext(updates)

@@ -6,6 +6,8 @@ from ..api.errors import RequestError
 from ..api.output import Update
 from ..contracts.relay import Reply
 
+_WAKES_PER_PERIOD = 10
+
 
 class Mailbox:
     def __init__(self) -> None:
@@ -34,8 +36,15 @@ class Mailbox:
             self._error = error
             self._has_news.set()
 
+    async def keep_waking(self, after_seconds: float) -> None:
+        """From then on, `take` returns several times in each such period, even with no news."""
+        await asyncio.sleep(after_seconds)
+        while True:
+            self._has_news.set()
+            await asyncio.sleep(after_seconds / _WAKES_PER_PERIOD)
+
     async def take(self) -> Update | None:
-        """All that has come since the last time. None if the call has only been accepted."""
+        """All that has come since the last time. None after the call's acceptance, or a wake."""
         await self._has_news.wait()
         update = self._update
         self._update = None

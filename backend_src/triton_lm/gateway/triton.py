@@ -24,6 +24,7 @@ from ..contracts import relay
 from .mailbox import Mailbox
 from .tls import Tls
 
+KEEP_ALIVE_SECONDS = 10  # of silence in a stream
 _LIST_SECONDS = 5  # how long a list of models is trusted
 _CALL_SECONDS = 10
 _STOP_AGAIN_SECONDS = 0.5
@@ -111,11 +112,16 @@ class Triton:
     async def generate(
         self, model: str, requests: list[Request], size: int
     ) -> AsyncGenerator[Update | None, None]:
-        """A stream may first yield None: it has passed its checks. Closing this cancels it."""
+        """Closing this cancels the call.
+
+        A stream yields None once it has passed its checks, and now and then when it has lasted
+        KEEP_ALIVE_SECONDS. So its reader can keep it alive without a timer for each update.
+        """
         call = relay.Call(requests, self._session, next(self._tickets))
         payload = await off_loop(partial(relay.pack_call, call), size)
         mailbox = self._mailboxes[call.ticket] = Mailbox()
         receiving = self._start(self._receive(model, payload, mailbox))
+        waking = requests[0].stream and self._start(mailbox.keep_waking(KEEP_ALIVE_SECONDS))
         try:
             while True:
                 update = await mailbox.take()
@@ -125,6 +131,8 @@ class Triton:
                 await self._turns.wait()
         finally:
             del self._mailboxes[call.ticket]
+            if waking:
+                waking.cancel()
             # Triton 2.51 cannot unload a model whose finished stream was cancelled.
             if not mailbox.has_ended and requests[0].stream:
                 self._start(self._stop(model, call._replace(requests=[]), receiving))
