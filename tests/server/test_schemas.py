@@ -24,7 +24,7 @@ def test_an_answer_that_breaks_its_schema_fails_and_names_the_keyword(client, st
         chat(client, stream, messages=asking("Hello"), response_format=set_of_ones(2))
 
 
-def test_a_stream_never_sends_a_call_that_breaks_its_schema(client):
+def test_a_stream_never_closes_a_call_that_breaks_its_schema(client):
     schema = {"properties": {"n": {"const": 3}}, "required": ["n"], "additionalProperties": False}
     tools = [tool("pick", **schema, **{"not": {"required": ["n"]}})]
     asked = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
@@ -34,7 +34,9 @@ def test_a_stream_never_sends_a_call_that_breaks_its_schema(client):
             model="agent", messages=asking("Hello"), stream=True, **asked
         ):
             choices += chunk.choices
-    assert not any(choice.delta.tool_calls or choice.finish_reason for choice in choices)
+    deltas = [delta for choice in choices for delta in choice.delta.tool_calls or ()]
+    assert '{"n": 3'.startswith("".join(delta.function.arguments for delta in deltas))
+    assert not any(choice.finish_reason for choice in choices)
 
 
 def test_checked_calls_keep_their_order_in_a_stream(client):
