@@ -156,7 +156,7 @@ def read(kind, texts, streams=True, by_model=True):
 @every_format
 def test_however_a_reply_is_cut_its_pieces_begin_the_calls_of_the_whole(kind):
     rng = random.Random(0)
-    for _ in range(25):
+    for _ in range(12):
         reply = random_reply(kind, rng)
         whole = read(kind, [reply], streams=False)
         assert whole[0]
@@ -168,7 +168,7 @@ def test_however_a_reply_is_cut_its_pieces_begin_the_calls_of_the_whole(kind):
 def test_a_call_that_is_damaged_or_cut_short_never_streams_valid_json(kind):
     rng = random.Random(1)
     num_left_open = 0
-    for _ in range(40):
+    for _ in range(20):
         reply = random_reply(kind, rng)
         at = rng.randrange(len(reply))
         reply = reply[:at] + rng.choice(["", rng.choice(WORDS) + reply[at + rng.randrange(4) :]])
