@@ -77,9 +77,7 @@ def test_a_call_that_is_malformed_or_cut_short_comes_back_as_text(client, stream
     broken = chat(client, stream, messages=asking("Break it"), tools=[WEATHER])
     assert (broken.message.content, broken.finish_reason) == (BROKEN_CALL, "stop")
     cut = chat(client, stream, messages=asking("Weather in Paris?"), tools=[WEATHER], max_tokens=16)
-    assert cut.finish_reason == "length"
-    for begun in cut.message.tool_calls or ():  # only a stream has these, and never closes them
-        assert stream and '{"city": "Paris"'.startswith(begun.function.arguments)
+    assert (cut.finish_reason, cut.message.tool_calls) == ("length", None)
     assert cut.message.content.startswith('<tool_call>\n{"name')
 
 
