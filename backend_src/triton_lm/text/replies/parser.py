@@ -78,7 +78,7 @@ class ReplyParser:
         self._shape = shape
         self._regions = ResponseParser(shape.syntax.regions, shape.prefix)
         self._call: OpenCall | None = None
-        self._open_call = OpenCall
+        self._call_class = OpenCall
         self._skips_arguments = True  # whether a closing tag inside an argument is text
         self.in_reasoning = False
         self._thought = ""  # the reasoning so far
@@ -88,8 +88,8 @@ class ReplyParser:
         self._read(self._regions.initial_events)
         self.push("")
         self._release_thought()
-        if streams_calls:
-            self._open_call = StreamedCall
+        if streams_calls:  # not before, or the pieces of a call in the prefix would be lost
+            self._call_class = StreamedCall
 
     def push(self, text: str) -> list[Part]:
         """What one more token's text decides."""
@@ -100,7 +100,9 @@ class ReplyParser:
                 text = ""
             ended = self._call.push(text, self._skips_arguments) if self._call else None
             if not ended:
-                return parts + self._call.news() if isinstance(self._call, StreamedCall) else parts
+                if isinstance(self._call, StreamedCall):
+                    parts += self._call.news()
+                return parts
             found, text = ended
             parts += found
             self._leave_call()
@@ -145,7 +147,7 @@ class ReplyParser:
                 parts += self._think(text) if self.in_reasoning else self._release_thought()
             elif text and event["field"] == CALLS:
                 assert self._shape.syntax.calls
-                self._call = self._open_call(self._shape.syntax.calls, self._shape.schemas, text)
+                self._call = self._call_class(self._shape.syntax.calls, self._shape.schemas, text)
             elif text:
                 parts.append(text)
         return parts

@@ -88,8 +88,9 @@ class StreamedCall(OpenCall):
         calls = []
         for start, stop in self._passed:
             written = self.text[self._start + start : self._start + stop]
-            is_json = self._syntax.field.content == "json"
-            calls += self._calls(written if is_json else f"[{written}]", {})
+            if self._syntax.field.content == "python-call-list":
+                written = f"[{written}]"
+            calls += self._calls(written, {})
         self._num_given += len(calls)
         self._given_end = self._start + self._passed[-1].stop
         self._passed.clear()
@@ -98,6 +99,7 @@ class StreamedCall(OpenCall):
     def _read(self, body_end: int, end: int) -> Ended:
         found, rest = super()._read(body_end, end)
         if sum(isinstance(part, ToolCall) for part in found) < self._num_given:
+            # The list is malformed, after the calls that are out.
             end = max(end, self._given_end)
             return Ended([Unreadable(self.text[self._given_end : end])], self.text[end:])
         found = found[self._num_given :]

@@ -30,6 +30,7 @@ _ESCAPE = r"\\[^u]|\\u(?i:d[89ab]\w\w)\\u(?i:d[c-f]\w\w)|\\u(?!(?i:d[89a-f]))\w{
 _CHARACTERS = {quote: regex.compile(rf"(?:[^{quote}\\\n]++|{_ESCAPE})*+") for quote in "\"'"}
 _ESCAPE_OR_QUOTE = regex.compile(r'\\.|"')
 _IN_JSON = {'"': '\\"', "\\'": "'"}
+_ONLY_TEXT = [{"type": "string"}]  # the options of an undeclared argument
 _MOST_HEAD = 256  # characters of an unquoted value that are searched for a sign of its type
 
 
@@ -227,9 +228,6 @@ class Transcriber:
             elif (yield from cursor.peek(call_end)):
                 raise ValueError("the call may end here")
             write(tag[0])
-
-
-_ONLY_TEXT = [{"type": "string"}]
 
 
 class _UnquotedValue:
