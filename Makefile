@@ -6,12 +6,13 @@ ARGS ?=
 FITS := 'import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 12))'
 PYTHON ?= $(shell for p in python3 python3.12 python3.11; do $$p -c $(FITS) 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
+AGENTS := build/agents
 
 # The shell gets the checkpoint as a variable, so that quotes and spaces in it stay text.
 override MODEL := $(value MODEL)
 export MODEL
 
-.PHONY: serve install test lint bench soak census ranks-check image-check dashboard-check gpu-check
+.PHONY: serve install test lint bench soak census ranks-check image-check dashboard-check agents-check gpu-check
 
 serve: install
 	@exec $(BIN)/triton-lm serve "$$MODEL" --openai-port $(OPENAI_PORT) $(ARGS)
@@ -57,6 +58,18 @@ image-check: install
 
 dashboard-check: install
 	$(BIN)/python -m tests.dashboard
+
+agents-check: install $(AGENTS)/installed
+	$(BIN)/python -m tests.agents $(ARGS)
+
+# Node looks for packages beside a script, so the script goes there too.
+$(AGENTS)/installed: $(addprefix tests/agents/,package.json requirements.txt scripts/vercel.mjs) constraints.txt
+	mkdir -p $(AGENTS)
+	cp tests/agents/package.json tests/agents/scripts/vercel.mjs $(AGENTS)
+	npm install --prefix $(AGENTS)
+	$(PYTHON) -m venv $(AGENTS)/venv
+	$(AGENTS)/venv/bin/pip install --constraint constraints.txt --requirement tests/agents/requirements.txt
+	touch $@
 
 # Installs nothing, so that it runs offline: in .venv if there is one, else in the active Python.
 gpu-check:

@@ -30,7 +30,7 @@ ensemble_scheduling { step {
 } }
 """
 _WINDOW, _LAYERS = 16, 2
-_REACH = _LAYERS * (_WINDOW - 1) + 1  # the tokens that can affect the next one
+REACH = _LAYERS * (_WINDOW - 1) + 1  # the tokens that can affect the next one
 _FILL = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|file_sep|>")
 
 
@@ -65,7 +65,7 @@ def _examples(tokenizer):
     yield f"{_FILL[0]}{prefix}{_FILL[1]}{suffix}{_FILL[2]}", middle + _FILL[3]
 
 
-def _tokenizer(texts):
+def _tokenizer(texts, template):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -76,13 +76,18 @@ def _tokenizer(texts):
     )
     tokenizer.train_from_iterator(texts, trainer)
     plain = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|im_end|>")
-    return with_template(plain, TEMPLATE.read_text("utf-8"))
+    return with_template(plain, template)
 
 
 def save_agent(folder):
-    examples = list(dict.fromkeys(_examples(_tokenizer([""]))))
-    tokenizer = _tokenizer(map("".join, examples))
-    rows = [(tokenizer.encode(p)[-_REACH:], tokenizer.encode(reply)) for p, reply in examples]
+    return save_trained(folder, TEMPLATE.read_text("utf-8"), _examples, context=2048)
+
+
+def save_trained(folder, template, examples_for, context):
+    """Saves a model, without its template, that knows the pairs of `examples_for(tokenizer)`."""
+    examples = list(dict.fromkeys(examples_for(_tokenizer([""], template))))
+    tokenizer = _tokenizer(map("".join, examples), template)
+    rows = [(tokenizer.encode(p)[-REACH:], tokenizer.encode(reply)) for p, reply in examples]
     width = max(len(prompt + reply) for prompt, reply in rows)
     ids = torch.tensor([(p + reply + [0] * width)[:width] for p, reply in rows])
     labels = torch.tensor([([-100] * len(p) + r + [-100] * width)[1:width] for p, r in rows])
@@ -96,7 +101,7 @@ def save_agent(folder):
             num_attention_heads=4,
             num_key_value_heads=4,
             sliding_window=_WINDOW,
-            max_position_embeddings=2048,
+            max_position_embeddings=context,
             bos_token_id=None,
             eos_token_id=tokenizer.eos_token_id,
         )

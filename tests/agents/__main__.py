@@ -1,0 +1,67 @@
+"""Runs real agents against the gateway on a real Triton, each through a tool call and its result.
+
+It needs the programs that `make agents-check` installs, so it is no part of the test suite.
+Arguments choose the runs whose names contain one of them, such as `codex` or `native/openai`.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from benchmarks.common import free_ports
+from tests.agents.models import ANSWER, NOTE, TEMPLATES, prompt, save_model
+from tests.agents.programs import KEY, programs
+from tests.support.server import NO_AUTO_COMPLETE, build, serving
+from triton_lm.gateway.server import in_background
+
+
+def failure(program):
+    """What went wrong, if the program has not printed the model's answer."""
+    try:
+        done = program.run(prompt(program.tool), NOTE)
+    except subprocess.TimeoutExpired as error:
+        return str(error)
+    if done.returncode == 0 and done.stdout.strip() == ANSWER:
+        return None
+    return f"exit status {done.returncode}\n{done.stdout[-1000:]}\n{done.stderr[-1000:]}"
+
+
+def choose(url, words):
+    runs = {
+        f"{model}/{name}": program
+        for model in TEMPLATES
+        for name, program in programs(url, model).items()
+    }
+    chosen = [name for name in runs if not words or any(word in name for word in words)]
+    if not chosen:
+        raise SystemExit(f"choose among {', '.join(runs)}")
+    return {name: runs[name] for name in chosen}
+
+
+def main():
+    (port,) = free_ports(1)
+    runs = choose(f"http://127.0.0.1:{port}", sys.argv[1:])
+    failed = []
+    os.environ["TRITON_LM_API_KEY"] = KEY
+    with TemporaryDirectory() as scratch:
+        repository = Path(scratch, "repository")
+        for model in {name.partition("/")[0] for name in runs}:
+            checkpoint = save_model(Path(scratch, model))
+            build(repository, checkpoint, "--precision=fp32", "--kv-cache-memory=256MiB")
+        with (
+            serving(repository, NO_AUTO_COMPLETE) as server,
+            in_background(server.target, "127.0.0.1", port),
+        ):
+            for name, program in runs.items():
+                problem = failure(program)
+                print(f"{name}: {problem or 'passed'}", flush=True)
+                if problem:
+                    failed.append(name)
+    if failed:
+        raise SystemExit(f"{len(failed)} of {len(runs)} runs failed: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()
