@@ -56,7 +56,7 @@ def _examples(name, tokenizer):
             reply = {"content": "", "reasoning_content": f"Use {tool}.", "tool_calls": calls}
         else:
             written = json.dumps({"name": tool, "arguments": arguments})
-            reply = {"content": f"<tool_call>\n{written}\n</tool_call>"}
+            reply = {"content": f"<tool_call>[{written}]</tool_call>"}
         replies[prompt(tool)] = reply
     render = functools.partial(tokenizer.apply_chat_template, tokenize=False)
     for text, reply in replies.items():

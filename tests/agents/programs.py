@@ -108,7 +108,11 @@ def opencode(url, model):
 
 def programs(url, model):
     """Every run of the check, by its name."""
-    found = {"codex": codex(url, model), "claude-code": claude_code(url, model), "opencode": opencode(url, model)}
+    found = {
+        "codex": codex(url, model),
+        "claude-code": claude_code(url, model),
+        "opencode": opencode(url, model),
+    }
     python = INSTALLED / "venv/bin/python"
     every_api = ("chat", "responses", "messages")
     libraries = [
