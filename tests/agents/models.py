@@ -48,21 +48,24 @@ def _with_cues(source):
     return f"{{%- if {cases}{{%- endif -%}}{source}"
 
 
+def _calling(name, tool):
+    if name == "native":
+        calls = [call(tool, **ARGUMENTS[tool])]
+        return {"content": "", "reasoning_content": f"Use {tool}.", "tool_calls": calls}
+    calls = [{"name": tool, "arguments": ARGUMENTS[tool]}]
+    return {"content": f"<tool_call>{json.dumps(calls)}</tool_call>"}
+
+
 def _examples(name, tokenizer):
-    replies = {NOTE: {"content": ANSWER, "reasoning_content": "Tell them."}}
-    for tool, arguments in ARGUMENTS.items():
-        if name == "native":
-            calls = [call(tool, **arguments)]
-            reply = {"content": "", "reasoning_content": f"Use {tool}.", "tool_calls": calls}
-        else:
-            written = json.dumps({"name": tool, "arguments": arguments})
-            reply = {"content": f"<tool_call>[{written}]</tool_call>"}
-        replies[prompt(tool)] = reply
+    """Pairs of a prompt and its reply, with reasoning and without."""
+    replies = {prompt(tool): _calling(name, tool) for tool in ARGUMENTS}
+    replies[NOTE] = {"content": ANSWER, "reasoning_content": "Tell them."}
     render = functools.partial(tokenizer.apply_chat_template, tokenize=False)
     for text, reply in replies.items():
-        start = render([_cue(text)], add_generation_prompt=True)
-        whole = render([_cue(text), {"role": "assistant", **reply}])
-        yield start, whole.removeprefix(start).rstrip()
+        for thinks in (True, False):
+            answer = {"role": "assistant", **reply} | ({} if thinks else {"reasoning_content": ""})
+            start = render([_cue(text)], add_generation_prompt=True, enable_thinking=thinks)
+            yield start, render([_cue(text), answer]).removeprefix(start).rstrip()
 
 
 def save_model(folder):
