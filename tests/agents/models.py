@@ -41,11 +41,12 @@ def _cue(text):
 
 def _with_cues(source):
     """The note's text comes first, since a chat that has it also has its prompt."""
-    cases = " {%- elif ".join(
-        f"{text!r} in messages | string %}}{{%- set messages = messages + [{_cue(text)}] %}}"
-        for text in (NOTE, *map(prompt, ARGUMENTS))
-    )
-    return f"{{%- if {cases}{{%- endif -%}}{source}"
+    lines = []
+    for text in (NOTE, *map(prompt, ARGUMENTS)):
+        keyword = "elif" if lines else "if"
+        lines.append(f"{{% {keyword} {text!r} in messages | string %}}")
+        lines.append(f"{{% set messages = messages + [{_cue(text)}] %}}")
+    return "".join([*lines, "{% endif %}", source])
 
 
 def _calling(name, tool):

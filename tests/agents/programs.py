@@ -13,8 +13,8 @@ SCRIPTS = Path(__file__).with_name("scripts")
 BIN = INSTALLED / "node_modules/.bin"
 KEY = "open-sesame"
 FILE = "note.txt"
-CONTEXT = 131072
-SECONDS = 120
+CONTEXT = 131072  # tokens
+TIMEOUT_SECONDS = 120
 
 
 @dataclass
@@ -32,14 +32,15 @@ class Program:
                 (home / name).parent.mkdir(parents=True, exist_ok=True)
                 (home / name).write_text(text)
             path = os.pathsep.join([str(Path(shutil.which("node")).parent), os.defpath])
+            basics = {"HOME": scratch, "TMPDIR": scratch, "PATH": path, "API_KEY": KEY}
             return subprocess.run(
                 [*self.command, prompt],
                 cwd=home / "work",
-                env={"HOME": scratch, "PATH": path, "API_KEY": KEY, **self.environment},
+                env=basics | self.environment,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 text=True,
-                timeout=SECONDS,
+                timeout=TIMEOUT_SECONDS,
             )
 
 
