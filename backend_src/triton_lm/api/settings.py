@@ -13,7 +13,7 @@ from .loras import PREFIX, Lora, lora_names
 PRECISIONS = ("auto", "fp32", "fp16", "bf16", "int8", "nf4", "int4", "int8-weights")
 TOOL_FORMATS = (
     *("auto", "hermes", "qwen-xml", "llama3", "mistral", "mistral-list"),
-    *("glm", "glm-lines", "lfm", "gemma4"),
+    *("glm", "glm-lines", "lfm", "gemma4", "hermes-list"),
 )
 MAX_SCORED = 128  # prompt positions with logits in one step, which bounds [rows, vocab] tensors
 

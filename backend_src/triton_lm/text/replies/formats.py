@@ -191,6 +191,16 @@ TOOL_FORMATS = {  # by the name that --tool-format gives
             pairs=Pairs("", ":", separator=",", quote='<|"|>', key=r"\w+", is_sorted=True),
         ),
     ),
+    "hermes-list": ToolFormat(  # SmolLM2, and any model whose template has no place for tools
+        {
+            "open_pattern": rf"{SPACE}<tool_call>",
+            "close_pattern": rf"</tool_call>{SPACE}",
+            "content": "json",
+        },
+        Spelling(
+            "<tool_call>", '[{"name": "', '", "arguments": ', '}, {"name": "', "}]</tool_call>"
+        ),
+    ),
 }
 
 
