@@ -235,7 +235,7 @@ def test_a_developer_is_the_system_unless_the_template_knows_better():
     assert prompt(processor, messages) == stock(tokenizer, messages)
 
 
-@pytest.mark.parametrize("role", ["tool", "system", "developer", "User"])
+@pytest.mark.parametrize("role", ["tool", "User"])
 @pytest.mark.parametrize("trusted", [False, True])
 def test_a_message_that_the_template_drops_is_refused_by_its_role(role, trusted):
     _, processor = chat_model("byte-level", FIRST_SYSTEM_ONLY, trusted)

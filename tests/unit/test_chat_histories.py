@@ -122,7 +122,8 @@ def test_every_template_pairs_results_with_their_calls_or_the_chat_is_refused(na
     text = model.tokenizer.decode(ids)
     positions = [text.index(part) for part in ("function_a", "function_b", "result_a", "result_b")]
     assert positions == sorted(positions)
-    assert ids == expected or not expected  # which was refused for arguments that are objects
+    # Otherwise it refuses arguments that are objects, or we write the calls that it leaves out.
+    assert ids == expected or "function_b" not in model.tokenizer.decode(expected)
 
 
 def without(key, message):
@@ -154,7 +155,6 @@ def test_results_are_paired_across_turns_and_without_ids():
         ("qwen3", [calling("a", "a"), result("a")], "which 2 calls of message 1 share"),
         ("qwen3", [calling("a"), result("a"), result("a")], "message 2 has already answered"),
         ("qwen3", [calling("a", "b"), result("b")], "the call before that one has no result"),
-        ("smollm2", [calling("a")], "leaves out call 0 of the tool_calls of message 1"),
         ("gptoss", [calling("a", "b")], "leaves out call 1 of the tool_calls of message 1"),
         (
             "qwen3",

@@ -1,6 +1,7 @@
 """Turns chat messages into a prompt, with none of them lost and none of them read as markup."""
 
 import inspect
+import json
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -15,8 +16,16 @@ from ..api.loras import Templates
 from ..api.request import Request
 from ..api.rules import MAX_JSON_BYTES, json_object
 from .control_tokens import ControlTokens, Marks
+from .prompted_tools import (
+    DEFAULT_FORMAT,
+    with_calls_as_text,
+    with_results_as_text,
+    with_tools_listed,
+)
+from .replies.formats import TOOL_FORMATS, recognize
 from .tags import Placeholders, random_digits
 from .tool_results import paired_order
+from .turns import Turns
 
 # A chat with a tool and a call, whose rendering shows how a template writes them.
 SAMPLE_FUNCTION = "sample_function"
@@ -28,10 +37,11 @@ _TOOL = {
     "type": "function",
     "function": {"name": _SAMPLE_TOOL, "description": "A tool.", "parameters": _SCHEMA},
 }
+_CALL_ARGUMENTS = f'{{"{SAMPLE_KEY}": "a"}}'
 _CALL = {
     "id": "a" * 9,
     "type": "function",
-    "function": {"name": SAMPLE_FUNCTION, "arguments": f'{{"{SAMPLE_KEY}": "a"}}'},
+    "function": {"name": SAMPLE_FUNCTION, "arguments": _CALL_ARGUMENTS},
 }
 _CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _RESULT = {"role": "tool", "content": "a", "tool_call_id": _CALL["id"], "name": SAMPLE_FUNCTION}
@@ -50,10 +60,17 @@ class _Inputs:
     variables: Json = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    calls_as_text: bool = False  # we write the history's calls, in the template's stead
 
 
 class Chat:
-    def __init__(self, tokenizer: Any, trust_messages: bool, templates: Templates = "") -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        trust_messages: bool,
+        templates: Templates = "",
+        tool_format: str = "auto",
+    ) -> None:
         """`templates` replace the tokenizer's."""
         self._tokenizer = tokenizer
         templates = templates or tokenizer.chat_template or ""
@@ -76,39 +93,66 @@ class Chat:
             self._wants_parts = True
             self._wants_parts = self._prints_content()
         # A call's arguments are an object, except in a few templates that can only join strings.
+        as_sent = self._try(_Inputs([_QUESTION, _CALLING, _RESULT], [_TOOL]))
+        self._prints_text_arguments = _CALL_ARGUMENTS in as_sent
         self._wants_objects = True
         if not self._render_call():
             self._wants_objects = False
             self._wants_objects = not self._render_call()
         with_tool = self._try(_Inputs([_QUESTION], [_TOOL]))
-        self._has_tools = _SAMPLE_TOOL in with_tool
         self.reply_header = with_tool[-8:]  # how a prompt ends
         self.tool_sample = with_tool + self._render_call()
+        self._turns = Turns(lambda messages: self._try(_Inputs(messages)))
+        self._prints_calls = SAMPLE_FUNCTION in self.tool_sample
+        self.lists_tools = _SAMPLE_TOOL in with_tool  # if not, we do
+        own_format = recognize(self.tool_sample, SAMPLE_FUNCTION, SAMPLE_KEY)
+        named_format = TOOL_FORMATS.get(tool_format)
+        if self.lists_tools and not (own_format or named_format or self._prints_calls):
+            # Only the tokenizer can tell how the model calls. If it does not, we teach our way.
+            added = " ".join(tokenizer.get_added_vocab())
+            own_format = recognize(added, SAMPLE_FUNCTION, SAMPLE_KEY)
+            self.lists_tools = bool(own_format or getattr(tokenizer, "response_template", None))
+        self._knows_tools = bool(self.lists_tools or own_format)  # if not, all the markup is ours
+        default = None if self.lists_tools else TOOL_FORMATS[DEFAULT_FORMAT]
+        self.tool_format = named_format or own_format or default
+        self._spelling = self.tool_format.spelling if self.tool_format else None
         self._control_tokens = None
         if self.source and not trust_messages:
-            self._control_tokens = ControlTokens(tokenizer, self.source + self._samples())
+            self._control_tokens = ControlTokens(
+                tokenizer, self.source + self._samples(), self._prompted_sample()
+            )
 
     def encode(self, request: Request, check_size: Callable[[str], None]) -> tuple[str, list[int]]:
         """The prompt's text and its ids. `check_size` sees the text before the costly steps."""
-        if request.callable_tools and not self._has_tools:
-            raise RequestError("tools", "this checkpoint's chat template has no place for tools")
         variables = self._variables(request)
         sent = request.messages or ()
         order = paired_order(sent)
-        placeholders = Placeholders(self._control_tokens.tags if self._control_tokens else ())
+        as_text = self._writes_calls(request)
+        control = self._control_tokens
+        is_prompted = as_text or bool(request.callable_tools)
+        placeholders = Placeholders(control.tags(is_prompted) if control else ())
+        adapted = [self._adapted(sent[index], as_text) for index in order]
         opens_turn = request.add_generation_prompt
         inputs = _Inputs(
-            messages=[placeholders.hide_in_message(self._adapted(sent[index])) for index in order],
+            messages=list(map(placeholders.hide_in_message, adapted)),
             tools=placeholders.hide(list(request.tools)) if request.callable_tools else [],
             variables=placeholders.hide(variables),
             add_generation_prompt=opens_turn is not False and not request.continue_final_message,
             continue_final_message=request.continue_final_message,
+            calls_as_text=as_text,
         )
         rendered = self._render(inputs)
         text = placeholders.restore(rendered)
         check_size(text)
         self._require_printed(inputs, [(index, sent[index]["role"]) for index in order])
         return text, self._tokenize(rendered, inputs, placeholders)
+
+    def _writes_calls(self, request: Request) -> bool:
+        """Whether the template would leave out calls, or print them unlike those that we teach."""
+        if request.callable_tools and not self._knows_tools:
+            return True
+        has_calls = any("tool_calls" in message for message in request.messages or ())
+        return has_calls and not self._prints_calls and bool(self._spelling)
 
     def _tokenize(self, rendered: str, inputs: _Inputs, placeholders: Placeholders) -> list[int]:
         """The template writes BOS, so the tokenizer adds nothing."""
@@ -148,15 +192,37 @@ class Chat:
             variables |= {} if switch and effort == "none" else {"reasoning_effort": effort}
         return variables
 
-    def _adapted(self, message: Json) -> Json:
+    def _adapted(self, message: Json, calls_as_text: bool = False) -> Json:
         """A message in OpenAI's form, as this template expects it."""
         if message["role"] == "developer" and not self._knows_developer:  # the system's newer name
             return {**message, "role": "system"}
-        if "tool_calls" in message and self._wants_objects:
-            return {**message, "tool_calls": list(map(_with_object, message["tool_calls"]))}
+        if "tool_calls" in message:
+            wants_object = self._wants_objects or calls_as_text
+            takes_text = not wants_object or (self._prints_text_arguments and not calls_as_text)
+            calls = [_with_arguments(c, wants_object, takes_text) for c in message["tool_calls"]]
+            return {**message, "tool_calls": calls}
         return message
 
     def _render(self, inputs: _Inputs) -> str:
+        """The template's rendering, with what it has no place for written into the messages.
+
+        The messages' own tags are hidden or marked by now, so ours count as the template's.
+        """
+        messages = inputs.messages
+        tools = inputs.tools
+        if inputs.calls_as_text and self._spelling:
+            messages = [with_calls_as_text(message, self._spelling) for message in messages]
+            messages = messages if self._knows_tools else with_results_as_text(messages)
+        if tools and not self.lists_tools and self._spelling:
+            messages = with_tools_listed(messages, tools, self._spelling)
+            tools = ()
+        messages = self._turns.arranged(messages)
+        if inputs.continue_final_message and not _ends_with(messages[-1], inputs.messages[-1]):
+            problem = "with this chat template, the last message does not end the prompt"
+            raise RequestError("continue_final_message", problem)
+        return self._apply_template(replace(inputs, messages=messages, tools=tools))
+
+    def _apply_template(self, inputs: _Inputs) -> str:
         if not (template := self._tool_template if inputs.tools else self._template):
             raise RequestError("messages", "this checkpoint has no chat template; send a prompt")
         messages = list(inputs.messages)
@@ -218,7 +284,7 @@ class Chat:
     def _try(self, inputs: _Inputs) -> str:
         """The rendering of a sample, or "" if the template refuses it."""
         with suppress(RequestError):
-            return self._render(inputs)
+            return self._apply_template(inputs)
         return ""
 
     def _prints_content(self) -> bool:
@@ -236,6 +302,13 @@ class Chat:
             for roles in chats
         )
 
+    def _prompted_sample(self) -> str:
+        """A rendered chat with the markup that we write where the template has none."""
+        messages = [_QUESTION, self._adapted(_CALLING, calls_as_text=True), _RESULT]
+        with suppress(RequestError):
+            return self._render(_Inputs(messages, [_TOOL], calls_as_text=True))
+        return ""
+
 
 def _names_in(template: str) -> set[str]:
     """The names in a template's code, attributes aside. Each variable that it reads is one."""
@@ -249,6 +322,10 @@ def _names_in(template: str) -> set[str]:
     return names
 
 
+def _ends_with(message: Json, part: Json) -> bool:
+    return bool(message["role"] == part["role"] and message["content"].endswith(part["content"]))
+
+
 def _labelled(call: Json, label: str) -> Json:
     """The call, with the label after its function's name."""
     if isinstance(function := call.get("function"), dict):
@@ -256,12 +333,22 @@ def _labelled(call: Json, label: str) -> Json:
     return {**call, "name": f"{call.get('name')}{label}"}
 
 
-def _with_object(call: Json) -> Json:
-    """OpenAI's protocol carries a call's arguments as JSON text."""
-    match call:
-        case {"function": {"arguments": str(written)} as function}:
-            with suppress(RequestError):  # text that is no object stays as the client sent it
-                arguments = json_object("arguments", written.strip() or "{}")
-                as_json("arguments", arguments, MAX_JSON_BYTES)
-                return {**call, "function": {**function, "arguments": arguments}}
-    return call
+def _with_arguments(call: Json, wants_object: bool, takes_text: bool) -> Json:
+    """OpenAI's protocol carries a call's arguments as JSON text, which may be cut short.
+
+    A client sends such a call again on every later turn, so it must not be refused.
+    """
+    if not isinstance(function := call.get("function"), dict):
+        return call
+    written = function.get("arguments")
+    if not isinstance(written, str):
+        written = json.dumps(written, ensure_ascii=False)
+    if written.strip() in ("", "null"):
+        written = "{}"
+    arguments: Json | str = written if takes_text else {"invalid_json": written}
+    if wants_object:
+        with suppress(RequestError):
+            read = json_object("arguments", written)
+            as_json("arguments", read, MAX_JSON_BYTES)
+            arguments = read
+    return {**call, "function": {**function, "arguments": arguments}}

@@ -33,7 +33,10 @@ class Marks(NamedTuple):
 class ControlTokens:
     """Every special token or tag, and the added tokens in `template_text` that are markup."""
 
-    def __init__(self, tokenizer: Any, template_text: str) -> None:
+    def __init__(self, tokenizer: Any, template_text: str, prompted_text: str) -> None:
+        """`prompted_text` has the markup of tools that we write in the template's stead."""
+        self._tags_of_template = set(TAG.findall(template_text))
+        template_text += prompted_text
         self._tokenizer = tokenizer
         special = set(tokenizer.all_special_ids)
         declared = getattr(tokenizer, "chat_control_tokens", None) or ()
@@ -52,7 +55,6 @@ class ControlTokens:
         plain_tags = sorted(set(TAG.findall(template_text)) - self._ids.keys())
         self._spelled_ids = {tag: -number for number, tag in enumerate(plain_tags, 1)}
         self._spelled_names = {i: tag for tag, i in self._spelled_ids.items()}
-        self.tags = [*filter(TAG.fullmatch, self._ids), *plain_tags]
         any_name = _alternatives(self._ids) or "(?!)"
         ends = {char for name in self._ids for char in (name[0], name[-1])}
         punctuation = re.escape("".join(char for char in ends if re.match(r"[^\w\s]", char)))
@@ -62,6 +64,11 @@ class ControlTokens:
         backend = getattr(tokenizer, "backend_tokenizer", None)
         aliased_ids = [*self._names, *self._spelled_names]
         self._aliased = None if backend is None else _AliasedTokenizer(backend, aliased_ids)
+
+    def tags(self, is_prompted: bool) -> list[str]:
+        """The tags that mean something in a chat. Ours do only where we write them."""
+        plain = [tag for tag in self._spelled_ids if is_prompted or tag in self._tags_of_template]
+        return [*filter(TAG.fullmatch, self._ids), *plain]
 
     def mark(self, given: dict[str, Any], marks: Marks) -> Any:
         """A copy of a message, or of another of the template's inputs, with marks in its strings.
