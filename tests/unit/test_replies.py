@@ -19,6 +19,7 @@ from triton_lm.api.errors import RequestError
 from triton_lm.api.output import Token, ToolCall
 from triton_lm.api.settings import TOOL_FORMATS as FLAG_VALUES
 from triton_lm.text.completion import Completion
+from triton_lm.text.prompted_tools import DEFAULT_FORMAT
 from triton_lm.text.replies.calls import Unreadable
 from triton_lm.text.replies.formats import TOOL_FORMATS
 from triton_lm.text.replies.parser import Reasoning, ReplyParser
@@ -78,7 +79,7 @@ def answer_with_calls(name):
 
 def test_the_flag_names_every_format():
     assert ("auto", *TOOL_FORMATS) == FLAG_VALUES
-    assert set(FORMATS.values()) == set(TOOL_FORMATS)
+    assert {*FORMATS.values(), DEFAULT_FORMAT} == set(TOOL_FORMATS)  # no template writes that one
 
 
 @pytest.mark.parametrize("markup_is_tokens", [True, False])
@@ -375,8 +376,6 @@ def test_a_call_in_the_history_whose_arguments_are_no_object_keeps_its_text():
 @pytest.mark.parametrize(
     ("name", "asked", "message"),
     [
-        ("smollm2", {"tools": TOOLS}, "tools: this checkpoint's chat template has no place"),
-        ("smollm2", {"reasoning_effort": "high"}, "reasoning_effort: this model does not reason"),
         ("qwen3", {"tools": [tool(f"f{i}") for i in range(129)]}, "tools: .* the limit is 128"),
         ("qwen3", {"tools": [tool("f", title="a" * 600_000)]}, "tools: .* the limit is 524288"),
         (

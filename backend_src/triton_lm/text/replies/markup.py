@@ -44,14 +44,13 @@ class Markup:
         self._own: Json | None = None
         if not self.tool_format and (own := getattr(tokenizer, "response_template", None)):
             self._adopt(own)
+        if not (self.tool_format or self._own):
+            self.tool_format = chat.tool_format  # which it teaches, if the template has no tools
         self._syntax = cache(self._compile)
 
     def read(self, request: Request, prompt: str) -> Reading:
         """How to read and guide the reply to a request whose prompt has this text."""
         reasons = self.reasoning or self._own or "reasoning_effort" in self._chat.source
-        if request.reasoning_effort not in ("", "none") and not reasons:
-            problem = f"this model does not reason; send none, got {request.reasoning_effort!r}"
-            raise RequestError("reasoning_effort", problem)
         for name, value in (request.chat_template_kwargs or {}).items():
             # Clients send this switch to every model, and it may ask for what is so anyway.
             is_met = name == "enable_thinking" and bool(value) == bool(reasons)
