@@ -225,9 +225,11 @@ class Request:
         limited = self.must_call or not self.parallel_tool_calls
         return tools if strict or limited or self.guided_decoding_guide_type else ()
 
+    holds_calls = False  # no input: the input processor sets it, as text/held_calls.py explains
+
     @property
     def is_guided(self) -> bool:
-        return bool(self.guided_decoding_guide_type or self.guided_tools)
+        return bool(self.guided_decoding_guide_type or self.guided_tools or self.holds_calls)
 
     def check_beam_settings(self) -> None:
         """For after the checkpoint's defaults are in, as only they may tell if there are beams."""
