@@ -5,6 +5,7 @@ import itertools
 import secrets
 from collections.abc import Iterable, Mapping, Set
 from contextlib import suppress
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from ..api.errors import RequestError, brief
@@ -22,6 +23,7 @@ from ..text.chat import Chat
 from ..text.completion import TextOptions
 from ..text.guides import Grammar, GrammarWriter
 from ..text.healing import Healer
+from ..text.held_calls import can_hold, tightest_grammar
 from ..text.prompts import Prompt, PromptEncoder
 from ..text.replies.grammar import ReplyGrammar
 from ..text.replies.markup import Markup
@@ -45,6 +47,7 @@ class _Dialect(NamedTuple):
 
     prompts: PromptEncoder
     markup: Markup
+    lists_tools: bool  # whether its template does, or else we do
     eos_ids: Ids  # that end its turns, besides the base's
 
 
@@ -80,17 +83,18 @@ class InputProcessor:
         max_bytes = min(MAX_PROMPT_BYTES, max(64 << 10, PROMPT_BYTES_PER_TOKEN * context))
         self._healer = Healer(tokenizer, self.vocabulary, vocab_size)
         self._dialects: dict[str, _Dialect] = {}  # by LoRA
-        by_templates: dict[str, tuple[PromptEncoder, Markup]] = {}  # most LoRAs share theirs
+        by_templates: dict[str, tuple[PromptEncoder, Markup, bool]] = {}  # most LoRAs share theirs
         for name, style in styles.items():
             if repr(style.templates) not in by_templates:
-                chat = Chat(tokenizer, special_tokens_in_messages, style.templates)
+                chat = Chat(tokenizer, special_tokens_in_messages, style.templates, tool_format)
                 by_templates[repr(style.templates)] = (
                     PromptEncoder(tokenizer, chat, self._healer, max_bytes),
                     Markup(tokenizer, chat, self.vocabulary, tool_format),
+                    chat.lists_tools,
                 )
             own_eos = _eos_of(style, tokenizer, vocab_size)
             self._dialects[name] = _Dialect(*by_templates[repr(style.templates)], own_eos)
-        self.prompts, self.markup, _ = self._dialects[""]
+        self.prompts, self.markup, *_ = self._dialects[""]
         self._bos = self._config.get("bos_token_id", tokenizer.bos_token_id)
         eos = self._config.get("eos_token_id", tokenizer.eos_token_id)
         listed = eos if isinstance(eos, list) else [eos]
@@ -102,6 +106,10 @@ class InputProcessor:
         ]
         self._prompt_eos_ids = [token for token in self.eos_ids if token in listed]
         self._grammars = GrammarWriter(tokenizer, vocab_size, self.eos_ids)
+        self._held_grammar = lru_cache(maxsize=64)(partial(tightest_grammar, self._grammars.write))
+
+    def is_guided(self, request: Request) -> bool:
+        return request.is_guided or self._holds_calls(request)
 
     def process_call(self, requests: list[Request]) -> list[ProcessedRequest]:
         """For the rows that `defaults.with_search` gives."""
@@ -113,6 +121,7 @@ class InputProcessor:
     def process(self, request: Request) -> ProcessedRequest:
         request.check_beam_settings()
         request = copy.copy(request)
+        request.holds_calls = self._holds_calls(request)
         request.stop_words = self.defaults.stop_words(request)
         lora = self._lora(request.lora_name)
         prompt = self._prompt(request)
@@ -245,7 +254,13 @@ class InputProcessor:
             raise RequestError("lora_name", f"{brief(name)} is no LoRA of this model; {remedy}")
         return self._loras[name]
 
+    def _holds_calls(self, request: Request) -> bool:
+        dialect = self._dialects.get(request.lora_name)
+        return dialect is not None and not dialect.lists_tools and can_hold(request)
+
     def _grammar(self, request: Request, frame: ReplyGrammar | None) -> Grammar | None:
+        if request.holds_calls and frame:
+            return self._held_grammar(frame)
         if not request.is_guided:
             return None
         guide = request.guided_decoding_guide_type, request.guided_decoding_guide
