@@ -78,7 +78,7 @@ class AsyncEngine:
             )
             return Update([[output] for output in outputs], final=True)
         process = partial(self._inputs.process_call, requests)
-        is_guided = any(request.is_guided for request in requests)
+        is_guided = any(map(self._inputs.is_guided, requests))
         rows = await off_loop(process, size, "sandbox" if is_guided else "tokenizer")
         woken = asyncio.Event()
         generation = self._outputs.add(rows, arrival, notify=lambda _: woken.set())
