@@ -96,12 +96,21 @@ def test_reasoning_its_effort_a_prefill_and_a_guide(client):
     assert message(begun) == (None, " there!")
 
 
-def test_a_model_whose_template_has_no_tools_refuses_them(client):
-    with pytest.raises(openai.BadRequestError, match="no place for tools") as refusal:
-        client.chat.completions.create(
-            model="smollm2-135m-instruct", messages=asking("Hi"), tools=[WEATHER]
+def test_a_model_whose_template_has_no_tools_calls_them_and_reads_the_result(client):
+    def message(messages, **asked):
+        asked |= {"tools": [pick], "reasoning_effort": "low", "temperature": 0, "max_tokens": 40}
+        reply = client.chat.completions.create(
+            model="smollm2-135m-instruct", messages=messages, **asked
         )
-    assert refusal.value.param == "tools"
+        return reply.choices[0].message
+
+    pick = tool("pick", properties={"n": {"enum": [3]}}, required=["n"], additionalProperties=False)
+    first = message(asking("Pick."), tool_choice="required", parallel_tool_calls=False)
+    assert calls_of(first) == [("pick", {"n": 3})]
+    result = {"role": "tool", "tool_call_id": first.tool_calls[0].id, "content": "Done."}
+    second = message([*asking("Pick."), first, result])
+    assert second.content or second.tool_calls
+    assert all(each == ("pick", {"n": 3}) for each in calls_of(second))
 
 
 def test_langchain_calls_tools(url):
