@@ -99,7 +99,7 @@ def test_calls_and_results_are_written_as_the_model_is_told_to_expect_them():
     history = [QUESTION, calling("a", "b", city="é"), result("b"), result("a")]
     calls = reply(("function_a", {"city": "@"}), ("function_b", {"city": "@"})).replace("@", "é")
     results = "\n".join(f"<tool_response>\nresult_{x}\n</tool_response>" for x in "ab")
-    turns = f"assistant\n{calls}<|im_end|>\n<|im_start|>user\n{results}<|im_end|>"
+    turns = f"assistant\n{calls}<|im_end|>\n<|im_start|>user\nThe tools returned:\n{results}\n"
     assert turns in rendered("smollm2", history, tools=[WEATHER])
     assert turns in rendered("smollm2", history)
     assert "weather" not in rendered("smollm2", history, tools=[WEATHER], tool_choice="none")

@@ -11,6 +11,12 @@ from .turns import INSTRUCTING, joined
 
 DEFAULT_FORMAT = "hermes-list"  # SmolLM2 was trained on it, and other models can follow it
 _RESULT = "<tool_response>\n{}\n</tool_response>"
+# Given the results alone, SmolLM2 1.7B makes the same call again.
+_RESULTS = """\
+The tools returned:
+{}
+
+Use these results to answer me in plain text. Call a tool only if something is still missing."""
 _INSTRUCTION = """\
 You can call functions to carry out the user's request. These are the available tools:
 <tools>{tools}</tools>
@@ -50,8 +56,8 @@ def with_results_as_text(messages: Sequence[Json]) -> list[Json]:
     written: list[Json] = []
     for is_result, run in groupby(messages, key=lambda message: message["role"] == "tool"):
         if is_result:
-            content = "\n".join(_RESULT.format(result["content"]) for result in run)
-            written.append({"role": "user", "content": content})
+            results = "\n".join(_RESULT.format(result["content"]) for result in run)
+            written.append({"role": "user", "content": _RESULTS.format(results)})
         else:
             written += run
     return written
