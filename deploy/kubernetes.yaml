@@ -1,4 +1,4 @@
-# Stateless replicas, one GPU each. See docs/containers.md.
+# Replicas that share nothing, one GPU each. See docs/containers.md.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -71,6 +71,17 @@ spec:
   ports:
     - {name: http, port: 8000}
     - {name: grpc, port: 8001}
+    - {name: openai, port: 8080}
+---
+# For clients that build on stored responses, which only the replica that wrote them has.
+apiVersion: v1
+kind: Service
+metadata:
+  name: triton-lm-sticky
+spec:
+  selector: {app: triton-lm}
+  sessionAffinity: ClientIP
+  ports:
     - {name: openai, port: 8080}
 ---
 # Needs the metric in the custom metrics API, for example through prometheus-adapter.

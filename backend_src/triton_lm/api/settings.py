@@ -15,7 +15,7 @@ TOOL_FORMATS = (
     *("auto", "hermes", "qwen-xml", "llama3", "mistral", "mistral-list"),
     *("glm", "glm-lines", "lfm", "gemma4"),
     *("deepseek-v3", "deepseek-v3.1", "deepseek-v3.2", "deepseek-v4", "deepseek-v4.1"),
-    *("kimi-k2", "minimax-m1", "minimax-m2", "olmo3", "harmony", "muse", "inkling"),
+    *("kimi-k2", "minimax-m1", "minimax-m2", "olmo3", "harmony", "muse", "inkling", "hermes-list"),
 )
 MAX_SCORED = 128  # prompt positions with logits in one step, which bounds [rows, vocab] tensors
 

@@ -426,6 +426,16 @@ TOOL_FORMATS = {  # by the name that --tool-format gives
             closes_answer=True,
         ),
     ),
+    "hermes-list": ToolFormat(  # SmolLM2, and any model whose template has no place for tools
+        {
+            "open_pattern": rf"{SPACE}<tool_call>",
+            "close_pattern": rf"</tool_call>{SPACE}",
+            "content": "json",
+        },
+        Spelling(
+            "<tool_call>", '[{"name": "', '", "arguments": ', '}, {"name": "', "}]</tool_call>"
+        ),
+    ),
 }
 
 

@@ -45,6 +45,8 @@ class Markup:
         self._own: Json | None = None
         if not self.tool_format and (own := getattr(tokenizer, "response_template", None)):
             self._adopt(own)
+        if not (self.tool_format or self._own):
+            self.tool_format = chat.tool_format  # which it teaches, if the template has no tools
         self._channels = self.tool_format.channels if self.tool_format else None
         turn_ends = self._channels.turn_ends if self._channels else ()
         # Some generation configs lack the token that ends a turn with a call.
@@ -55,9 +57,6 @@ class Markup:
         """How to read and guide the reply to a request whose prompt has this text."""
         has_reasoning = self.reasoning or self._channels or self._own
         reasons = has_reasoning or "reasoning_effort" in self._chat.source
-        if request.reasoning_effort not in ("", "none") and not reasons:
-            problem = f"this model does not reason; send none, got {request.reasoning_effort!r}"
-            raise RequestError("reasoning_effort", problem)
         for name, value in (request.chat_template_kwargs or {}).items():
             # Clients send this switch to every model, and it may ask for what is so anyway.
             is_met = name == "enable_thinking" and bool(value) == bool(reasons)
