@@ -197,3 +197,40 @@ def test_schemas_that_no_guide_can_follow_are_held_loosely(schema, holds_types):
 def test_a_request_that_rules_out_a_guide_goes_without(asked):
     model = chat_model("smollm2")
     assert model.process(tools=[WEATHER], **asked).engine.guide is None
+
+
+@pytest.mark.parametrize(
+    ("name", "asked", "known"),
+    [
+        ("gptoss", "none", "low"),
+        ("gptoss", "max", "high"),
+        ("muse_spark", "none", "low"),
+        ("qwen3_8", "high", "xhigh"),
+        ("qwen3_8", "medium", "medium"),
+        ("mistral_medium_3_5", "minimal", "high"),
+    ],
+)
+def test_an_effort_becomes_the_nearest_that_the_template_knows(name, asked, known):
+    expected = rendered(name, [QUESTION], chat_template_kwargs={"reasoning_effort": known})
+    assert rendered(name, [QUESTION], reasoning_effort=asked) == expected
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_every_template_takes_a_function_that_has_only_a_name(name):
+    bare = {"type": "function", "function": {"name": "get_time"}}
+    assert "get_time" in rendered(name, [QUESTION], tools=[bare])
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_every_template_goes_on_after_an_empty_answer(name):
+    history = numbered("user assistant user")
+    history[1]["content"] = ""
+    assert re.findall(r"text_\d", rendered(name, history)) == ["text_0", "text_2"]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "smollm2"])
+def test_a_cut_call_with_no_result_is_left_out_beside_one_that_has_a_result(name):
+    both = calling("a", "b")
+    both["tool_calls"][0]["function"]["arguments"] = '{"city": "Par'
+    expected = rendered(name, [QUESTION, calling("b"), result("b")], tools=[WEATHER])
+    assert rendered(name, [QUESTION, both, result("b")], tools=[WEATHER]) == expected

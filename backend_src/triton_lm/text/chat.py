@@ -16,6 +16,7 @@ from ..api.loras import Templates
 from ..api.request import Request
 from ..api.rules import MAX_JSON_BYTES, json_object
 from .control_tokens import ControlTokens, Marks
+from .efforts import Efforts
 from .prompted_tools import (
     DEFAULT_FORMAT,
     with_calls_as_text,
@@ -24,8 +25,8 @@ from .prompted_tools import (
 )
 from .replies.formats import TOOL_FORMATS, recognize
 from .tags import Placeholders, random_digits
-from .template_inputs import messages_for, tools_for
-from .tool_results import paired_order
+from .template_inputs import messages_for, needed_fields, with_fields
+from .tool_results import paired_order, without_cut_calls
 from .turns import Turns
 
 # A chat with a tool and a call, whose rendering shows how a template writes them.
@@ -88,6 +89,7 @@ class Chat:
             *tokenizer.special_tokens_map,
             *("self", "messages", "conversations", "raise_exception", "strftime_now"),
         } - {"documents"}
+        self._needed_fields: Json = {}
         # Some vision-language templates print a content only if it is a list of parts.
         self._wants_parts = False
         if not self._prints_content():
@@ -101,6 +103,13 @@ class Chat:
             self._wants_objects = False
             self._wants_objects = not self._render_call()
         with_tool = self._try(_Inputs([_QUESTION], [_TOOL]))
+        if with_tool:  # a template that refuses even this, as for a variable, tells nothing
+            self._needed_fields = needed_fields(
+                _TOOL, lambda tool: bool(self._try(_Inputs([_QUESTION], [tool])))
+            )
+        self._efforts = Efforts(
+            self.source, lambda given: bool(self._try(_Inputs([_QUESTION], variables=given)))
+        )
         self.reply_header = with_tool[-8:]  # how a prompt ends
         self.tool_sample = with_tool + self._render_call()
         self._turns = Turns(lambda messages: self._try(_Inputs(messages)))
@@ -126,7 +135,7 @@ class Chat:
     def encode(self, request: Request, check_size: Callable[[str], None]) -> tuple[str, list[int]]:
         """The prompt's text and its ids. `check_size` sees the text before the costly steps."""
         variables = self._variables(request)
-        sent = request.messages or ()
+        sent = without_cut_calls(request.messages or ())
         order = paired_order(sent)
         as_text = self._writes_calls(request)
         control = self._control_tokens
@@ -187,10 +196,7 @@ class Chat:
         if effort := request.reasoning_effort:
             if variables.get("reasoning_effort", effort) != effort:
                 raise RequestError("reasoning_effort", "contradicts chat_template_kwargs")
-            # Most templates have only this switch, and some that have both refuse the effort none.
-            switch = "enable_thinking" in self.source
-            variables = {"enable_thinking": effort != "none", **variables}
-            variables |= {} if switch and effort == "none" else {"reasoning_effort": effort}
+            variables = self._efforts.variables(effort) | variables
         return variables
 
     def _adapted(self, message: Json, calls_as_text: bool = False) -> Json:
@@ -235,7 +241,7 @@ class Chat:
         try:
             rendered: str = self._tokenizer.apply_chat_template(
                 messages,
-                tools=tools_for(template, inputs.tools) or None,
+                tools=[with_fields(tool, self._needed_fields) for tool in inputs.tools] or None,
                 chat_template=template,
                 add_generation_prompt=inputs.add_generation_prompt,
                 continue_final_message=inputs.continue_final_message,

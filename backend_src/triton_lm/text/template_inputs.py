@@ -1,7 +1,7 @@
 """Gives messages and tools the form that a template expects, where that is not OpenAI's."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ..api.chat import Json
 
@@ -10,10 +10,27 @@ _HARMONY = "<|channel|>analysis"
 _KIMI = "<|tool_call_argument_begin|>"
 
 
-def tools_for(template: str, tools: Sequence[Json]) -> list[Json]:
-    if _HARMONY in template:  # which fails on a function that has no description
-        return [{**tool, "function": _described(tool["function"])} for tool in tools]
-    return list(tools)
+def efforts_for(template: str, levels: Sequence[str]) -> list[str]:
+    if _HARMONY in template:  # which prints any level, though the model knows only these
+        return ["low", "medium", "high"]
+    return list(levels)
+
+
+def needed_fields(sample: Json, takes: Callable[[Json], bool]) -> Json:
+    """An empty value for each optional field of a function that a template fails without."""
+    empty: Json = {"description": "", "parameters": {"type": "object", "properties": {}}}
+
+    def without(name: str) -> Json:
+        function = {key: value for key, value in sample["function"].items() if key != name}
+        return {**sample, "function": function}
+
+    return {name: value for name, value in empty.items() if not takes(without(name))}
+
+
+def with_fields(tool: Json, needed: Json) -> Json:
+    function = tool["function"]
+    missing = {name: value for name, value in needed.items() if function.get(name) is None}
+    return {**tool, "function": function | missing}
 
 
 def messages_for(template: str, messages: Sequence[Json]) -> list[Json]:
@@ -22,10 +39,6 @@ def messages_for(template: str, messages: Sequence[Json]) -> list[Json]:
     if _KIMI in template:
         return list(_with_names_in_ids(messages))
     return list(messages)
-
-
-def _described(function: Json) -> Json:
-    return {**function, "description": function.get("description") or ""}
 
 
 def _with_thinking(message: Json) -> Json:

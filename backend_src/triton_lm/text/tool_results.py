@@ -8,11 +8,39 @@ from typing import NamedTuple, NoReturn
 
 from ..api.chat import Json
 from ..api.errors import RequestError, brief
+from ..api.rules import json_object
 
 
 class _Call(NamedTuple):
     message: int  # the index of its message
     number: int  # among that message's calls
+
+
+def without_cut_calls(messages: Sequence[Json]) -> list[Json]:
+    """A stream leaves a bad call unclosed, and a client may send it back but answer only the rest.
+
+    Such a call never ran, and the next call's result would be taken for its own.
+    """
+    answered = {str(m["tool_call_id"]) for m in messages if m.get("tool_call_id")}
+    kept = []
+    for message in messages:
+        calls = message.get("tool_calls", ())
+        if any(str(call.get("id")) in answered for call in calls):
+            calls = [call for call in calls if str(call.get("id")) in answered or not _is_cut(call)]
+            kept.append({**message, "tool_calls": calls})
+        else:
+            kept.append(message)
+    return kept
+
+
+def _is_cut(call: Json) -> bool:
+    match call:
+        case {"function": {"arguments": str(arguments)}} if arguments.startswith("{"):
+            try:
+                json_object("arguments", arguments)
+            except RequestError:
+                return True
+    return False
 
 
 def paired_order(messages: Sequence[Json]) -> list[int]:

@@ -7,6 +7,8 @@ from ..api.chat import Json
 from .tags import random_digits
 
 INSTRUCTING = ("system", "developer")
+_QUESTION = {"role": "user", "content": "?"}
+_EMPTY_ANSWER = {"role": "assistant", "content": ""}
 
 
 class Turns:
@@ -29,6 +31,7 @@ class Turns:
         self._is_known = prints("user", "user")
         self._takes_system = prints("system", "system user")
         self._must_alternate = not prints("user", "user user")
+        self._takes_empty_answer = bool(render([_QUESTION, _EMPTY_ANSWER, _QUESTION]))
         # The instructing roles that can follow another instruction, and those that can come later.
         self._second = {role for role in INSTRUCTING if prints(role, f"system {role} user")}
         self._late = {
@@ -41,6 +44,8 @@ class Turns:
         """The same messages, if the template takes them as they are."""
         if not self._is_known:
             return list(messages)
+        if not self._takes_empty_answer:  # which a model may give, and its client then sends back
+            messages = [*(m for m in messages[:-1] if not _is_empty_answer(m)), messages[-1]]
         if not self._takes_instructions(messages):
             messages = self._with_one_instruction(messages)
         return _alternating(messages) if self._must_alternate else list(messages)
@@ -78,6 +83,11 @@ def _alternating(messages: Sequence[Json]) -> list[Json]:
         else:
             runs.append([message])
     return list(map(joined, runs))
+
+
+def _is_empty_answer(message: Json) -> bool:
+    has_text = message["content"] or message.get("reasoning_content")
+    return message["role"] == "assistant" and _is_prose(message) and not has_text
 
 
 def _is_prose(message: Json) -> bool:
