@@ -432,3 +432,13 @@ def test_a_call_in_the_history_whose_arguments_are_no_object_keeps_its_text():
 def test_refusals_name_the_field_and_the_limit(name, asked, message):
     with pytest.raises(RequestError, match=message):
         chat_model(name).process(**asked)
+
+
+def test_a_broken_header_ends_where_the_next_message_starts():
+    header = "<|start|>assistant to=functions.ls<|channel|>commentary json"
+    broken = f"<|channel|>analysis<|message|>Hm.<|end|>{header}</x>Oops.<|end|>"
+    processed = chat_model("gptoss").process(tools=TOOLS)
+    for damage, calls in (("", [("ls", {})]), ("</x>", [])):
+        reply = broken + header + damage + "<|message|>{}"
+        assert parsed(processed, reply) == parsed(processed, [reply])
+        assert parsed(processed, reply)[2] == calls

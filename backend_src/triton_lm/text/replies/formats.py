@@ -113,7 +113,8 @@ _KIMI = Section(
 )
 _START = r"<\|start\|>\w{0,16}"
 _HEADER_WORDS = r"(?:[\w .=-]|<\|channel\|>|<\|constrain\|>){0,200}"
-_ANY_HEADER = rf"{_START}(?:(?: to=|<\|)[^\n]{{0,256}}?(?:<\|message\|>|\Z)|(?: t?o?|<)\Z)?"
+_IN_HEADER = r"(?:(?!<\|start\|>)[^\n])"  # a broken header must not take in the next message
+_ANY_HEADER = rf"{_START}(?:(?: to=|<\|){_IN_HEADER}{{0,256}}?(?:<\|message\|>|\Z)|(?: t?o?|<)\Z)?"
 
 
 def _section(tags: Section, head: str, tail: str = "") -> dict[str, Any]:
