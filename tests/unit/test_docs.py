@@ -50,7 +50,7 @@ def test_no_example_sends_an_empty_list_to_generate():
 @pytest.mark.parametrize(
     ("name", "kinds"),
     [
-        ("kubernetes", ["Deployment", "Service", "HorizontalPodAutoscaler"]),
+        ("kubernetes", ["Deployment", "Service", "Service", "HorizontalPodAutoscaler"]),
         ("two-machines", ["StatefulSet", "Service", "Service", "NetworkPolicy"]),
     ],
 )
