@@ -17,13 +17,12 @@ from torch.utils._pytree import tree_leaves
 from tests.engine.test_architectures import HYBRID, PACKED
 from tests.support.cuda import recorded_launches
 from tests.support.loras import save_lora
-from tests.support.platforms import change_platform
+from tests.support.platforms import load_as_on_a_gpu
 from tests.support.steps import chunk, packed
 from tests.support.tiny import save_tiny
 from triton_lm.devices.recorder import host_reads
 from triton_lm.executor.step import ForwardInput, placeholder
 from triton_lm.kernels import table
-from triton_lm.kernels.cpu import library
 from triton_lm.kernels.cuda.experts import PackedStack
 from triton_lm.kernels.cuda.int8 import FusedInt8Matrix
 from triton_lm.kernels.cuda.matrix import as_grouped
@@ -32,7 +31,6 @@ from triton_lm.layers.edits import Edits
 from triton_lm.layers.expert_stacks import recordable_experts
 from triton_lm.layers.experts import experts_of
 from triton_lm.layers.lora import loras_of
-from triton_lm.quantization.precision import choose_precision
 
 META = torch.device("meta")
 
@@ -57,13 +55,8 @@ class Operations(TorchDispatchMode):
 
 @pytest.fixture
 def on_meta(start_engine, monkeypatch):
-    """Loads as on a GPU, with true 16-bit arithmetic and no CPU kernel, then moves the model."""
-    monkeypatch.setattr(library, "load", lambda: None)
-    change_platform(monkeypatch, "cpu", kernels=lambda *_: {}, splits_experts=False)
-    monkeypatch.setattr(
-        "triton_lm.loading.loader.choose_precision",
-        lambda asked, config, *_: choose_precision(asked, config, cuda=True, cuda_bf16=True),
-    )
+    """Loads as on a GPU, then moves the model."""
+    load_as_on_a_gpu(monkeypatch)
 
     def start(checkpoint, precision, **settings):
         engine = start_engine(checkpoint, precision=precision, device_map="cpu", **settings)

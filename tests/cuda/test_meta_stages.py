@@ -11,32 +11,25 @@ import torch
 
 from tests.support.cuda import recorded_launches
 from tests.support.loras import save_lora
-from tests.support.platforms import change_platform
+from tests.support.platforms import load_as_on_a_gpu
 from tests.support.several_cards import card_of, layers_on, move_to_meta, several_cards
 from tests.support.steps import chunk
 from tests.support.tiny import save_tiny
 from triton_lm.executor.runners.graphs import Graphs, MixedGraphs
 from triton_lm.executor.step import ForwardInput
 from triton_lm.kernels import table
-from triton_lm.kernels.cpu import library
 from triton_lm.kernels.cuda.experts import PackedStack
 from triton_lm.kernels.cuda.int8 import FusedInt8Matrix
 from triton_lm.kernels.cuda.matrix import as_grouped
 from triton_lm.kernels.reference.matrix import Int8Matrix
 from triton_lm.layers.experts import experts_of
 from triton_lm.layers.lora import loras_of
-from triton_lm.quantization.precision import choose_precision
 
 
 @pytest.fixture
 def on_two_cards(start_engine, monkeypatch):
-    """Loads as on GPUs, with true 16-bit arithmetic and no CPU kernel, then moves the model."""
-    monkeypatch.setattr(library, "load", lambda: None)
-    change_platform(monkeypatch, "cpu", kernels=lambda *_: {}, splits_experts=False)
-    monkeypatch.setattr(
-        "triton_lm.loading.loader.choose_precision",
-        lambda asked, config, *_: choose_precision(asked, config, cuda=True, cuda_bf16=True),
-    )
+    """Loads as on GPUs, then moves the model."""
+    load_as_on_a_gpu(monkeypatch)
 
     def start(checkpoint, **settings):
         runner = start_engine(checkpoint, device_map="cpu", **settings).core.executor.runner

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.engine.test_loop import ids
-from tests.engine.test_windows import random_ids
+from tests.support.greedy import random_ids, require_transformers
 from tests.support.reference import Reference
 from tests.support.tiny import byte_level_tokenizer, save_tiny, tiny_model
 from triton_lm.api.request import Request
@@ -35,16 +35,6 @@ MODELS = {
     "phimoe": (LONG | {"sliding_window": 40, "rope_parameters": LONGROPE}, [40, 40]),
 }
 DECODER = {"is_decoder": True, "is_encoder_decoder": False}
-
-
-def require_transformers(engine, reference, prompts, count):
-    requests = [Request(input_ids=prompt, max_tokens=count, ignore_eos=True) for prompt in prompts]
-    for prompt, (output,) in zip(prompts, complete(engine, requests), strict=True):
-        new = [token.id for token in output.tokens]
-        expected = reference.log_probs(prompt + new[:-1])[-count:].max(-1)
-        assert new == expected.indices.tolist()
-        got = [token.log_prob for token in output.tokens]
-        assert got == pytest.approx(expected.values.tolist(), abs=1e-3)
 
 
 @pytest.mark.parametrize("name", MODELS)

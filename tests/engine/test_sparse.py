@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.engine.test_loop import ids
-from tests.engine.test_windows import random_ids
+from tests.support.greedy import random_ids, require_transformers
 from tests.support.loras import peft_reference, save_lora
 from tests.support.platforms import add_kernels, change_platform
 from tests.support.reference import Reference
@@ -64,13 +64,7 @@ def test_long_requests_equal_transformers_with_preemption_reuse_and_beams(
     assert sizes.num_states or list(engine.core.executor.runner.graphs) == ["decode", "mixed"]
 
     prompts = [random_ids(length, seed=length) for length in (200, 9, 25, 14, 13, 61, 10, 11)]
-    requests = [Request(input_ids=prompt, max_tokens=30, ignore_eos=True) for prompt in prompts]
-    for prompt, (output,) in zip(prompts, complete(engine, requests), strict=True):
-        new = [token.id for token in output.tokens]
-        expected = reference.log_probs(prompt + new[:-1], last=30).max(-1)
-        assert new == expected.indices.tolist()
-        got = [token.log_prob for token in output.tokens]
-        assert got == pytest.approx(expected.values.tolist(), abs=1e-3)
+    require_transformers(engine, reference, prompts, 30)
     assert engine.core.scheduler.preemptions
 
     document = random_ids(150)  # what is reused of it ends within a group of 32

@@ -1,11 +1,11 @@
 """Sliding-window layers free the blocks behind their window, and still equal transformers."""
 
-import random
 from dataclasses import replace
 
 import pytest
 
 from tests.engine.test_loop import ids
+from tests.support.greedy import random_ids, require_transformers
 from tests.support.reference import Reference
 from tests.support.tiny import save_tiny
 from triton_lm.api.request import Request
@@ -32,10 +32,6 @@ def save(folder, name, context=512):
     )
 
 
-def random_ids(length, seed=0):
-    return random.Random(seed).choices(range(6, 500), k=length)
-
-
 @pytest.mark.parametrize("name", MODELS)
 def test_long_requests_equal_transformers_with_preemption_reuse_and_beams(
     name, tmp_path, start_engine
@@ -50,13 +46,7 @@ def test_long_requests_equal_transformers_with_preemption_reuse_and_beams(
     assert engine.core.executor.runner.graphs
 
     prompts = [random_ids(length, seed=length) for length in (300, 9, 25, 14, 13, 12, 130, 10, 11)]
-    requests = [Request(input_ids=prompt, max_tokens=30, ignore_eos=True) for prompt in prompts]
-    for prompt, (output,) in zip(prompts, complete(engine, requests), strict=True):
-        new = [token.id for token in output.tokens]
-        expected = reference.log_probs(prompt + new[:-1], last=30).max(-1)
-        assert new == expected.indices.tolist()
-        got = [token.log_prob for token in output.tokens]
-        assert got == pytest.approx(expected.values.tolist(), abs=1e-3)
+    require_transformers(engine, reference, prompts, 30)
     assert engine.core.scheduler.preemptions
 
     document = random_ids(330)
