@@ -95,6 +95,7 @@ class Request:
     text_input: str | None = _is(text(MAX_PROMPT_BYTES), None)
     messages: tuple[Json, ...] | None = _is(chat.messages, None)
     input_ids: Ids | None = _is(many(_token, MAX_PROMPT_TOKENS), None)
+    images: tuple[bytes | str, ...] = _is(many(lambda _, image: image, 64), ())  # files or URLs
     lora_name: str = _is(text(256), "")
     suffix: str = _is(text(MAX_PROMPT_BYTES), "")
     add_special_tokens: bool = _is(flag, True)  # to a text prompt, as its tokenizer does

@@ -105,6 +105,7 @@ class Settings:
     adapter_revision: str = _setting("", "the adapter's hub branch, tag or commit")
     lora: tuple[Lora, ...] = _setting((), "a PEFT LoRA that requests choose by this name")
     trust_remote_code: bool = _setting(False, "run Python code that comes with the checkpoint")
+    text_only: bool = _setting(False, "leave out a checkpoint's vision tower, and refuse images")
     precision: str = _setting(
         "auto",
         f"{', '.join(PRECISIONS)}; auto is half on CUDA and fp32 on the CPU",

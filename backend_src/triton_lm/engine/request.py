@@ -8,6 +8,7 @@ from msgspec import Struct
 from ..api.errors import RequestError
 from ..api.output import Token
 from ..api.request import Ids, Sampling
+from ..images.processed import PromptImage
 from ..text.completion import Completion, TextOptions
 from ..text.guides import Grammar, Guide
 from .token_rules import TokenRules
@@ -39,6 +40,7 @@ class EngineRequest:
     call_id: int = 0  # the rows of one call are scheduled as one
     num_outputs: int = 1
     encoder_prompt: list[int] = field(default_factory=list)
+    images: list[PromptImage] = field(default_factory=list)  # in order, until they are encoded
     lora: int = 0  # its number among the settings' LoRAs, from 1; 0 is the base model
     cache_salt: str = ""
     prompt_field: str = "input_ids"  # for errors

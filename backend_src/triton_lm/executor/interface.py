@@ -30,6 +30,7 @@ class ExecutorInfo:
     asynchronous: bool  # whether `submit` returns while the step is still running
     fallbacks: list[str]  # one sentence for each fast path that failed its check
     has_head: bool = False  # whether it can `draft`
+    no_images: str = "this model reads only text"  # why it cannot `encode`, or ""
 
     @property
     def context(self) -> int:

@@ -30,6 +30,18 @@ def ints(values: Iterable[int]) -> Ints:
     return np.fromiter(values, np.int64)
 
 
+@dataclass(frozen=True)
+class Embedded:
+    """What a stretch of n tokens has that their ids do not tell. N of them are given as vectors."""
+
+    places: Ints  # [N] which of the n, ascending
+    # [N, depth, hidden]. The first replaces the token's embedding. Some models add one more to the
+    # output of each of their first layers.
+    vectors: Floats
+    positions: Ints  # [axes, n] as the model counts them: on one axis, or by time, row and column
+    ahead: Ints  # [n] how many later tokens each one sees in a two-way layer
+
+
 class Chunk(Struct, frozen=True, gc=False):
     """One sequence's part of a step: consecutive tokens, from the position `start` on."""
 
@@ -44,6 +56,8 @@ class Chunk(Struct, frozen=True, gc=False):
     window_start: int = 0
     num_drafts: int = 0  # of its last tokens, which the next chunk may take back
     num_accepted: int = 0  # the tokens right before `start` that were computed as drafts
+    position_shift: int = 0  # the model's count of positions, less ours
+    embedded: Embedded | None = None  # for all its tokens, if an image is among them
 
     @property
     def end(self) -> int:
@@ -78,6 +92,12 @@ class ForwardInput:
     loras: Ints  # [S]
     num_drafts: Ints  # [S]
     num_accepted: Ints  # [S]
+    position_shifts: Ints  # [S]
+    # These four are the fields of an Embedded for all T tokens. They are empty if no chunk has one.
+    vector_places: Ints
+    vectors: Floats
+    axis_positions: Ints
+    ahead: Ints
     block_copies: Ints  # [copies, 2] source and target
     state_copies: Ints  # [copies, 2] source and target; all are read before any is written
     freed_states: Ints  # freed after the sources are read, and before the targets are written
@@ -95,6 +115,7 @@ class ForwardInput:
         snapshot_loads: Iterable[tuple[int, int]] = (),
         snapshot_saves: Iterable[tuple[int, int]] = (),
     ) -> "ForwardInput":
+        chunks = list(chunks)
         (
             tokens,
             starts,
@@ -107,7 +128,10 @@ class ForwardInput:
             window_starts,
             num_drafts,
             num_accepted,
+            position_shifts,
+            parts,
         ) = zip(*map(astuple, chunks), strict=True)
+        embedded = _joined(chunks) if any(parts) else _NOT_EMBEDDED
         return cls(
             token_ids=ints(chain.from_iterable(tokens)),
             num_tokens=ints(map(len, tokens)),
@@ -124,12 +148,41 @@ class ForwardInput:
             loras=ints(loras),
             num_drafts=ints(num_drafts),
             num_accepted=ints(num_accepted),
+            position_shifts=ints(position_shifts),
+            vector_places=embedded.places,
+            vectors=embedded.vectors,
+            axis_positions=embedded.positions,
+            ahead=embedded.ahead,
             block_copies=ints(chain(*block_copies)).reshape(-1, 2),
             state_copies=ints(chain(*state_copies)).reshape(-1, 2),
             freed_states=ints(freed_states),
             snapshot_loads=ints(chain(*snapshot_loads)).reshape(-1, 2),
             snapshot_saves=ints(chain(*snapshot_saves)).reshape(-1, 2),
         )
+
+
+_NOT_EMBEDDED = Embedded(ints(()), np.zeros(0, np.float32), ints(()), ints(()))
+
+
+def _joined(chunks: list[Chunk]) -> Embedded:
+    """One for the tokens of all chunks."""
+    parts = [chunk.embedded for chunk in chunks if chunk.embedded]
+    num_tokens = sum(len(chunk.token_ids) for chunk in chunks)
+    positions = np.empty((len(parts[0].positions), num_tokens), np.int64)
+    ahead = np.zeros(num_tokens, np.int64)
+    places = []
+    first = 0
+    for chunk in chunks:
+        rows = slice(first, first + len(chunk.token_ids))
+        if chunk.embedded:
+            positions[:, rows] = chunk.embedded.positions
+            ahead[rows] = chunk.embedded.ahead
+            places.append(first + chunk.embedded.places)
+        else:
+            positions[:, rows] = np.arange(chunk.start, chunk.end) + chunk.position_shift
+        first = rows.stop
+    vectors = np.concatenate([part.vectors for part in parts])
+    return Embedded(np.concatenate(places), vectors, positions, ahead)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,8 @@ class Layout:
 
     token_ids: NDArray[np.int64]  # [T]
     positions: NDArray[np.int64]  # [T]
+    model_positions: NDArray[np.int64]  # [T] as the model counts, if an image takes fewer
+    ahead: NDArray[np.int64]  # [T] how many later tokens each one sees in a two-way layer
     loras: NDArray[np.int64]  # [T] the number of each token's LoRA, or 0
     slot_mapping: NDArray[np.int64]  # [G, T] a token's place: block * size + offset
     logit_rows: NDArray[np.int64]  # the tokens whose logits are wanted
@@ -47,6 +49,8 @@ class PackedBatch:
         (
             self.token_ids,
             self.positions,
+            self.model_positions,
+            self.ahead,
             self.loras,
             slot_mapping,
             self.logit_rows,
@@ -102,6 +106,7 @@ class AttentionLayer:
         self.sinks: Tensor | None = None  # [heads] fp32 logits that take weight and add nothing
         self.slopes: Tensor | None = None  # [heads] fp32; ALiBi takes slope * distance off a score
         self.is_chunked = False  # whether the window restarts at each multiple of its size
+        self.is_two_way = False  # whether a token also sees the `ahead` tokens that follow it
         self.group = 0  # whose row of a Layout it reads
 
     @property

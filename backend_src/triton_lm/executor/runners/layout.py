@@ -25,6 +25,8 @@ def lay_out(inputs: ForwardInput, num_groups: int = 1) -> Layout:
     return Layout(
         token_ids=inputs.token_ids,
         positions=positions,
+        model_positions=positions + inputs.position_shifts[owners],
+        ahead=inputs.ahead if len(inputs.ahead) else np.zeros_like(positions),
         loras=inputs.loras[owners],
         slot_mapping=blocks * BLOCK_SIZE + positions % BLOCK_SIZE,
         logit_rows=rows[positions >= (lengths - inputs.num_logits)[owners]],
@@ -72,6 +74,8 @@ def pad_decode(layout: Layout, size: int, scratch_block: int) -> Layout:
     return Layout(
         token_ids=_filled(layout.token_ids, size, 0),
         positions=positions,
+        model_positions=_filled(layout.model_positions, size, 0),
+        ahead=np.zeros(size, np.int64),
         loras=_filled(layout.loras, size, 0),
         slot_mapping=_filled(layout.slot_mapping, size, scratch_block * BLOCK_SIZE),
         logit_rows=np.arange(size),
@@ -94,6 +98,8 @@ def pad_mixed(layout: Layout, size: int, most: int, scratch_block: int) -> Layou
     return Layout(
         token_ids=_filled(layout.token_ids, size, 0),
         positions=_filled(layout.positions, size, 0),
+        model_positions=_filled(layout.model_positions, size, 0),
+        ahead=_filled(layout.ahead, size, 0),
         loras=_filled(layout.loras, size, 0),
         slot_mapping=_filled(layout.slot_mapping, size, filler_slots),
         logit_rows=_filled(layout.logit_rows, most, 0),
