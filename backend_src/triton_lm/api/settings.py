@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from .errors import SetupError, brief, suggest
 from .generation_config import parse_names
+from .hosts import parse_hosts
 from .loras import PREFIX, Lora, lora_names
 
 PRECISIONS = ("auto", "fp32", "fp16", "bf16", "int8", "nf4", "int4", "int8-weights")
@@ -150,6 +151,9 @@ class Settings:
     special_tokens_in_messages: bool = _setting(
         False, "read a special token's name in a chat message as that token; for trusted callers"
     )
+    image_hosts: str = _setting(
+        "", "hosts that images may be fetched from, as in example.com,10.0.0.5:9000", parse_hosts
+    )
     chat_template: str = _setting(
         "", "a Jinja file that replaces the checkpoint's chat template; build copies it"
     )
@@ -191,6 +195,8 @@ class Settings:
             raise SetupError("max_memory cannot limit a device_map that places modules; drop one")
         if self.lora and self.adapter:
             raise SetupError("adapter would change the base of every lora; make it a lora too")
+        if self.image_hosts and self.text_only:
+            raise SetupError("image_hosts has nothing to do when text_only is set; drop one")
         if self.draft_model and not self.speculative_tokens:
             raise SetupError("draft_model has nothing to do when speculative_tokens is 0; drop one")
         if not self.draft_model and (self.draft_revision or self.draft_precision != "auto"):
