@@ -5,6 +5,7 @@ import re
 from typing import Any, Literal
 
 from .errors import RequestError, brief
+from .images import MAX_BODY_BYTES, image_part, text_size
 from .rules import MAX_JSON_BYTES, check_limit, flag, json_object, many, parse_json, text
 
 MAX_MESSAGES = 4096
@@ -37,7 +38,11 @@ def _decoded(name: str, value: Any) -> Any:
 
 
 def messages(name: str, value: Any) -> tuple[Json, ...]:
-    checked = many(_message, MAX_MESSAGES)(name, _decoded(name, value))
+    """A content becomes one string, or if it has an image, a list of text parts and image parts."""
+    if isinstance(value, str | bytes):
+        check_limit(name, "has {} bytes of text", text_size(value), MAX_JSON_BYTES)
+        value = parse_json(name, value, MAX_BODY_BYTES)
+    checked = many(_message, MAX_MESSAGES)(name, value)
     if not checked:
         raise RequestError(name, "must hold at least one message")
     return checked
@@ -50,15 +55,13 @@ def _message(name: str, value: Any) -> Json:
     if content is None and value["role"] == "assistant":
         content = ""
     if isinstance(content, list):
-        for part in content:
-            if not isinstance(part, dict) or part.get("type") != "text":
-                kind = part.get("type", part) if isinstance(part, dict) else part
-                raise RequestError(name, f"only text parts are supported, got {brief(kind)}")
-        content = "".join(_content(name, part.get("text")) for part in content)
-    if not isinstance(content, str):
+        content = _parts(name, content)
+    elif isinstance(content, str):
+        content = _content(name, content)
+    else:
         raise RequestError(name, f"each needs text as its content, got {brief(value)}")
     as_json(name, {**value, "content": ""}, MAX_JSON_BYTES)
-    message = {**value, "content": _content(name, content)}
+    message = {**value, "content": content}
     calls = message.get("tool_calls")
     if not calls:  # many templates only test whether the key is there
         message.pop("tool_calls", None)
@@ -66,6 +69,22 @@ def _message(name: str, value: Any) -> Json:
         raise RequestError(name, f"tool_calls must be a list of objects, got {brief(calls)}")
     check_limit(name, "one has {} tool_calls", len(calls or ()), MAX_CALLS)
     return message
+
+
+def _parts(name: str, given: list[Any]) -> str | list[Json]:
+    parts = [_part(name, part) for part in given]
+    words = _content(name, "".join(part.get("text", "") for part in parts))
+    return parts if any(part["type"] == "image" for part in parts) else words
+
+
+def _part(name: str, part: Any) -> Json:
+    match part:
+        case {"type": "text"}:
+            return {"type": "text", "text": _content(name, part.get("text"))}
+        case {"type": "image" | "image_url"}:
+            return image_part(name, part)
+    kind = part.get("type", part) if isinstance(part, dict) else part
+    raise RequestError(name, f"only text and image parts are supported, got {brief(kind)}")
 
 
 def tools(name: str, value: Any) -> tuple[Json, ...]:

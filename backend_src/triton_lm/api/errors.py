@@ -52,6 +52,8 @@ def unavailable(problem: str) -> RequestError:
 
 def brief(value: object) -> str:
     """A value as it appears in an error: quoted, escaped and short."""
+    if isinstance(value, bytes) and len(value) > 128:  # reprlib would escape all of it first
+        value = value[:64] + value[-64:]
     return reprlib.repr(value)
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar, get_args
 from . import chat, rules
 from .chat import Effort, Json
 from .errors import RequestError, brief, suggest
+from .images import Image, check_amount, gather, sources
 from .rules import Rule, check_limit, choice, flag, integer, many, number, text
 
 MAX_ROWS = 128
@@ -95,7 +96,7 @@ class Request:
     text_input: str | None = _is(text(MAX_PROMPT_BYTES), None)
     messages: tuple[Json, ...] | None = _is(chat.messages, None)
     input_ids: Ids | None = _is(many(_token, MAX_PROMPT_TOKENS), None)
-    images: tuple[bytes | str, ...] = _is(many(lambda _, image: image, 64), ())  # files or URLs
+    images: tuple[Image, ...] = _is(sources, ())  # with those of `messages`, in the prompt's order
     lora_name: str = _is(text(256), "")
     suffix: str = _is(text(MAX_PROMPT_BYTES), "")
     add_special_tokens: bool = _is(flag, True)  # to a text prompt, as its tokenizer does
@@ -174,6 +175,7 @@ class Request:
         self._check_sampling()
         self._check_beams()
         self._check_guide()
+        self.messages, self.images = gather(self.messages, self.images)
 
     @classmethod
     def of(cls, values: Mapping[str, Any], also_known: Iterable[str] = ()) -> "Request":
@@ -193,7 +195,8 @@ class Request:
 
     def size(self) -> int:
         """About how many bytes it holds, which tells the cost of tokenizing or sending it."""
-        return len(repr(self.changed()))
+        without_images = self.changed() | {"images": ()}
+        return len(repr(without_images)) + sum(map(len, self.images))
 
     @property
     def num_outputs(self) -> int:
@@ -266,6 +269,9 @@ class Request:
         for name in ("line", "files"):
             if getattr(self, name) and not self.infill:
                 raise RequestError(name, "needs infill")
+        for name in ("suffix", "infill"):
+            if getattr(self, name) and self.images:
+                raise RequestError(name, "cannot be used with images")
         if self.truncate_prompt_tokens == 0:
             raise RequestError("truncate_prompt_tokens", "must be -1, or at least 1, got 0")
 
@@ -359,6 +365,7 @@ def check_call(requests: Sequence[Request]) -> None:
     bad_words = [word for request in requests for word in request.bad_words]
     check_limit("bad_words", "the rows have {} in all", len(bad_words), 4 * MAX_BAD_WORDS)
     check_limit(count, "the rows ask for {} sequences in all", num_sequences, MAX_SEQUENCES)
+    check_amount("images", [image for request in requests for image in request.images])
     # More of these would take seconds to tokenize, or slow every step for everyone.
     num_bytes = sum(len(word.encode()) for word in bad_words)
     check_limit("bad_words", "the rows have {} bytes in all", num_bytes, MAX_BANNED_BYTES)

@@ -116,9 +116,9 @@ def parse_json(
     raise too_deep
 
 
-def json_object(name: str, value: Any) -> dict[str, Any]:
+def json_object(name: str, value: Any, max_bytes: int = MAX_JSON_BYTES) -> dict[str, Any]:
     """An object, given as such or as JSON text."""
-    parsed = parse_json(name, value) if isinstance(value, str | bytes) else value
+    parsed = parse_json(name, value, max_bytes) if isinstance(value, str | bytes) else value
     if not isinstance(parsed, dict):
         raise RequestError(name, f"must be a JSON object, got {brief(parsed)}")
     return parsed

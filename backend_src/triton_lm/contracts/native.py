@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..api.errors import RequestError, suggest
+from ..api.images import from_tensor
 from ..api.output import Grid, Output, Token
 from ..api.request import MAX_TOP, WHOLE_CONFIG, Request
 from ..api.rules import flag, integer
@@ -15,6 +16,7 @@ LIST = (-1,)
 INPUTS = (
     *table("STRING", "text_input messages suffix lora_name"),
     *table("INT32", "input_ids", LIST),
+    *table("STRING", "images", LIST),
     *table("INT32", "input_lengths max_tokens min_tokens min_length top_k end_id pad_id"),
     *table("FP32", "temperature top_p min_p repetition_penalty presence_penalty frequency_penalty"),
     *table("UINT64", "seed random_seed"),
@@ -95,6 +97,8 @@ def decode(
     fills = [integer(-(2**31), 2**31 - 1)("pad_id", row.pop("pad_id", -1)) for row in rows]
     for row in rows:
         trim_ids(row)
+        if "images" in row:
+            row["images"] = [*map(from_tensor, row["images"])]
         for name in ("return_num_input_tokens", "return_num_output_tokens"):
             flag(name, row.pop(name, True))  # the counts are always there
     # Naming an output asks for it, so that an ensemble's next step never gets an empty tensor.

@@ -3,17 +3,30 @@
 The gateway's calls go through Triton, with a verb in the parameter `relay` and JSON in
 `text_input`. Each reply is JSON in `text_output`. A forwarding model sends the same calls and gets
 the same replies on a socket. Errors travel as replies, since a stream would lose their codes.
+
+A call's image files follow its JSON as they are, after a null byte. In the JSON, each is its size.
 """
 
+import io
 import json
 from typing import Any, NamedTuple
 
 import msgspec
 
 from ..api.errors import Code, RequestError
+from ..api.images import MAX_IMAGE_BYTES, MAX_IMAGES
 from ..api.output import Update
 from ..api.request import MAX_PROMPT_BYTES, MAX_ROWS, Request, check_call
-from ..api.rules import MAX_JSON_DEPTH, json_object, json_text, many, parse_json, text
+from ..api.rules import (
+    MAX_JSON_DEPTH,
+    check_limit,
+    integer,
+    json_object,
+    json_text,
+    many,
+    parse_json,
+    text,
+)
 
 PARAMETER = "relay"
 RUN = "run"  # answered by lists of replies, of which the last has the call's ending
@@ -21,6 +34,8 @@ STOP = "stop"  # cancels the stream that has the same session and ticket
 DESCRIBE = "describe"  # answered by the names of the engine's LoRAs
 HEALTH = "health"
 
+_BEFORE_FILES = b"\0"  # which JSON never holds
+_file_size = integer(1, MAX_IMAGE_BYTES)
 _MAX_BYTES = 3 * MAX_PROMPT_BYTES
 _MAX_DEPTH = MAX_JSON_DEPTH + 3  # a field lies in its row, in the list of rows, in the call
 
@@ -57,6 +72,10 @@ unpack_replies = msgspec.json.Decoder(list[Reply]).decode
 
 def pack_call(call: Call) -> bytes:
     rows = [request.changed() for request in call.requests]
+    files = [image for row in rows for image in row.get("images", ()) if isinstance(image, bytes)]
+    for row in rows:
+        if "images" in row:
+            row["images"] = [len(i) if isinstance(i, bytes) else i for i in row["images"]]
     data = _dump({"session": call.session, "ticket": call.ticket, "requests": rows})
     try:
         json_text(PARAMETER, data, _MAX_BYTES)
@@ -64,18 +83,34 @@ def pack_call(call: Call) -> bytes:
         fields = {name for row in rows for name in row}
         largest = max(fields, key=lambda name: len(_dump([row.get(name) for row in rows])))
         raise RequestError(largest, f"is too large: as JSON, the call {error.problem}") from None
-    return data
+    return b"".join([data, _BEFORE_FILES, *files]) if files else data
 
 
 def unpack_call(data: bytes) -> Call:
     """Any client can send this, so nothing in it is trusted."""
-    values = json_object(PARAMETER, parse_json(PARAMETER, data, _MAX_BYTES, _MAX_DEPTH))
+    source, _, files = data.partition(_BEFORE_FILES)
+    values = json_object(PARAMETER, parse_json(PARAMETER, source, _MAX_BYTES, _MAX_DEPTH))
     rows = many(json_object, MAX_ROWS)(PARAMETER, values.get("requests"))
+    _put_files(rows, files)
     requests = [Request.of(row) for row in rows]
     if requests:
         check_call(requests)
     session = text(128)(PARAMETER, values.get("session"))
     return Call(requests, session, text(128)(PARAMETER, values.get("ticket")))
+
+
+def _put_files(rows: tuple[dict[str, Any], ...], files: bytes) -> None:
+    """Replaces each size among the rows' images by that many of the next bytes."""
+    stream = io.BytesIO(files)
+    num_named = 0
+    for images in (row["images"] for row in rows if isinstance(row.get("images"), list)):
+        check_limit("images", "has {} images", len(images), MAX_IMAGES)
+        for index, image in enumerate(images):
+            if not isinstance(image, str):
+                num_named += _file_size(PARAMETER, image)
+                images[index] = stream.read(image)
+    if num_named != len(files):
+        raise RequestError(PARAMETER, f"names {num_named} bytes of files, and has {len(files)}")
 
 
 def _dump(value: Any) -> bytes:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..api.errors import RequestError, brief
+from ..api.images import MAX_BODY_BYTES, text_size
 from ..api.request import MAX_PROMPT_BYTES, Request, check_call
 from ..api.rules import check_limit, json_object, many, text
 
@@ -50,9 +51,16 @@ def require_neutral(values: dict[str, Any], neutral: Mapping[str, Any]) -> None:
             raise RequestError(name[:64], f"is not supported; {remedy}, got {brief(value)}")
 
 
-def _text_size(value: Any) -> int:
+def _size(value: Any) -> int:
     items = value if isinstance(value, list) else [value]
     return sum(len(item) for item in items if isinstance(item, str | bytes))
+
+
+def _text_size(field: str, value: Any) -> int:
+    """Without the images, which have limits of their own."""
+    if field == "messages" and isinstance(value, str | bytes):
+        return text_size(value)
+    return 0 if field == "images" else _size(value)
 
 
 def build(
@@ -67,7 +75,8 @@ def build(
     """
     names: dict[str, str] = {}
     requests = []
-    size = 0  # a value that rows share counts for each
+    text_bytes = 0  # a value that rows share counts for each
+    all_bytes = 0
     try:
         for row in rows:
             values: dict[str, Any] = {}
@@ -78,9 +87,13 @@ def build(
                 if values.setdefault(target, value) is not value and values[target] != value:
                     raise RequestError(name, f"contradicts {names.pop(target)}; send one of them")
                 names[target] = name
-                size += _text_size(value)
-                check_limit(name, "brings the text to {} bytes", size, MAX_PROMPT_BYTES)
+                text_bytes += _text_size(target, value)
+                check_limit(name, "brings the text to {} bytes", text_bytes, MAX_PROMPT_BYTES)
+                all_bytes += _size(value)
+                check_limit(name, "brings the call to {} bytes", all_bytes, MAX_BODY_BYTES)
             requests.append(Request.of({**(defaults or {}), **values}, also_known=aliases))
+        if "messages" in names:
+            names.setdefault("images", names["messages"])  # they can only have come in those
         check_call(requests)
     except RequestError as error:
         raise error.renamed({**names, **(derived or {})}) from None

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..api.errors import RequestError
+from ..api.images import from_tensor
 from ..api.output import Grid, Output
 from ..api.request import UNSHAPED
 from ..api.rules import flag, json_object, parse_json
@@ -26,10 +27,11 @@ OUTPUTS = (
 _EXTRAS = [tensor.name for tensor in OUTPUTS[1:]]
 INPUTS = (
     *table("STRING", "text_input sampling_parameters"),
+    TensorSpec("image", "STRING", (-1,)),  # each a file in base64
     *table("BOOL", "stream exclude_input_in_output"),
     *(TensorSpec(f"return_{name}", "BOOL") for name in _EXTRAS),
 )
-_ALIASES = {**OPENAI_ALIASES, "logprobs": "num_top_log_probs"}
+_ALIASES = {**OPENAI_ALIASES, "logprobs": "num_top_log_probs", "image": "images"}
 _NEUTRAL = {
     "spaces_between_special_tokens": True,
     "detokenize": True,
@@ -86,6 +88,8 @@ def _log_probs(output: Output) -> str:
 def decode(message: Message) -> Decoded:
     (row,) = read_rows({name: array[None] for name, array in message.tensors.items()}, INPUTS)
     extras = {n for n in _EXTRAS if row.pop(f"return_{n}", False) or n in message.named_outputs}
+    if "image" in row:
+        row["image"] = [*map(from_tensor, row["image"])]
     settings = message.settings()
     if source := row.pop("sampling_parameters", b""):
         for name in settings:

@@ -11,6 +11,7 @@ from fastapi import Request as Http
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 
 from ..api.errors import RequestError, brief
+from ..api.images import MAX_BODY_BYTES, text_size
 from ..api.output import Update
 from ..api.rules import MAX_JSON_BYTES, json_object
 from ..concurrency import off_loop
@@ -28,9 +29,9 @@ _UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 async def exchange(http: Http, kind: type[Body]) -> Response:
     """FastAPI would read a body of any size on the event loop, so we read it ourselves."""
     triton: Triton = http.app.state.triton
-    data = await _read_body(http)
-    body = await off_loop(lambda: kind.read(json_object("body", data)), len(data))
-    size = len(data) + body.recall(http.app.state.store, presented_key(http.headers))
+    parts, size = await _read_body(http)
+    body = await off_loop(partial(_parse_body, kind, parts), size)
+    size += body.recall(http.app.state.store, presented_key(http.headers))
     ask = await off_loop(body.ask, size)
     if engine := http.path_params.get("engine"):
         model = await find_model(triton, engine, any_name=True)
@@ -86,13 +87,25 @@ async def _require_agreement(triton: Triton, in_path: Served, in_body: str) -> N
         raise Refusal(400, f"model: {problem}", "model")
 
 
-async def _read_body(http: Http) -> bytes:
-    data = bytearray()
+async def _read_body(http: Http) -> tuple[list[bytes], int]:
+    """Its parts, and its size. Joining many megabytes is no work for the event loop."""
+    parts = []
+    size = 0
     async for part in http.stream():
-        data += part
-        if len(data) > MAX_JSON_BYTES:
-            raise Refusal(413, f"the body is larger than the limit of {MAX_JSON_BYTES} bytes")
-    return bytes(data)
+        parts.append(part)
+        size += len(part)
+        if size > MAX_BODY_BYTES:
+            raise Refusal(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
+    return parts, size
+
+
+def _parse_body(kind: type[Body], parts: list[bytes]) -> Body:
+    data = b"".join(parts)
+    parts.clear()  # the caller would keep them until the answer
+    if text_size(data) > MAX_JSON_BYTES:
+        problem = f"is larger than the limit of {MAX_JSON_BYTES} bytes"
+        raise Refusal(413, f"the body, without its images, {problem}")
+    return kind.read(json_object("body", data, MAX_BODY_BYTES))
 
 
 async def _while_connected(http: Http, answer: Coroutine[Any, Any, Response]) -> Response:

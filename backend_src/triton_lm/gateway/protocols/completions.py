@@ -184,7 +184,7 @@ class ChatBody(_Completing):
     lacking: ClassVar[Json] = _Completing.lacking | {"echo": False, "add_special_tokens": False}
 
     messages: List[Json]
-    """Each has a `role`, and a `content` of text or text parts. Other keys go to the template."""
+    """Each has a `role`, and a `content` of text or of parts. Other keys go to the template."""
     max_completion_tokens: int | None = None
     """Unset or -1 is the rest of the context."""
     logprobs: bool = False

@@ -12,7 +12,7 @@ class Cacheable(Part):
 
 
 def require_block_types(name: str, blocks: Any, supported: tuple[str, ...]) -> None:
-    """Refuse a block, such as an image, by its type and not by one of its other keys."""
+    """Refuse a block, such as a document, by its type and not by one of its other keys."""
     for index, block in enumerate(blocks if isinstance(blocks, list) else ()):
         kind = block.get("type") if isinstance(block, dict) else None
         if kind not in supported:

@@ -13,6 +13,7 @@ from .blocks import (
     Block,
     DefinedTool,
     FoundToolBlock,
+    ImageBlock,
     NamedTool,
     TextBlock,
     ThinkingBlock,
@@ -20,7 +21,7 @@ from .blocks import (
     ToolRemovalBlock,
     ToolResultBlock,
     ToolUseBlock,
-    joined,
+    chat_content,
 )
 from .options import EffortConfig, Tool
 
@@ -29,7 +30,7 @@ from .options import EffortConfig, Tool
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _BLOCK_TYPES = {  # by role
     "system": ("text", "tool_addition", "tool_removal"),
-    "user": ("text", "tool_result"),
+    "user": ("text", "image", "tool_result"),
     "assistant": ("text", "thinking", "redacted_thinking", "tool_use"),
 }
 
@@ -70,8 +71,8 @@ def as_chat(system: str, turns: list[Turn]) -> list[Json]:
             messages.append(_answer(blocks))
             continue
         messages += _results(blocks, called)
-        if texts := [block for block in blocks if isinstance(block, TextBlock)]:
-            messages.append({"role": role, "content": joined(texts)})
+        if shown := [block for block in blocks if isinstance(block, TextBlock | ImageBlock)]:
+            messages.append({"role": role, "content": chat_content(shown)})
     if messages and "tool_calls" in messages[-1]:
         raise RequestError("messages", "the last one has a tool_use; send its tool_result after it")
     if messages and messages[-1] == {"role": "assistant", "content": ""}:  # an empty prefill
@@ -97,7 +98,7 @@ def _results(blocks: list[Block], called: dict[str, str]) -> Iterator[Json]:
             if call_id not in called:
                 raise RequestError("messages", f"no earlier tool_use has the id {brief(call_id)}")
             call = {"tool_call_id": call_id, "name": called[call_id]}
-            yield {"role": "tool", "content": block.as_text(), **call}
+            yield {"role": "tool", "content": block.as_content(), **call}
 
 
 def offered_tools(declared: list[Tool], turns: list[Turn]) -> list[Tool]:

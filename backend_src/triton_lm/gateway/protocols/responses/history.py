@@ -6,6 +6,7 @@ from typing import Annotated
 
 from pydantic import TypeAdapter
 
+from ....api.images import MAX_BODY_BYTES, text_size
 from ....api.rules import MAX_JSON_BYTES, check_limit
 from ...store import Record, Store
 from ..base import BY_TYPE, Json
@@ -20,23 +21,26 @@ class History:
         self._key = key
         self._previous: Record | None = None
         self._referenced: dict[str, bytes] = {}  # by id
+        self._fetched: list[bytes] = []  # the JSON of both
         self._input = b"[]"
 
     def fetch(self, previous_id: str | None, given: Iterable[Item | ItemReference]) -> int:
         """Takes what the request names from the store, unparsed, and tells its size in bytes."""
-        size = 0
         if previous_id:
             self._previous = self._store.get(self._key, previous_id, "previous_response_id")
-            size += len(self._previous.input) + sum(map(len, self._previous.output.values()))
+            self._fetched += [self._previous.input, *self._previous.output.values()]
         for item in given:
             if isinstance(item, ItemReference):
                 self._referenced[item.id] = self._store.get_item(self._key, item.id, "input")
-                size += len(self._referenced[item.id])
-        check_limit("input", "builds on {} stored bytes", size, MAX_JSON_BYTES)
+                self._fetched.append(self._referenced[item.id])
+        size = sum(map(len, self._fetched))
+        check_limit("input", "builds on {} stored bytes", size, MAX_BODY_BYTES)
         return size
 
     def resolve(self, given: Iterable[Item | ItemReference]) -> list[Item]:
         """The whole conversation: the previous response's items, and then those given."""
+        size = sum(map(text_size, self._fetched))
+        check_limit("input", "builds on {} stored bytes of text", size, MAX_JSON_BYTES)
         items: list[Item] = []
         if self._previous:
             items += map(_ITEM.validate_python, json.loads(self._previous.input))

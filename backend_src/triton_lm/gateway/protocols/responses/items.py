@@ -1,7 +1,7 @@
 """The items of a response's input, as the messages of a chat."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, ConfigDict
 
@@ -22,13 +22,22 @@ class TextPart(_Returned):
     text: str
 
 
-Text = str | List[TextPart]
+class ImagePart(_Returned):
+    lacking: ClassVar[Json] = {"file_id": None}
+
+    type: Literal["input_image"]
+    image_url: str
+    detail: str | None = None
+    """`auto`, `high` or `low`, which are alike: the checkpoint's processor chooses the size."""
+
+
+Content = str | List[Annotated[TextPart | ImagePart, BY_TYPE]]
 
 
 class Message(_Returned):
     type: Literal["message"] = "message"
     role: Literal["user", "assistant", "system", "developer"]
-    content: Text = ""
+    content: Content = ""
 
 
 class _Call(_Returned):
@@ -55,7 +64,7 @@ class CustomCall(_Call):
 class CallOutput(_Returned):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
-    output: Text
+    output: Content
 
 
 class ReasoningItem(_Returned):
@@ -108,7 +117,7 @@ def as_messages(items: Sequence[Item]) -> list[Json]:
             case Message(role="assistant"):
                 _turn(messages)["content"] += _joined(item.content)
             case Message():
-                messages.append({"role": item.role, "content": _joined(item.content)})
+                messages.append({"role": item.role, "content": _chat_content(item.content)})
             case ReasoningItem():
                 turn = _turn(messages)
                 if reasoning := _joined(item.content or item.summary or ""):
@@ -125,7 +134,7 @@ def as_messages(items: Sequence[Item]) -> list[Json]:
                     kind = item.type.removesuffix("_output")
                     raise RequestError("input", f"no {kind} has the id {brief(item.call_id)}")
                 result = {"tool_call_id": item.call_id, "name": called[item.call_id]}
-                messages.append({"role": "tool", "content": _joined(item.output), **result})
+                messages.append({"role": "tool", "content": _chat_content(item.output), **result})
     return messages
 
 
@@ -136,5 +145,21 @@ def _turn(messages: list[Json]) -> Json:
     return messages[-1]
 
 
-def _joined(text: str | list[TextPart]) -> str:
-    return text if isinstance(text, str) else "".join(part.text for part in text)
+def _chat_content(content: Content) -> str | list[Json]:
+    if isinstance(content, str) or all(isinstance(part, TextPart) for part in content):
+        return _joined(content)
+    return [
+        {"type": "text", "text": part.text}
+        if isinstance(part, TextPart)
+        else {"type": "image_url", "image_url": part.image_url, "detail": part.detail}
+        for part in content
+    ]
+
+
+def _joined(content: str | Sequence[TextPart | ImagePart]) -> str:
+    if isinstance(content, str):
+        return content
+    texts = [part.text for part in content if isinstance(part, TextPart)]
+    if len(texts) < len(content):
+        raise RequestError("input", "an assistant's message cannot hold an input_image")
+    return "".join(texts)
