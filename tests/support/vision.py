@@ -2,22 +2,27 @@
 
 import copy
 import functools
+import importlib.util
 import io
+import json
+import sys
 from dataclasses import dataclass, field
+from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
 import transformers
 from PIL import Image
 from transformers import (
-    PROCESSOR_MAPPING,
-    AutoConfig,
     AutoImageProcessor,
     AutoModelForImageTextToText,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedTokenizerFast,
+    ProcessorMixin,
 )
+from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
 from tests.support.templates import FOLDER as TEMPLATES
 from tests.support.tiny import byte_level_tokenizer, randomized, tiny_config
@@ -143,6 +148,7 @@ FAMILIES = {
         config={
             "mm_tokens_per_image": 36,
             "text_config": _GEMMA_LAYERS | {"query_pre_attn_scalar": 16},
+            "tie_word_embeddings": False,  # or it would only repeat its last token
             "vision_config": {"image_size": 48, "patch_size": 4, "vision_use_head": False},
         },
         image_processor=("Gemma3ImageProcessorPil", {"size": {"height": 48, "width": 48}}),
@@ -235,15 +241,28 @@ def question(text, num_images=1):
     return [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]
 
 
-def for_images_alone(processor_class):
-    """The class, taking None for video and audio. Video processors need torchvision."""
-    unchecked = {"check_argument_for_proper_class": lambda *_: None}
-    return type(processor_class.__name__, (processor_class,), unchecked)
+def _pixtral_processor():
+    """Its module imports one function from a module that needs torchvision. The PIL one has it too."""
+    package = "transformers.models.pixtral"
+    pil = importlib.import_module(f"{package}.image_processing_pil_pixtral")
+    spec = importlib.util.find_spec(f"{package}.processing_pixtral")
+    module = importlib.util.module_from_spec(spec)
+    # Only for this import, so that the code under test finds transformers as it is.
+    with patch.dict(sys.modules, {f"{package}.image_processing_pixtral": pil, spec.name: module}):
+        spec.loader.exec_module(module)
+    return module.PixtralProcessor
 
 
-def processor_parts(processor_class, tokenizer, image_processor):
+@functools.cache
+def processor_class(name):
+    """That class of transformers, taking None for video and audio, which may need torchvision."""
+    stock = _pixtral_processor() if name == "PixtralProcessor" else getattr(transformers, name)
+    return type(name, (stock,), {"check_argument_for_proper_class": lambda *_: None})
+
+
+def processor_parts(kind, tokenizer, image_processor):
     given = {"tokenizer": tokenizer, "image_processor": image_processor}
-    return {name: given.get(name) for name in processor_class.get_attributes()}
+    return {name: given.get(name) for name in kind.get_attributes()}
 
 
 def tokenizer_with(tokens, named_tokens):
@@ -271,7 +290,11 @@ def save_processor(folder, processor):
     """Its `save_pretrained` fails on the parts that are None."""
     processor.tokenizer.chat_template = processor.chat_template
     processor.tokenizer.save_pretrained(folder)
-    processor.to_json_file(f"{folder}/processor_config.json")
+    settings = json.loads(processor.to_json_string())
+    missing = [name for name in processor.get_attributes() if getattr(processor, name) is None]
+    for name in missing:
+        settings.pop(name, None)
+    Path(folder, "processor_config.json").write_text(json.dumps(settings, indent=2), "utf-8")
 
 
 def save_vision(folder, model_type, **overrides):
@@ -287,7 +310,7 @@ def save_vision(folder, model_type, **overrides):
     model.save_pretrained(folder)
 
     name, settings = family.image_processor
-    kind = for_images_alone(PROCESSOR_MAPPING[type(config)])
+    kind = processor_class(PROCESSOR_MAPPING_NAMES[model_type])
     parts = processor_parts(kind, tokenizer, getattr(transformers, name)(**settings))
     save_processor(folder, kind(**parts, chat_template=family.template, **family.processor))
     return str(folder)
@@ -295,12 +318,11 @@ def save_vision(folder, model_type, **overrides):
 
 def stock_processor(checkpoint):
     """What AutoProcessor gives, less the parts for video and audio."""
-    default = PROCESSOR_MAPPING[type(AutoConfig.from_pretrained(checkpoint))]
-    kind = for_images_alone(default)
+    settings, _ = ProcessorMixin.get_processor_dict(checkpoint)
+    kind = processor_class(settings["processor_class"])
     tokenizer = AutoTokenizer.from_pretrained(checkpoint)
     parts = processor_parts(kind, tokenizer, AutoImageProcessor.from_pretrained(checkpoint))
-    settings, _ = kind.get_processor_dict(checkpoint)
-    return kind.from_args_and_dict(list(parts.values()), settings)
+    return kind.from_dict(settings | parts)
 
 
 class VisionReference:
