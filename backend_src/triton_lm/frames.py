@@ -7,7 +7,11 @@ _LENGTH_BYTES = 8
 
 
 def frame(message: bytes) -> bytes:
-    return len(message).to_bytes(_LENGTH_BYTES, "little") + message
+    return frame_header(len(message)) + message
+
+
+def frame_header(length: int) -> bytes:
+    return length.to_bytes(_LENGTH_BYTES, "little")
 
 
 def read_frame(stream: BinaryIO) -> bytes | None:

@@ -37,6 +37,8 @@ class LoadedTokenizer(NamedTuple):
     tokenizer: Any  # transformers' own class
     is_extended: bool  # whether an adapter has added tokens to the checkpoint's
     lora_styles: dict[str, ChatStyle]  # by name, in the settings' order
+    folder: Path  # the checkpoint's
+    has_stock_template: bool  # whether no setting or adapter has replaced the checkpoint's
 
     def require_rows(self, vocab_size: int) -> None:
         """An adapter that adds tokens must bring their weights."""
@@ -75,6 +77,7 @@ def open_tokenizer(settings: Settings, model_dir: str) -> Iterator[LoadedTokeniz
 
         folder = folder_of(settings.checkpoint, settings.revision)
         tokenizer = base = _load(folder, trust)
+        stock_template = base.chat_template
         if settings.adapter:
             adapter = folder_of(settings.adapter, settings.adapter_revision)
             tokenizer = _load_adapted(folder, adapter, trust, resources) or base
@@ -91,7 +94,8 @@ def open_tokenizer(settings: Settings, model_dir: str) -> Iterator[LoadedTokeniz
             file = native_path(os.path.join(model_dir, settings.chat_template))
             tokenizer.chat_template = read_chat_template(file)
             styles = {name: style._replace(templates="") for name, style in styles.items()}
-        yield LoadedTokenizer(tokenizer, len(tokenizer) > len(base), styles)
+        is_stock = not settings.chat_template and tokenizer.chat_template == stock_template
+        yield LoadedTokenizer(tokenizer, len(tokenizer) > len(base), styles, folder, is_stock)
 
 
 def require_same_vocabulary(tokenizer: Any, draft_tokenizer: Any) -> None:

@@ -12,8 +12,11 @@ from ..api.output import Send, Update
 from ..api.request import Request
 from ..api.settings import Settings
 from ..checkpoint.tokenizer import open_tokenizer
-from ..concurrency import off_loop
+from ..concurrency import Kind, off_loop
 from ..engine.messages import Abort, Load, Report
+from ..images.intake import ImageIntake, Room
+from ..images.processor import has_processor
+from ..images.worker import ImageWorker
 from .answers import Answers
 from .engine_client import EngineClient
 from .input_processor import InputProcessor, ProcessedRequest, processor_for
@@ -21,7 +24,10 @@ from .output_processor import OutputProcessor
 
 
 class AsyncEngine:
-    def __init__(self, inputs: InputProcessor, client: EngineClient, settings: Settings) -> None:
+    def __init__(
+        self, inputs: InputProcessor, images: ImageIntake, client: EngineClient, settings: Settings
+    ) -> None:
+        self._images = images
         self._inputs = inputs
         self._client = client
         self._settings = settings
@@ -30,6 +36,7 @@ class AsyncEngine:
         self._has_sent_text_tools = False
         self._interruptions: set[asyncio.Future[RequestError]] = set()  # one for each call
         self._num_sequences = 0  # running or waiting, of all calls
+        self._rooms: dict[int, Room] = {}  # by the id of a call's last row, until it has output
         client.listen(self._on_report, self._on_failure)
 
     async def generate(self, requests: list[Request], send: Send) -> Update:
@@ -71,18 +78,28 @@ class AsyncEngine:
 
     async def _run(self, requests: list[Request], send: Send) -> Update:
         arrival = time.monotonic()
-        size = sum(request.size() for request in requests)
-        if requests[0].tokenize_only:
-            outputs = await off_loop(
-                lambda: [*map(self._inputs.tokenize, requests)], size, "tokenizer"
-            )
-            return Update([[output] for output in outputs], final=True)
-        process = partial(self._inputs.process_call, requests)
-        is_guided = any(map(self._inputs.is_guided, requests))
-        rows = await off_loop(process, size, "sandbox" if is_guided else "tokenizer")
+        with self._images.room() as room:
+            images = await self._images.process(requests, self._inputs.context, room)
+            # A file's bytes cost nothing from here on, but its tokens do.
+            size = sum(request.size() - sum(map(len, request.images)) for request in requests)
+            size += sum(len(image.text) for row in images for image in row)
+            if requests[0].tokenize_only:
+                tokenized = map(self._inputs.tokenize, requests, images)
+                outputs = await off_loop(partial(list, tokenized), size, "tokenizer")
+                return Update([[output] for output in outputs], final=True)
+            is_guided = any(map(self._inputs.is_guided, requests))
+            kind: Kind = "sandbox" if is_guided else "tokenizer"
+            rows = await off_loop(partial(self._inputs.process_call, requests, images), size, kind)
+            del images  # it would keep the pixels until the last token
+            return await self._follow(rows, arrival, is_guided, room, send)
+
+    async def _follow(
+        self, rows: list[ProcessedRequest], arrival: float, is_guided: bool, room: Room, send: Send
+    ) -> Update:
         woken = asyncio.Event()
         generation = self._outputs.add(rows, arrival, notify=lambda _: woken.set())
         answers = Answers(rows)
+        self._rooms[rows[-1].engine.id] = room
         try:
             self._submit(rows)
             if generation.is_stream and not is_guided:  # the engine may still refuse a grammar
@@ -97,6 +114,7 @@ class AsyncEngine:
                     return update
                 await send(update)
         finally:
+            self._rooms.pop(rows[-1].engine.id, None)
             self._outputs.remove(generation)
 
     def _submit(self, rows: list[ProcessedRequest]) -> None:
@@ -105,6 +123,7 @@ class AsyncEngine:
                 self._client.send(self._inputs.text_tools())
                 self._has_sent_text_tools = True
             self._client.send(row.engine)
+            row.engine.images = []
 
     def _abort(self, request_id: int, index: int | None) -> None:
         self._client.send(Abort(request_id, index))
@@ -112,6 +131,10 @@ class AsyncEngine:
     def _on_report(self, report: Report) -> None:
         self._inputs.context = report.context
         self.stats.values.update(report.stats)
+        if self._rooms:
+            for output in report.output.sequences:
+                if room := self._rooms.pop(output.request_id, None):
+                    room.free()
         self._outputs.process(report.output, report.time)
 
     def _on_failure(self, failure: RequestError) -> None:
@@ -122,12 +145,24 @@ class AsyncEngine:
 
 @asynccontextmanager
 async def open_async_engine(load: Load) -> AsyncIterator[AsyncEngine]:
-    """The tokenizer loads here while the weights load in the engine's process."""
+    """The tokenizer loads here, while the weights and the image processor load elsewhere."""
+    settings = load.settings
     async with AsyncExitStack() as resources:
         client = EngineClient(load)
         resources.push_async_callback(client.close)
-        tokenizer = resources.enter_context(open_tokenizer(load.settings, load.model_dir))
+        tokenizer = resources.enter_context(open_tokenizer(settings, load.model_dir))
+        worker = ImageWorker(tokenizer.folder, settings.trust_remote_code)
+        resources.callback(worker.close)
+        if not settings.text_only and has_processor(tokenizer.folder):
+            worker.start()
         info = await client.loaded()
-        engine = AsyncEngine(processor_for(tokenizer, info, load.settings), client, load.settings)
+        markup = None
+        if info.no_images:
+            worker.close()
+        else:
+            markup = await worker.markup()
+        inputs = processor_for(tokenizer, info, settings, markup)
+        images = ImageIntake(worker, info.no_images, settings.image_hosts)
+        engine = AsyncEngine(inputs, images, client, settings)
         engine.stats.values["fallbacks"] = len(info.fallbacks)
         yield engine

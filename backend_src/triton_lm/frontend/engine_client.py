@@ -13,6 +13,7 @@ from ..executor.interface import ExecutorInfo
 from ..frames import frame, next_frame
 from ..logs import log
 from ..processes import command_for
+from .outbox import Outbox
 
 _RESIZE_SECONDS = 60  # that a resize of the cache may take, beyond the limit for a step
 _EXIT_SECONDS = 10
@@ -38,6 +39,7 @@ class EngineClient:
         self._reader, self._writer = await asyncio.open_unix_connection(
             sock=self._socket.dup(), limit=_READ_AHEAD_BYTES
         )
+        self._outbox = Outbox(self._writer)
         match await self._receive():
             case ExecutorInfo() as info:
                 return info
@@ -53,12 +55,13 @@ class EngineClient:
         self._tasks = [
             asyncio.create_task(self._read(on_report)),
             asyncio.create_task(self._watch()),
+            asyncio.create_task(self._outbox.write_backlog()),
         ]
 
     def send(self, message: object) -> None:
         """It never waits."""
         if not self._reader.at_eof() and not self._writer.is_closing():
-            self._writer.write(frame(pickle.dumps(message)))
+            self._outbox.send(message)
 
     async def close(self) -> None:
         for task in self._tasks:

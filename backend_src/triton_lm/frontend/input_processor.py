@@ -3,57 +3,47 @@
 import copy
 import itertools
 import secrets
-from collections.abc import Iterable, Mapping, Set
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-from ..api.errors import RequestError, brief
+from ..api.errors import RequestError
 from ..api.generation_config import usable_config
-from ..api.loras import ChatStyle
+from ..api.loras import ChatStyle, Templates
 from ..api.output import Output, Token
-from ..api.request import MAX_PROMPT_BYTES, Ids, Request
+from ..api.request import MAX_PROMPT_BYTES, Request
 from ..api.settings import Settings
 from ..checkpoint.tokenizer import LoadedTokenizer, PortableTokenizer
 from ..engine.request import BeamParams, EngineRequest, PenaltyParams
 from ..engine.text_tools import TextTools
 from ..engine.token_rules import TokenRules
 from ..executor.interface import ExecutorInfo
+from ..images.processed import ProcessedImage, PromptImage
 from ..text.chat import Chat
 from ..text.completion import TextOptions
 from ..text.guides import Grammar, GrammarWriter
 from ..text.healing import Healer
 from ..text.held_calls import can_hold, tightest_grammar
+from ..text.images import ImageMarkup
 from ..text.prompts import Prompt, PromptEncoder
 from ..text.replies.grammar import ReplyGrammar
 from ..text.replies.markup import Markup
 from ..text.replies.parser import ReplyShape
-from ..text.stops import with_stand_ins
 from ..text.vocabulary import Vocabulary
 from .defaults import CheckpointDefaults
+from .dialects import Dialects, Format
+from .stops import Stops
 
 DEFAULT_MAX_TOKENS = 256
 PROMPT_BYTES_PER_TOKEN = 32  # real text has about 4; more than this is refused untokenized
+
+Images = Sequence[ProcessedImage]  # those of one request
 
 
 class ProcessedRequest(NamedTuple):
     request: Request
     engine: EngineRequest
     text: TextOptions
-
-
-class _Dialect(NamedTuple):
-    """How the base model, or one of its LoRAs, writes chats."""
-
-    prompts: PromptEncoder
-    markup: Markup
-    lists_tools: bool  # whether its template does, or else we do
-    eos_ids: Ids  # that end its turns, besides the base's
-
-
-def _eos_of(style: ChatStyle, tokenizer: Any, vocab_size: int) -> Ids:
-    token = tokenizer.get_added_vocab().get(style.eos_token, vocab_size)
-    return (token,) if token < vocab_size else ()
 
 
 class InputProcessor:
@@ -67,9 +57,8 @@ class InputProcessor:
         special_tokens_in_messages: bool = False,
         tool_format: str = "auto",
         loras: Mapping[str, ChatStyle] | None = None,
+        image_markup: ImageMarkup | None = None,
     ) -> None:
-        styles = {"": ChatStyle(), **(loras or {})}
-        self._loras = {name: number for number, name in enumerate(styles)}
         self.vocabulary = Vocabulary(tokenizer)
         self.vocab_size = vocab_size
         self.context = context
@@ -82,60 +71,56 @@ class InputProcessor:
         self._encoder_decoder = encoder_decoder
         max_bytes = min(MAX_PROMPT_BYTES, max(64 << 10, PROMPT_BYTES_PER_TOKEN * context))
         self._healer = Healer(tokenizer, self.vocabulary, vocab_size)
-        self._dialects: dict[str, _Dialect] = {}  # by LoRA
-        by_templates: dict[str, tuple[PromptEncoder, Markup, bool]] = {}  # most LoRAs share theirs
-        for name, style in styles.items():
-            if repr(style.templates) not in by_templates:
-                chat = Chat(tokenizer, special_tokens_in_messages, style.templates, tool_format)
-                by_templates[repr(style.templates)] = (
-                    PromptEncoder(tokenizer, chat, self._healer, max_bytes),
-                    Markup(tokenizer, chat, self.vocabulary, tool_format),
-                    chat.lists_tools,
-                )
-            own_eos = _eos_of(style, tokenizer, vocab_size)
-            self._dialects[name] = _Dialect(*by_templates[repr(style.templates)], own_eos)
-        self.prompts, self.markup, *_ = self._dialects[""]
+
+        def make_format(templates: Templates) -> Format:
+            chat = Chat(tokenizer, special_tokens_in_messages, templates, tool_format, image_markup)
+            return Format(
+                PromptEncoder(tokenizer, chat, self._healer, max_bytes, image_markup),
+                Markup(tokenizer, chat.template, self.vocabulary, tool_format),
+                chat.template.lists_tools,
+            )
+
+        image_templates = image_markup.templates if image_markup else ""
+        self._dialects = Dialects(tokenizer, vocab_size, loras or {}, image_templates, make_format)
+        self.prompts = self._dialects.base.prompts
+        self.markup = self._dialects.base.markup
         self._bos = self._config.get("bos_token_id", tokenizer.bos_token_id)
-        eos = self._config.get("eos_token_id", tokenizer.eos_token_id)
-        listed = eos if isinstance(eos, list) else [eos]
-        # A template ends its turns with the tokenizer's EOS, which many generation configs omit.
-        self.eos_ids = [
-            token
-            for token in dict.fromkeys([*listed, tokenizer.eos_token_id, *self.markup.end_ids])
-            if token is not None and 0 <= token < vocab_size
-        ]
-        self._prompt_eos_ids = [token for token in self.eos_ids if token in listed]
+        self._stops = Stops(tokenizer, self._config, self.vocabulary, vocab_size, self._dialects)
+        self.eos_ids = self._stops.eos_ids
         self._grammars = GrammarWriter(tokenizer, vocab_size, self.eos_ids)
         self._held_grammar = lru_cache(maxsize=64)(partial(tightest_grammar, self._grammars.write))
 
     def is_guided(self, request: Request) -> bool:
         return request.is_guided or self._holds_calls(request)
 
-    def process_call(self, requests: list[Request]) -> list[ProcessedRequest]:
-        """For the rows that `defaults.with_search` gives."""
-        rows = list(map(self.process, requests))
+    def process_call(
+        self, requests: list[Request], images: Sequence[Images] = ()
+    ) -> list[ProcessedRequest]:
+        """For the rows that `defaults.with_search` gives, and the processed images of each."""
+        rows = list(map(self.process, requests, images or itertools.repeat(())))
         for row in rows:
             row.engine.call_id = rows[0].engine.id
         return rows
 
-    def process(self, request: Request) -> ProcessedRequest:
+    def process(self, request: Request, images: Images = ()) -> ProcessedRequest:
         request.check_beam_settings()
         request = copy.copy(request)
         request.holds_calls = self._holds_calls(request)
         request.stop_words = self.defaults.stop_words(request)
-        lora = self._lora(request.lora_name)
-        prompt = self._prompt(request)
+        lora = self._dialects.of(request).lora
+        prompt = self._prompt(request, images)
         max_tokens = self._max_tokens(request, len(prompt.ids))
         scores_prompt = request.return_prompt_log_probs or max_tokens == 0
         if scores_prompt and self._encoder_decoder:
             name = "return_prompt_log_probs" if max_tokens else "max_tokens"
             raise RequestError(name, "an encoder-decoder gives no probabilities for its prompt")
-        reply, frame = self._dialects[request.lora_name].markup.read(request, prompt.text or "")
+        reply, frame = self._dialects.format(request).markup.read(request, prompt.text or "")
         text = self._text_options(request, prompt, reply)
         engine = EngineRequest(
             id=next(self._ids),
             prompt=text.prompt,
             encoder_prompt=prompt.ids if self._encoder_decoder else [],
+            images=[PromptImage(span.start, images[span.number]) for span in prompt.spans],
             num_outputs=request.num_outputs,
             lora=lora,
             cache_salt=request.cache_salt,
@@ -160,17 +145,17 @@ class InputProcessor:
     def text_tools(self) -> TextTools:
         return TextTools(self._portable_tokenizer.get, self.vocab_size, self.eos_ids)
 
-    def _prompt(self, request: Request) -> Prompt:
+    def _prompt(self, request: Request, images: Images) -> Prompt:
         if request.token_healing and self._encoder_decoder:
             raise RequestError("token_healing", "an encoder-decoder does not continue its prompt")
-        encoder = self._dialects[request.lora_name].prompts
-        prompt = encoder.encode(request, self._most_prompt_tokens(request))
+        encoder = self._dialects.format(request).prompts
+        prompt = encoder.encode(request, self._most_prompt_tokens(request), images)
         if not prompt.ids:
             if self._bos is None:
                 problem = "is empty, and this checkpoint has no BOS token to start from"
                 raise RequestError(request.prompt_field, problem)
             prompt.ids.append(self._bos)
-        self._check_ids(request.prompt_field, prompt.ids)
+        self._stops.check_ids(request.prompt_field, prompt.ids)
         return prompt
 
     def _text_options(
@@ -182,8 +167,8 @@ class InputProcessor:
         shown = reply.syntax.markup if reply else {}
         if not request.skip_special_tokens:
             shown = self.vocabulary.special_names
-        eos_ids = self._eos_ids(request)
-        stop_words, stand_ins = self._stop_words(request, shown.keys() - eos_ids)
+        eos_ids = self._stops.stop_ids(request)
+        stop_words, stand_ins = self._stops.stop_words(request, shown.keys() - eos_ids)
         end_ids = (request.end_id, *self.eos_ids, 0)
         return TextOptions(
             prompt=self._decoder_start(request) if self._encoder_decoder else prompt.ids,
@@ -217,22 +202,23 @@ class InputProcessor:
     def _token_rules(
         self, request: Request, prompt: Prompt, text: TextOptions
     ) -> TokenRules | None:
-        rules = self.defaults.token_rules(request, prompt.ids, text.prompt, self._end_ids(request))
+        rules = self.defaults.token_rules(
+            request, prompt.ids, text.prompt, self._stops.end_ids(request)
+        )
         rules.logit_bias = request.logit_bias or {}
-        self._check_ids("logit_bias", rules.logit_bias)
-        rules.bad_words = self._banned(request)
+        self._stops.check_ids("logit_bias", rules.logit_bias)
+        rules.bad_words = self._stops.banned(request)
         if request.min_tokens:
             rules.stop_ids = tuple(text.eos_ids)
             rules.first_stop = len(text.prompt) + request.min_tokens
         return None if rules == TokenRules() else rules
 
-    def tokenize(self, request: Request) -> Output:
+    def tokenize(self, request: Request, images: Images = ()) -> Output:
         """The answer to `tokenize_only`: a prompt's ids, or the text of a prompt of ids."""
-        self._lora(request.lora_name)
-        prompt = self._dialects[request.lora_name].prompts.encode(request)
+        prompt = self._dialects.format(request).prompts.encode(request, images=images)
         vocabulary = self.vocabulary
         output = Output(len(prompt.ids), finish_reason="stop", context=self.context)
-        self._check_ids(request.prompt_field, prompt.ids)
+        self._stops.check_ids(request.prompt_field, prompt.ids)
         if prompt.text is None:
             output.text = vocabulary.decode(prompt.ids)
         else:
@@ -248,16 +234,9 @@ class InputProcessor:
         is_output = self.defaults.forces_tokens(request)
         return [start] if forced is None or is_output else [start, forced]
 
-    def _lora(self, name: str) -> int:
-        if name not in self._loras:
-            known = ", ".join(filter(None, self._loras))
-            remedy = f"its LoRAs are {known}" if known else "it has none; stamp it with --lora"
-            raise RequestError("lora_name", f"{brief(name)} is no LoRA of this model; {remedy}")
-        return self._loras[name]
-
     def _holds_calls(self, request: Request) -> bool:
-        dialect = self._dialects.get(request.lora_name)
-        return dialect is not None and not dialect.lists_tools and can_hold(request)
+        is_known = request.lora_name in self._dialects
+        return is_known and not self._dialects.format(request).lists_tools and can_hold(request)
 
     def _grammar(self, request: Request, frame: ReplyGrammar | None) -> Grammar | None:
         if request.holds_calls and frame:
@@ -277,11 +256,6 @@ class InputProcessor:
             default = self.defaults.max_tokens(request, self.context) or DEFAULT_MAX_TOKENS
             wanted = max(request.min_tokens, min(default, self.context // 2))
         return max(1, self.context - wanted)
-
-    def _check_ids(self, name: str, ids: Iterable[int]) -> None:
-        if (largest := max(ids, default=0)) >= self.vocab_size:
-            problem = f"token ids must be from 0 to {self.vocab_size - 1}, got {largest}"
-            raise RequestError(name, problem)
 
     def _max_tokens(self, request: Request, num_prompt: int) -> int:
         # An encoder's prompt has a context of its own.
@@ -312,61 +286,6 @@ class InputProcessor:
             raise RequestError("min_tokens", problem)
         return wanted
 
-    def _end_ids(self, request: Request) -> Ids:
-        """The checkpoint's EOS ids for this kind of prompt, or the request's replacement."""
-        if request.end_id is not None:
-            return (request.end_id,)
-        if request.messages is None:
-            return tuple(self._prompt_eos_ids)
-        return (*self.eos_ids, *self._dialects[request.lora_name].eos_ids)
-
-    def _eos_ids(self, request: Request) -> frozenset[int]:
-        self._check_ids("stop_token_ids", request.stop_token_ids)
-        self._check_ids("end_id", [request.end_id or 0])
-        eos = self._end_ids(request)
-        # Special tokens are never printed, so a stop word that names one must match by id.
-        named = [self.vocabulary.special_by_text.get(word, -1) for word in request.stop_words]
-        single = [ids[0] for ids in request.stop_sequences if len(ids) == 1]
-        special = [token for token in single if token in self.vocabulary.special_ids]
-        ids = [*([] if request.ignore_eos else eos), *request.stop_token_ids, *named, *special]
-        if request.is_guided:  # a guide can end the text through any of them
-            ids += self.eos_ids
-        if request.infill and not request.ignore_eos:
-            ids += self.prompts.infill.endings
-        return frozenset(token for token in ids if 0 <= token < self.vocab_size)
-
-    def _stop_words(
-        self, request: Request, printed: Set[int]
-    ) -> tuple[tuple[str, ...], dict[int, str]]:
-        """The stops to look for, and stand-ins for their special tokens that are not `printed`."""
-        special = self.vocabulary.special_by_text if request.stop_words else {}
-        hidden = {name: token for name, token in special.items() if token not in printed}
-        more, stand_ins = with_stand_ins(request.stop_words, hidden)
-        words = [*request.stop_words, *more]
-        # Stops sent as ids also match as text, so that ")" ends a completion at the token "()".
-        for ids in request.stop_sequences:
-            self._check_ids("stop_sequences", ids)
-            if self.vocabulary.special_ids.isdisjoint(ids):
-                with suppress(UnicodeDecodeError):
-                    words.append(b"".join(map(self.vocabulary.piece, ids)).decode())
-        return tuple(dict.fromkeys(filter(None, words))), stand_ins
-
-    def _banned(self, request: Request) -> dict[int, dict[Ids, list[int]]]:
-        phrases: list[Any] = [*request.bad_sequences]
-        # A word has other tokens after a space.
-        spaced = [" " + word for word in request.bad_words if word == word.lstrip()]
-        phrases += self.prompts.plain_batch([*request.bad_words, *spaced])
-        name = "bad_sequences" if request.bad_sequences else "bad_words"
-        self._check_ids(name, (token for phrase in phrases for token in phrase))
-        lone_eos = [[token] for token in self._prompt_eos_ids]  # which transformers never bans
-        phrases += [ids for ids in self._config.get("bad_words_ids", []) if ids not in lone_eos]
-        phrases += [[token] for token in self._config.get("suppress_tokens", [])]
-        banned: dict[int, dict[Ids, list[int]]] = {}
-        for *before, last in filter(None, phrases):
-            if last < self.vocab_size:
-                banned.setdefault(len(before), {}).setdefault(tuple(before), []).append(last)
-        return banned
-
 
 def _beam_params(request: Request, text: TextOptions) -> BeamParams | None:
     if request.beam_width == 1:
@@ -376,9 +295,14 @@ def _beam_params(request: Request, text: TextOptions) -> BeamParams | None:
 
 
 def processor_for(
-    loaded: LoadedTokenizer, info: ExecutorInfo, settings: Settings
+    loaded: LoadedTokenizer,
+    info: ExecutorInfo,
+    settings: Settings,
+    image_markup: ImageMarkup | None,
 ) -> InputProcessor:
     loaded.require_rows(info.vocab_size)
+    if image_markup and not loaded.has_stock_template:
+        image_markup = image_markup._replace(templates="")
     processor = InputProcessor(
         loaded.tokenizer,
         usable_config(info.generation_config, settings.drop_generation_settings),
@@ -388,6 +312,7 @@ def processor_for(
         settings.special_tokens_in_messages,
         settings.tool_format,
         loaded.lora_styles,
+        image_markup,
     )
     processor.context = info.context
     return processor

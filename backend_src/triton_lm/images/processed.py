@@ -21,6 +21,10 @@ class ProcessedImage:
     text: str  # what the processor writes in place of the image's placeholder
 
     @property
+    def num_bytes(self) -> int:
+        return sum(array.nbytes for array in self.inputs.values())
+
+    @property
     def token_ids(self) -> list[int]:
         """Of its span."""
         ids: list[int] = self.inputs["input_ids"][0, self.span].tolist()

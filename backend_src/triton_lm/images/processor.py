@@ -1,4 +1,4 @@
-"""Runs the checkpoint's own processor on one image at a time. It needs torch, but no torchvision."""
+"""Runs the checkpoint's own processor on one image. It needs torch, but no torchvision."""
 
 import copy
 import importlib
@@ -12,10 +12,11 @@ import transformers
 from numpy.typing import NDArray
 from PIL.Image import Image
 
-from ..api.errors import SetupError
+from ..api.errors import RequestError, SetupError, first_line
 from ..checkpoint.configs import MODEL_CONFIG, TOKENIZER_CONFIG
 from ..checkpoint.errors import explained
 from ..text.images import ImageMarkup
+from .files import read_image
 from .processed import ProcessedImage
 
 _PROCESSOR_CONFIG = "processor_config.json"
@@ -33,6 +34,14 @@ class ImageProcessor:
             filler=processor.tokenizer.convert_ids_to_tokens(filler_id),
             templates=processor.chat_template or "",
         )
+
+    def process_file(self, field: str, data: bytes, digest: bytes) -> ProcessedImage:
+        image = read_image(field, data)
+        try:
+            return self.process(image, digest)
+        except Exception as error:  # as for a size that it cannot cut into patches
+            problem = f"the model's processor refused the image: {first_line(error)[:300]}"
+            raise RequestError(field, problem) from None
 
     def process(self, image: Image, digest: bytes) -> ProcessedImage:
         outputs = self._processor(

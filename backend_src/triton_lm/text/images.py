@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NamedTuple, Protocol
 
 from ..api.chat import Json
@@ -37,7 +38,7 @@ class Span(NamedTuple):
 
 
 class ImageLabels:
-    """Stand for one chat's images in its contents, so that those can be joined and moved as text."""
+    """Stand for a chat's images in its contents, which can then be joined and moved as text."""
 
     def __init__(self) -> None:
         self._secret = random_digits()
@@ -72,6 +73,15 @@ class ImageLabels:
         return self._label.sub(lambda _: markup, content)
 
 
+def last_text(message: Json) -> str:
+    """What follows a message's last image, or all of its content."""
+    content = message["content"]
+    if isinstance(content, str):
+        return content
+    texts = takewhile(lambda part: part["type"] == "text", reversed(content))
+    return "".join(reversed([part["text"] for part in texts]))
+
+
 def expanded(text: str, placeholder: str, images: Sequence[Image]) -> str:
     """It is tokenized whole, since the edges of an image's text may merge with their neighbours."""
     first, *rest = text.split(placeholder)
@@ -99,3 +109,17 @@ def find_spans(
     if spans and filler in ids[end:]:
         raise stray
     return spans
+
+
+def cut_start(
+    ids: list[int], spans: list[Span], kept: int, most_tokens: int
+) -> tuple[list[int], list[Span]]:
+    """Removes tokens after the first `kept`. An image that would be cut goes as a whole."""
+    cut = len(ids) - most_tokens + kept
+    cut = max([cut, *(span.end for span in spans if span.start < cut)])
+    if cut == len(ids):
+        problem = f"{most_tokens} tokens are too few for the image that ends the prompt"
+        raise RequestError("truncate_prompt_tokens", problem, "TOO_LONG")
+    shift = cut - kept
+    left = [Span(start - shift, end - shift, n) for start, end, n in spans if start >= cut]
+    return ids[:kept] + ids[cut:], left

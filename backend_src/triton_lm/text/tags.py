@@ -39,8 +39,11 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
 class Placeholders:
     """The placeholders of one chat. `tags` are those that mean something to the checkpoint."""
 
-    def __init__(self, tags: Sequence[str]) -> None:
+    def __init__(self, tags: Sequence[str], reserved: Sequence[str] = ()) -> None:
+        """`reserved` are more names, which are hidden wherever they are."""
         secret = random_digits()
+        tags = [*tags, *reserved]
+        self._reserved = "".join(f"|{re.escape(name)}" for name in reserved)
         self._by_tag = {tag: f"{secret}{number:04}" for number, tag in enumerate(tags)}
         self._tags = {placeholder: tag for tag, placeholder in self._by_tag.items()}
         self._placeholder = re.compile(f"({secret}[0-9]{{4}})")
@@ -49,7 +52,8 @@ class Placeholders:
         def placeholder(tag: re.Match[str]) -> str:
             return self._by_tag.get(tag[0], tag[0])
 
-        return map_strings(value, lambda text: tags.sub(placeholder, text))
+        pattern = re.compile(tags.pattern + self._reserved)
+        return map_strings(value, lambda text: pattern.sub(placeholder, text))
 
     def hide_in_message(self, message: Json) -> Json:
         """Only the template writes the tags of a result, and a call's arguments are never tags."""

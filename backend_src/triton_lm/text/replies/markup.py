@@ -10,7 +10,8 @@ from ...api.chat import Json
 from ...api.errors import RequestError, brief, first_line
 from ...api.request import Request
 from ...logs import log
-from ..chat import SAMPLE_FUNCTION, SAMPLE_KEY, Chat
+from ..images import last_text
+from ..template import SAMPLE_FUNCTION, SAMPLE_KEY, ChatTemplate
 from ..vocabulary import Vocabulary
 from .arguments import ArgumentTags
 from .formats import REASONING_TAGS, SPACE, TOOL_FORMATS, ToolFormat, recognize
@@ -28,25 +29,25 @@ class Reading(NamedTuple):
 
 class Markup:
     def __init__(
-        self, tokenizer: Any, chat: Chat, vocabulary: Vocabulary, tool_format: str
+        self, tokenizer: Any, template: ChatTemplate, vocabulary: Vocabulary, tool_format: str
     ) -> None:
-        self._chat = chat
+        self._template = template
         self._special_tokens = vocabulary.special_by_text
-        known = chat.source + " ".join(tokenizer.get_added_vocab())
+        known = template.source + " ".join(tokenizer.get_added_vocab())
         self.reasoning = next((t for t in REASONING_TAGS if any(tag in known for tag in t)), None)
         # What a guide lets the model write to begin its reasoning. GLM 4.5 starts a new line.
         self.reasoning_start = self.reasoning.open if self.reasoning else ""
-        if f"{chat.reply_header}\n{self.reasoning_start}" in chat.tool_sample:
+        if f"{template.reply_header}\n{self.reasoning_start}" in template.tool_sample:
             self.reasoning_start = f"\n{self.reasoning_start}"
         self.tool_format = TOOL_FORMATS.get(tool_format) or recognize(
-            chat.tool_sample, SAMPLE_FUNCTION, SAMPLE_KEY
+            template.tool_sample, SAMPLE_FUNCTION, SAMPLE_KEY
         )
         # A checkpoint may describe its own markup. We prefer our formats, which can also guide.
         self._own: Json | None = None
         if not self.tool_format and (own := getattr(tokenizer, "response_template", None)):
             self._adopt(own)
         if not (self.tool_format or self._own):
-            self.tool_format = chat.tool_format  # which it teaches, if the template has no tools
+            self.tool_format = template.tool_format  # which we teach, if it has no tools
         self._channels = self.tool_format.channels if self.tool_format else None
         turn_ends = self._channels.turn_ends if self._channels else ()
         # Some generation configs lack the token that ends a turn with a call.
@@ -56,11 +57,11 @@ class Markup:
     def read(self, request: Request, prompt: str) -> Reading:
         """How to read and guide the reply to a request whose prompt has this text."""
         has_reasoning = self.reasoning or self._channels or self._own
-        reasons = has_reasoning or "reasoning_effort" in self._chat.source
+        reasons = has_reasoning or "reasoning_effort" in self._template.source
         for name, value in (request.chat_template_kwargs or {}).items():
             # Clients send this switch to every model, and it may ask for what is so anyway.
             is_met = name == "enable_thinking" and bool(value) == bool(reasons)
-            if name not in self._chat.names and not is_met:
+            if name not in self._template.names and not is_met:
                 problem = f"the chat template does not read {brief(name)}, so it has no effect"
                 raise RequestError("chat_template_kwargs", problem)
         if not (request.return_reasoning or request.tools):
@@ -124,7 +125,7 @@ class Markup:
             return "answer"
         prefill = ""
         if request.continue_final_message and request.messages:
-            prefill = request.messages[-1]["content"].strip()
+            prefill = last_text(request.messages[-1]).strip()
         head = prompt.rstrip().removesuffix(prefill).rstrip()
         if tags.close in prefill:
             return "answer"
