@@ -17,11 +17,12 @@ from ..loading.architectures import (
     has_only_attention,
     plain_linears,
     read_config,
-    remove_towers,
+    reads_images,
 )
 from ..loading.hub_kernels import forbid_hub_kernels
 from ..loading.loras.reader import read_lora
 from ..loading.shards.plan import require_working_shard, splits_of
+from ..loading.towers import AUDIO, VISION, Towers
 
 
 def check_fit(settings: Settings) -> None:
@@ -45,7 +46,8 @@ def check_fit(settings: Settings) -> None:
         tokenizer = read(AutoTokenizer.from_pretrained, settings.checkpoint, settings.revision)
         for name, source, revision in settings.lora:
             folder = fetch(source, revision)
-            read_lora(name, ascii_alias(folder, stack), config, trust)
+            with_images = reads_images(config) and not settings.text_only
+            read_lora(name, ascii_alias(folder, stack), build_skeleton(config, trust, with_images))
             read_chat_style(folder)
         if settings.draft_model:
             draft = settings.draft_model, settings.draft_revision
@@ -70,5 +72,5 @@ def _cannot_take_back(config: Any) -> SetupError:
 def _skeleton(config: Any, trust_remote_code: bool) -> Any:
     with plain_linears(config):
         model = build_skeleton(config, trust_remote_code)
-    remove_towers(model)
+    Towers(model, AUDIO, VISION)
     return model

@@ -8,6 +8,7 @@ that token turns out to end the sequence, what was computed after it is dropped.
 from collections import deque
 from typing import NamedTuple
 
+from ..api.errors import RequestError
 from ..api.settings import Settings
 from ..executor.interface import Executor, Pending
 from ..executor.step import Chunk, placeholder
@@ -15,6 +16,7 @@ from .batch import Batch
 from .beams import BeamSearch
 from .cache.manager import CacheManager
 from .drafts.speculation import Speculation
+from .images import ImageQueue
 from .input_batch import InputBatch
 from .recovery import Recovery, request_error
 from .request import EngineOutput, EngineRequest, SequenceOutput
@@ -37,6 +39,7 @@ class EngineCore:
         self.scheduler = Scheduler(self.empty_cache(), info.token_budget)
         self.context = info.context  # new requests must fit this many tokens
         self.sequences: dict[int, list[Sequence]] = {}  # those that have not ended, by request
+        self.images = ImageQueue(executor)
         self._searches: dict[int, BeamSearch] = {}  # by request
         self._input_batch = InputBatch(settings.max_sequences)
         self._recovery = Recovery(self.scheduler)
@@ -59,8 +62,10 @@ class EngineCore:
         self.sequences[request.id] = sequences
         if request.beams:
             self._searches[request.id] = BeamSearch(request.beams, sequences, self.scheduler)
-        for sequence in sequences:
-            self.scheduler.add(sequence)
+        if request.images:
+            self.images.add(request, sequences[0].salt)
+        else:
+            self._enqueue(request)
 
     def abort(self, request_id: int, index: int | None = None) -> None:
         """End a request, or only one of its outputs. It may have ended already."""
@@ -74,6 +79,7 @@ class EngineCore:
         if self._must_wait:
             self.drain()
         else:
+            self._encode_images()
             self._advance()
         output = self._output
         self._output = EngineOutput()
@@ -84,6 +90,25 @@ class EngineCore:
         self._must_wait = False
         while self._in_flight:
             self._collect_oldest()
+
+    def _enqueue(self, request: EngineRequest) -> None:
+        for sequence in self.sequences[request.id]:
+            self.scheduler.add(sequence)
+
+    def _encode_images(self) -> None:
+        if self.images:
+            try:
+                self.images.advance(
+                    has_steps=bool(self.scheduler.running or self.scheduler.waiting)
+                )
+            except BaseException as error:
+                self._fail(self.images.current, error)
+        for request in self.images.take_done():
+            try:
+                request.fit_images_to(self.executor.info.cache)
+                self._enqueue(request)
+            except RequestError as error:
+                self._fail(request, error)
 
     def _advance(self) -> None:
         for request, error in self.speculation.add_drafts(self.scheduler).items():
@@ -208,6 +233,7 @@ class EngineCore:
         siblings.remove(sequence)
         if not siblings:
             del self.sequences[sequence.request.id]
+            self.images.remove(sequence.request.id)
         if not self.sequences:
             self.executor.free_states()
 

@@ -168,7 +168,7 @@ class _EngineProcess:
         blocks = scheduler.cache.blocks
         stats = {
             "requests_running": len(scheduler.running),
-            "requests_waiting": len(scheduler.waiting),
+            "requests_waiting": len(scheduler.waiting) + len(core.images),
             "kv_cache_usage": blocks.in_use / blocks.size,
             "prefix_hit_tokens": scheduler.reused_tokens,
             "preemptions": scheduler.preemptions,

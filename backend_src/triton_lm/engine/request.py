@@ -8,6 +8,9 @@ from msgspec import Struct
 from ..api.errors import RequestError
 from ..api.output import Token
 from ..api.request import Ids, Sampling
+from ..api.settings import MAX_SCORED
+from ..executor.cache_spec import CacheConfig
+from ..executor.embedded_prompt import EmbeddedPrompt
 from ..images.processed import PromptImage
 from ..text.completion import Completion, TextOptions
 from ..text.guides import Grammar, Guide
@@ -41,6 +44,7 @@ class EngineRequest:
     num_outputs: int = 1
     encoder_prompt: list[int] = field(default_factory=list)
     images: list[PromptImage] = field(default_factory=list)  # in order, until they are encoded
+    embedded: EmbeddedPrompt | None = None  # what they then become
     lora: int = 0  # its number among the settings' LoRAs, from 1; 0 is the base model
     cache_salt: str = ""
     prompt_field: str = "input_ids"  # for errors
@@ -70,6 +74,14 @@ class EngineRequest:
     def needs_tokenizer(self) -> bool:
         return bool(self.grammar or (self.beams and self.beams.text))
 
+    @property
+    def _longest_run(self) -> int:
+        return self.embedded.longest_run if self.embedded else 1
+
+    def blocks_in(self, cache: CacheConfig) -> int:
+        """The most that one of its sequences must hold."""
+        return cache.blocks_for(self.length, self._longest_run)
+
     def fit_to(self, context: int) -> None:
         """The context may have shrunk with the cache since this request was checked."""
         if self.has_default_length and self.length > context:
@@ -78,6 +90,17 @@ class EngineRequest:
         if self.length > context:
             problem = f"its {self.length} tokens exceed the context of {context} tokens"
             raise RequestError(self.prompt_field, problem, "TOO_LONG")
+
+    def fit_images_to(self, cache: CacheConfig) -> None:
+        """An image's tokens that see each other need their blocks, and any logits, in one step."""
+        run = self._longest_run
+        problem = f"this model computes an image's {run} tokens at once"
+        if self.scores_prompt and run > MAX_SCORED:
+            raise RequestError("return_prompt_log_probs", f"{problem}; the limit is {MAX_SCORED}")
+        if self.blocks_in(cache) > cache.num_blocks:
+            raise RequestError(
+                "images", f"{problem}, which the KV cache has no room for", "TOO_LONG"
+            )
 
     def forced(self, position: int) -> Ids:
         """The only tokens that may follow this many, or none if there is a choice."""

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from ..executor.cache_spec import CacheConfig
 from .core import EngineCore
 
 POLL_SECONDS = 0.25
@@ -30,7 +31,7 @@ class CacheResizer:
             # From now on, new requests must fit. Those that were accepted and do not, finish first.
             context = replace(executor.info, cache=cache).context
             core.context = min(context, executor.info.context)
-            if cache is executor.info.cache or self._longest_request() > context:
+            if cache is executor.info.cache or not self._all_fit(cache, context):
                 return
             self._announce()
             core.drain()
@@ -39,9 +40,9 @@ class CacheResizer:
         core.context = executor.info.context
         executor.info.warn_of_short_context()
 
-    def _longest_request(self) -> int:
-        lengths = (sequences[0].request.length for sequences in self._core.sequences.values())
-        return max(lengths, default=0)
+    def _all_fit(self, cache: CacheConfig, context: int) -> bool:
+        requests = (sequences[0].request for sequences in self._core.sequences.values())
+        return all(r.length <= context and r.blocks_in(cache) <= cache.num_blocks for r in requests)
 
     def _may_grow(self) -> bool:
         """Growing costs a pause, so a busy engine does it only if its cache holds it back."""

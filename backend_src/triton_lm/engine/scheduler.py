@@ -15,6 +15,7 @@ class Scheduler:
 
     Every sequence must fit the cache alone. The oldest then keeps its blocks, so all finish.
     Where a prompt cannot be split, one that is longer than the budget gets a step to itself.
+    So may an image whose tokens see each other, since no chunk ends among those.
     A sequence *awaits a token* if it has computed all its tokens, and the next is not yet known.
     """
 
@@ -143,8 +144,12 @@ class Scheduler:
         """Add a chunk of `most` tokens to the batch, or of as near to that as is possible."""
         start = sequence.num_computed
         end = self.cache.chunk_end(sequence, max(start + most, self._least_end(sequence)))
-        if sequence.next_logit < len(sequence.tokens) - 1:  # its prompt is being scored
+        is_scored = sequence.next_logit < len(sequence.tokens) - 1  # its prompt wants logits
+        if is_scored:
             end = min(end, len(sequence.tokens), sequence.next_logit + max(1, self._scored_left))
+        if sequence.request.embedded:
+            end = sequence.request.embedded.whole_runs(start, end)
+        if is_scored:
             self._scored_left -= max(0, end - sequence.next_logit)
         chunk = sequence.chunk(end)
         self._next.chunks[sequence] = chunk
@@ -154,7 +159,7 @@ class Scheduler:
     def _least_end(self, sequence: Sequence) -> int:
         """Where its smallest possible chunk ends."""
         if self.cache.splits_prompts:
-            return sequence.num_computed + 1
+            return sequence.end_of_run(sequence.num_computed)
         # A prompt that is being scored also goes in whole, as far as MAX_SCORED allows.
         return max(sequence.next_logit + 1, min(len(sequence.tokens), MAX_SCORED))
 

@@ -104,7 +104,7 @@ class Sequence:
     def chunk_of(self, token_ids: list[int], num_logits: int) -> Chunk:
         """For these tokens, which stand at `num_computed`."""
         assert self.slot is not None
-        return Chunk(
+        chunk = Chunk(
             token_ids,
             self.num_computed,
             num_logits,
@@ -115,6 +115,15 @@ class Sequence:
             self.window_table,
             self.window_start,
         )
+        if prompt := self.request.embedded:
+            embedded = prompt.cut(chunk.start, chunk.end)
+            return replace(chunk, position_shift=prompt.shift_at(chunk.start), embedded=embedded)
+        return chunk
+
+    def end_of_run(self, position: int) -> int:
+        """The earliest end of a chunk that has this token, which may see later ones of its image."""
+        prompt = self.request.embedded
+        return prompt.end_of_run(position) if prompt else position + 1
 
     def mark_computed(self, chunk: Chunk) -> None:
         """Drafts count only once they have proved right."""

@@ -112,12 +112,13 @@ class CacheConfig:
     def num_groups(self) -> int:
         return self.keeps_whole_context + (self.windows.num_groups if self.windows else 0)
 
-    def blocks_for(self, num_tokens: int) -> int:
-        """The most that a sequence of this length must hold."""
+    def blocks_for(self, num_tokens: int, longest_run: int = 1) -> int:
+        """The most that a sequence of this length must hold. A run is computed in one step."""
         count = blocks_for(num_tokens * self.contexts_per_sequence)
         if not self.windows:
             return count
-        in_windows = self.windows.num_groups * min(count, self.windows.span)
+        span = max(self.windows.span, blocks_for(self.windows.size + longest_run) + 1)
+        in_windows = self.windows.num_groups * min(count, span)
         return in_windows + (count if self.keeps_whole_context else 0)
 
     @property

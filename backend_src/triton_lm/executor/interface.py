@@ -5,11 +5,14 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from ..images.processed import ProcessedImage
 from ..logs import log
 from .cache_spec import CacheConfig
-from .step import StepInput, StepOutput
+from .step import Embedded, StepInput, StepOutput
 
 Pending = Callable[[], StepOutput]  # waits for a step that has been submitted
+# Works for about so many seconds. Gives None until the image is done. Dropping it stops the work.
+Encoding = Callable[[float], Embedded | None]
 
 
 class DeviceError(Exception):
@@ -52,6 +55,9 @@ class Executor(Protocol):
         A failure is raised here or by the wait: MemoryError if the step was too large,
         DeviceError if the executor is broken for good, and anything else for this step alone.
         """
+
+    def encode(self, image: ProcessedImage, lora: int) -> Encoding:
+        """For an image's span. Steps may run between its calls, which fail as a step does."""
 
     def can_draft(self, slot: int, position: int) -> bool:
         """Whether the latest step left the hidden state that drafts after this position need."""

@@ -9,15 +9,18 @@ from functools import partial
 
 import torch
 
+from ..images.processed import ProcessedImage
 from ..kernels.cpu.threads import adjust_threads
 from .cache_memory import CacheMemory
 from .cache_spec import CacheConfig
 from .heads.head import Head
-from .interface import DeviceError, ExecutorInfo, Pending
+from .interface import DeviceError, Encoding, ExecutorInfo, Pending
 from .runners.runner import Runner
 from .sampling.sampler import Sampler
-from .step import StepInput, StepOutput
+from .step import Embedded, StepInput, StepOutput
 from .transfer import Download
+from .vision.encoder import ImageEncoder
+from .vision.slices import Sliced
 
 _DEVICE_ERROR = re.compile(r"\b(CUDA|CUBLAS|cuBLAS|CUDNN|cuDNN|NCCL|HIP)")
 
@@ -32,12 +35,14 @@ class LocalExecutor:
         memory: CacheMemory,
         info: ExecutorInfo,
         head: Head | None = None,
+        images: ImageEncoder | None = None,
     ) -> None:
         self.runner = runner
         self.sampler = sampler
         self.memory = memory
         self.info = info
         self.head = head
+        self.images = images
         self._no_tokens = torch.empty(0, dtype=torch.int64, device=runner.loaded.device)
         self._sampled = self._no_tokens  # by the previous step, for the next one's placeholders
 
@@ -55,6 +60,19 @@ class LocalExecutor:
                 self.head.follow(step, results["token_ids"])
         self._sampled = results["token_ids"]
         return partial(_output, download)
+
+    def encode(self, image: ProcessedImage, lora: int) -> Encoding:
+        assert self.images
+        work = Sliced(partial(self.images.encode, image, lora), self.runner.loaded.device)
+
+        @torch.inference_mode()  # a thread has one mode, so it is set outside of the greenlet
+        def advance(seconds: float) -> Embedded | None:
+            if self._no_tokens.is_cpu:
+                adjust_threads()
+            with _plain_errors():
+                return work.advance(seconds)
+
+        return advance
 
     def can_draft(self, slot: int, position: int) -> bool:
         return self.head is not None and self.head.can_draft(slot, position)

@@ -1,6 +1,6 @@
-"""Chooses transformers' class for a checkpoint, and builds only the parts that text needs."""
+"""Chooses transformers' class for a checkpoint, and builds it without weights."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,6 @@ from transformers.monkey_patching import apply_patches
 
 from ..checkpoint.configs import read_configs
 from ..checkpoint.quantization import stored_quantization
-from ..layers.edits import after_init, submodules
 
 
 def read_config(folder: str, trust_remote_code: bool) -> Any:
@@ -27,23 +26,30 @@ def quantization_of(config: Any) -> dict[str, Any]:
     return getattr(config, "quantization_config", {})
 
 
-def auto_class(config: Any) -> Any:
-    """A vision-language checkpoint that has no class for its text alone is loaded whole."""
+def reads_images(config: Any) -> bool:
+    is_known = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return is_known and not config.is_encoder_decoder
+
+
+def auto_class(config: Any, with_images: bool = False) -> Any:
+    """Many vision-language checkpoints have another class for their text alone."""
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     has_own_code = "AutoModelForCausalLM" in getattr(config, "auto_map", ())
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
-    if is_causal or has_own_code:
+    if has_own_code or (is_causal and not with_images):
         return transformers.AutoModelForCausalLM
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM  # whose error names the config
 
 
-def build_skeleton(config: Any, trust_remote_code: bool) -> Any:
+def build_skeleton(config: Any, trust_remote_code: bool, with_images: bool = False) -> Any:
     """The architecture on the `meta` device, where its weights have shapes and no values."""
     with torch.device("meta"):
-        return auto_class(config).from_config(config, trust_remote_code=trust_remote_code)
+        return auto_class(config, with_images).from_config(
+            config, trust_remote_code=trust_remote_code
+        )
 
 
 def has_only_attention(model: Any) -> bool:
@@ -51,31 +57,6 @@ def has_only_attention(model: Any) -> bool:
     has_convolution = any(isinstance(module, nn.Conv1d) for module in model.modules())
     kinds = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ()
     return not (model.config.is_encoder_decoder or has_convolution or "linear_attention" in kinds)
-
-
-def remove_towers(model: Any) -> list[str]:
-    """Remove the models inside it that read images or sound. Returns their names."""
-    config = model.config
-    others = [getattr(config, name, None) for name in ("vision_config", "audio_config")]
-    kinds = tuple(type(other) for other in others if other is not None)
-    removed = []
-    for parent, name, module in submodules(model):
-        if isinstance(module, transformers.PreTrainedModel) and isinstance(module.config, kinds):
-            setattr(parent, name, nn.Module())
-            removed.append(name)
-    return removed
-
-
-def built_without_towers(model_class: Any) -> AbstractContextManager[None]:
-    """Inside, from_pretrained makes this class without its towers, and so never reads them."""
-
-    def remove(model: Any) -> None:
-        unused = {rf"(^|\.){name}\." for name in remove_towers(model)}
-        model._keys_to_ignore_on_load_unexpected = unused.union(
-            model._keys_to_ignore_on_load_unexpected or ()
-        )
-
-    return after_init(model_class, remove)
 
 
 def plain_linears(config: Any) -> Any:

@@ -3,16 +3,27 @@
 import sys
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ..api.settings import Device, is_split
 from ..devices.platform import PLATFORMS, Platform
+from ..images.processor import ImageProcessor
 from ..kernels.table import Kernels
 from ..layers.stages import Stages
 from ..logs import log
 from ..quantization.precision import Precision
+from .towers import Towers
+
+
+class Vision(NamedTuple):
+    """What a model needs for images, beside its text model."""
+
+    towers: Towers
+    processor: ImageProcessor
+    stock_attention: str  # as transformers has chosen it, for the text model and for the tower
+    tower_attention: str
 
 
 @dataclass
@@ -29,6 +40,8 @@ class LoadedModel:
     stages: Stages | None = None  # of a split model, unless it has kept accelerate's hooks
     checked_lora: int = 0  # for the self-check: the LoRA that changes the most layers
     folder: str = ""  # of the checkpoint
+    vision: Vision | None = None
+    no_images: str = "this model reads only text"  # why `vision` is None
     kernels: Kernels = field(default_factory=Kernels)
     fallbacks: list[str] = field(default_factory=list)
 
@@ -42,6 +55,11 @@ class LoadedModel:
         if sys.exc_info()[0]:
             log.debug("that was caused by:", exc_info=True)
         self.fallbacks.append(message)
+
+    def drop_images(self, reason: str) -> None:
+        self.vision = None
+        self.no_images = f"this model serves only its text, since {reason}"
+        self.fall_back(f"serving without images: {reason}")
 
     @property
     def is_split(self) -> bool:

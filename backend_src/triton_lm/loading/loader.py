@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from ..api.errors import SetupError
+from ..api.errors import SetupError, first_line
 from ..api.loras import Lora
 from ..api.settings import Device, Settings
 from ..checkpoint.configs import GENERATION_CONFIG, read_configs
@@ -19,6 +19,7 @@ from ..checkpoint.files import ascii_alias, native_path
 from ..checkpoint.hub import fetch
 from ..devices.machine import start_cuda
 from ..devices.memory.lease import Lease
+from ..images.processor import ImageProcessor, open_processor
 from ..kernels.cpu import library
 from ..kernels.cuda.toolchain import require_toolchain
 from ..layers.expert_stacks import expert_weights
@@ -33,21 +34,21 @@ from .adapter_names import named_for
 from .architectures import (
     auto_class,
     build_skeleton,
-    built_without_towers,
     plain_linears,
     quantization_of,
     read_config,
-    remove_towers,
+    reads_images,
 )
 from .context import choose_context
 from .frugal_read import matrices_kept_in, stored_half_dtype, unmapped_files
 from .hub_kernels import forbid_hub_kernels
 from .load_errors import require_scales_used, require_whole
-from .loaded import LoadedModel
+from .loaded import LoadedModel, Vision
 from .loras.attach import attach_loras
 from .loras.reader import Factors, read_lora
 from .placement import claims, devices_of, gpus_for, offloading_cost, place
 from .staging import stage
+from .towers import AUDIO, VISION, Towers, built_without
 
 
 class CheckpointLoader:
@@ -72,6 +73,14 @@ class CheckpointLoader:
             read_configs(Path(self._adapter))
         with explained("config.json"):
             self._config = read_config(self._folder, settings.trust_remote_code)
+        self._processor: ImageProcessor | None = None
+        self._processor_failure = ""
+        if reads_images(self._config) and not settings.text_only:
+            try:
+                self._processor = open_processor(self._folder, None, settings.trust_remote_code)
+            except SetupError as error:  # its text can still be served
+                self._processor_failure = first_line(error)
+        self._with_images = self._processor is not None
 
     def start_devices(self) -> Sequence[Device]:
         """Returns those that the settings allow."""
@@ -107,8 +116,9 @@ class CheckpointLoader:
         if self._adapter:
             with explained("adapter"), named_for(model, self._adapter) as adapter:
                 model = merge_adapter(model, adapter)
-            remove_towers(model)
+            Towers(model, *self._unused_towers)
         model.requires_grad_(False).eval()
+        towers = Towers(model, VISION)  # they stay in floats
         quantizer.finish(model)
         first_gpu = next((place for place in places if isinstance(place, int)), None)
         device = torch.device("cpu") if first_gpu is None else torch.device("cuda", first_gpu)
@@ -117,6 +127,7 @@ class CheckpointLoader:
         loaded.half_dtype = None if loaded.is_split else half
         loaded.is_shard = self.is_shard
         loaded.folder = self._folder
+        self._add_vision(loaded, towers)
         if not settings.eager:
             try:
                 replace_llm_int8(model, precision.dtype)
@@ -125,12 +136,30 @@ class CheckpointLoader:
             if loaded.is_split:
                 stage(loaded)
         if settings.lora:
-            attach_loras(loaded, map(self._read_lora, settings.lora))
+            with towers.in_place():
+                attach_loras(loaded, map(self._read_lora, settings.lora))
         return loaded
+
+    @property
+    def _unused_towers(self) -> tuple[str, ...]:
+        return (AUDIO,) if self._with_images else (AUDIO, VISION)
+
+    def _add_vision(self, loaded: LoadedModel, towers: Towers) -> None:
+        if self._processor:
+            config = loaded.model.config
+            for_tower = getattr(config, VISION, config)._attn_implementation
+            loaded.vision = Vision(towers, self._processor, config._attn_implementation, for_tower)
+        elif self._processor_failure:
+            loaded.drop_images(self._processor_failure)
+        elif reads_images(self._config) and self._settings.text_only:
+            loaded.no_images = "this model was stamped with --text-only"
+
+    def _skeleton(self) -> Any:
+        return build_skeleton(self._config, self._settings.trust_remote_code, self._with_images)
 
     def _read_lora(self, lora: Lora) -> dict[str, Factors]:
         folder = self._open(lora.source, lora.revision)
-        return read_lora(lora.name, folder, self._config, self._settings.trust_remote_code)
+        return read_lora(lora.name, folder, self._skeleton())
 
     def _half_dtype(self, precision: Precision) -> torch.dtype | None:
         """The 16-bit dtype in which a CPU can keep the large float weights, if there is one."""
@@ -148,12 +177,13 @@ class CheckpointLoader:
         PEFT needs the model as transformers builds it. So with an adapter, it keeps its towers.
         """
         with explained("model"):
-            skeleton = build_skeleton(self._config, self._settings.trust_remote_code)
-        skips_towers = not self._adapter and remove_towers(skeleton)
+            skeleton = self._skeleton()
+        skips_towers = not self._adapter and Towers(skeleton, *self._unused_towers).modules
+        self._tower_weights = sum(map(torch.numel, Towers(skeleton, VISION).modules.parameters()))
         quantizer = Quantizer(
             precision, skeleton, self._settings.eager, self._adapter_use(skeleton), self.is_shard
         )
-        with built_without_towers(type(skeleton)) if skips_towers else nullcontext():
+        with built_without(type(skeleton), *self._unused_towers) if skips_towers else nullcontext():
             return self._read_weights(skeleton, quantizer), quantizer
 
     def _adapter_use(self, skeleton: Any) -> AdapterUse:
@@ -169,6 +199,7 @@ class CheckpointLoader:
             with explained("weights"):
                 stored = self._open_quantized(files)
                 size = stored.loaded_bytes(precision.dtype) if stored else quantizer.weight_bytes()
+                size += 0 if stored else self._tower_weights * precision.dtype.itemsize
             arguments = self._load_arguments(precision, size)
             with explained("weights"):
                 if stored:
@@ -194,7 +225,7 @@ class CheckpointLoader:
         device_map = arguments["device_map"]
         on_one_device = isinstance(device_map, dict) and len(device_map) == 1
         with quantizer.reading(on_one_device) as rounding:
-            read = auto_class(self._config).from_pretrained
+            read = auto_class(self._config, self._with_images).from_pretrained
             model, report = read(self._folder, **self._trust, **arguments, **rounding)
         if quantization_of(self._config):
             _cast_unquantized(model, arguments["dtype"])

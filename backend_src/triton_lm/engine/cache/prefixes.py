@@ -21,4 +21,6 @@ def next_hash(sequence: Sequence, hashes: list[bytes]) -> bytes:
     start = len(hashes) * BLOCK_SIZE
     previous = hashes[-1] if hashes else blake2b(b"salt:" + sequence.salt, digest_size=16).digest()
     tokens = array("i", sequence.tokens[start : start + BLOCK_SIZE])
-    return blake2b(previous + tokens.tobytes(), digest_size=16).digest()
+    embedded = sequence.request.embedded
+    images = embedded.digest_in(len(hashes)) if embedded else b""  # their tokens all look alike
+    return blake2b(previous + tokens.tobytes() + images, digest_size=16).digest()

@@ -110,7 +110,10 @@ class WindowAllocator(Allocator):
 
     def _reserved_end(self, sequence: Sequence, position: int) -> int:
         """It holds a whole span from the start, or it would be admitted only to be preempted."""
-        return min(blocks_for(sequence.cached_length), self._first_block(position) + self._span)
+        end = max(
+            self._first_block(position) + self._span, blocks_for(sequence.end_of_run(position))
+        )
+        return min(blocks_for(sequence.cached_length), end)
 
     def _extend(self, sequence: Sequence, end: int) -> None:
         missing = (end - self._table_end(sequence)) * self._groups

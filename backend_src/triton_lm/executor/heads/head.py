@@ -76,6 +76,7 @@ class Head:
             token_ids=following,
             num_logits=inputs.num_tokens,  # which is what a decode graph takes
             block_copies=inputs.block_copies[:0],
+            axis_positions=ints(()),  # it sees an image through the hidden states alone
         )
         self._writer.forward(own, sampled if len(sampled) else None)
         self._followed = inputs

@@ -21,7 +21,7 @@ from .supervisor import Supervisor
 class ParallelExecutor(LocalExecutor):
     def __init__(self, local: LocalExecutor, channel: Channel, supervisor: Supervisor) -> None:
         info = replace(local.info, asynchronous=False)
-        super().__init__(local.runner, local.sampler, local.memory, info, local.head)
+        super().__init__(local.runner, local.sampler, local.memory, info, local.head, local.images)
         self._channel = channel
         self._supervisor = supervisor
         self._sampled_on_host = ints(())

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from ...kernels.blocks import BLOCK_SIZE
+from ...layers.edits import Edits
 from ...layers.lora import using_loras
 from ...loading.loaded import LoadedModel
 from ..cache_spec import CacheSpec, CrossAttentionSpec, OpaqueSpec
 from ..step import ForwardInput
 from ..transfer import fill_placeholders, upload
 from .runner import Runner
+from .vectors import give_vectors
 
 # How many tokens the model can add to a cache in one call. With "none", each step starts over.
 Continuation = Literal["many", "one", "none"]
@@ -69,12 +71,22 @@ class FallbackRunner(Runner):
         for i, new in enumerate(token_ids.split(inputs.num_tokens.tolist())):
             index = int(inputs.slots[i])
             wanted = int(inputs.num_logits[i])
-            with using_loras(loras[i : i + 1]):
+            with using_loras(loras[i : i + 1]), Edits() as edits:
+                self._give_vectors(inputs, i, edits)
                 if inputs.starts[i] == 0:
                     self._states[index] = _State(new[:0], self._encode(prompts[i]))
                 rows = self._extend(self._states[index], new, max(1, wanted))
             logits.append(rows[len(rows) - wanted :])
         return torch.cat(logits)
+
+    def _give_vectors(self, inputs: ForwardInput, chunk: int, edits: Edits) -> None:
+        places = inputs.vector_places - inputs.num_tokens[:chunk].sum()
+        is_own = (places >= 0) & (places < inputs.num_tokens[chunk])
+        if not is_own.any():
+            return
+        if self._continuation != "many" or self._rope_limit or len(inputs.axis_positions) > 1:
+            raise ValueError("the fallback runner cannot give this model vectors for tokens")
+        give_vectors(self.loaded, places[is_own], inputs.vectors[is_own], edits)
 
     def _encode(self, prompt: Tensor) -> dict[str, Any]:
         if not self._model.config.is_encoder_decoder:

@@ -23,6 +23,7 @@ from .positions import Positions
 from .rotary_tables import RotaryTables
 from .runner import Runner
 from .score_biases import ScoreBiases
+from .vectors import give_axes, give_vectors
 
 # transformers' layer types. A hybrid layer has a recurrent mixer beside its attention.
 _FULL = {"full_attention", "hybrid"}
@@ -97,7 +98,8 @@ class PackedRunner(Runner):
             sources, targets = upload(inputs.block_copies, self.loaded.device).T
             self.cache.copy_blocks(sources, targets)
         num_rows = len(layout.logit_rows)
-        graphs, bucket = self._graphs_for(layout)
+        has_vectors = len(inputs.axis_positions) > 0
+        graphs, bucket = (None, 0) if has_vectors else self._graphs_for(layout)
         if graphs:
             layout = graphs.pad(layout, bucket)
         flat = upload(layout.flatten(), self.loaded.device)
@@ -106,7 +108,11 @@ class PackedRunner(Runner):
             token_ids.copy_(fill_placeholders(token_ids, sampled))
         if graphs:
             return graphs.replay(bucket, flat)[:num_rows]
-        return self.call_model(PackedBatch(layout, flat))
+        with Edits() as edits:
+            if has_vectors:
+                give_vectors(self.loaded, inputs.vector_places, inputs.vectors, edits)
+                give_axes(self.loaded, inputs.axis_positions, edits)
+            return self.call_model(PackedBatch(layout, flat))
 
     def _graphs_for(self, layout: Layout) -> tuple[Graphs | None, int]:
         """The first graphs that can run this step, and the bucket to pad it to."""
@@ -134,7 +140,7 @@ class PackedRunner(Runner):
         self._biases.install(batch.positions, edits)
         for attention in self._inline:
             attention.install(edits)
-        arguments = self._positions.install(batch.token_ids, batch.positions, edits)
+        arguments = self._positions.install(batch.token_ids, batch.model_positions, edits)
         if self._inline:  # without this, transformers reads the positions on the host for a mask
             arguments["attention_mask"] = torch.ones_like(batch.token_ids)[None]
         return arguments

@@ -29,6 +29,7 @@ from ..sampling.sampler import Sampler
 from .capacity import fit_budget
 from .fast_paths import add_fast_paths
 from .head import add_head
+from .image_check import ImageCheck
 from .record import GraphRecorder
 from .selection import choose_runner
 
@@ -94,6 +95,7 @@ def open_draft_executor(settings: Settings, model_dir: str, name: str) -> Iterat
         # No more sequences than these ever get drafts.
         max_sequences=max(platform.cheap_tokens for platform in PLATFORMS.values()) // 2,
         speculative_tokens=0,
+        text_only=True,
         eager=settings.eager,
     )
     log.info("loading the draft model first")
@@ -110,12 +112,17 @@ def _build(
     loaded: LoadedModel, settings: Settings, model_dir: str, lease: Lease, tenancy: Tenancy
 ) -> LocalExecutor:
     runner, check = choose_runner(loaded)
+    image_check = ImageCheck(runner, loaded.vision) if loaded.vision else None
     if not settings.eager:
         add_fast_paths(runner, check)
+    images = image_check and image_check.checked_encoder(check, settings.eager)
+    del image_check  # which holds the tower, even if the model goes without
     sampler = Sampler(check.vocab_size, settings.max_sequences, loaded.device, loaded.kernels)
     platform = loaded.platform
     budget = settings.max_batch_tokens or platform.token_budget
     head = None if tenancy.follows else add_head(runner, settings, model_dir, lease, budget)
+    if images:
+        images.towers.put_back()
     give_back_memory()
     step_bytes = Counter[str]()  # by device
     if platform.has_own_memory and runner.cache:
@@ -152,11 +159,12 @@ def _build(
         asynchronous=platform.is_asynchronous and runner.never_waits,
         fallbacks=loaded.fallbacks,
         has_head=head is not None,
+        no_images="" if images else loaded.no_images,
     )
     info.warn_of_short_context()
     if loaded.device.type == "cpu":
         adjust_threads_between_layers(loaded.model)
-    return LocalExecutor(runner, sampler, memory, info, head)
+    return LocalExecutor(runner, sampler, memory, info, head, images)
 
 
 def _describe(executor: LocalExecutor) -> None:

@@ -24,7 +24,7 @@ def attach_loras(loaded: LoadedModel, loras: Iterable[dict[str, Factors]]) -> No
     by_layer: defaultdict[str, dict[int, Factors]] = defaultdict(dict)
     num_layers = [0]  # that each number changes
     for number, lora in enumerate(loras, 1):
-        paths = lora.keys() & layers.keys()  # which leaves out a vision tower's
+        paths = lora.keys() & layers.keys()  # which leaves out those of a tower that is not loaded
         num_layers.append(len(paths))
         for path in paths:
             down, up, scale = lora[path]

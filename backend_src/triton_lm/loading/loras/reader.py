@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from ...api.errors import SetupError, brief, first_line
 from ...checkpoint.configs import ADAPTER_CONFIG, read_configs
 from ..adapter_names import named_for
-from ..architectures import build_skeleton
 
 _MERGE = "merge it into a model of its own with --adapter"
 # Keys of adapter_config.json that change no forward, or that PEFT resolves into ranks and scales.
@@ -37,13 +36,13 @@ class Factors(NamedTuple):
     scale: float
 
 
-def read_lora(name: str, folder: str, config: Any, trust_remote_code: bool) -> dict[str, Factors]:
-    """By the path of the layer. `config` is the base model's, whose weights are not needed."""
+def read_lora(name: str, folder: str, skeleton: Any) -> dict[str, Factors]:
+    """By the path of the layer. `skeleton` is the base model on `meta`, and is used up."""
     try:
         _require_plain(read_configs(Path(folder))[ADAPTER_CONFIG])
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # what PEFT warns of, we refuse
-            model = _hollow_model(config, trust_remote_code)
+            model = _hollow(skeleton)
             with named_for(model, folder) as renamed:
                 return _factors(renamed, model)
     except Exception as error:
@@ -60,9 +59,8 @@ def _require_plain(values: dict[str, Any]) -> None:
             raise SetupError(f"it sets {key} to {brief(value)}, which --lora lacks; {_MERGE}")
 
 
-def _hollow_model(config: Any, trust_remote_code: bool) -> Any:
+def _hollow(model: Any) -> Any:
     """The architecture, with weights that take no memory. On `meta`, PEFT would drop the LoRA's."""
-    model = build_skeleton(config, trust_remote_code)
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
             setattr(module, name, nn.Parameter(torch.zeros(()).expand(weight.shape)))

@@ -1,0 +1,47 @@
+"""Makes a vision tower fit to run beside its text model, and gives it the same fast paths."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from transformers import PreTrainedConfig
+
+from ...api.errors import first_line
+from ...fusions.mlps import fuse_gelus, fuse_mlps
+from ...fusions.norms import fuse_norms
+from ...layers.edits import Edits
+from ...loading.loaded import LoadedModel, Vision
+from ...loading.repack import repack
+from ...loading.upcast import upcast, widen_matrices
+
+
+def prepare_tower(loaded: LoadedModel, vision: Vision) -> LoadedModel:
+    """The tower as a model of its own, which shares the text model's kernels."""
+    model = vision.towers.modules
+    model.get_input_embeddings = model.get_output_embeddings = lambda: None  # type: ignore[assignment]
+    # The text model's attention is ours, and transformers sets that in every part of a config.
+    for module in model.modules():
+        if isinstance(getattr(module, "config", None), PreTrainedConfig):
+            module.config = copy.deepcopy(module.config)
+            module.config._attn_implementation = vision.tower_attention
+    tower = replace(loaded, model=model, vision=None)
+    if loaded.half_dtype and loaded.dtype == torch.float32:
+        with Edits() as edits:
+            upcast(tower, loaded.half_dtype, edits)
+            edits.keep()
+    return tower
+
+
+def speed_up_tower(tower: LoadedModel, require_stock_vectors: Callable[[], None]) -> None:
+    if tower.is_split:
+        return
+    try:
+        with Edits() as edits:
+            for path in (fuse_gelus, fuse_mlps, fuse_norms, repack):
+                path(tower, edits)
+            require_stock_vectors()
+            edits.keep()
+    except Exception as error:
+        widen_matrices(tower)
+        tower.fall_back(f"the vision tower runs on plain torch: {first_line(error)}")

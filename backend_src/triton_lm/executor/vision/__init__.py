@@ -1,0 +1,1 @@
+"""Turns an image into the vectors that a text model takes in place of its tokens' embeddings."""
