@@ -104,9 +104,10 @@ class AttentionLayer:
         self.dtype, self.device = v.dtype, v.device  # of the cache
         self.scale, self.window, self.softcap = scale, window, softcap  # 0 is off
         self.sinks: Tensor | None = None  # [heads] fp32 logits that take weight and add nothing
-        self.slopes: Tensor | None = None  # [heads] fp32; ALiBi takes slope * distance off a score
+        self.slopes: Tensor | None = None  # [heads] fp32; ALiBi takes slope * |distance| off scores
         self.is_chunked = False  # whether the window restarts at each multiple of its size
         self.is_two_way = False  # whether a token also sees the `ahead` tokens that follow it
+        self.most_ahead = 0  # a limit on those, as the later half of a symmetric window; 0 is off
         self.group = 0  # whose row of a Layout it reads
 
     @property
