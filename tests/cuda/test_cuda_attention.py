@@ -7,6 +7,7 @@ from torch.testing import assert_close
 from tests.support.attention import DECODE_STEP, MIXED_STEP, VARIANTS, Case
 from tests.support.cuda import DEVICE, HALVES, T4, as_on, recorded_launches
 from tests.support.steps import chunk, packed
+from tests.support.two_way import TWO_WAY, TwoWayCase
 from triton_lm.kernels.cuda import attention as cuda
 from triton_lm.kernels.paged import AttentionLayer
 from triton_lm.kernels.reference import attention as reference
@@ -33,6 +34,12 @@ def test_the_tiles_of_a_card_without_tensor_cores(shapes):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_alibi_and_chunks_equal_the_definition(variant, shapes):
     case = Case(1, 16, device=DEVICE, shapes=shapes, heads=(2, 3)).vary(**VARIANTS[variant])
+    assert_close(case.run(cuda.attend), case.expected(), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("variant", TWO_WAY)
+def test_two_way_attention_equals_torchs_with_a_mask(variant):
+    case = TwoWayCase(**TWO_WAY[variant], device=DEVICE)
     assert_close(case.run(cuda.attend), case.expected(), atol=2e-5, rtol=0)
 
 
@@ -63,13 +70,19 @@ def test_a_decode_step_of_many_sequences(heads):
     assert_close(case.run(cuda.attend), case.expected(), atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(32, 8, 128), (7, 1, 24), (32, 32, 80)])
-def test_the_steps_run_at_load_compile_every_variant_that_traffic_can_need(heads, kv_heads, size):
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "is_two_way"),
+    [(32, 8, 128, False), (7, 1, 24, True), (7, 1, 24, False), (32, 32, 80, False)],
+)
+def test_the_steps_run_at_load_compile_every_variant_that_traffic_can_need(
+    heads, kv_heads, size, is_two_way
+):
     def variants(steps=None):
         def new(count, tokens):
             return torch.empty(1, count, tokens, size, device="meta")
 
         layer = AttentionLayer(new(heads, 1), new(kv_heads, 1), new(kv_heads, 1), 1.0)
+        layer.is_two_way = is_two_way
         # Groups of layers get their shared blocks only after the steps at load.
         shared = torch.empty(2, 3 * layer.block_bytes, dtype=torch.uint8, device="meta")
         layer.allocate(1)

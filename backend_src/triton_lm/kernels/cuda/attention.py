@@ -15,7 +15,9 @@ from .launch import Gpu, gpu_of, launch, unit_stride, wait_for_inputs
 _MAX_SPLITS = 32
 _HEADS_TILE = 8
 # These move from step to step, and must not trigger a recompile.
-_VARYING = ["query_starts", "lengths", "table_starts", "tables", "num_sequences", "num_tokens"]
+_VARYING = [
+    "ahead", "query_starts", "lengths", "table_starts", "tables", "num_sequences", "num_tokens",
+]  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["slot_mapping"])
@@ -61,15 +63,16 @@ def _owner_of(
 @triton.jit(do_not_specialize=_VARYING)
 def paged_attention(
     q: tl.tensor, keys: tl.tensor, values: tl.tensor, sinks: tl.tensor, slopes: tl.tensor,
-    out: tl.tensor, log_sums: tl.tensor,
+    out: tl.tensor, log_sums: tl.tensor, ahead: tl.tensor,
     query_starts: tl.tensor, lengths: tl.tensor, table_starts: tl.tensor, tables: tl.tensor,
     num_sequences: tl.tensor, num_tokens: tl.tensor, q_head: tl.tensor, q_token: tl.tensor,
     block_stride: tl.tensor, scale: tl.tensor, softcap: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
     KEY: tl.constexpr, VALUE: tl.constexpr, KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr,
     KEY_SLOT: tl.constexpr, KEY_DIM: tl.constexpr, WINDOW: tl.constexpr,
-    CHUNKED: tl.constexpr, SOFTCAP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    SPLIT: tl.constexpr, DECODING: tl.constexpr, PDL: tl.constexpr,
+    CHUNKED: tl.constexpr, MOST_AHEAD: tl.constexpr, SOFTCAP: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, SPLIT: tl.constexpr, DECODING: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program takes ROWS (token, head) pairs of one sequence and key head, over one split."""
     wait_for_inputs(PDL)
@@ -95,6 +98,11 @@ def paged_attention(
     query = tl.load(q_at, mask=live[:, None] & (key_dims < KEY)[None, :], other=0.0)
 
     end = base + tl.minimum(count, (first_pair + ROWS - 1) // GROUP + 1)
+    if ahead is not None:
+        later = tl.load(ahead + start + token, mask=live, other=0)
+        if MOST_AHEAD > 0:
+            later = tl.minimum(later, MOST_AHEAD)
+        end = tl.max(tl.where(live, position + later + 1, 0))
     begin = end * 0
     if CHUNKED:
         begin = (base + first_pair // GROUP) // WINDOW * WINDOW
@@ -122,13 +130,19 @@ def paged_attention(
         if SOFTCAP:
             scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)  # tanh
         distance = position[:, None] - columns[None, :]
-        visible = written[None, :] & (distance >= 0)
+        if ahead is not None:
+            visible = written[None, :] & (distance >= -later[:, None])
+        else:
+            visible = written[None, :] & (distance >= 0)
         if CHUNKED:
             visible &= distance <= (position % WINDOW)[:, None]
         elif WINDOW > 0:
             visible &= distance < WINDOW
         if slopes is not None:
-            scores -= tl.load(slopes + head)[:, None] * distance.to(tl.int32)
+            steps = distance.to(tl.int32)
+            if ahead is not None:
+                steps = tl.abs(steps)
+            scores -= tl.load(slopes + head)[:, None] * steps
         scores = tl.where(visible, scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, fade = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
@@ -257,15 +271,18 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layer: AttentionLayer, batch: Packed
     out = q.new_empty((1, tokens, layer.heads, layer.value_size))
     parts = out if splits == 1 else q.new_empty((splits, *out.shape[1:]), dtype=torch.float32)
     log_sums = q.new_empty(parts.shape[:3], dtype=torch.float32)
+    looks_ahead = layer.is_two_way and not decoding  # nothing follows a sequence's only token
     launch(
         *(paged_attention, (num_tiles, layer.kv_heads, splits)),
         *(q, layer.keys, layer.values, layer.sinks, layer.slopes, parts, log_sums),
+        batch.ahead if looks_ahead else None,
         *(batch.query_starts, batch.lengths, batch.table_starts, batch.block_tables),
         *(sequences, tokens, q.stride(1), q.stride(2), block_stride, layer.scale, layer.softcap),
         **cache_layout,
         GROUP=group,
         WINDOW=layer.window,
         CHUNKED=layer.is_chunked,
+        MOST_AHEAD=layer.most_ahead if looks_ahead else 0,
         SOFTCAP=bool(layer.softcap),
         ROWS=tiles.rows,
         COLUMNS=tiles.columns,
