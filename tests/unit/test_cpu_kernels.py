@@ -14,6 +14,7 @@ from tests.support.attention import MIXED_STEP, VARIANTS, Case
 from tests.support.instruction_sets import AVX2, running_on
 from tests.support.loras import Case as LoraCase
 from tests.support.steps import chunk, packed
+from tests.support.two_way import STEP, TWO_WAY, TwoWayCase
 from triton_lm.kernels.cpu import attention as cpu
 from triton_lm.kernels.cpu import elementwise, library, lora, tape
 from triton_lm.kernels.cpu.instruction_sets import INSTRUCTION_SETS
@@ -72,6 +73,15 @@ def test_the_attention_kernel_equals_its_definition(vectors, seed):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_alibi_and_chunks_equal_their_definition(vectors, variant):
     case = Case(1, 16, shapes=MIXED_STEP, heads=(2, 3)).vary(**VARIANTS[variant])
+    expected = case.expected()
+    assert_close(case.run(reference.attend), expected, atol=2e-5, rtol=0)
+    assert_close(case.run(cpu.attend), expected, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("shapes", [STEP, [(20, 129)]])  # the reference takes 128 at a time
+@pytest.mark.parametrize("variant", TWO_WAY)
+def test_two_way_attention_equals_torchs_with_a_mask(vectors, variant, shapes):
+    case = TwoWayCase(**TWO_WAY[variant], shapes=shapes)
     expected = case.expected()
     assert_close(case.run(reference.attend), expected, atol=2e-5, rtol=0)
     assert_close(case.run(cpu.attend), expected, atol=2e-5, rtol=0)

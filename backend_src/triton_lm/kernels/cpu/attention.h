@@ -1,16 +1,16 @@
-/* Causal attention over the paged cache. */
+/* Attention over the paged cache. */
 
 enum { BLOCK = 16 }; /* tokens in a block */
 enum { LEAD = 3 };   /* a prefetch is this many blocks ahead */
 
 /* One layer's cache: keys [blocks, kv_heads, key_size, 16], values [blocks, kv_heads, 16, value_size].
- * Both are stored as `kind`, which is F32, BF16 or F16. 16 divides value_size. A window or softcap
- * of 0 is off. See AttentionLayer in paged.py. */
+ * Both are stored as `kind`, which is F32, BF16 or F16. 16 divides value_size. A window, most_ahead
+ * or softcap of 0 is off. See AttentionLayer in paged.py. */
 typedef struct {
   char *keys, *values;
   const float *sinks, *slopes; /* for each head, or NULL */
   i64 key_stride, value_stride; /* the elements from one block to the next */
-  i64 kind, heads, kv_heads, key_size, value_size, window, is_chunked;
+  i64 kind, heads, kv_heads, key_size, value_size, window, is_chunked, most_ahead;
   float scale, softcap;
 } Layer;
 
@@ -29,6 +29,12 @@ static __attribute__((noinline)) i64 first_visible(const Layer *l, i64 position)
   return l->is_chunked ? position - position % l->window : MAX(0, position + 1 - l->window);
 }
 
+/* How many later positions a token sees. `ahead` is NULL in a causal layer. */
+INLINE i64 seen_ahead(const Layer *l, const i64 *ahead, i64 token) {
+  if (!ahead) return 0;
+  return l->most_ahead ? MIN(ahead[token], l->most_ahead) : ahead[token];
+}
+
 /* 16 numbers for each row of a tile: a part of its query, or its scores for one block. For a product
  * of the kind BF16_PAIRS, they are rounded to bf16 and fill the first half of each row. */
 typedef float Strip[ROWS][16];
@@ -39,8 +45,9 @@ INLINE void store_operand(int kind, float *row, i64 at, floats v) {
 }
 
 /* Turn row r's scores [from, to) into weights that sum to 1, and the rest of the blocks [first, last)
- * into zeros. */
-static void softmax(const Layer *l, int kind, Strip *s, int r, i64 first, i64 from, i64 to, i64 last, i64 head) {
+ * into zeros. Its query is at `position`. */
+static void softmax(const Layer *l, int kind, Strip *s, int r, i64 first, i64 from, i64 to, i64 last,
+                    i64 position, i64 head) {
   const float sink = l->sinks ? l->sinks[head] : -INFINITY, slope = l->slopes ? l->slopes[head] : 0;
 #define SCORE(i) s[(i) / BLOCK][r][(i) % BLOCK]
 #define EACH_VECTOR for (i64 b = first; b < last; b++) UNROLL for (int i = 0; i < BLOCK; i += LANES)
@@ -48,7 +55,10 @@ static void softmax(const Layer *l, int kind, Strip *s, int r, i64 first, i64 fr
   if (slope) {
     floats lanes;
     for (int j = 0; j < LANES; j++) lanes[j] = j;
-    EACH_VECTOR store(s[b][r] + i, load(s[b][r] + i) - slope * ((float)(to - 1 - b * BLOCK - i) - lanes));
+    EACH_VECTOR {
+      const floats distance = (float)(position - b * BLOCK - i) - lanes;
+      store(s[b][r] + i, load(s[b][r] + i) - slope * larger(distance, -distance));
+    }
   }
   for (i64 i = first * BLOCK; i < from; i++) SCORE(i) = -INFINITY;
   for (i64 i = to; i < last * BLOCK; i++) SCORE(i) = -INFINITY;
@@ -130,12 +140,15 @@ INLINE const char *upcoming(const Layer *l, int width, const i64 *table, i64 cou
 }
 
 /* `rows` (token, head) pairs that share a key head, from pair number `pair` of one sequence.
- * `q` and `out` start at its first new token, whose position is `base`. `kind` is the layer's, or
+ * `q`, `ahead` and `out` start at its first new token, whose position is `base`. `kind` is the layer's, or
  * BF16_PAIRS to multiply a BF16 cache in bf16. */
-INLINE void attend_tile(int kind, int rows, const Layer *l, Heads q, float *out, i64 kv_head,
+INLINE void attend_tile(int kind, int rows, const Layer *l, Heads q, const i64 *ahead, float *out, i64 kv_head,
                         i64 pair, i64 base, const i64 *table, Strip *scratch) {
   const i64 group = l->heads / l->kv_heads, D = l->key_size, V = l->value_size;
-  const i64 end = base + (pair + rows - 1) / group + 1, last = (end + BLOCK - 1) / BLOCK;
+  i64 end = base + (pair + rows - 1) / group + 1; /* no row sees this position, or a later one */
+  for (i64 token = pair / group; ahead && token * group < pair + rows; token++)
+    end = MAX(end, base + token + 1 + seen_ahead(l, ahead, token));
+  const i64 last = (end + BLOCK - 1) / BLOCK;
   const i64 first = first_visible(l, base + pair / group) / BLOCK;
   Strip *queries = scratch, *so_far = queries + (D + 15) / 16, *scores = so_far + V / 16;
   floats sums[ROWS][2];
@@ -166,7 +179,8 @@ INLINE void attend_tile(int kind, int rows, const Layer *l, Heads q, float *out,
   }
   for (int r = 0; r < rows; r++) {
     const i64 position = base + TOKEN(r);
-    softmax(l, kind, scores, r, first, first_visible(l, position), position + 1, last, HEAD(r));
+    const i64 to = position + 1 + seen_ahead(l, ahead, TOKEN(r));
+    softmax(l, kind, scores, r, first, first_visible(l, position), to, last, position, HEAD(r));
   }
   for (i64 block = first; block < last; block++) { /* slots past `end` hold garbage and are not read */
     const char *next = UPCOMING(last - first + block);
@@ -189,6 +203,7 @@ INLINE void attend_tile(int kind, int rows, const Layer *l, Heads q, float *out,
 /* The arrays of PackedBatch in paged.py. */
 typedef struct {
   const i64 *slots, *query_starts, *lengths, *table_starts, *tables;
+  const i64 *ahead; /* NULL for a causal layer */
   i64 sequences, tokens;
 } Batch;
 
@@ -221,8 +236,9 @@ KERNEL int attend(const Layer *l, const Batch *s, Heads q, Heads k, Heads v, flo
         for (i64 part = 0; part < parts; part++) {
           const i64 start = s->query_starts[i], count = s->query_starts[i + 1] - start;
           const Heads queries = {q.data + start * q.token, q.head, q.token};
+          const i64 *ahead = s->ahead ? s->ahead + start : NULL;
           for (i64 pair = part * ROWS; !failed && pair < count * group; pair += parts * ROWS) {
-#define TILE(kind, n) attend_tile(kind, n, l, queries, out + start * l->heads * V, h, pair, \
+#define TILE(kind, n) attend_tile(kind, n, l, queries, ahead, out + start * l->heads * V, h, pair, \
                                   s->lengths[i] - count, s->tables + s->table_starts[i], scratch)
 #define CASE(n) case n: if (n <= ROWS) \
   l->kind == F32 ? TILE(F32, n) : l->kind == F16 ? TILE(F16, n) : TILE(HAS_BF16 ? BF16_PAIRS : BF16, n); break;

@@ -9,7 +9,7 @@ from ..paged import AttentionLayer, PackedBatch
 from ..reference import attention as reference
 from .library import FLOAT_KINDS, Kernel, address, call
 
-_SIZES = ("heads", "kv_heads", "key_size", "value_size", "window", "is_chunked")
+_SIZES = ("heads", "kv_heads", "key_size", "value_size", "window", "is_chunked", "most_ahead")
 _ARRAYS = ("slot_mapping", "query_starts", "lengths", "table_starts", "block_tables")
 
 
@@ -24,7 +24,7 @@ class _Layer(ctypes.Structure):
 
 class _Batch(ctypes.Structure):
     _fields_ = (
-        *((name, c_void_p) for name in _ARRAYS),
+        *((name, c_void_p) for name in (*_ARRAYS, "ahead")),
         ("sequences", c_int64),
         ("tokens", c_int64),
     )
@@ -43,7 +43,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layer: AttentionLayer, batch: Packed
     sizes = (getattr(layer, name) for name in _SIZES)
     strides = layer.keys.stride(0), layer.values.stride(0)
     c_layer = _Layer(*pools, *strides, FLOAT_KINDS[layer.dtype], *sizes, layer.scale, layer.softcap)
-    c_batch = _Batch(*(address(getattr(batch, n)) for n in _ARRAYS), batch.num_sequences, tokens)
+    arrays = (address(getattr(batch, name)) for name in _ARRAYS)
+    ahead = address(batch.ahead if layer.is_two_way else None)
+    c_batch = _Batch(*arrays, ahead, batch.num_sequences, tokens)
     strided = (value for x in heads for value in (x.data_ptr(), x.stride(1), x.stride(2)))
     structs = (c_layer, c_batch)
     call(Kernel.ATTEND, *map(ctypes.addressof, structs), *strided, out.data_ptr(), keep=structs)
