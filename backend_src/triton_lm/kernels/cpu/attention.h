@@ -44,6 +44,15 @@ INLINE void store_operand(int kind, float *row, i64 at, floats v) {
   else store(row + at, v);
 }
 
+/* Set row r's scores [from, to) to -infinity. */
+INLINE void hide(Strip *s, int r, int from, int to) {
+  for (int i = from / LANES * LANES; from < to && i < to; i += LANES) {
+    float *scores = s[i / BLOCK][r] + i % BLOCK;
+    const ints hidden = (lane_numbers() >= from - i) & (lane_numbers() < to - i);
+    store(scores, (floats)((hidden & (ints)splat(-INFINITY)) | (~hidden & (ints)load(scores))));
+  }
+}
+
 /* Turn row r's scores [from, to) into weights that sum to 1, and the rest of the blocks [first, last)
  * into zeros. Its query is at `position`. */
 static void softmax(const Layer *l, int kind, Strip *s, int r, i64 first, i64 from, i64 to, i64 last,
@@ -52,26 +61,21 @@ static void softmax(const Layer *l, int kind, Strip *s, int r, i64 first, i64 fr
 #define SCORE(i) s[(i) / BLOCK][r][(i) % BLOCK]
 #define EACH_VECTOR for (i64 b = first; b < last; b++) UNROLL for (int i = 0; i < BLOCK; i += LANES)
   for (i64 i = from; l->softcap && i < to; i++) SCORE(i) = l->softcap * tanhf(SCORE(i) / l->softcap);
-  if (slope) {
-    floats lanes;
-    for (int j = 0; j < LANES; j++) lanes[j] = j;
-    EACH_VECTOR {
-      const floats distance = (float)(position - b * BLOCK - i) - lanes;
-      store(s[b][r] + i, load(s[b][r] + i) - slope * larger(distance, -distance));
-    }
+  if (slope) EACH_VECTOR {
+    const floats distance = (float)(position - b * BLOCK - i) - to_floats(lane_numbers());
+    store(s[b][r] + i, load(s[b][r] + i) - slope * larger(distance, -distance));
   }
-  for (i64 i = first * BLOCK; i < from; i++) SCORE(i) = -INFINITY;
-  for (i64 i = to; i < last * BLOCK; i++) SCORE(i) = -INFINITY;
+  hide(s, r, first * BLOCK, from);
+  hide(s, r, to, last * BLOCK);
   floats tops = splat(sink);
   EACH_VECTOR tops = larger(tops, load(s[b][r] + i));
-  float top = tops[0];
-  for (int j = 1; j < LANES; j++) top = MAX(top, tops[j]);
+  const float top = largest_lane(tops);
   eight sums = {0};
   EACH_VECTOR {
     const floats weights = exponential(load(s[b][r] + i) - top);
     store(s[b][r] + i, weights), sums = add_lanes(sums, weights);
   }
-  const float share = 1.f / (total(sums) + expf(sink - top));
+  const float share = 1.f / (total(sums) + (l->sinks ? expf(sink - top) : 0));
   EACH_VECTOR store_operand(HAS_BF16 ? kind : F32, s[b][r], i, load(s[b][r] + i) * share);
 }
 
@@ -211,10 +215,12 @@ typedef struct {
  * Returns 1 if memory ran out. */
 KERNEL int attend(const Layer *l, const Batch *s, Heads q, Heads k, Heads v, float *out) {
   const i64 D = l->key_size, V = l->value_size, group = l->heads / l->kv_heads;
-  const i64 most_queries = MAX(1, s->tokens - s->sequences + 1); /* padding has empty sequences */
+  i64 longest = 0, most_queries = 1;
+  for (i64 i = 0; i < s->sequences; i++) {
+    longest = MAX(longest, s->lengths[i]);
+    most_queries = MAX(most_queries, s->query_starts[i + 1] - s->query_starts[i]);
+  }
   const i64 parts = MIN(16, (most_queries * group + ROWS - 1) / ROWS); /* to share a long prefill */
-  i64 longest = 0;
-  for (i64 i = 0; i < s->sequences; i++) longest = MAX(longest, s->lengths[i]);
   /* A short context ends before prefetching pays, so a thread takes several heads in a row. */
   const i64 even_share = s->sequences * l->kv_heads / (2 * omp_get_max_threads());
   const i64 in_a_row = parts > 1 ? 1 : MAX(1, MIN(even_share, 2048 / (longest + BLOCK)));

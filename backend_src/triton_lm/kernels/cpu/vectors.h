@@ -39,6 +39,7 @@ INLINE floats smaller(floats a, floats b) { return OP(min_ps)(a, b); }
 INLINE floats larger(floats a, floats b) { return OP(max_ps)(a, b); }
 INLINE ints round_to_ints(floats v) { return (ints)OP(cvtps_epi32)(v); }
 INLINE shorts round_to_f16(floats v) { return (shorts)OP(cvtps_ph)(v, _MM_FROUND_TO_NEAREST_INT); }
+INLINE ints lane_numbers(void) { return *(const ints *)(const int32_t[]){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}; }
 INLINE floats to_floats(ints v) { return __builtin_convertvector(v, floats); }
 
 /* Each reads half a vector, and gives numbers of twice the width. */
@@ -96,6 +97,14 @@ INLINE floats pair_up(half_bits a, half_bits b) { __builtin_trap(); }
 INLINE eight add_lanes(eight sums, floats v) {
   for (int i = 0; i < LANES / 8; i++) sums += ((const eight *)&v)[i];
   return sums;
+}
+
+INLINE float largest_lane(floats v) {
+#ifdef __AVX512F__
+  return _mm512_reduce_max_ps(v);
+#else
+  return MAX(MAX(MAX(v[0], v[1]), MAX(v[2], v[3])), MAX(MAX(v[4], v[5]), MAX(v[6], v[7])));
+#endif
 }
 
 INLINE float total(eight v) { return ((v[0] + v[1]) + (v[2] + v[3])) + ((v[4] + v[5]) + (v[6] + v[7])); }
