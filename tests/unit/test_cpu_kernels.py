@@ -87,6 +87,16 @@ def test_two_way_attention_equals_torchs_with_a_mask(vectors, variant, shapes):
     assert_close(case.run(cpu.attend), expected, atol=2e-5, rtol=0)
 
 
+@needs_kernels
+def test_a_tape_looks_as_far_ahead_as_each_step_says():
+    case = TwoWayCase("runs")
+    ahead = case.batch.ahead.clone()
+    case.batch.ahead.zero_()
+    replay = tape.record(partial(case.run, cpu.attend), tape.Workspace())
+    case.batch.ahead.copy_(ahead)
+    assert_close(replay(), case.expected(), atol=2e-5, rtol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("seed", range(10))
 def test_a_half_precision_cache_is_written_and_read_as_torch_would(vectors, seed, dtype):
