@@ -97,6 +97,17 @@ def launch_wide_attention(gpu, half):
         attention.attend(q, k, v, layer, packed([chunk(0, 16, 1, [0])], "meta"))
 
 
+def launch_two_way_attention(half):
+    """With Gemma 3's heads, and every setting that looking ahead changes."""
+    q, k = (empty(half, 1, heads, 16, 256) for heads in (8, 4))
+    layer = AttentionLayer(q, k, k, 1.0, window=100)
+    layer.is_two_way = True
+    layer.most_ahead = 99
+    layer.slopes = empty(torch.float32, 8)
+    layer.allocate(1)
+    attention.attend(q, k, k, layer, packed([chunk(0, 16, 1, [0])], "meta"))
+
+
 def launch_packed_products(gpu, half):
     few, many = (random_grouped(name, 4096, 4096, "meta") for name in FORMATS[gpu.capability])
     PackedMatrix(few, half).forward(empty(half, 1, 4096), None)
@@ -166,6 +177,8 @@ def compile_for(arch):
     with recorded_launches(gpu) as launches:
         launch_the_largest_variants(gpu, half)
         launch_wide_attention(gpu, half)
+        if arch in (86, 90):  # compiling takes seconds
+            launch_two_way_attention(half)
         launch_packed_products(gpu, half)
         launch_sparse_attention(half)
         launch_mixers(gpu, half)
