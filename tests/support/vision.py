@@ -242,7 +242,7 @@ def question(text, num_images=1):
 
 
 def _pixtral_processor():
-    """Its module imports one function from a module that needs torchvision. The PIL one has it too."""
+    """Its module imports a function from one that needs torchvision. The PIL one has it too."""
     package = "transformers.models.pixtral"
     pil = importlib.import_module(f"{package}.image_processing_pil_pixtral")
     spec = importlib.util.find_spec(f"{package}.processing_pixtral")
@@ -326,7 +326,7 @@ def stock_processor(checkpoint):
 
 
 class VisionReference:
-    """Plain transformers. The n-th `{"type": "image"}` part of `messages` is the file `images[n]`."""
+    """Plain transformers. The n-th image part of `messages` is the file `images[n]`."""
 
     def __init__(self, checkpoint, dtype=torch.float32):
         self.model = AutoModelForImageTextToText.from_pretrained(
