@@ -1,4 +1,4 @@
-"""Encodes requests' images between steps. A request is scheduled once all of its images are done."""
+"""Encodes images between steps. A request is scheduled once all of its images are done."""
 
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
@@ -34,7 +34,7 @@ class _Job:
 
 
 class ImageQueue:
-    """One image is encoded at a time, which bounds the memory. Requests take turns, image by image."""
+    """One image is encoded at a time, which bounds the memory. Requests take turns."""
 
     def __init__(self, executor: Executor) -> None:
         self.num_encoded = 0

@@ -121,7 +121,7 @@ class Sequence:
         return chunk
 
     def end_of_run(self, position: int) -> int:
-        """The earliest end of a chunk that has this token, which may see later ones of its image."""
+        """The earliest end of a chunk that has this token, which may see later ones."""
         prompt = self.request.embedded
         return prompt.end_of_run(position) if prompt else position + 1
 

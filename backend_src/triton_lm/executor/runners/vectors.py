@@ -39,7 +39,7 @@ def give_vectors(loaded: LoadedModel, places: Ints, vectors: Floats, edits: Edit
 
 
 def give_axes(loaded: LoadedModel, positions: Ints, edits: Edits) -> None:
-    """Until `edits` are undone, these [axes, T] are the model's positions, if it has several axes."""
+    """Until `edits` are undone, a model with several axes has these positions, [axes, T]."""
     if len(positions) == 1:
         return
     given = {"position_ids": upload(np.ascontiguousarray(positions[:, None]), loaded.device)}
