@@ -25,7 +25,9 @@ TWO_WAY = {
 
 
 class TwoWayCase(Case):
-    def __init__(self, pattern, is_two_way=True, most_ahead=0, device="cpu", shapes=STEP, **variant):
+    def __init__(
+        self, pattern, is_two_way=True, most_ahead=0, device="cpu", shapes=STEP, **variant
+    ):
         super().__init__(1, 16, device=device, shapes=shapes, heads=(2, 3))
         self.vary(**variant)
         self.layer.softcap = 0.0
