@@ -17,12 +17,12 @@ from ..loading.architectures import (
     has_only_attention,
     plain_linears,
     read_config,
-    reads_images,
 )
 from ..loading.hub_kernels import forbid_hub_kernels
 from ..loading.loras.reader import read_lora
 from ..loading.shards.plan import require_working_shard, splits_of
 from ..loading.towers import AUDIO, VISION, Towers
+from ..loading.vision import VisionChoice
 
 
 def check_fit(settings: Settings) -> None:
@@ -44,9 +44,14 @@ def check_fit(settings: Settings) -> None:
             skeleton = _skeleton(config, trust)
             require_working_shard(skeleton, splits_of(skeleton, ranks), ranks)
         tokenizer = read(AutoTokenizer.from_pretrained, settings.checkpoint, settings.revision)
+        with_images = False
+        if settings.lora:
+            small_files = fetch_small_files(settings.checkpoint, settings.revision)
+            with_images = VisionChoice(
+                config, ascii_alias(small_files, stack), settings
+            ).with_images
         for name, source, revision in settings.lora:
             folder = fetch(source, revision)
-            with_images = reads_images(config) and not settings.text_only
             read_lora(name, ascii_alias(folder, stack), build_skeleton(config, trust, with_images))
             read_chat_style(folder)
         if settings.draft_model:

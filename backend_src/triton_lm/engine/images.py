@@ -4,11 +4,10 @@ from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 
 from ..executor.embedded_prompt import EmbeddedPrompt, Span
-from ..executor.interface import Encoding, Executor
+from ..executor.interface import IMAGE_CACHE_BYTES, Encoding, Executor
 from ..executor.step import Embedded
 from .request import EngineRequest
 
-CACHE_BYTES = 1 << 30  # of host memory, for the vectors of the images that were used last
 _BUSY_SECONDS = 0.03  # of encoding between two steps
 _IDLE_SECONDS = 0.2  # without steps, it pauses only so that the engine reads its messages
 
@@ -98,6 +97,6 @@ class ImageQueue:
     def _remember(self, key: tuple[bytes, bytes], embedded: Embedded) -> None:
         self._cache[key] = embedded
         self._cached_bytes += embedded.vectors.nbytes
-        while self._cached_bytes > CACHE_BYTES:
+        while self._cached_bytes > IMAGE_CACHE_BYTES:
             _, oldest = self._cache.popitem(last=False)
             self._cached_bytes -= oldest.vectors.nbytes

@@ -10,6 +10,8 @@ from ..logs import log
 from .cache_spec import CacheConfig
 from .step import Embedded, StepInput, StepOutput
 
+IMAGE_CACHE_BYTES = 1 << 30  # of host memory, for the vectors of the images that were used last
+
 Pending = Callable[[], StepOutput]  # waits for a step that has been submitted
 # Works for about so many seconds. Gives None until the image is done. Dropping it stops the work.
 Encoding = Callable[[float], Embedded | None]

@@ -13,32 +13,44 @@ from typing import Any
 
 from safetensors.torch import save_file
 
+from ..api.errors import SetupError
+
 _PEFT_ROOT = "base_model.model."
 # Where the text layers lie, the most specific first. The second is from transformers 4.
 _TEXT_ROOTS = ("model.language_model.", "language_model.model.", "model.text_model.", "model.")
-_HEAD = re.compile(r"^(language_model\.)?lm_head\.")
+_TEXT_ALONE = _TEXT_ROOTS[-1]
+_HEADS = ("language_model.lm_head.", "lm_head.")
+_OLD_LEVEL = "vision_model."  # which CLIP and SigLIP had in transformers 4
+
+Renames = dict[str, str]  # from the start of a trained name to the start of ours
 
 
 @contextmanager
 def named_for(model: Any, folder: str) -> Iterator[str]:
-    """The adapter's folder, or a renamed copy. That leaves out what it changes in any tower."""
+    """The adapter's folder, or a renamed copy. A class for text alone gets only the text's."""
     from peft import LoraConfig, load_peft_weights
 
     saved = load_peft_weights(folder, device="cpu")
     weights = {key.removeprefix(_PEFT_ROOT): weight for key, weight in saved.items()}
-    theirs = _text_root(weights)
-    ours = _text_root(path for path, _ in model.named_modules())
-    if not (theirs and ours) or theirs == ours:
+    paths = [f"{path}." for path, _ in model.named_modules()]
+    ours = _text_root(paths)
+    renames = _beside_text(paths, ours, list(weights))
+    if theirs := _text_root(key for key in weights if not key.startswith(tuple(renames))):
+        renames[theirs] = ours
+    if not ours or all(old == new for old, new in renames.items()):
         yield folder
         return
+    head = next((start for start in _HEADS if start in paths), _HEADS[-1])
+    trained_head = _first_start(_HEADS, weights) or _HEADS[-1]
+    renames[trained_head] = head
     renamed = {}
     for key, weight in weights.items():
-        if key.startswith(theirs):
-            renamed[ours + key.removeprefix(theirs)] = weight
-        elif _HEAD.match(key):
-            renamed[_HEAD.sub("lm_head.", key)] = weight
+        if start := _first_start(renames, [key]):
+            renamed[renames[start] + key.removeprefix(start)] = weight
+        elif ours != _TEXT_ALONE:
+            raise SetupError(f"its weight {key} fits no part of this checkpoint")
     config: Any = LoraConfig.from_pretrained(folder)
-    _retarget(config, model, ours, theirs)
+    _retarget(config, paths, renames)
     with TemporaryDirectory() as copy:
         config.save_pretrained(copy)
         tensors = {_PEFT_ROOT + key: weight.clone() for key, weight in renamed.items()}
@@ -46,22 +58,44 @@ def named_for(model: Any, folder: str) -> Iterator[str]:
         yield copy
 
 
+def _first_start(starts: Iterable[str], names: Iterable[str]) -> str:
+    """The first of `starts` with which some name begins, or ""."""
+    listed = list(names)
+    return next((start for start in starts if any(n.startswith(start) for n in listed)), "")
+
+
 def _text_root(paths: Iterable[str]) -> str:
-    listed = list(paths)
-    return next((root for root in _TEXT_ROOTS if any(p.startswith(root) for p in listed)), "")
+    return _first_start(_TEXT_ROOTS, paths)
 
 
-def _retarget(config: Any, model: Any, ours: str, theirs: str) -> None:
+def _beside_text(paths: list[str], text_root: str, keys: list[str]) -> Renames:
+    """For the parts beside the text model, such as a tower and a projector, that `keys` change."""
+    if text_root in ("", _TEXT_ALONE):
+        return {}
+    parent = "model." if text_root.startswith("model.") else ""
+    renames = {}
+    for part in paths:
+        name = part.removeprefix(parent)
+        if part.startswith(parent) and name.count(".") == 1 and not text_root.startswith(part):
+            starts = [part, name]
+            if part + _OLD_LEVEL not in paths:
+                starts = [part + _OLD_LEVEL, name + _OLD_LEVEL, *starts]
+            if theirs := _first_start(starts, keys):
+                renames[theirs] = part
+    return renames
+
+
+def _retarget(config: Any, paths: list[str], renames: Renames) -> None:
     """Replace the config's patterns by the exact layers that they pick under the trained names."""
     from peft.tuners.tuners_utils import check_target_module_exists
     from peft.utils.other import get_pattern_key
 
     trained_as = {
-        path: theirs + path.removeprefix(ours)
-        for path, _ in model.named_modules()
+        path.removesuffix("."): (theirs + path.removeprefix(ours)).removesuffix(".")
+        for theirs, ours in renames.items()
+        for path in paths
         if path.startswith(ours)
     }
-    trained_as["lm_head"] = "lm_head"
     targets = [
         path for path, name in trained_as.items() if check_target_module_exists(config, name)
     ]

@@ -19,7 +19,7 @@ from ..checkpoint.files import ascii_alias, native_path
 from ..checkpoint.hub import fetch
 from ..devices.machine import start_cuda
 from ..devices.memory.lease import Lease
-from ..images.processor import ImageProcessor, open_processor
+from ..devices.memory.plan import NoRoomError
 from ..kernels.cpu import library
 from ..kernels.cuda.toolchain import require_toolchain
 from ..layers.expert_stacks import expert_weights
@@ -31,24 +31,18 @@ from ..quantization.prequantized.stored import StoredWeights
 from ..quantization.quantizer import AdapterUse, Quantizer
 from .adapter import changes_experts, merge_adapter
 from .adapter_names import named_for
-from .architectures import (
-    auto_class,
-    build_skeleton,
-    plain_linears,
-    quantization_of,
-    read_config,
-    reads_images,
-)
+from .architectures import auto_class, build_skeleton, plain_linears, quantization_of, read_config
 from .context import choose_context
 from .frugal_read import matrices_kept_in, stored_half_dtype, unmapped_files
 from .hub_kernels import forbid_hub_kernels
 from .load_errors import require_scales_used, require_whole
-from .loaded import LoadedModel, Vision
+from .loaded import LoadedModel
 from .loras.attach import attach_loras
 from .loras.reader import Factors, read_lora
 from .placement import claims, devices_of, gpus_for, offloading_cost, place
 from .staging import stage
-from .towers import AUDIO, VISION, Towers, built_without
+from .towers import VISION, Towers, built_without
+from .vision import VisionChoice
 
 
 class CheckpointLoader:
@@ -73,14 +67,7 @@ class CheckpointLoader:
             read_configs(Path(self._adapter))
         with explained("config.json"):
             self._config = read_config(self._folder, settings.trust_remote_code)
-        self._processor: ImageProcessor | None = None
-        self._processor_failure = ""
-        if reads_images(self._config) and not settings.text_only:
-            try:
-                self._processor = open_processor(self._folder, None, settings.trust_remote_code)
-            except SetupError as error:  # its text can still be served
-                self._processor_failure = first_line(error)
-        self._with_images = self._processor is not None
+        self._vision = VisionChoice(self._config, self._folder, settings)
 
     def start_devices(self) -> Sequence[Device]:
         """Returns those that the settings allow."""
@@ -104,7 +91,7 @@ class CheckpointLoader:
             unmapped_files() if uses_cpu_kernels else nullcontext(),
             matrices_kept_in(half) if half and half != precision.dtype else nullcontext(),
         ):
-            model, quantizer = self._read(precision)
+            model, quantizer = self._read_what_it_has(precision)
         keep_nf4_in_fp32(model)
         places = devices_of(model)
         if "disk" in places and not settings.offload_folder:
@@ -116,7 +103,7 @@ class CheckpointLoader:
         if self._adapter:
             with explained("adapter"), named_for(model, self._adapter) as adapter:
                 model = merge_adapter(model, adapter)
-            Towers(model, *self._unused_towers)
+            Towers(model, *self._vision.unused_towers)
         model.requires_grad_(False).eval()
         towers = Towers(model, VISION)  # they stay in floats
         quantizer.finish(model)
@@ -127,7 +114,7 @@ class CheckpointLoader:
         loaded.half_dtype = None if loaded.is_split else half
         loaded.is_shard = self.is_shard
         loaded.folder = self._folder
-        self._add_vision(loaded, towers)
+        self._vision.apply(loaded, towers)
         if not settings.eager:
             try:
                 replace_llm_int8(model, precision.dtype)
@@ -140,22 +127,10 @@ class CheckpointLoader:
                 attach_loras(loaded, map(self._read_lora, settings.lora))
         return loaded
 
-    @property
-    def _unused_towers(self) -> tuple[str, ...]:
-        return (AUDIO,) if self._with_images else (AUDIO, VISION)
-
-    def _add_vision(self, loaded: LoadedModel, towers: Towers) -> None:
-        if self._processor:
-            config = loaded.model.config
-            for_tower = getattr(config, VISION, config)._attn_implementation
-            loaded.vision = Vision(towers, self._processor, config._attn_implementation, for_tower)
-        elif self._processor_failure:
-            loaded.drop_images(self._processor_failure)
-        elif reads_images(self._config) and self._settings.text_only:
-            loaded.no_images = "this model was stamped with --text-only"
-
     def _skeleton(self) -> Any:
-        return build_skeleton(self._config, self._settings.trust_remote_code, self._with_images)
+        return build_skeleton(
+            self._config, self._settings.trust_remote_code, self._vision.with_images
+        )
 
     def _read_lora(self, lora: Lora) -> dict[str, Factors]:
         folder = self._open(lora.source, lora.revision)
@@ -171,6 +146,17 @@ class CheckpointLoader:
         with explained("weights"):
             return stored_half_dtype(Path(self._folder))
 
+    def _read_what_it_has(self, precision: Precision) -> tuple[Any, Quantizer]:
+        """Many fine-tunes keep the config and the processor, and save only the text's weights."""
+        if self._vision.with_images:
+            try:
+                return self._read(precision)
+            except NoRoomError as error:
+                raise NoRoomError(f"{error}; --text-only leaves out the vision tower") from error
+            except SetupError as error:
+                self._vision.give_up(first_line(error))
+        return self._read(precision)
+
     def _read(self, precision: Precision) -> tuple[Any, Quantizer]:
         """The model, with each weight on its device, and the quantizer that has yet to finish it.
 
@@ -178,12 +164,14 @@ class CheckpointLoader:
         """
         with explained("model"):
             skeleton = self._skeleton()
-        skips_towers = not self._adapter and Towers(skeleton, *self._unused_towers).modules
-        self._tower_weights = sum(map(torch.numel, Towers(skeleton, VISION).modules.parameters()))
+        unused = self._vision.unused_towers
+        skips_towers = not self._adapter and Towers(skeleton, *unused).modules
+        self._towers = Towers(skeleton, VISION)  # so that nothing rounds or splits them
         quantizer = Quantizer(
             precision, skeleton, self._settings.eager, self._adapter_use(skeleton), self.is_shard
         )
-        with built_without(type(skeleton), *self._unused_towers) if skips_towers else nullcontext():
+        quantizer.keep_in_floats(self._towers.paths)
+        with built_without(type(skeleton), *unused) if skips_towers else nullcontext():
             return self._read_weights(skeleton, quantizer), quantizer
 
     def _adapter_use(self, skeleton: Any) -> AdapterUse:
@@ -198,13 +186,16 @@ class CheckpointLoader:
         with ExitStack() as files:
             with explained("weights"):
                 stored = self._open_quantized(files)
-                size = stored.loaded_bytes(precision.dtype) if stored else quantizer.weight_bytes()
-                size += 0 if stored else self._tower_weights * precision.dtype.itemsize
+                if stored:
+                    size = stored.loaded_bytes(precision.dtype)
+                else:
+                    size = quantizer.weight_bytes() + self._towers.bytes_in(precision.dtype)
             arguments = self._load_arguments(precision, size)
             with explained("weights"):
                 if stored:
                     reader = QuantizedReader(stored, skeleton, self._share)
-                    model, report = reader.read(size, **arguments)
+                    with self._towers.in_place():  # they may be stored quantized too
+                        model, report = reader.read(size, **arguments)
                 else:
                     model, report = self._from_pretrained(quantizer, arguments)
         require_whole(report)
@@ -225,7 +216,7 @@ class CheckpointLoader:
         device_map = arguments["device_map"]
         on_one_device = isinstance(device_map, dict) and len(device_map) == 1
         with quantizer.reading(on_one_device) as rounding:
-            read = auto_class(self._config, self._with_images).from_pretrained
+            read = auto_class(self._config, self._vision.with_images).from_pretrained
             model, report = read(self._folder, **self._trust, **arguments, **rounding)
         if quantization_of(self._config):
             _cast_unquantized(model, arguments["dtype"])

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import torch
 import transformers
 from torch import nn
 
@@ -22,12 +23,18 @@ class Towers:
         config_classes = tuple(type(part) for part in parts if part is not None)
         self.modules = nn.ModuleDict()  # by their names in their parents
         self._parents: dict[str, nn.Module] = {}
+        self.paths: list[str] = []
+        paths = {module: path for path, module in model.named_modules()}
         for parent, name, module in submodules(model):
             is_model = isinstance(module, transformers.PreTrainedModel)
             if is_model and isinstance(module.config, config_classes):
                 self.modules[name] = module
                 self._parents[name] = parent
+                self.paths.append(paths[module])
                 setattr(parent, name, nn.Module())
+
+    def bytes_in(self, dtype: torch.dtype) -> int:
+        return sum(map(torch.numel, self.modules.parameters())) * dtype.itemsize
 
     def put_back(self) -> None:
         for name, parent in self._parents.items():

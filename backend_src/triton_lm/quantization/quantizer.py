@@ -53,6 +53,11 @@ class Quantizer:
         self._linears = None if self._uses_library else traits.linears
         self._experts = None if precision.prequantized else traits.experts
         self._rounded_stacks: defaultdict[nn.Module, dict[str, list[Matrix]]] = defaultdict(dict)
+        self._float_paths: list[str] = []
+
+    def keep_in_floats(self, paths: list[str]) -> None:
+        """For modules that the skeleton lacks, and that bitsandbytes would still find."""
+        self._float_paths = paths
 
     @property
     def precision_as_read(self) -> Precision:
@@ -99,6 +104,8 @@ class Quantizer:
         config: Any = None
         if self._uses_library:
             config = self._precision.bitsandbytes_config()
+            if config and self._float_paths:
+                config.llm_int8_skip_modules = [*self._sensitive_layers(), *self._float_paths]
         elif widths:
             config = QuantizedSizes(widths)
         with (

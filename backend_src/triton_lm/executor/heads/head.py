@@ -65,6 +65,8 @@ class Head:
         """Call it after each step of the served model, with the tokens that it has sampled."""
         inputs = step.forward
         ends = inputs.num_tokens.cumsum()
+        if ends[-1] <= self._token_budget:
+            self._served_states.forget_oversized()
         rows = np.arange(len(sampled))
         logit_tokens = rows + (ends - inputs.num_logits.cumsum()).repeat(inputs.num_logits)
         following = np.roll(inputs.token_ids, -1)

@@ -21,29 +21,40 @@ class HiddenStates:
         decoder = loaded.model.get_decoder()
         width = state_width(loaded.model.config)
         self._buffers: list[Tensor] = []
-        for layer in layers:
+        # A two-way image can make a step too long for a buffer. No graph runs such a step.
+        self._oversized: dict[int, Tensor] = {}  # by the buffer's number
+        for number, layer in enumerate(layers):
             module = [*decoder.layers, last_norm(decoder)][layer]
             weight = next(module.parameters())
             device = loaded.device if weight.is_meta else weight.device
             buffer = torch.zeros(most_tokens, width, dtype=loaded.dtype, device=device)
             self._buffers.append(buffer)
             if layer == NORMED:
-                edits.enter_context(module.register_forward_hook(partial(_keep_output, buffer)))
+                hook = module.register_forward_hook(partial(self._keep_output, number))
             else:
-                edits.enter_context(module.register_forward_pre_hook(partial(_keep_input, buffer)))
+                hook = module.register_forward_pre_hook(partial(self._keep_input, number))
+            edits.enter_context(hook)
 
     def read(self, rows: slice | Tensor, like: Tensor) -> Tensor:
         """[rows, layers * hidden], with the dtype and the device of `like`."""
+        kept = [self._oversized.get(number, fixed) for number, fixed in enumerate(self._buffers)]
         parts = [
             buffer[rows if isinstance(rows, slice) else rows.to(buffer.device)].to(like)
-            for buffer in self._buffers
+            for buffer in kept
         ]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
+    def forget_oversized(self) -> None:
+        """Call it after a step that fits the buffers, since a graph runs no hook."""
+        self._oversized.clear()
 
-def _keep_input(buffer: Tensor, module: Any, inputs: tuple[Tensor, ...]) -> None:
-    _keep_output(buffer, module, inputs, inputs[0])
+    def _keep_input(self, number: int, module: Any, inputs: tuple[Tensor, ...]) -> None:
+        self._keep_output(number, module, inputs, inputs[0])
 
-
-def _keep_output(buffer: Tensor, module: Any, inputs: Any, states: Tensor) -> None:
-    buffer[: states.shape[1]].copy_(states[0])
+    def _keep_output(self, number: int, module: Any, inputs: Any, states: Tensor) -> None:
+        buffer = self._buffers[number]
+        if states.shape[1] > len(buffer):
+            self._oversized[number] = states[0].clone()
+        else:
+            self._oversized.pop(number, None)
+            buffer[: states.shape[1]].copy_(states[0])

@@ -30,6 +30,7 @@ from .capacity import fit_budget
 from .fast_paths import add_fast_paths
 from .head import add_head
 from .image_check import ImageCheck
+from .image_memory import ImageNeeds, measure_images
 from .record import GraphRecorder
 from .selection import choose_runner
 
@@ -120,13 +121,21 @@ def _build(
     sampler = Sampler(check.vocab_size, settings.max_sequences, loaded.device, loaded.kernels)
     platform = loaded.platform
     budget = settings.max_batch_tokens or platform.token_budget
+    for_images = None
+    if images and platform.has_own_memory:
+        for_images = measure_images(loaded, images, budget)
+    for_images = for_images or ImageNeeds(Counter())
+    if tenancy.follows:  # rank 0 encodes, and sends the vectors with each step
+        loaded.vision = None
+    images = images if loaded.vision else None
+    give_back_memory()
     head = None if tenancy.follows else add_head(runner, settings, model_dir, lease, budget)
     if images:
         images.towers.put_back()
     give_back_memory()
     step_bytes = Counter[str]()  # by device
     if platform.has_own_memory and runner.cache:
-        budget = fit_budget(runner, settings, budget)
+        budget = fit_budget(runner, settings, budget, for_images.extra_tokens)
         # torch has kept what that trial step needed at its peak.
         step_bytes.update({str(device): spare_in_torch(device) for device in loaded.devices})
         give_back_memory()
@@ -137,7 +146,7 @@ def _build(
         recorder = GraphRecorder(
             runner, runner.cache, budget, settings.max_sequences, check.vocab_size, check.tolerance
         )
-    working = step_bytes.copy()
+    working = step_bytes + for_images.working
     if platform.has_own_memory:
         working[str(loaded.device)] += sampler_bytes(settings, check.vocab_size)
     head_model = head.runner.loaded.model if head else None

@@ -109,8 +109,11 @@ class CacheSizer:
         return self._settings.max_sequences * self._empty.blocks_for(self._context)
 
 
-def fit_budget(runner: Runner, settings: Settings, budget: int) -> int:
-    """Try the largest step. If it runs out of memory, halve a budget that the user did not set."""
+def fit_budget(runner: Runner, settings: Settings, budget: int, extra_tokens: int = 0) -> int:
+    """Try the largest step. If it runs out of memory, halve a budget that the user did not set.
+
+    A step may pass the budget by `extra_tokens`.
+    """
     loaded = runner.loaded
     wanted = budget
     splits_prompts = all(spec.splittable for spec in runner.cache_specs)
@@ -118,7 +121,7 @@ def fit_budget(runner: Runner, settings: Settings, budget: int) -> int:
         rows = min(budget, most_logit_rows(settings))
         context = loaded.context if splits_prompts else min(budget, loaded.context)
         with suppress(torch.OutOfMemoryError):
-            runner.forward(largest_step(budget, rows, context))
+            runner.forward(largest_step(budget + extra_tokens, rows, context))
             if any(spec.state_bytes for spec in runner.cache_specs):  # decoding may copy the states
                 decode = Chunk([0], 1, 1, array("q", [0]))
                 runner.forward(ForwardInput.of([decode] * min(budget, settings.max_sequences)))

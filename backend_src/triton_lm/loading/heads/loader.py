@@ -54,6 +54,7 @@ class HeadLoader(CheckpointLoader):
             max_sequences=settings.max_sequences,
             max_batch_tokens=settings.max_batch_tokens,
             kv_cache_memory=settings.kv_cache_memory,
+            text_only=True,
             eager=settings.eager,
         )
         super().__init__(own, "", resources)
