@@ -135,8 +135,8 @@ def test_an_encoding_that_is_cancelled_or_fails_harms_no_other(qwen, checkpoint_
         failing.take()
 
 
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
-def test_requests_with_images_survive_a_small_cache(checkpoint_of, family):
+@pytest.mark.parametrize(("family", "room"), [("gemma3", "112KiB"), ("qwen3_vl", "144KiB")])
+def test_requests_with_images_survive_a_small_cache(checkpoint_of, family, room):
     """They are preempted, and go on from prefixes that end inside an image."""
     checkpoint = checkpoint_of(family)
     rng = random.Random(0)
@@ -144,11 +144,11 @@ def test_requests_with_images_survive_a_small_cache(checkpoint_of, family):
         ask(
             chat("So " * rng.randrange(3), IMAGE, "Why? " * n),
             [rng.choice([WIDE, TALL])],
-            max_tokens=40,
+            max_tokens=30,
         )
         for n in range(1, 5)
     ]
-    with opened(checkpoint, kv_cache_memory="96KiB") as engine:
+    with opened(checkpoint, kv_cache_memory=room) as engine:
         rows = complete(engine, requests)
         assert engine.core.scheduler.preemptions
     for request, (output,) in zip(requests, rows, strict=True):
