@@ -45,6 +45,8 @@ def messages(name: str, value: Any) -> tuple[Json, ...]:
     checked = many(_message, MAX_MESSAGES)(name, value)
     if not checked:
         raise RequestError(name, "must hold at least one message")
+    size = sum(len(_words(message["content"])) for message in checked)
+    check_limit(name, "has {} characters of text", size, MAX_JSON_BYTES)
     return checked
 
 
@@ -73,8 +75,11 @@ def _message(name: str, value: Any) -> Json:
 
 def _parts(name: str, given: list[Any]) -> str | list[Json]:
     parts = [_part(name, part) for part in given]
-    words = _content(name, "".join(part.get("text", "") for part in parts))
-    return parts if any(part["type"] == "image" for part in parts) else words
+    return parts if any(part["type"] == "image" for part in parts) else _words(parts)
+
+
+def _words(content: str | list[Json]) -> str:
+    return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
 
 
 def _part(name: str, part: Any) -> Json:

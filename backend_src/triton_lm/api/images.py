@@ -12,7 +12,7 @@ from .errors import RequestError, brief
 from .rules import MAX_JSON_BYTES, check_limit, choice, many, text
 
 MAX_IMAGES = 512  # in one call. An agent sends all its screenshots again at every turn
-MAX_IMAGE_BYTES = 20 << 20
+MAX_IMAGE_BYTES = 32 << 20
 MAX_CALL_IMAGE_BYTES = 48 << 20
 # Of JSON with both text and images. Base64 has 4 characters for 3 bytes.
 MAX_BODY_BYTES = MAX_JSON_BYTES + MAX_CALL_IMAGE_BYTES * 4 // 3
@@ -26,6 +26,8 @@ _WEB_URL = re.compile(r"https?://", re.IGNORECASE)
 _DATA_URL = re.compile(r"data:[^,]{0,256};base64,", re.IGNORECASE)
 _BARE_BASE64 = ("iVBORw0KGgo", "/9j/", "UklGR", "R0lGOD")  # how PNG, JPEG, WebP and GIF begin
 _BASE64_LETTERS = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/-_="
+_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_SKIPPED = "\r\n="  # in base64. Some clients break its lines, and some leave out its padding
 _PIECE_BYTES = 1024
 _SOURCE_KEYS = ("image_url", "url", "image", "base64")  # OpenAI's, and then transformers'
 # The checkpoint's processor chooses the size, so `original`, which forbids resizing, is refused.
@@ -149,8 +151,9 @@ def _read(name: str, source: Image) -> Image:
     if start is None:
         problem = "an image must be a data: URL in base64, or an http(s) URL; no path is read"
         raise RequestError(name, f"{problem}, got {brief(source)}")
-    try:  # this takes both alphabets, and skips line breaks and surplus padding
-        file = base64.urlsafe_b64decode(source[start:] + "==")
+    try:
+        letters = source[start:].encode("ascii").translate(_FROM_URL_SAFE, _SKIPPED.encode())
+        file = base64.b64decode(letters + b"=" * (-len(letters) % 4), validate=True)
     except ValueError:
         raise RequestError(name, f"an image has broken base64, got {brief(source)}") from None
     if not file:
@@ -165,7 +168,7 @@ def _file_size(source: Image) -> int:
     start = _base64_start(source)
     if start is None:
         return 0
-    skipped = sum(source.count(mark, start) for mark in "\r\n=" if mark in source)
+    skipped = sum(source.count(mark, start) for mark in _SKIPPED if mark in source)
     return (len(source) - start - skipped) * 3 // 4
 
 

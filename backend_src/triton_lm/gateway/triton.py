@@ -66,6 +66,11 @@ def _channel(target: str, tls: Tls | None) -> grpc.aio.Channel:
     return grpc.aio.secure_channel(target, credentials, [*_OPTIONS, *name])
 
 
+def _of_another_release(model: str) -> RequestError:
+    remedy = "run `triton-lm upgrade` on its repository, with this gateway's release"
+    return unavailable(f"the model {model!r} is of another release; {remedy}")
+
+
 class Triton:
     def __init__(self, target: str, tls: Tls | None = None) -> None:
         self._target = target
@@ -129,6 +134,10 @@ class Triton:
                 if update and update.final:
                     return
                 await self._turns.wait()
+        except RequestError as error:
+            if error.field == relay.PARAMETER and any(request.images for request in requests):
+                raise _of_another_release(model) from None  # it cannot read files after the JSON
+            raise
         finally:
             del self._mailboxes[call.ticket]
             if waking:
@@ -192,8 +201,7 @@ class Triton:
         finally:
             call.cancel()
         if failure.startswith(f"{relay.PARAMETER}: "):  # it does not know the verb
-            remedy = "run `triton-lm upgrade` on its repository, with this gateway's release"
-            raise unavailable(f"the model {model!r} is of another release; {remedy}")
+            raise _of_another_release(model)
         if failure:
             self._models = []  # the model may have been unloaded
             raise unavailable(failure)

@@ -99,7 +99,7 @@ class ResponseBody(Body, Sampled, Labels):
     max_tool_calls: int | None = None
     """Has no effect: it counts the calls of hosted tools."""
     image: Json | None = None
-    """Has no effect: images are refused."""
+    """Has no effect: a conversation's images are never compressed."""
 
     _history: History = PrivateAttr(default_factory=lambda: History(Store(), key=""))
     _toolbox: Toolbox = PrivateAttr()  # `ask` sets it

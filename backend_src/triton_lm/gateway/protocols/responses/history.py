@@ -34,13 +34,13 @@ class History:
                 self._referenced[item.id] = self._store.get_item(self._key, item.id, "input")
                 self._fetched.append(self._referenced[item.id])
         size = sum(map(len, self._fetched))
-        check_limit("input", "builds on {} stored bytes", size, MAX_BODY_BYTES)
+        check_limit("input", "builds on {} stored bytes with images", size, MAX_BODY_BYTES)
         return size
 
     def resolve(self, given: Iterable[Item | ItemReference]) -> list[Item]:
         """The whole conversation: the previous response's items, and then those given."""
         size = sum(map(text_size, self._fetched))
-        check_limit("input", "builds on {} stored bytes of text", size, MAX_JSON_BYTES)
+        check_limit("input", "builds on {} stored bytes", size, MAX_JSON_BYTES)
         items: list[Item] = []
         if self._previous:
             items += map(_ITEM.validate_python, json.loads(self._previous.input))
