@@ -206,9 +206,9 @@ def test_a_response_as_structured_output(client):
         ({"background": True}, "background", "is not supported"),
         ({"input": [{"type": "web_search_call"}]}, "input[0].type", "must be one of 'message'"),
         (
-            {"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "a"}]}]},
+            {"input": [{"role": "user", "content": [{"type": "input_file", "file_url": "a"}]}]},
             "input[0].content[0].type",
-            "input_image",
+            "input_file",
         ),
         (
             {"input": [{"type": "function_call_output", "call_id": "a", "output": ""}]},

@@ -14,6 +14,7 @@ HELLO = {"role": "user", "content": "Hello"}
 USE = {"type": "tool_use", "id": "a", "name": "f", "input": {"é": 1}}
 CALLING = {"role": "assistant", "content": [USE]}
 IMAGE = {"type": "image", "source": {"type": "base64", "data": ""}}
+PDF = IMAGE | {"type": "document"}
 
 
 def read(**values):
@@ -117,8 +118,8 @@ def test_any_tool_and_a_format_are_guides():
 @pytest.mark.parametrize(
     ("values", "field", "words"),
     [
-        ({"messages": [user(IMAGE)]}, "messages[0].content[0].type", "'image'"),
-        ({"messages": [user(result(IMAGE))]}, "messages[0].content[0].content[0].type", "'image'"),
+        ({"messages": [user(PDF)]}, "messages[0].content[0].type", "'document'"),
+        ({"messages": [user(result(PDF))]}, "messages[0].content[0].content[0].type", "'document'"),
         ({"system": [IMAGE]}, "system[0].type", "'image'"),
         ({"messages": [user(USE)]}, "messages[0].content[0].type", "'tool_use'"),
         ({"messages": [user(result(is_eror=True))]}, "messages[0].content[0].is_eror", "is_error"),

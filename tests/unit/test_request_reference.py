@@ -46,6 +46,7 @@ SAMPLES = {
     "text_input": "Bonjour",
     "messages": MESSAGES,
     "input_ids": (5, 6),
+    "images": ("https://example.com/a.png",),
     "suffix": "end",
     "lora_name": "sql",
     "truncate_prompt_tokens": -1,

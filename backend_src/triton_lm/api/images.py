@@ -5,7 +5,8 @@ A checked image is a file's bytes, or an http(s) URL that the model's stub may f
 
 import base64
 import re
-from collections.abc import Sequence
+import string
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .errors import RequestError, brief
@@ -25,10 +26,10 @@ _WEB_URL = re.compile(r"https?://", re.IGNORECASE)
 # The media type is not read: clients often get it wrong, and a file's header tells its format.
 _DATA_URL = re.compile(r"data:[^,]{0,256};base64,", re.IGNORECASE)
 _BARE_BASE64 = ("iVBORw0KGgo", "/9j/", "UklGR", "R0lGOD")  # how PNG, JPEG, WebP and GIF begin
-_BASE64_LETTERS = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/-_="
+# JSON writes a line break in base64 with a backslash, and may write a slash with one.
+_BASE64_IN_JSON = f"{string.ascii_letters}{string.digits}+/-_=\\".encode()
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _SKIPPED = "\r\n="  # in base64. Some clients break its lines, and some leave out its padding
-_PIECE_BYTES = 1024
 _SOURCE_KEYS = ("image_url", "url", "image", "base64")  # OpenAI's, and then transformers'
 # The checkpoint's processor chooses the size, so `original`, which forbids resizing, is refused.
 _detail = choice("auto", "high", "low")
@@ -40,9 +41,7 @@ def text_size(source: str | bytes) -> int:
     It is told without parsing, which for millions of small values would keep the GIL for seconds.
     """
     data = source.encode(errors="replace") if isinstance(source, str) else source
-    pieces = (data[i : i + _PIECE_BYTES] for i in range(0, len(data), _PIECE_BYTES))
-    # JSON writes a line break in base64 with a backslash, and may write a slash with one.
-    return sum(len(piece) for piece in pieces if piece.translate(None, _BASE64_LETTERS + b"\\"))
+    return sum(len(piece) for piece in _cut(data, 1024) if piece.translate(None, _BASE64_IN_JSON))
 
 
 def from_tensor(entry: Image) -> Image:
@@ -152,13 +151,23 @@ def _read(name: str, source: Image) -> Image:
         problem = "an image must be a data: URL in base64, or an http(s) URL; no path is read"
         raise RequestError(name, f"{problem}, got {brief(source)}")
     try:
-        letters = source[start:].encode("ascii").translate(_FROM_URL_SAFE, _SKIPPED.encode())
-        file = base64.b64decode(letters + b"=" * (-len(letters) % 4), validate=True)
+        file = _decoded(source[start:])
     except ValueError:
         raise RequestError(name, f"an image has broken base64, got {brief(source)}") from None
     if not file:
         raise RequestError(name, f"an image is empty, got {brief(source)}")
     return file
+
+
+def _decoded(encoded: str) -> bytes:
+    """In slices, between which the event loop's thread can have the GIL."""
+    letters = encoded.encode("ascii").translate(_FROM_URL_SAFE, _SKIPPED.encode())
+    slices = _cut(letters, 1 << 20)
+    return b"".join(base64.b64decode(s + b"=" * (-len(s) % 4), validate=True) for s in slices)
+
+
+def _cut(data: bytes, size: int) -> Iterator[bytes]:
+    return (data[start : start + size] for start in range(0, len(data), size))
 
 
 def _file_size(source: Image) -> int:
