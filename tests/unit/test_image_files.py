@@ -10,7 +10,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, PngImagePlugin
 from transformers.image_utils import load_image
 
 from triton_lm.api.errors import RequestError
@@ -116,7 +116,9 @@ def test_what_is_transparent_is_white():
         png(2, 1, 8, 4, bytes([9, 0, 85, 255])),
         png(2, 1, 8, 0, bytes([9, 85]), key=b"\0\x09"),
         png(2, 1, 16, 0, b"\x55\x00\x55\x55", key=b"\x55\x00"),
-        png(2, 1, 16, 2, b"\x09" * 6 + b"\x55" * 6, key=b"\x09" * 6),
+        png(2, 1, 16, 2, b"\x09\x55" * 3 + b"\x55" * 6, key=b"\x09\x55" * 3),
+        png(2, 1, 4, 0, b"\x25", key=b"\0\2"),
+        png(2, 1, 2, 0, b"\x90", key=b"\0\2"),
         png(2, 1, 16, 4, b"\x09\x09\0\0\x55\x55\xff\xff"),
     ):
         assert read(data).tolist() == [[WHITE, [85, 85, 85]]]
@@ -184,11 +186,15 @@ def test_limits_are_read_from_the_header():
     assert "32 MiB" in refusal(check_image, CLEAN["png"].ljust((32 << 20) + 1))
 
 
-def test_a_jpeg_cannot_buy_much_work_with_few_bytes():
+def test_a_file_cannot_buy_much_work_with_few_bytes():
     data = CLEAN["progressive"]
     last_scan = data[data.rindex(b"\xff\xda") : -2]
     assert "100 scans" in refusal(read_image, data[:-2] + last_scan * 100 + data[-2:])
     assert "broken" in refusal(check_image, data[:2] + b"\xff" * 20_000 + data[2:])
+    texts = PngImagePlugin.PngInfo()
+    for number in range(101):
+        texts.add_text(str(number), "text", zip=True)
+    assert "100 chunks" in refusal(read_image, saved(PICTURE, "PNG", pnginfo=texts))
 
 
 @pytest.mark.parametrize("name", ["png", "jpeg", "progressive", "webp", "gif"])

@@ -9,7 +9,8 @@ import httpx2
 
 from ..api.errors import RequestError, brief
 from ..api.hosts import USUAL_PORTS, parse_hosts
-from .files import MAX_IMAGE_BYTES, too_many_bytes
+from ..api.images import MAX_IMAGE_BYTES
+from .files import too_many_bytes
 
 MAX_SECONDS = 20  # for one image, with its redirects and its wait for a turn
 MAX_REDIRECTS = 5

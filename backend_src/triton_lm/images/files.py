@@ -15,15 +15,17 @@ from PIL.PngImagePlugin import PngImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
 from ..api.errors import RequestError
+from ..api.images import MAX_IMAGE_BYTES
 
-MAX_IMAGE_BYTES = 32 << 20
 MAX_PIXELS = 1 << 26  # enough for a phone's 64 megapixels
 MAX_SIDE = 1 << 15
 MAX_ASPECT_RATIO = 200
-# A JPEG is decoded once for each of its scans, which may take a few bytes. Encoders write about 10.
-MAX_SCANS = 100
-# Pillow walks a header in Python, and junk in it byte by byte. A photo's takes about 100 reads.
+# A JPEG's scan takes a pass over all pixels, and a PNG's chunk of metadata may unpack to a MiB,
+# though either can be a few bytes in the file. Encoders write about 10.
+MAX_COSTLY_PARTS = 100
+# Pillow walks a file's parts in Python, and junk byte by byte. A photo's header takes 100 reads.
 _MAX_HEADER_READS = 10_000
+_MAX_READS = 500_000
 
 # By how a file starts. Of a JPEG that holds several pictures (MPO), this reads the main one.
 _FORMATS: dict[bytes, type[ImageFile]] = {
@@ -58,7 +60,7 @@ def check_image(field: str, data: bytes) -> None:
     """Refuses what the header alone shows to be unfit. It decodes no pixel."""
     if len(data) > MAX_IMAGE_BYTES:
         raise too_many_bytes(field)
-    width, height = _open(field, _Header(data)).size
+    width, height = _open(field, _File(data, _MAX_HEADER_READS)).size
     size = f"the image is {width} x {height} pixels"
     if width * height > MAX_PIXELS:
         raise RequestError(field, f"{size}, and the limit is {MAX_PIXELS} in all")
@@ -71,10 +73,10 @@ def check_image(field: str, data: bytes) -> None:
 def read_image(field: str, data: bytes) -> Image.Image:
     """Upright, in 8-bit sRGB, on white, and with no metadata. Of an animation, the first frame."""
     check_image(field, data)
-    file = _open(field, io.BytesIO(data))
-    if file.format == "JPEG" and any(islice(_SCAN.finditer(data), MAX_SCANS, None)):
-        raise RequestError(field, f"the JPEG file has more than the limit of {MAX_SCANS} scans")
+    file = _open(field, _File(data, _MAX_READS))
+    _check_costly_parts(field, file.format, data)
     try:
+        _scale_colour_key(file)
         file.load()
         with suppress(Exception):  # viewers show a picture whose EXIF is damaged
             ImageOps.exif_transpose(file, in_place=True)
@@ -93,14 +95,16 @@ def _broken(field: str, format: str | None) -> RequestError:
     return RequestError(field, f"the {format} file is broken or cut short")
 
 
-class _Header(io.BytesIO):
+class _File(io.BytesIO):
     """A file that ends early for a reader that takes too many steps."""
 
-    num_reads = 0
+    def __init__(self, data: bytes, max_reads: int) -> None:
+        super().__init__(data)
+        self._reads_left = max_reads
 
     def read(self, size: int | None = -1) -> bytes:
-        self.num_reads += 1
-        return super().read(size) if self.num_reads <= _MAX_HEADER_READS else b""
+        self._reads_left -= 1
+        return super().read(size) if self._reads_left >= 0 else b""
 
 
 def _open(field: str, file: io.BytesIO) -> ImageFile:
@@ -117,6 +121,27 @@ def _open(field: str, file: io.BytesIO) -> ImageFile:
     kinds = (kind for pattern, kind in _MISTAKES.items() if re.match(pattern, start, re.DOTALL))
     kind = next(kinds, "in no known format")
     raise RequestError(field, f"the file is {kind}; send a PNG, JPEG, WebP or GIF file")
+
+
+def _check_costly_parts(field: str, format: str | None, data: bytes) -> None:
+    problem = f"the {format} file has more than the limit of {MAX_COSTLY_PARTS}"
+    if format == "JPEG" and any(islice(_SCAN.finditer(data), MAX_COSTLY_PARTS, None)):
+        raise RequestError(field, f"{problem} scans")
+    if format == "PNG" and sum(map(data.count, (b"iCCP", b"iTXt", b"zTXt"))) > MAX_COSTLY_PARTS:
+        raise RequestError(field, f"{problem} chunks of metadata")
+
+
+def _scale_colour_key(file: ImageFile) -> None:
+    """Pillow scales a PNG's samples to 8 bits, but not the value that stands for transparent."""
+    if file.format != "PNG" or (key := file.info.get("transparency")) is None:
+        return
+    match file.tile[0].args:
+        case "L;2":
+            file.info["transparency"] = key * 255 // 3
+        case "L;4":
+            file.info["transparency"] = key * 255 // 15
+        case "RGB;16B":
+            file.info["transparency"] = tuple(sample >> 8 for sample in key)
 
 
 def _flattened(image: Image.Image) -> Image.Image:
