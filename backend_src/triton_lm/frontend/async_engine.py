@@ -19,7 +19,7 @@ from ..images.processor import has_processor
 from ..images.worker import ImageWorker
 from .answers import Answers
 from .engine_client import EngineClient
-from .input_processor import InputProcessor, ProcessedRequest, processor_for
+from .input_processor import Images, InputProcessor, ProcessedRequest, processor_for
 from .output_processor import OutputProcessor
 
 
@@ -78,16 +78,14 @@ class AsyncEngine:
 
     async def _run(self, requests: list[Request], send: Send) -> Update:
         arrival = time.monotonic()
+        is_guided = any(map(self._inputs.is_guided, requests))
         with self._images.room() as room:
             images = await self._images.process(requests, self._inputs.context, room)
-            # A file's bytes cost nothing from here on, but its tokens do.
-            size = sum(request.size() - sum(map(len, request.images)) for request in requests)
-            size += sum(len(image.text) for row in images for image in row)
+            size = sum(map(_prompt_size, requests, images))
             if requests[0].tokenize_only:
-                tokenized = map(self._inputs.tokenize, requests, images)
-                outputs = await off_loop(partial(list, tokenized), size, "tokenizer")
-                return Update([[output] for output in outputs], final=True)
-            is_guided = any(map(self._inputs.is_guided, requests))
+                outputs = map(self._inputs.tokenize, requests, images)
+                grid = await off_loop(lambda: [[output] for output in outputs], size, "tokenizer")
+                return Update(grid, final=True)
             kind: Kind = "sandbox" if is_guided else "tokenizer"
             rows = await off_loop(partial(self._inputs.process_call, requests, images), size, kind)
             del images  # it would keep the pixels until the last token
@@ -123,7 +121,7 @@ class AsyncEngine:
                 self._client.send(self._inputs.text_tools())
                 self._has_sent_text_tools = True
             self._client.send(row.engine)
-            row.engine.images = []
+            row.engine.images = []  # the outbox keeps the pixels for as long as it needs them
 
     def _abort(self, request_id: int, index: int | None) -> None:
         self._client.send(Abort(request_id, index))
@@ -141,6 +139,12 @@ class AsyncEngine:
         self.stats.values.update(requests_running=0, requests_waiting=0, kv_cache_usage=0)
         while self._interruptions:
             self._interruptions.pop().set_result(failure.renamed({}))
+
+
+def _prompt_size(request: Request, images: Images) -> int:
+    """About how many bytes there are to tokenize. An image counts by its text, not by its file."""
+    file_bytes = sum(map(len, request.images))
+    return request.size() - file_bytes + sum(len(image.text) for image in images)
 
 
 @asynccontextmanager

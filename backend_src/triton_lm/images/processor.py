@@ -88,7 +88,7 @@ def open_processor(
 
 def _load(folder: Path, tokenizer: Any, trust_remote_code: bool) -> Any:
     """As AutoProcessor does, but with None for the parts that read video and audio."""
-    options = {"trust_remote_code": trust_remote_code}
+    options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
     stock = _stock_class(folder)
     if stock is None:
         return transformers.AutoProcessor.from_pretrained(folder, **options)
@@ -108,7 +108,9 @@ def _load(folder: Path, tokenizer: Any, trust_remote_code: bool) -> Any:
 def _stock_class(folder: Path) -> Any:
     """The checkpoint's processor class, or None if transformers has none of that name."""
     from transformers.models.auto.configuration_auto import model_type_to_module_name
-    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+    from transformers.models.auto.processing_auto import (  # type: ignore[attr-defined]
+        PROCESSOR_MAPPING_NAMES,
+    )
 
     files = (_PROCESSOR_CONFIG, _IMAGE_CONFIG, TOKENIZER_CONFIG, MODEL_CONFIG)
     names = (_read(folder, file).get("processor_class") for file in files)
