@@ -5,14 +5,15 @@ A checked image is a file's bytes, or an http(s) URL that the model's stub may f
 
 import base64
 import re
-from collections.abc import Sequence
+import string
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .errors import RequestError, brief
 from .rules import MAX_JSON_BYTES, check_limit, choice, many, text
 
 MAX_IMAGES = 512  # in one call. An agent sends all its screenshots again at every turn
-MAX_IMAGE_BYTES = 20 << 20
+MAX_IMAGE_BYTES = 32 << 20
 MAX_CALL_IMAGE_BYTES = 48 << 20
 # Of JSON with both text and images. Base64 has 4 characters for 3 bytes.
 MAX_BODY_BYTES = MAX_JSON_BYTES + MAX_CALL_IMAGE_BYTES * 4 // 3
@@ -25,8 +26,10 @@ _WEB_URL = re.compile(r"https?://", re.IGNORECASE)
 # The media type is not read: clients often get it wrong, and a file's header tells its format.
 _DATA_URL = re.compile(r"data:[^,]{0,256};base64,", re.IGNORECASE)
 _BARE_BASE64 = ("iVBORw0KGgo", "/9j/", "UklGR", "R0lGOD")  # how PNG, JPEG, WebP and GIF begin
-_BASE64_LETTERS = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/-_="
-_PIECE_BYTES = 1024
+# JSON writes a line break in base64 with a backslash, and may write a slash with one.
+_BASE64_IN_JSON = f"{string.ascii_letters}{string.digits}+/-_=\\".encode()
+_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_SKIPPED = "\r\n="  # in base64. Some clients break its lines, and some leave out its padding
 _SOURCE_KEYS = ("image_url", "url", "image", "base64")  # OpenAI's, and then transformers'
 # The checkpoint's processor chooses the size, so `original`, which forbids resizing, is refused.
 _detail = choice("auto", "high", "low")
@@ -38,9 +41,7 @@ def text_size(source: str | bytes) -> int:
     It is told without parsing, which for millions of small values would keep the GIL for seconds.
     """
     data = source.encode(errors="replace") if isinstance(source, str) else source
-    pieces = (data[i : i + _PIECE_BYTES] for i in range(0, len(data), _PIECE_BYTES))
-    # JSON writes a line break in base64 with a backslash, and may write a slash with one.
-    return sum(len(piece) for piece in pieces if piece.translate(None, _BASE64_LETTERS + b"\\"))
+    return sum(len(piece) for piece in _cut(data, 1024) if piece.translate(None, _BASE64_IN_JSON))
 
 
 def from_tensor(entry: Image) -> Image:
@@ -149,13 +150,24 @@ def _read(name: str, source: Image) -> Image:
     if start is None:
         problem = "an image must be a data: URL in base64, or an http(s) URL; no path is read"
         raise RequestError(name, f"{problem}, got {brief(source)}")
-    try:  # this takes both alphabets, and skips line breaks and surplus padding
-        file = base64.urlsafe_b64decode(source[start:] + "==")
+    try:
+        file = _decoded(source[start:])
     except ValueError:
         raise RequestError(name, f"an image has broken base64, got {brief(source)}") from None
     if not file:
         raise RequestError(name, f"an image is empty, got {brief(source)}")
     return file
+
+
+def _decoded(encoded: str) -> bytes:
+    """In slices, between which the event loop's thread can have the GIL."""
+    letters = encoded.encode("ascii").translate(_FROM_URL_SAFE, _SKIPPED.encode())
+    slices = _cut(letters, 1 << 20)
+    return b"".join(base64.b64decode(s + b"=" * (-len(s) % 4), validate=True) for s in slices)
+
+
+def _cut(data: bytes, size: int) -> Iterator[bytes]:
+    return (data[start : start + size] for start in range(0, len(data), size))
 
 
 def _file_size(source: Image) -> int:
@@ -165,7 +177,7 @@ def _file_size(source: Image) -> int:
     start = _base64_start(source)
     if start is None:
         return 0
-    skipped = sum(source.count(mark, start) for mark in "\r\n=" if mark in source)
+    skipped = sum(source.count(mark, start) for mark in _SKIPPED if mark in source)
     return (len(source) - start - skipped) * 3 // 4
 
 
