@@ -1,20 +1,28 @@
 """Images with each way to load a model, beside plain transformers and PEFT."""
 
+# ruff: noqa: F811
 import gc
+import json
+import re
 import shutil
 import warnings
 import weakref
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
-from safetensors.torch import load_file, save_file
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load, load_file, save_file
 
 from tests.engine.test_images import IMAGE, WIDE, ask, chat, checkpoint_of, opened  # noqa: F401
+from tests.support import heads
+from tests.support.forks import ForkedFollower
 from tests.support.platforms import change_platform
-from tests.support.vision import VisionReference, vision_reference
+from tests.support.quantized import FORMATS, LAYERS
+from tests.support.vision import VOCAB, VisionReference, vision_reference
 from triton_lm.api.errors import RequestError
 from triton_lm.api.loras import Lora
+from triton_lm.engine.drafts.policy import DraftPolicy
+from triton_lm.executor.parallel import supervisor
 from triton_lm.executor.startup import build, image_memory
 from triton_lm.frontend.engine import complete
 from triton_lm.loading.vision import VisionChoice
@@ -40,7 +48,7 @@ def with_lora(checkpoint, folder, targets):
     torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore"):
         config = LoraConfig(r=4, target_modules=targets, init_lora_weights=False)
-        adapted: PeftModel = get_peft_model(reference.model, config)
+        adapted = get_peft_model(reference.model, config)
         adapted.save_pretrained(folder)
     return Lora(folder.name, str(folder)), reference
 
@@ -54,7 +62,7 @@ def as_in_transformers_4(tensors):
     return {old(key): tensor for key, tensor in tensors.items()}
 
 
-def test_each_lora_changes_the_parts_that_it_was_trained_on(checkpoint_of, tmp_path):  # noqa: F811
+def test_each_lora_changes_the_parts_that_it_was_trained_on(checkpoint_of, tmp_path):
     checkpoint = checkpoint_of("llava")
     everywhere = ["q_proj", "fc1", "linear_1"]
     targets = {"all": everywhere, "old": everywhere, "tower": ["fc2"]}
@@ -70,7 +78,7 @@ def test_each_lora_changes_the_parts_that_it_was_trained_on(checkpoint_of, tmp_p
         assert error_of(engine, reference) < 2e-3
 
 
-def test_a_checkpoint_without_its_towers_weights_serves_its_text(checkpoint_of, tmp_path):  # noqa: F811
+def test_a_checkpoint_without_its_towers_weights_serves_its_text(checkpoint_of, tmp_path):
     whole = checkpoint_of("qwen3_5")
     shutil.copytree(whole, tmp_path, dirs_exist_ok=True)
     rewrite(
@@ -98,7 +106,7 @@ def with_peak(monkeypatch):
     return pretend
 
 
-def test_the_plan_counts_the_largest_image(checkpoint_of, with_peak, monkeypatch):  # noqa: F811
+def test_the_plan_counts_the_largest_image(checkpoint_of, with_peak, monkeypatch):
     with_peak(400 << 20)
     steps = []
     real = build.fit_budget
@@ -108,7 +116,7 @@ def test_the_plan_counts_the_largest_image(checkpoint_of, with_peak, monkeypatch
         assert 400 << 20 < engine.core.executor.memory._holders["cpu"].working < 410 << 20
 
 
-def test_a_tower_is_freed_if_its_largest_image_does_not_fit(checkpoint_of, with_peak, monkeypatch):  # noqa: F811
+def test_a_tower_is_freed_if_its_largest_image_does_not_fit(checkpoint_of, with_peak, monkeypatch):
     with_peak(600 << 20)
     weights = []
 
@@ -123,3 +131,53 @@ def test_a_tower_is_freed_if_its_largest_image_does_not_fit(checkpoint_of, with_
         assert not [weight for weight in weights if weight() is not None]
         with pytest.raises(RequestError, match="largest image, of 64 tokens, needs over half"):
             engine.add(ask(QUESTION, [WIDE]))
+
+
+def quantized_copy(checkpoint, folder, form, layers):
+    """Returns transformers' model with the weights that the copy stands for."""
+    pack, config, _ = FORMATS[form]
+    shutil.copytree(checkpoint, folder, dirs_exist_ok=True)
+    file = folder / "model.safetensors"
+    stored = {}
+    floats = {}
+    torch.manual_seed(0)
+    for key, weight in load(file.read_bytes()).items():
+        if re.search(layers, key):
+            parts, floats[key] = pack(weight)
+            stored |= {key.removesuffix("weight") + name: part for name, part in parts.items()}
+        else:
+            stored[key] = floats[key] = weight
+    save_file({key: x.contiguous() for key, x in floats.items()}, file, {"format": "pt"})
+    reference = VisionReference(folder)
+    file.unlink()  # the reference may still map it
+    save_file({key: x.contiguous() for key, x in stored.items()}, file, {"format": "pt"})
+    whole = json.loads((folder / "config.json").read_text()) | {"quantization_config": config}
+    (folder / "config.json").write_text(json.dumps(whole))
+    return reference
+
+
+def test_a_tower_that_is_stored_quantized_finds_its_rows(checkpoint_of, tmp_path):
+    reference = quantized_copy(checkpoint_of("mistral3"), tmp_path, "w4a16", LAYERS)
+    with opened(str(tmp_path), precision="auto", eager=True) as engine:
+        assert error_of(engine, reference) < 2e-3
+
+
+def test_a_head_follows_an_image_that_is_longer_than_the_budget(
+    checkpoint_of, tmp_path, monkeypatch
+):
+    checkpoint = checkpoint_of("gemma3")
+    monkeypatch.setattr(DraftPolicy, "is_worth", lambda *_: True)
+    monkeypatch.setattr(heads, "VOCAB", VOCAB)
+    monkeypatch.setattr(heads, "answers", lambda _: [])
+    eagle = heads.Eagle(checkpoint, layers=(1, 2, 3))
+    folder = eagle.save(tmp_path / "head", "specforge", vocab_size=VOCAB)
+    with opened(checkpoint, draft_model=folder, speculative_tokens=2, eager=True) as engine:
+        assert error_of(engine, vision_reference(checkpoint)) < 2e-3
+        assert len(engine.core.executor.head._drafted)
+
+
+def test_ranks_check_an_image_together(checkpoint_of, monkeypatch):
+    monkeypatch.setattr(supervisor, "start_follower", ForkedFollower)
+    checkpoint = checkpoint_of("gemma3")
+    with opened(checkpoint, tensor_parallel=2, eager=True) as engine:
+        assert error_of(engine, vision_reference(checkpoint)) < 2e-3

@@ -145,7 +145,7 @@ class Eagle(Head):
     def __init__(self, checkpoint, layers=None, norm_before_residual=False, embeds=False):
         super().__init__(checkpoint)
         model = self.reference.model
-        count = model.config.num_hidden_layers
+        count = model.config.get_text_config().num_hidden_layers
         self.layers_read = layers or (2, count // 2, count - 3)
         self.norm_before_residual = norm_before_residual
         self.config = tiny_config("llama", num_hidden_layers=1, num_key_value_heads=1)
