@@ -60,7 +60,7 @@ def model_of(tmp_path_factory):
 def test_every_kind_of_prompt_has_the_stock_ids(model_of, family):
     model = model_of(family)
     reference = vision_reference(model.folder)
-    answer = {"role": "assistant", "content": "Two."}
+    answer = message("Two.", role="assistant")
     chat = [message(IMAGE, IMAGE, "\nHow many?"), answer, message("And\n", IMAGE, " now?")]
     files = [WIDE, TALL, WIDE]
     stock = reference.prompt_ids(chat, files)

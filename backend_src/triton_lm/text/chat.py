@@ -86,7 +86,8 @@ class Chat:
         """The template writes BOS, so the tokenizer adds nothing."""
         rendered = self._with_images(rendered, images)
         ids: list[int] = self._tokenizer.encode(rendered, add_special_tokens=False, verbose=False)
-        if not (control := self._control_tokens):
+        control = self._control_tokens
+        if not control or (self._trust_messages and not placeholders.occur_in(rendered)):
             return ids
         marks = Marks(random_digits(), random_digits())
         marked = inputs if self._trust_messages else _marked(inputs, control, marks)
