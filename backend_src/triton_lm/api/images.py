@@ -62,7 +62,7 @@ def sources(name: str, value: Any) -> tuple[Image, ...]:
 def _source(name: str, value: Any) -> Image:
     if not isinstance(value, str | bytes):
         raise RequestError(name, f"an image must be a file or a URL, got {brief(value)}")
-    return value or ""
+    return value or ""  # which `many` drops, as it would not drop b""
 
 
 def image_part(name: str, part: Json) -> Json:
