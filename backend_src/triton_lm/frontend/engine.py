@@ -12,7 +12,7 @@ from ..checkpoint.tokenizer import open_tokenizer
 from ..engine.core import EngineCore
 from ..engine.startup import open_core
 from ..images.cache import ImageCache
-from ..images.checks import Tally, checked_files, field_of, no_images
+from ..images.checks import FIELD, Tally, checked_files, no_images
 from ..images.processed import ProcessedImage
 from ..images.processor import ImageProcessor, open_processor
 from .input_processor import InputProcessor, processor_for
@@ -47,12 +47,12 @@ class Engine:
         if not request.images:
             return []
         if not self._images:
-            raise no_images(request, self.core.executor.info.no_images)
+            raise no_images(self.core.executor.info.no_images)
         files = [image for image in request.images if isinstance(image, bytes)]
         if len(files) < len(request.images):
-            raise RequestError(field_of(request), "only a server fetches URLs; give the file")
+            raise RequestError(FIELD, "only a server fetches URLs; give the file")
         tally = Tally(self.inputs.context)
-        for name, data, digest in checked_files(request, files):
+        for name, data, digest in checked_files(files):
             image = self._image_cache.get(request.cache_salt, digest)
             image = image or self._images.process_file(name, data, digest)
             self._image_cache.put(request.cache_salt, image)

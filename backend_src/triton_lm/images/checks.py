@@ -10,6 +10,7 @@ from .files import check_image
 from .processed import ProcessedImage
 
 MAX_PROCESSED_BYTES = 2 << 30  # of one call
+FIELD = "images"  # for errors. A contract renames it to the field that the images came in
 
 
 class File(NamedTuple):
@@ -18,23 +19,18 @@ class File(NamedTuple):
     digest: bytes
 
 
-def field_of(request: Request) -> str:
-    return "images" if request.messages is None else "messages"
+def no_images(reason: str) -> RequestError:
+    return RequestError(FIELD, f"cannot take an image: {reason}")
 
 
-def no_images(request: Request, reason: str) -> RequestError:
-    return RequestError(field_of(request), f"cannot take an image: {reason}")
-
-
-def checked_files(request: Request, files: Sequence[bytes]) -> list[File]:
+def checked_files(files: Sequence[bytes]) -> list[File]:
     """It reads every header, and decodes nothing."""
-    field = field_of(request)
     for number, data in enumerate(files, 1):
         try:
-            check_image(field, data)
+            check_image(FIELD, data)
         except RequestError as error:
-            raise RequestError(field, f"image {number}: {error.problem}") from None
-    return [File(field, data, sha256(data).digest()) for data in files]
+            raise RequestError(FIELD, f"image {number}: {error.problem}") from None
+    return [File(FIELD, data, sha256(data).digest()) for data in files]
 
 
 class Tally:
@@ -55,7 +51,7 @@ class Tally:
         if self._num_tokens > self._context and not may_exceed_context:
             limit = f"exceed the context of {self._context} tokens"
             problem = f"{so_far} take {self._num_tokens} tokens, which {limit}"
-            raise RequestError(field_of(request), problem, "TOO_LONG")
+            raise RequestError(FIELD, problem, "TOO_LONG")
         if self.free_bytes < 0:
             limit = f"a call's limit of {MAX_PROCESSED_BYTES >> 30} GiB of processed pixels"
-            raise RequestError(field_of(request), f"{so_far} exceed {limit}", "TOO_LONG")
+            raise RequestError(FIELD, f"{so_far} exceed {limit}", "TOO_LONG")

@@ -10,7 +10,7 @@ from ..api.images import check_amount
 from ..api.request import Request
 from ..concurrency import off_loop
 from .cache import ImageCache
-from .checks import MAX_PROCESSED_BYTES, File, Tally, checked_files, field_of, no_images
+from .checks import FIELD, MAX_PROCESSED_BYTES, File, Tally, checked_files, no_images
 from .fetch import fetch_image
 from .processed import ProcessedImage
 from .worker import ImageWorker
@@ -64,11 +64,10 @@ class ImageIntake:
         self, requests: Sequence[Request], context: int, room: Room
     ) -> list[list[ProcessedImage]]:
         """The images of each row."""
-        first = next((request for request in requests if request.images), None)
-        if first is None:
+        if not any(request.images for request in requests):
             return [[] for _ in requests]
         if self._refusal:
-            raise no_images(first, self._refusal)
+            raise no_images(self._refusal)
         files = await self._files(requests)
         rows = []
         async with self._turn:
@@ -98,9 +97,9 @@ class ImageIntake:
             row = []
             for image in request.images:
                 if isinstance(image, str):
-                    in_hand.append(await fetch_image(field_of(request), image, self._hosts))
-                    check_amount(field_of(request), in_hand)
+                    in_hand.append(await fetch_image(FIELD, image, self._hosts))
+                    check_amount(FIELD, in_hand)
                 row.append(in_hand[-1] if isinstance(image, str) else image)
-            check = partial(checked_files, request, row)
+            check = partial(checked_files, row)
             rows.append(await off_loop(check, sum(map(len, row))))
         return rows
