@@ -78,12 +78,16 @@ def sentencepiece_tokenizer():
         return LlamaTokenizer.from_pretrained(folder, add_bos_token=True)
 
 
-def tiny_config(model_type, **overrides):
-    kind = CONFIG_MAPPING[model_type]
-    present = kind().to_dict()
-    sizes = {
+def small_sizes(present):
+    """For those of a config's keys that are known to be sizes."""
+    return {
         name: size for size, names in _SIZES.items() for name in names.split() if name in present
     }
+
+
+def tiny_config(model_type, **overrides):
+    kind = CONFIG_MAPPING[model_type]
+    sizes = small_sizes(kind().to_dict())
     for name, part in vars(kind()).items():  # such as a vision-language model's two configs
         if name in kind.sub_configs and getattr(part, "model_type", "") in CONFIG_MAPPING:
             sizes[name] = tiny_config(part.model_type, **overrides.pop(name, {}))

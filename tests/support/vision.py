@@ -36,16 +36,19 @@ _PARTS = (
     "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
     "{{ part.text if part.type == 'text' else IMAGE }}{% endfor %}{% endif %}"
 )
-LLAVA_TEMPLATE = (
-    "{% for m in messages %}{{ m.role | upper }}: "
-    + _PARTS.replace("IMAGE", r"'<image>\n'")
-    + " {% endfor %}{% if add_generation_prompt %}ASSISTANT:{% endif %}"
-)
 MISTRAL_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ '[INST]' if m.role == 'user' else '' }}"
     + _PARTS.replace("IMAGE", "'[IMG]'")
     + "{{ '[/INST]' if m.role == 'user' else eos_token }}{% endfor %}"
 )
+
+
+def llava_template(placeholder):
+    return (
+        "{% for m in messages %}{{ m.role | upper }}: "
+        + _PARTS.replace("IMAGE", f"'{placeholder}\\n'")
+        + " {% endfor %}{% if add_generation_prompt %}ASSISTANT:{% endif %}"
+    )
 
 
 @dataclass
@@ -209,7 +212,7 @@ FAMILIES = {
     ),
     # Always 36 tokens.
     "llava": Family(
-        LLAVA_TEMPLATE,
+        llava_template("<image>"),
         tokens=[],
         named_tokens={},
         token_ids={"image_token_index": "<image>"},
@@ -286,8 +289,15 @@ def merged(settings, overrides):
     return result
 
 
-def save_processor(folder, processor):
-    """Its `save_pretrained` fails on the parts that are None."""
+def save_random(folder, config, processor):
+    torch.manual_seed(0)
+    model = randomized(AutoModelForImageTextToText.from_config(config, dtype=torch.float32))
+    for weight in model.parameters():
+        if not weight.any():  # such as a gate that would shut the image out
+            weight.data.normal_(0, 0.5)
+    model.generation_config = GenerationConfig(bos_token_id=1, eos_token_id=2, pad_token_id=0)
+    model.save_pretrained(folder)
+    # The processor's own `save_pretrained` fails on the parts that are None.
     processor.tokenizer.chat_template = processor.chat_template
     processor.tokenizer.save_pretrained(folder)
     settings = json.loads(processor.to_json_string())
@@ -304,15 +314,10 @@ def save_vision(folder, model_type, **overrides):
     ids = {key: tokenizer.convert_tokens_to_ids(token) for key, token in family.token_ids.items()}
     sizes = {"text_config": {"vocab_size": VOCAB, "max_position_embeddings": CONTEXT}}
     config = tiny_config(model_type, **merged(merged(sizes | ids, family.config), overrides))
-    torch.manual_seed(0)
-    model = randomized(AutoModelForImageTextToText.from_config(config))
-    model.generation_config = GenerationConfig(bos_token_id=1, eos_token_id=2, pad_token_id=0)
-    model.save_pretrained(folder)
-
     name, settings = family.image_processor
     kind = processor_class(PROCESSOR_MAPPING_NAMES[model_type])
     parts = processor_parts(kind, tokenizer, getattr(transformers, name)(**settings))
-    save_processor(folder, kind(**parts, chat_template=family.template, **family.processor))
+    save_random(folder, config, kind(**parts, chat_template=family.template, **family.processor))
     return str(folder)
 
 
