@@ -20,6 +20,7 @@ from tests.support.loras import peft_reference, save_lora
 from tests.support.reference import Reference
 from tests.support.sparse import FAMILIES, SPARSE
 from tests.support.tiny import save_tiny
+from tests.support.vision import VisionReference, picture, question, save_vision
 from triton_lm.api.request import Request
 from triton_lm.api.settings import Settings
 from triton_lm.devices.machine import give_back_memory
@@ -63,6 +64,7 @@ class Case:
     known_losses: str = ""
     prompts: list[tuple[int, ...]] = field(default_factory=lambda: _random_prompts(5, 40, 70))
     needs_drafts: bool = False  # whether it fails unless some are accepted
+    vision: VisionReference | None = None  # with it, a chat with two images joins the prompts
 
 
 def _tiny(workspace: Workspace, model_type: str = "llama", **config: Any) -> Case:
@@ -124,6 +126,12 @@ def _sparse(workspace: Workspace, model_type: str) -> Case:
     case = _long(workspace, model_type, **SPARSE[model_type])
     case.settings["precision"] = "fp32"  # in 16 bits, rounding changes a tiny budget's choices
     return case
+
+
+def _with_images(workspace: Workspace, model_type: str) -> Case:
+    folder = Path(save_vision(mkdtemp(dir=workspace.scratch), model_type))
+    vision = VisionReference(folder)
+    return Case(folder, {"": vision.model}, {"precision": "fp16"}, vision=vision)
 
 
 def _quantized_experts(workspace: Workspace) -> Case:
@@ -206,6 +214,8 @@ PATHS: dict[str, Callable[[Workspace], Case]] = {
     **{name: partial(_long, **config) for name, config in _KINDS_OF_LAYER.items()},
     **{f"sparse attention, {name}": partial(_sparse, model_type=name) for name in FAMILIES},
     "a hybrid with n-grams": partial(_sparse, model_type="qwen4_moe_text"),
+    "images, with positions on three axes": partial(_with_images, model_type="qwen3_vl"),
+    "images, with two-way attention": partial(_with_images, model_type="gemma3"),
     "an encoder-decoder": partial(
         _tiny, model_type="bart", generation={"forced_eos_token_id": None}
     ),
@@ -242,17 +252,13 @@ def check_path(workspace: Workspace, path: str, name: str) -> Row:
     give_back_memory()
     case = PATHS[path](workspace)
     settings = Settings(checkpoint=str(case.checkpoint), **_SMALL, **case.settings)
+    ask = partial(Request, max_tokens=_TOKENS, ignore_eos=True, return_log_probs=True)
     requests = [
-        Request(
-            input_ids=prompt,
-            lora_name=lora,
-            max_tokens=_TOKENS,
-            ignore_eos=True,
-            return_log_probs=True,
-        )
-        for lora in case.references
-        for prompt in case.prompts
+        ask(input_ids=prompt, lora_name=lora) for lora in case.references for prompt in case.prompts
     ]
+    if case.vision:
+        images = picture(0), picture(1, (40, 64))
+        requests.append(ask(messages=tuple(question("What differs?", 2)), images=images))
     with watched_engine(settings) as (engine, lost), ExitStack() as patches:
         if case.needs_drafts:
             _always_draft(engine, patches)
@@ -263,10 +269,7 @@ def check_path(workspace: Workspace, path: str, name: str) -> Row:
     errors = []
     for request, (output,) in zip(requests, outputs, strict=True):
         answer = [token.id for token in output.tokens]
-        model = case.references[request.lora_name]
-        # Where the limit allows for the rounding, the reference goes without it.
-        with rounded_as(model, settings.precision if case.limit == ERROR_LIMIT else "fp16"):
-            expected = of_tokens(log_probs(model, request.input_ids, answer), answer)
+        expected = _expected(case, request, answer)
         errors.append(mean_error([token.log_prob for token in output.tokens], expected))
     error = float(torch.tensor(errors).max())  # unlike Python's, this maximum keeps a NaN
 
@@ -278,6 +281,15 @@ def check_path(workspace: Workspace, path: str, name: str) -> Row:
     if error > case.limit:
         problems.append(f"the error is over {case.limit}")
     return Row(name, {"error": error, "limit": case.limit, "found": found}, problems)
+
+
+def _expected(case: Case, request: Request, answer: list[int]) -> torch.Tensor:
+    if case.vision and request.images:
+        return torch.tensor(case.vision.chosen(request.messages, request.images, answer))
+    model = case.references[request.lora_name]
+    # Where the limit allows for the rounding, the reference goes without it.
+    with rounded_as(model, case.settings["precision"] if case.limit == ERROR_LIMIT else "fp16"):
+        return of_tokens(log_probs(model, request.input_ids, answer), answer)
 
 
 def _always_draft(engine: Any, patches: ExitStack) -> None:

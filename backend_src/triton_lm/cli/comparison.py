@@ -1,10 +1,12 @@
 """How far the engine's outputs are from a reference model's, for `verify`."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..api.output import Output
 from ..executor.interface import ExecutorInfo
@@ -50,26 +52,36 @@ class Report:
         return ""
 
 
-@torch.no_grad()
 def compare(model: Any, run: Run) -> Report:
-    info, prompts, outputs = run
+    logits = (_logits(model, *pair) for pair in zip(run.prompts, run.outputs, strict=True))
+    return report_on(run.info, run.outputs, logits, sample=run.outputs[-2].text)
+
+
+@torch.no_grad()
+def _logits(model: Any, prompt: list[int], output: Output) -> Tensor:
+    new = [token.id for token in output.tokens]
+    if model.config.is_encoder_decoder:
+        config = model.generation_config
+        start = [config.decoder_start_token_id, config.forced_bos_token_id]
+        fed = [token for token in start if token is not None] + new[:-1]
+        result = model(input_ids=torch.tensor([prompt]), decoder_input_ids=torch.tensor([fed]))
+    else:
+        result = model(input_ids=torch.tensor([prompt + new[:-1]]))
+    logits: Tensor = result.logits[0]
+    return logits
+
+
+def report_on(
+    info: ExecutorInfo, outputs: list[Output], all_logits: Iterable[Tensor], sample: str
+) -> Report:
+    """The reference's logits for an output end with the row that its last token was chosen from."""
     ours: list[float] = []
     theirs: list[float] = []
     agreed: list[bool] = []
     text: list[int] = []  # which of them score the prompts
-    for prompt, output in zip(prompts, outputs, strict=True):
+    for output, logits in zip(outputs, all_logits, strict=True):
         tokens = output.prompt[1:] + output.tokens
-        new = [token.id for token in output.tokens]
-        if model.config.is_encoder_decoder:
-            config = model.generation_config
-            start = [config.decoder_start_token_id, config.forced_bos_token_id]
-            fed = [token for token in start if token is not None] + new[:-1]
-            logits = model(
-                input_ids=torch.tensor([prompt]), decoder_input_ids=torch.tensor([fed])
-            ).logits
-        else:
-            logits = model(input_ids=torch.tensor([prompt + new[:-1]])).logits
-        log_probs = logits[0, -len(tokens) :].float().log_softmax(-1)
+        log_probs = logits[-len(tokens) :].float().log_softmax(-1)
         text += range(len(ours), len(ours) + (len(output.prompt[1:]) or len(tokens)))
         for row, token in zip(log_probs, tokens, strict=True):
             ours.append(token.log_prob)
@@ -88,6 +100,6 @@ def compare(model: Any, run: Run) -> Report:
         perplexity(ours),
         perplexity(theirs),
         info.vocab_size,
-        outputs[-2].text,
+        sample,
         len(agreed),
     )

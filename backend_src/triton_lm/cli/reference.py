@@ -15,11 +15,11 @@ from ..quantization.prequantized.reader import QuantizedReader, open_quantized
 
 
 def load_reference(
-    folder: Path, adapter: Path | None, vocab_size: int, trust_remote_code: bool
+    folder: Path, adapter: Path | None, vocab_size: int, trust_remote_code: bool, with_images: bool
 ) -> Any:
     """Of our loading code it uses only the class, an adapter's names, and the dequantizing."""
     try:
-        model = _in_floats(folder, trust_remote_code)
+        model = _in_floats(folder, trust_remote_code, with_images)
         if adapter:
             if vocab_size != model.config.get_text_config(decoder=True).vocab_size:
                 model.resize_token_embeddings(vocab_size)  # the adapter brings the new rows
@@ -39,7 +39,7 @@ def with_adapter(model: Any, folder: Path) -> Any:
         return PeftModel.from_pretrained(model, renamed, torch_device="cpu")
 
 
-def _in_floats(folder: Path, trust_remote_code: bool) -> Any:
+def _in_floats(folder: Path, trust_remote_code: bool, with_images: bool) -> Any:
     config = read_config(str(folder), trust_remote_code)
     arguments: dict[str, Any] = {
         "dtype": torch.float32,
@@ -50,13 +50,13 @@ def _in_floats(folder: Path, trust_remote_code: bool) -> Any:
     }
     with ExitStack() as files:
         if stored := open_quantized(quantization_of(config), folder, files):
-            reader = QuantizedReader(stored, build_skeleton(config, trust_remote_code))
+            reader = QuantizedReader(stored, build_skeleton(config, trust_remote_code, with_images))
             model, _ = reader.read(size=0, as_floats=True, **arguments)
             model.hf_quantizer.remove_quantization_config(model)
             if (folder / GENERATION_CONFIG).is_file():
                 generation = generation_settings(read_configs(folder))
                 model.generation_config = GenerationConfig.from_dict(generation)
             return model
-    read = auto_class(config).from_pretrained
+    read = auto_class(config, with_images).from_pretrained
     model, _ = read(folder, trust_remote_code=trust_remote_code, **arguments)
     return model

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from transformers import AutoTokenizer
 
 from ..api.errors import RequestError, SetupError
+from ..api.output import Output
 from ..api.request import Request
 from ..api.settings import Settings
 from ..checkpoint.configs import MODEL_CONFIG, read_configs
@@ -16,9 +17,11 @@ from ..checkpoint.hub import fetch
 from ..checkpoint.quantization import stored_quantization
 from ..devices.machine import give_back_memory
 from ..frontend.engine import Engine, complete, open_engine
+from ..images.processor import stock_processor
 from ..loading.hub_kernels import forbid_hub_kernels
-from .comparison import Report, Run, compare
+from .comparison import Report, Run, compare, report_on
 from .config import read_stamp
+from .image_question import picture_file, prompt_for, stock_logits
 from .pins import pin
 from .reference import load_reference, with_adapter
 
@@ -43,10 +46,13 @@ class Measures(NamedTuple):
     by_lora: dict[str, Report]  # the base model is under ""
     is_quantized: bool  # the checkpoint, so that the reference has the same rounded weights
     cost: Report | None  # against the original, on the passages
+    image: (
+        Report | str
+    )  # the base model's answer about one, or why a model that takes them gave none
 
 
 def verify(model_dir: Path, version: int | None = None, original: str | None = None) -> None:
-    by_lora, is_quantized, cost = measure(model_dir, version, original)
+    by_lora, is_quantized, cost, image = measure(model_dir, version, original)
     for lora, report in by_lora.items():
         if lora:
             print(f"\nLoRA              {lora}")
@@ -55,6 +61,13 @@ def verify(model_dir: Path, version: int | None = None, original: str | None = N
         print(f"sample            {report.sample!r}")
         if problem := report.problem():
             raise SetupError(f"with the LoRA {lora!r}, {problem}" if lora else problem)
+    if isinstance(image, Report):
+        print(f"\nimage             {image.sample!r}")
+        _print_figures(image, "transformers")
+        if problem := image.problem():
+            raise SetupError(f"with an image, {problem}")
+    elif image:
+        print(f"\nimage             not checked: {image}")
     worst = max(by_lora.values(), key=lambda report: report.mean_error)
     distance = f"against the original in fp32, {(cost or worst).distance()}"
     if cost:
@@ -90,21 +103,33 @@ def measure(model_dir: Path, version: int | None = None, original: str | None = 
 
     folder = folder_of(settings.checkpoint, settings.revision)
     original_folder = None if original is None else _fetch_original(original, folder, trust)
-    runs, passages = _run_engine(settings, model_dir, PASSAGES if original_folder else ())
+    with open_engine(settings, str(model_dir)) as engine:
+        names = ["", *(lora.name for lora in settings.lora)]
+        runs = dict(zip(names, _run(engine, PROMPTS, names), strict=True))
+        (passages,) = _run(engine, PASSAGES if original_folder else (), [""])
+        processor = None if passages.info.no_images else stock_processor(folder, None, trust)
+        answer = _ask_about_image(engine, processor) if processor else ""
+    del engine
     adapter = folder_of(settings.adapter, settings.adapter_revision) if settings.adapter else None
 
-    def reference(checkpoint: Path) -> Any:
+    def reference(checkpoint: Path, with_images: bool = False) -> Any:
         give_back_memory()
-        return load_reference(checkpoint, adapter, passages.info.vocab_size, trust)
+        return load_reference(checkpoint, adapter, passages.info.vocab_size, trust, with_images)
 
     cost = compare(reference(original_folder), passages) if original_folder else None
-    model = reference(folder)
+    model = reference(folder, with_images=processor is not None)
+    image: Report | str
+    if isinstance(answer, str):
+        image = answer
+    else:
+        logits = stock_logits(model, processor, [token.id for token in answer.tokens])
+        image = report_on(passages.info, [answer], [logits], answer.text)
     by_lora = {"": compare(model, runs[""])}
     for name, source, revision in settings.lora:
         adapted = with_adapter(model, folder_of(source, revision))
         by_lora[name] = compare(adapted, runs[name])
         adapted.unload()
-    return Measures(by_lora, bool(stored_quantization(read_configs(folder))), cost)
+    return Measures(by_lora, bool(stored_quantization(read_configs(folder))), cost, image)
 
 
 def _fetch_original(original: str, checkpoint: Path, trust_remote_code: bool) -> Path:
@@ -126,18 +151,30 @@ def _fetch_original(original: str, checkpoint: Path, trust_remote_code: bool) ->
     return folder
 
 
-def _run_engine(
-    settings: Settings, model_dir: Path, passages: Sequence[str]
-) -> tuple[dict[str, Run], Run]:
-    """The prompts' run for each LoRA, all in one batch, and the base model's on the passages."""
-    names = ["", *(lora.name for lora in settings.lora)]
-    with open_engine(settings, str(model_dir)) as engine:
-        runs = _run(engine, PROMPTS, names)
-        (on_passages,) = _run(engine, passages, [""])
-    return dict(zip(names, runs, strict=True)), on_passages
+def _ask_about_image(engine: Engine, processor: Any) -> Output | str:
+    """The answer, or why the question was refused: a short context may hold no image."""
+    request = Request(
+        text_input=prompt_for(processor),
+        images=(picture_file(),),
+        max_tokens=NEW_TOKENS,
+        ignore_eos=True,
+        temperature=0,
+        num_top_log_probs=1,
+    )
+    try:
+        generation = engine.add(request)
+    except RequestError as error:
+        return str(error)
+    while engine.core.busy:
+        engine.step()
+    try:
+        return generation.take().grid[0][0]
+    except RequestError as error:
+        raise SetupError(f"with an image, {error}") from None
 
 
 def _run(engine: Engine, texts: Sequence[str], loras: list[str]) -> list[Run]:
+    """A run for each LoRA, all in one batch."""
     info = engine.core.executor.info
     half = engine.core.context // 2
     encode = engine.inputs.prompts.encode
