@@ -78,7 +78,7 @@ def open_processor(
     if not has_processor(folder):
         return None
     with explained("image processor"):
-        processor = _load(folder, tokenizer, trust_remote_code)
+        processor = stock_processor(folder, tokenizer, trust_remote_code)
         if not getattr(processor, "image_token", None):
             raise SetupError(f"{type(processor).__name__} has no placeholder for an image")
         config = _read(folder, MODEL_CONFIG)
@@ -86,7 +86,7 @@ def open_processor(
         return ImageProcessor(processor, processor.image_token_ids[0] if named is None else named)
 
 
-def _load(folder: Path, tokenizer: Any, trust_remote_code: bool) -> Any:
+def stock_processor(folder: Path, tokenizer: Any, trust_remote_code: bool) -> Any:
     """As AutoProcessor does, but with None for the parts that read video and audio."""
     options = {"trust_remote_code": trust_remote_code}
     stock = _stock_class(folder)
