@@ -11,7 +11,6 @@ import statistics
 import uuid
 from collections.abc import Callable, Sequence
 from functools import partial
-from os.path import commonprefix
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -164,6 +163,11 @@ def gap(bench: Bench) -> None:
     print(f"longest gap in a stream beside an image, ms: {spread(longest)}; alone {spread(usual)}")
 
 
+def _common_length(ours: list[int], theirs: list[int]) -> int:
+    differences = (i for i, (a, b) in enumerate(zip(ours, theirs, strict=True)) if a != b)
+    return next(differences, len(ours))
+
+
 def agreement(bench: Bench) -> None:
     """transformers answers each question alone."""
     questions = [*bench.questions[:2], _STORY]
@@ -171,7 +175,7 @@ def agreement(bench: Bench) -> None:
     alone = [bench.ours.answer([each], _NEW_TOKENS)[0] for each in questions]
     together = bench.ours.answer(questions, _NEW_TOKENS)
     for name, answers in (("alone", alone), ("in one batch", together)):
-        lengths = [len(commonprefix(pair)) for pair in zip(answers, expected, strict=True)]
+        lengths = list(map(_common_length, answers, expected))
         print(f"equal greedy tokens of {_NEW_TOKENS}, two pictures and a text {name}: {lengths}")
     for answer in alone[:2]:
         print(f"  {bench.stock.processor.decode(answer)!r}")

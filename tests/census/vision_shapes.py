@@ -49,6 +49,7 @@ OWN = {
     "janus": {"config": {"vq_config": {"base_channels": 32, "channel_multiplier": [1, 1]}}},
     "llava_next": {"config": _TILES, "images": _TILES},
     "llava_next_video": {"config": _TILES, "images": _TILES},
+    "llava_onevision": {"config": _TILES, "images": _TILES},
     "llava_onevision1_5": {"images": {"temporal_patch_size": 1}},
     "mllama": {
         "config": {

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from transformers import AutoTokenizer
 
 from ..api.errors import RequestError, SetupError
-from ..api.output import Output
 from ..api.request import Request
 from ..api.settings import Settings
 from ..checkpoint.configs import MODEL_CONFIG, read_configs
@@ -17,11 +16,10 @@ from ..checkpoint.hub import fetch
 from ..checkpoint.quantization import stored_quantization
 from ..devices.machine import give_back_memory
 from ..frontend.engine import Engine, complete, open_engine
-from ..images.processor import stock_processor
 from ..loading.hub_kernels import forbid_hub_kernels
-from .comparison import Report, Run, compare, report_on
+from .comparison import Report, Run, compare
 from .config import read_stamp
-from .image_question import picture_file, prompt_for, stock_logits
+from .image_question import ImageAnswer, ask_about_image
 from .pins import pin
 from .reference import load_reference, with_adapter
 
@@ -103,13 +101,8 @@ def measure(model_dir: Path, version: int | None = None, original: str | None = 
 
     folder = folder_of(settings.checkpoint, settings.revision)
     original_folder = None if original is None else _fetch_original(original, folder, trust)
-    with open_engine(settings, str(model_dir)) as engine:
-        names = ["", *(lora.name for lora in settings.lora)]
-        runs = dict(zip(names, _run(engine, PROMPTS, names), strict=True))
-        (passages,) = _run(engine, PASSAGES if original_folder else (), [""])
-        processor = None if passages.info.no_images else stock_processor(folder, None, trust)
-        answer = _ask_about_image(engine, processor) if processor else ""
-    del engine
+    texts = PASSAGES if original_folder else ()
+    runs, passages, answer = _run_engine(settings, model_dir, folder, texts)
     adapter = folder_of(settings.adapter, settings.adapter_revision) if settings.adapter else None
 
     def reference(checkpoint: Path, with_images: bool = False) -> Any:
@@ -117,13 +110,8 @@ def measure(model_dir: Path, version: int | None = None, original: str | None = 
         return load_reference(checkpoint, adapter, passages.info.vocab_size, trust, with_images)
 
     cost = compare(reference(original_folder), passages) if original_folder else None
-    model = reference(folder, with_images=processor is not None)
-    image: Report | str
-    if isinstance(answer, str):
-        image = answer
-    else:
-        logits = stock_logits(model, processor, [token.id for token in answer.tokens])
-        image = report_on(passages.info, [answer], [logits], answer.text)
+    model = reference(folder, with_images=not passages.info.no_images)
+    image = answer if isinstance(answer, str) else answer.compare(model)
     by_lora = {"": compare(model, runs[""])}
     for name, source, revision in settings.lora:
         adapted = with_adapter(model, folder_of(source, revision))
@@ -151,30 +139,19 @@ def _fetch_original(original: str, checkpoint: Path, trust_remote_code: bool) ->
     return folder
 
 
-def _ask_about_image(engine: Engine, processor: Any) -> Output | str:
-    """The answer, or why the question was refused: a short context may hold no image."""
-    request = Request(
-        text_input=prompt_for(processor),
-        images=(picture_file(),),
-        max_tokens=NEW_TOKENS,
-        ignore_eos=True,
-        temperature=0,
-        num_top_log_probs=1,
-    )
-    try:
-        generation = engine.add(request)
-    except RequestError as error:
-        return str(error)
-    while engine.core.busy:
-        engine.step()
-    try:
-        return generation.take().grid[0][0]
-    except RequestError as error:
-        raise SetupError(f"with an image, {error}") from None
+def _run_engine(
+    settings: Settings, model_dir: Path, folder: Path, passages: Sequence[str]
+) -> tuple[dict[str, Run], Run, ImageAnswer | str]:
+    """The prompts' run for each LoRA, all in one batch. Then the base model's other answers."""
+    names = ["", *(lora.name for lora in settings.lora)]
+    with open_engine(settings, str(model_dir)) as engine:
+        runs = _run(engine, PROMPTS, names)
+        (on_passages,) = _run(engine, passages, [""])
+        on_image = ask_about_image(engine, folder, settings.trust_remote_code)
+    return dict(zip(names, runs, strict=True)), on_passages, on_image
 
 
 def _run(engine: Engine, texts: Sequence[str], loras: list[str]) -> list[Run]:
-    """A run for each LoRA, all in one batch."""
     info = engine.core.executor.info
     half = engine.core.context // 2
     encode = engine.inputs.prompts.encode
