@@ -85,6 +85,8 @@ def _shrunk(default, overrides):
         settings["image_size"] = PATCHES * int(np.max(default.patch_size))
     if "patch_size" in present:
         settings.pop("window_size", None)  # in a tower it counts pixels
+    if present.get("sliding_window") is None:
+        settings.pop("sliding_window", None)  # transformers' cache would heed it, and no layer
     parts = {k: v for k, v in vars(default).items() if isinstance(v, PreTrainedConfig)}
     settings |= {k: v for k, v in overrides.items() if not k.endswith("_config")}
     settings |= {k: _shrunk(part, overrides.get(k, {})) for k, part in parts.items()}
