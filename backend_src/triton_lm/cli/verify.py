@@ -19,6 +19,7 @@ from ..frontend.engine import Engine, complete, open_engine
 from ..loading.hub_kernels import forbid_hub_kernels
 from .comparison import Report, Run, compare
 from .config import read_stamp
+from .image_question import ImageAnswer, ask_about_image
 from .pins import pin
 from .reference import load_reference, with_adapter
 
@@ -43,10 +44,13 @@ class Measures(NamedTuple):
     by_lora: dict[str, Report]  # the base model is under ""
     is_quantized: bool  # the checkpoint, so that the reference has the same rounded weights
     cost: Report | None  # against the original, on the passages
+    image: (
+        Report | str
+    )  # the base model's answer about one, or why a model that takes them gave none
 
 
 def verify(model_dir: Path, version: int | None = None, original: str | None = None) -> None:
-    by_lora, is_quantized, cost = measure(model_dir, version, original)
+    by_lora, is_quantized, cost, image = measure(model_dir, version, original)
     for lora, report in by_lora.items():
         if lora:
             print(f"\nLoRA              {lora}")
@@ -55,6 +59,13 @@ def verify(model_dir: Path, version: int | None = None, original: str | None = N
         print(f"sample            {report.sample!r}")
         if problem := report.problem():
             raise SetupError(f"with the LoRA {lora!r}, {problem}" if lora else problem)
+    if isinstance(image, Report):
+        print(f"\nimage             {image.sample!r}")
+        _print_figures(image, "transformers")
+        if problem := image.problem():
+            raise SetupError(f"with an image, {problem}")
+    elif image:
+        print(f"\nimage             not checked: {image}")
     worst = max(by_lora.values(), key=lambda report: report.mean_error)
     distance = f"against the original in fp32, {(cost or worst).distance()}"
     if cost:
@@ -90,21 +101,23 @@ def measure(model_dir: Path, version: int | None = None, original: str | None = 
 
     folder = folder_of(settings.checkpoint, settings.revision)
     original_folder = None if original is None else _fetch_original(original, folder, trust)
-    runs, passages = _run_engine(settings, model_dir, PASSAGES if original_folder else ())
+    texts = PASSAGES if original_folder else ()
+    runs, passages, answer = _run_engine(settings, model_dir, folder, texts)
     adapter = folder_of(settings.adapter, settings.adapter_revision) if settings.adapter else None
 
-    def reference(checkpoint: Path) -> Any:
+    def reference(checkpoint: Path, with_images: bool = False) -> Any:
         give_back_memory()
-        return load_reference(checkpoint, adapter, passages.info.vocab_size, trust)
+        return load_reference(checkpoint, adapter, passages.info.vocab_size, trust, with_images)
 
     cost = compare(reference(original_folder), passages) if original_folder else None
-    model = reference(folder)
+    model = reference(folder, with_images=not passages.info.no_images)
+    image = answer if isinstance(answer, str) else answer.compare(model)
     by_lora = {"": compare(model, runs[""])}
     for name, source, revision in settings.lora:
         adapted = with_adapter(model, folder_of(source, revision))
         by_lora[name] = compare(adapted, runs[name])
         adapted.unload()
-    return Measures(by_lora, bool(stored_quantization(read_configs(folder))), cost)
+    return Measures(by_lora, bool(stored_quantization(read_configs(folder))), cost, image)
 
 
 def _fetch_original(original: str, checkpoint: Path, trust_remote_code: bool) -> Path:
@@ -127,14 +140,15 @@ def _fetch_original(original: str, checkpoint: Path, trust_remote_code: bool) ->
 
 
 def _run_engine(
-    settings: Settings, model_dir: Path, passages: Sequence[str]
-) -> tuple[dict[str, Run], Run]:
-    """The prompts' run for each LoRA, all in one batch, and the base model's on the passages."""
+    settings: Settings, model_dir: Path, folder: Path, passages: Sequence[str]
+) -> tuple[dict[str, Run], Run, ImageAnswer | str]:
+    """The prompts' run for each LoRA, all in one batch. Then the base model's other answers."""
     names = ["", *(lora.name for lora in settings.lora)]
     with open_engine(settings, str(model_dir)) as engine:
         runs = _run(engine, PROMPTS, names)
         (on_passages,) = _run(engine, passages, [""])
-    return dict(zip(names, runs, strict=True)), on_passages
+        on_image = ask_about_image(engine, folder, settings.trust_remote_code)
+    return dict(zip(names, runs, strict=True)), on_passages, on_image
 
 
 def _run(engine: Engine, texts: Sequence[str], loras: list[str]) -> list[Run]:
