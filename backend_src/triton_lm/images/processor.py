@@ -4,13 +4,14 @@ import copy
 import importlib
 import json
 import sys
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import transformers
 from numpy.typing import NDArray
-from PIL.Image import Image
+from PIL import Image
 
 from ..api.errors import RequestError, SetupError, first_line
 from ..checkpoint.configs import MODEL_CONFIG, TOKENIZER_CONFIG
@@ -22,6 +23,7 @@ from .processed import ProcessedImage
 _PROCESSOR_CONFIG = "processor_config.json"
 _IMAGE_CONFIG = "preprocessor_config.json"  # which held the image processor before transformers 5
 _REPLACEMENTS = "text_replacement_offsets"
+_SAMPLE_SIZE = 224, 56
 
 
 class ImageProcessor:
@@ -29,11 +31,27 @@ class ImageProcessor:
         """`filler_id` is the token whose embeddings the tower replaces."""
         self._processor = processor
         self._filler_id = filler_id
-        self.markup = ImageMarkup(
-            placeholder=str(processor.image_token),
-            filler=processor.tokenizer.convert_ids_to_tokens(filler_id),
-            templates=processor.chat_template or "",
-        )
+        self._placeholder = str(processor.image_token)
+        self._filler = processor.tokenizer.convert_ids_to_tokens(filler_id)
+
+    @cached_property
+    def markup(self) -> ImageMarkup:
+        templates = self._processor.chat_template or ""
+        return ImageMarkup(self._placeholder, self._filler, templates, self._takes_several())
+
+    def _takes_several(self) -> bool:
+        """LLaVA-OneVision cuts an image into tiles only if it is the prompt's only one."""
+        picture = Image.new("RGB", _SAMPLE_SIZE)
+        counts = []
+        for count in (1, 2):
+            try:
+                outputs = self._processor(
+                    text=[self._placeholder * count], images=[[picture] * count]
+                )
+            except Exception:  # a processor may refuse in any way
+                return False
+            counts.append(list(outputs["input_ids"][0]).count(self._filler_id))
+        return counts[1] == 2 * counts[0]
 
     def process_file(self, field: str, data: bytes, digest: bytes) -> ProcessedImage:
         image = read_image(field, data)
@@ -43,9 +61,9 @@ class ImageProcessor:
             problem = f"the model's processor refused the image: {first_line(error)[:300]}"
             raise RequestError(field, problem) from None
 
-    def process(self, image: Image, digest: bytes) -> ProcessedImage:
+    def process(self, image: Image.Image, digest: bytes) -> ProcessedImage:
         outputs = self._processor(
-            text=[self.markup.placeholder],
+            text=[self._placeholder],
             images=[image],
             add_special_tokens=False,
             return_text_replacement_offsets=True,
@@ -56,7 +74,7 @@ class ImageProcessor:
         ids = inputs["input_ids"][0]
         filled = np.flatnonzero(ids == self._filler_id)
         if not len(filled):
-            raise ValueError(f"it wrote no {self.markup.filler}")
+            raise ValueError(f"it wrote no {self._filler}")
         if replacements and replacements[0]:
             text = replacements[0][0]["replacement"]
         else:

@@ -17,6 +17,7 @@ class ImageMarkup(NamedTuple):
     placeholder: str  # stands for one image, in a prompt that the processor has yet to see
     filler: str  # the token whose embeddings the tower replaces. Most use it as their placeholder
     templates: Templates  # the processor's chat template, which need not be the tokenizer's
+    takes_several: bool = True  # whether an image gets the same tokens beside others as alone
 
 
 class Image(Protocol):

@@ -30,6 +30,7 @@ class PromptEncoder:
         max_bytes: int,
         image_markup: ImageMarkup | None,
     ) -> None:
+        self._takes_several_images = not image_markup or image_markup.takes_several
         self._placeholder = image_markup.placeholder if image_markup else ""
         self._tokenizer = tokenizer
         self._chat = chat
@@ -50,6 +51,8 @@ class PromptEncoder:
         check_size(text or "")
         if request.suffix or request.infill:
             return self._fill_in(request, most_tokens)
+        if len(images) > 1 and not self._takes_several_images:
+            raise RequestError("images", f"has {len(images)} images; this model's limit is 1")
         order = list(range(len(images)))
         if request.messages is not None:
             text, ids, order = self._chat.encode(request, check_size, images)
