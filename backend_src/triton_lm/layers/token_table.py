@@ -50,8 +50,13 @@ class TokenTable(NamedTuple):
         return [(parent, name, new[old]) for parent, name, old in self.users]
 
 
+def token_embedding(model: Any) -> nn.Module | None:
+    """None for a model that reads no tokens, such as a set of vision towers."""
+    return model.get_input_embeddings() if hasattr(model, "get_input_embeddings") else None
+
+
 def find_token_table(model: Any) -> TokenTable | None:
-    embedding = model.get_input_embeddings()
+    embedding = token_embedding(model)
     if isinstance(embedding, Embedding):
         matrix = embedding.matrix
     elif isinstance(embedding, nn.Embedding):

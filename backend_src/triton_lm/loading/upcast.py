@@ -16,11 +16,12 @@ from ..kernels.reference.matrix import FloatMatrix
 from ..layers.edits import Edits, submodules
 from ..layers.embedding import Embedding
 from ..layers.linear import as_linear, is_stock_linear
+from ..layers.token_table import token_embedding
 from .loaded import LoadedModel
 
 
 def upcast(loaded: LoadedModel, half: torch.dtype, edits: Edits) -> None:
-    tokens = loaded.model.get_input_embeddings()
+    tokens = token_embedding(loaded.model)
     is_half = half == loaded.precision.dtype
     edits.set(loaded, "dtype", torch.float32)
     for parent, name, module in [(loaded.model, "", loaded.model), *submodules(loaded.model)]:

@@ -23,6 +23,7 @@ from ..embedded_prompt import EmbeddedPrompt, Span
 from ..runners.runner import Runner
 from ..step import Chunk, Embedded, ForwardInput
 from ..vision.encoder import Arguments, ImageEncoder
+from ..vision.pieces import two_tiles_only
 from ..vision.slices import add_pauses
 from .tower import prepare_tower, speed_up_tower
 
@@ -75,7 +76,7 @@ class ImageCheck:
             lambda module, args, kwargs: arguments.update(kwargs), with_kwargs=True
         )
         last_rows = {"logits_to_keep": len(_TEXT_AFTER)}  # the image's would take a gigabyte
-        with note:
+        with note, two_tiles_only(encoder.towers.modules):
             output = encoder.run_model(tensors | last_rows, self._loaded.checked_lora)
         self._expected = output.logits[0, -len(_TEXT_AFTER) :].to(self._loaded.device)
         masks = _two_way_masks(arguments.get("attention_mask"))
@@ -98,7 +99,8 @@ class ImageCheck:
 
     def _speed_up(self, encoder: ImageEncoder, check: SelfCheck) -> None:
         def require_stock_vectors() -> None:
-            embedded = encoder.encode(self._image, self._loaded.checked_lora)
+            with two_tiles_only(encoder.towers.modules):
+                embedded = encoder.encode(self._image, self._loaded.checked_lora)
             _require_close(embedded, self._embedded, check.tolerance)
             self._embedded = embedded
 

@@ -1,4 +1,4 @@
-"""Makes a vision tower fit to run beside its text model, and gives it the same fast paths."""
+"""Makes a vision tower fit to run beside its text model, and gives it fast paths on the CPU."""
 
 import copy
 from collections.abc import Callable
@@ -14,12 +14,24 @@ from ...layers.edits import Edits
 from ...loading.loaded import LoadedModel, Vision
 from ...loading.repack import repack
 from ...loading.upcast import upcast, widen_matrices
+from ..vision.attention import use_attention_kernel
+from ..vision.pieces import keep_rows_dense, split_mlps, split_tiles
+
+_FAST_PATHS = (
+    fuse_gelus,
+    fuse_mlps,
+    fuse_norms,
+    use_attention_kernel,
+    keep_rows_dense,
+    split_mlps,
+    split_tiles,
+    repack,  # last, since the others need the weights as they were
+)
 
 
 def prepare_tower(loaded: LoadedModel, vision: Vision) -> LoadedModel:
     """The tower as a model of its own, which shares the text model's kernels."""
     model = vision.towers.modules
-    model.get_input_embeddings = model.get_output_embeddings = lambda: None  # type: ignore[assignment]
     # The text model's attention is ours, and transformers sets that in every part of a config.
     for module in model.modules():
         if isinstance(getattr(module, "config", None), PreTrainedConfig):
@@ -34,11 +46,12 @@ def prepare_tower(loaded: LoadedModel, vision: Vision) -> LoadedModel:
 
 
 def speed_up_tower(tower: LoadedModel, require_stock_vectors: Callable[[], None]) -> None:
-    if tower.is_split:
+    """On a GPU it stays as it is: cuBLAS and torch's attention suit its large batches."""
+    if tower.is_split or tower.device.type != "cpu":
         return
     try:
         with Edits() as edits:
-            for path in (fuse_gelus, fuse_mlps, fuse_norms, repack):
+            for path in _FAST_PATHS:
                 path(tower, edits)
             require_stock_vectors()
             edits.keep()

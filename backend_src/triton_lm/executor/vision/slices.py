@@ -6,7 +6,7 @@ stream, and neither ever runs while the other does.
 
 import time
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 from greenlet import getcurrent, greenlet
@@ -38,10 +38,11 @@ class Sliced(greenlet, Generic[T]):
 def add_pauses(model: nn.Module) -> None:
     """One before each of its modules."""
     for module in model.modules():
-        module.register_forward_pre_hook(_pause)
+        module.register_forward_pre_hook(lambda module, args: pause())
 
 
-def _pause(module: nn.Module, args: Any) -> None:
+def pause() -> None:
+    """Inside a `Sliced` whose time is up, let the steps run."""
     work = getcurrent()
     if isinstance(work, Sliced) and work.is_due():
         driver = work.parent
