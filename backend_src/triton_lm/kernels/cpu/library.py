@@ -45,7 +45,7 @@ class Kernel(IntEnum):
     """As kernels.c numbers them."""
 
     LINEAR, COMBINE, SILU_GATE, GELU, NORM, ROTATE, ATTEND, ADD_LORA, DRAW = range(9)
-    CONVOLVE, RECUR, GATED_NORM, CHOOSE_KEYS, ATTEND_SPANS = range(9, 14)
+    CONVOLVE, RECUR, GATED_NORM, CHOOSE_KEYS, ATTEND_SPANS, ATTEND_FULLY = range(9, 15)
 
 
 class Library(NamedTuple):
