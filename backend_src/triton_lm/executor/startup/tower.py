@@ -34,9 +34,10 @@ def prepare_tower(loaded: LoadedModel, vision: Vision) -> LoadedModel:
     model = vision.towers.modules
     # The text model's attention is ours, and transformers sets that in every part of a config.
     for module in model.modules():
-        if isinstance(getattr(module, "config", None), PreTrainedConfig):
-            module.config = copy.deepcopy(module.config)
-            module.config._attn_implementation = vision.tower_attention
+        if isinstance(shared := getattr(module, "config", None), PreTrainedConfig):
+            own = copy.deepcopy(shared)
+            own._attn_implementation = vision.tower_attention
+            module.config = own  # type: ignore[assignment]
     tower = replace(loaded, model=model, vision=None)
     if loaded.half_dtype and loaded.dtype == torch.float32:
         with Edits() as edits:

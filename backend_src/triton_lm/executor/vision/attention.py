@@ -47,8 +47,12 @@ def tower_attention(
     """As transformers' "sdpa", to which it leaves all that the kernel lacks."""
     batch, heads, tokens, size = q.shape
     seen = _keys_seen(attention_mask, batch)
-    if seen is None or not (q.shape == k.shape == v.shape and _is_plain(module, kwargs)):
+    is_self_attention = k.shape == v.shape == (batch, k.shape[1], tokens, size)
+    if seen is None or not (is_self_attention and _is_plain(module, kwargs)):
         return sdpa_attention_forward(module, q, k, v, attention_mask, **kwargs)
+    if k.shape[1] < heads:  # several heads share their keys
+        k = k.repeat_interleave(heads // k.shape[1], 1)
+        v = v.repeat_interleave(heads // v.shape[1], 1)
     scale = kwargs.get("scaling") or size**-0.5
     out = q.new_empty((batch, tokens, heads, size))
     for row in range(batch):
