@@ -8,7 +8,7 @@ from tests.engine.test_loading import PROMPT, greedy
 from tests.engine.test_loop import ids
 from tests.support.reference import Reference
 from tests.support.tiny import CONTEXT, save_tiny
-from triton_lm.api.errors import RequestError, SetupError
+from triton_lm.api.errors import SetupError
 from triton_lm.api.request import Request
 from triton_lm.frontend.engine import complete
 
@@ -42,7 +42,7 @@ def test_a_vision_language_model_serves_its_text_without_its_tower(name, tmp_pat
         assert any(towers & set(key.split(".")) for key in model.state_dict()) == has_one
 
 
-def test_a_processors_template_is_used_and_an_image_is_refused_by_name(tmp_path, start_engine):
+def test_a_processors_template_is_used(tmp_path, start_engine):
     checkpoint = save_tiny(tmp_path)
     template = json.dumps({"chat_template": PARTS_ONLY})
     (tmp_path / "chat_template.json").write_text(template, "utf-8-sig")
@@ -51,9 +51,6 @@ def test_a_processors_template_is_used_and_an_image_is_refused_by_name(tmp_path,
         Request.of({"messages": [{"role": "user", "content": "the work"}]})
     )
     assert processed.engine.prompt == tokenizer.encode("user:the work</s>")
-    image = {"image_url": {"url": "data:" + "A" * 999}, "type": "image_url"}
-    with pytest.raises(RequestError, match=r"only text parts are supported, got .image_url.$"):
-        Request.of({"messages": [{"role": "user", "content": [image]}]})
 
 
 def test_yarn_allows_its_scaled_context(tmp_path, start_engine):

@@ -116,19 +116,18 @@ def _build(
     image_check = ImageCheck(runner, loaded.vision) if loaded.vision else None
     if not settings.eager:
         add_fast_paths(runner, check)
-    images = image_check and image_check.checked_encoder(check, settings.eager)
+    images = image_check.checked_encoder(check, settings.eager) if image_check else None
     del image_check  # which holds the tower, even if the model goes without
     sampler = Sampler(check.vocab_size, settings.max_sequences, loaded.device, loaded.kernels)
     platform = loaded.platform
     budget = settings.max_batch_tokens or platform.token_budget
-    for_images = None
+    for_images = ImageNeeds(Counter())
     if images and platform.has_own_memory:
         for_images = measure_images(loaded, images, budget)
-    for_images = for_images or ImageNeeds(Counter())
     if tenancy.follows:  # rank 0 encodes, and sends the vectors with each step
         loaded.vision = None
-    images = images if loaded.vision else None
-    give_back_memory()
+    if not loaded.vision:
+        images = None  # which frees the tower
     head = None if tenancy.follows else add_head(runner, settings, model_dir, lease, budget)
     if images:
         images.towers.put_back()

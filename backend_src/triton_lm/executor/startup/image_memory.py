@@ -29,8 +29,11 @@ class ImageNeeds(NamedTuple):
     extra_tokens: int = 0  # by which a step passes its budget, to hold a two-way image whole
 
 
-def measure_images(loaded: LoadedModel, encoder: ImageEncoder, budget: int) -> ImageNeeds | None:
-    """None if the model has had to drop its images. All ranks call it together."""
+def measure_images(loaded: LoadedModel, encoder: ImageEncoder, budget: int) -> ImageNeeds:
+    """If that is too much, the model drops its images, and they need nothing.
+
+    All ranks call it together.
+    """
     assert loaded.vision
     image = largest_image(loaded.vision.processor, loaded.context)
     give_back_memory()
@@ -41,13 +44,14 @@ def measure_images(loaded: LoadedModel, encoder: ImageEncoder, budget: int) -> I
     give_back_memory()
     fits = needs is not None and all(needs.working[d] <= _SHARE * free[d] for d in free)
     if smallest(int(fits), loaded.device) if loaded.is_shard else fits:
+        assert needs
         return needs
     loaded.drop_images(
         f"its largest image, of {len(image.token_ids)} tokens, needs over half of the "
         f"{format_size(min(free.values()))} that the weights have left on the GPU; try a smaller "
         "--precision or --max-model-len, or lower the size in the checkpoint's processor config"
     )
-    return None
+    return ImageNeeds(Counter())
 
 
 def largest_image(processor: ImageProcessor, context: int) -> ProcessedImage:
