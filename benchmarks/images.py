@@ -140,6 +140,12 @@ def second_question(bench: Bench) -> None:
     print(f"  second over first: {_ratios(seconds, firsts)}")
 
 
+def _step_to_next_token(engine: Engine, sequence: Any) -> None:
+    count = sequence.num_generated
+    while sequence.num_generated == count and engine.core.busy:
+        engine.step()
+
+
 def gap(bench: Bench) -> None:
     """Up to the image's first token. A server runs the processor elsewhere, so that is left out."""
     engine = bench.ours.engine
@@ -147,12 +153,8 @@ def gap(bench: Bench) -> None:
     longest = []
     for _ in range(bench.rounds):
         stream = engine.add(bench.ours.request(_STORY, 4096))
-
-        def next_token(stream: Any = stream) -> None:
-            while stream not in engine.step():
-                pass
-            stream.take()
-
+        ((sequence,),) = engine.core.sequences.values()
+        next_token = partial(_step_to_next_token, engine, sequence)
         usual.append(1000 * statistics.median(timed(next_token) for _ in range(16)))
         engine.add(bench.ours.request(bench.questions[0], 1))
         gaps = []
