@@ -5,6 +5,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 from tests.census.outcomes import (
     ALONE,
     BATCHED,
+    ONE_IMAGE,
     REFUSED,
     TEXT_ONLY,
     UNBUILT,
@@ -22,13 +23,14 @@ from tests.support.vision import (
     save_random,
     save_vision,
 )
+from triton_lm.api.errors import RequestError
 from triton_lm.api.request import Request
 from triton_lm.api.settings import Settings
 from triton_lm.frontend.engine import complete, open_engine
 
 TITLE = "Outcome for images"
 NAMES = list(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
-OUTCOMES = (BATCHED, ALONE, TEXT_ONLY, REFUSED, UNBUILT, WRONG)
+OUTCOMES = (BATCHED, ONE_IMAGE, ALONE, TEXT_ONLY, REFUSED, UNBUILT, WRONG)
 # Messages, and their images.
 CHATS = [
     (
@@ -67,26 +69,30 @@ def _checked(reference):
 def examine(folder, reference):
     """The outcome, and the reason for it."""
     settings = Settings(checkpoint=folder, precision="fp32", max_batch_tokens=48, max_sequences=4)
-    requests = [
-        Request(
-            messages=tuple(messages),
-            images=images,
-            max_tokens=8,
-            ignore_eos=True,
-            return_log_probs=True,
-        )
-        for messages, images in CHATS
-    ]
+    chats = CHATS
     with open_engine(settings) as engine:
         executor = engine.core.executor
         if executor.info.no_images:
             return TEXT_ONLY, executor.info.no_images
-        rows = complete(engine, requests)
+        try:
+            rows = _answer(engine, chats)
+        except RequestError as error:
+            if "this model's limit is 1" not in str(error):
+                raise
+            chats = CHATS[1:]
+            rows = _answer(engine, chats)
     errors = []
-    for chat, (output,) in zip(CHATS, rows, strict=True):
+    for chat, (output,) in zip(chats, rows, strict=True):
         length = len(reference.prompt_ids(*chat))
         if output.num_input_tokens != length:
             return WRONG, f"a prompt has {output.num_input_tokens} tokens, and should have {length}"
         new = [token.id for token in output.tokens]
         errors.append(error_of(output, reference.log_probs(*chat, new[:-1])))
-    return outcome_of(executor, errors)
+    outcome, reason = outcome_of(executor, errors)
+    return ONE_IMAGE if outcome == BATCHED and chats != CHATS else outcome, reason
+
+
+def _answer(engine, chats):
+    settings = {"max_tokens": 8, "ignore_eos": True, "return_log_probs": True}
+    requests = [Request(messages=tuple(chat), images=files, **settings) for chat, files in chats]
+    return complete(engine, requests)

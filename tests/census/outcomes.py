@@ -3,6 +3,7 @@
 import torch
 
 BATCHED = "Batched"
+ONE_IMAGE = "One image a request"
 ALONE = "One at a time"
 TEXT_ONLY = "Text only"
 REFUSED = "Refused"
