@@ -46,11 +46,13 @@ class ImageProcessor:
         for count in (1, 2):
             try:
                 outputs = self._processor(
-                    text=[self._placeholder * count], images=[[picture] * count]
+                    text=[self._placeholder * count],
+                    images=[[picture] * count],
+                    return_tensors="pt",
                 )
             except Exception:  # a processor may refuse in any way
                 return False
-            counts.append(list(outputs["input_ids"][0]).count(self._filler_id))
+            counts.append(outputs["input_ids"][0].tolist().count(self._filler_id))
         return counts[1] == 2 * counts[0]
 
     def process_file(self, field: str, data: bytes, digest: bytes) -> ProcessedImage:
