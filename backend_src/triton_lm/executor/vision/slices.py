@@ -15,7 +15,7 @@ from torch import nn
 T = TypeVar("T")
 
 
-class Sliced(greenlet, Generic[T]):
+class Sliced(greenlet, Generic[T]):  # type: ignore[misc]  # greenlet has no annotations
     """Dropping it unwinds the work, and so frees its tensors."""
 
     def __init__(self, work: Callable[[], T], device: torch.device) -> None:
