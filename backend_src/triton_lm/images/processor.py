@@ -42,7 +42,7 @@ class ImageProcessor:
     def _takes_several(self) -> bool:
         """LLaVA-OneVision cuts an image into tiles only if it is the prompt's only one."""
         picture = Image.new("RGB", _SAMPLE_SIZE)
-        counts = []
+        counts: list[int] = []
         for count in (1, 2):
             try:
                 outputs = self._processor(
