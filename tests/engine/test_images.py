@@ -1,6 +1,8 @@
 """Images in the engine, beside plain transformers on tiny vision-language models."""
 
+import gc
 import random
+import weakref
 
 import pytest
 
@@ -9,6 +11,7 @@ from triton_lm.api.errors import RequestError
 from triton_lm.api.request import Request
 from triton_lm.api.settings import Settings
 from triton_lm.executor.vision.encoder import ImageEncoder
+from triton_lm.executor.vision.slices import Sliced
 from triton_lm.frontend.engine import complete, open_engine
 
 WIDE = picture(1, (96, 48))
@@ -112,11 +115,20 @@ def test_a_stream_flows_while_an_image_is_encoded(qwen, checkpoint_of, monkeypat
 
 def test_an_encoding_that_is_cancelled_or_fails_harms_no_other(qwen, checkpoint_of, monkeypatch):
     monkeypatch.setattr("triton_lm.engine.images._IDLE_SECONDS", 0)
+    encodings = []
+
+    def watched(*arguments):
+        work = Sliced(*arguments)
+        encodings.append(weakref.ref(work))
+        return work
+
+    monkeypatch.setattr("triton_lm.executor.local.Sliced", watched)
     cancelled = qwen.add(ask(chat(IMAGE), [picture(9, (64, 64))]))
     qwen.step()
-    assert qwen.core.images
+    (encoding,) = encodings
     qwen.outputs.remove(cancelled)
     assert not qwen.core.busy
+    assert encoding() is None  # or it would keep its activations for good
 
     encode = ImageEncoder.encode
     failures = [RuntimeError("can't allocate memory")]
@@ -153,6 +165,41 @@ def test_requests_with_images_survive_a_small_cache(checkpoint_of, family, room)
         assert engine.core.scheduler.preemptions
     for request, (output,) in zip(requests, rows, strict=True):
         require_stock(checkpoint, request, output)
+
+
+def test_a_two_way_image_that_runs_out_of_memory_fails_alone(checkpoint_of, monkeypatch):
+    """No smaller budget helps, since its tokens cannot be split."""
+    with opened(checkpoint_of("gemma3"), eager=True) as engine:
+        submit = engine.core.executor.submit
+
+        def submit_if_small(step):
+            if len(step.forward.token_ids) > 20:
+                raise MemoryError
+            return submit(step)
+
+        monkeypatch.setattr(engine.core.executor, "submit", submit_if_small)
+        failing = engine.add(ask(chat(IMAGE), [WIDE]))
+        request = ask(chat("Only words."))
+        text = engine.add(request)
+        for _ in range(200):
+            engine.step()
+        assert not engine.core.busy
+    require_stock(checkpoint_of("gemma3"), request, text.take().grid[0][0])
+    with pytest.raises(RequestError, match="out of memory"):
+        failing.take()
+
+
+def test_without_the_prefix_cache_nothing_of_an_image_is_kept(checkpoint_of):
+    with opened(checkpoint_of("llava"), prefix_cache=False, eager=True) as engine:
+        request = ask(chat(IMAGE), [WIDE])
+        assert engine.process_images(request) != engine.process_images(request)
+        engine.add(request)
+        while not engine.core.scheduler.running:
+            engine.step()
+        vectors = weakref.ref(engine.core.scheduler.running[0].request.embedded._spans[0].embedded)
+        complete(engine, [ask(chat("Only words."), max_tokens=20)])
+        gc.collect()
+        assert vectors() is None
 
 
 def test_text_only_leaves_the_tower_out(checkpoint_of):

@@ -159,7 +159,7 @@ def row(*files, **fields):
 
 def test_an_image_is_processed_once_a_salt_and_only_if_it_can_be_served(model_of):
     worker = LocalWorker(model_of("llava"))
-    intake = ImageIntake(worker, "", "")
+    intake = ImageIntake(worker, ImageCache(1 << 20), "", "")
 
     async def process(requests):
         with intake.room() as room:
@@ -178,7 +178,7 @@ def test_an_image_is_processed_once_a_salt_and_only_if_it_can_be_served(model_of
 
 def test_a_call_waits_for_room_and_may_be_cancelled_meanwhile(model_of):
     worker = LocalWorker(model_of("llava"))
-    intake = ImageIntake(worker, "", "", max_bytes=1)
+    intake = ImageIntake(worker, ImageCache(1 << 20), "", "", max_bytes=1)
 
     async def call(*files):
         with intake.room() as room:

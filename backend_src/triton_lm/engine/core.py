@@ -35,11 +35,11 @@ class EngineCore:
         info = executor.info
         self.executor = executor
         self.speculation = speculation
-        self._settings = settings
+        self.settings = settings
         self.scheduler = Scheduler(self.empty_cache(), info.token_budget)
         self.context = info.context  # new requests must fit this many tokens
         self.sequences: dict[int, list[Sequence]] = {}  # those that have not ended, by request
-        self.images = ImageQueue(executor)
+        self.images = ImageQueue(executor, settings.prefix_cache)
         self._searches: dict[int, BeamSearch] = {}  # by request
         self._input_batch = InputBatch(settings.max_sequences)
         self._recovery = Recovery(self.scheduler)
@@ -54,11 +54,11 @@ class EngineCore:
 
     def empty_cache(self) -> CacheManager:
         config = self.executor.info.cache
-        return CacheManager(config, self._settings.max_sequences, self._settings.prefix_cache)
+        return CacheManager(config, self.settings.max_sequences, self.settings.prefix_cache)
 
     def add(self, request: EngineRequest) -> None:
         request.fit_to(self.context)
-        sequences = first_sequences(request, self._settings.prefix_cache)
+        sequences = first_sequences(request, self.settings.prefix_cache)
         self.sequences[request.id] = sequences
         if request.beams:
             self._searches[request.id] = BeamSearch(request.beams, sequences, self.scheduler)

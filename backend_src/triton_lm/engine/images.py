@@ -35,14 +35,14 @@ class _Job:
 class ImageQueue:
     """One image is encoded at a time, which bounds the memory. Requests take turns."""
 
-    def __init__(self, executor: Executor) -> None:
+    def __init__(self, executor: Executor, keeps_vectors: bool) -> None:
         self.num_encoded = 0
         self._executor = executor
         self._jobs: deque[_Job] = deque()
         self._encoding: Encoding | None = None  # of the first job's next image
         self._done: list[EngineRequest] = []
         self._cache: OrderedDict[tuple[bytes, bytes], Embedded] = OrderedDict()  # oldest first
-        self._cached_bytes = 0
+        self._free_bytes = IMAGE_CACHE_BYTES if keeps_vectors else 0
 
     def __len__(self) -> int:
         return len(self._jobs)
@@ -96,7 +96,7 @@ class ImageQueue:
 
     def _remember(self, key: tuple[bytes, bytes], embedded: Embedded) -> None:
         self._cache[key] = embedded
-        self._cached_bytes += embedded.vectors.nbytes
-        while self._cached_bytes > IMAGE_CACHE_BYTES:
+        self._free_bytes -= embedded.vectors.nbytes
+        while self._free_bytes < 0:
             _, oldest = self._cache.popitem(last=False)
-            self._cached_bytes -= oldest.vectors.nbytes
+            self._free_bytes += oldest.vectors.nbytes

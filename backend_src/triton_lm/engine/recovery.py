@@ -59,7 +59,10 @@ class Recovery:
         request, *others = {sequence.request for sequence in failed.chunks}
         if isinstance(error, MemoryError):
             self._calm_steps = 0
-            can_split = scheduler.cache.splits_prompts and failed.num_tokens > 1
+            can_split = scheduler.cache.splits_prompts and any(
+                chunk.end > sequence.end_of_run(chunk.start)
+                for sequence, chunk in failed.chunks.items()
+            )
             if len(failed.chunks) == 1 and not can_split:
                 scheduler.budget = self._full_budget
                 return request

@@ -14,6 +14,7 @@ from ..api.settings import Settings
 from ..checkpoint.tokenizer import open_tokenizer
 from ..concurrency import Kind, off_loop
 from ..engine.messages import Abort, Load, Report
+from ..images.cache import cache_for
 from ..images.intake import ImageIntake, Room
 from ..images.processor import has_processor
 from ..images.worker import ImageWorker
@@ -166,7 +167,7 @@ async def open_async_engine(load: Load) -> AsyncIterator[AsyncEngine]:
         else:
             markup = await worker.markup()
         inputs = processor_for(tokenizer, info, settings, markup)
-        images = ImageIntake(worker, info.no_images, settings.image_hosts)
+        images = ImageIntake(worker, cache_for(settings), info.no_images, settings.image_hosts)
         engine = AsyncEngine(inputs, images, client, settings)
         engine.stats.values["fallbacks"] = len(info.fallbacks)
         yield engine

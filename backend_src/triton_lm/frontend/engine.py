@@ -11,7 +11,7 @@ from ..api.settings import Settings
 from ..checkpoint.tokenizer import open_tokenizer
 from ..engine.core import EngineCore
 from ..engine.startup import open_core
-from ..images.cache import ImageCache
+from ..images.cache import cache_for
 from ..images.checks import FIELD, Tally, checked_files, no_images
 from ..images.processed import ProcessedImage
 from ..images.processor import ImageProcessor, open_processor
@@ -24,7 +24,7 @@ class Engine:
         self, inputs: InputProcessor, core: EngineCore, images: ImageProcessor | None = None
     ) -> None:
         self._images = images
-        self._image_cache = ImageCache()
+        self._image_cache = cache_for(core.settings)
         self.inputs = inputs
         self.core = core
         self.outputs = OutputProcessor(inputs.vocabulary, core.abort)

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 
+from ..api.settings import Settings
 from .processed import ProcessedImage
 
 MAX_CACHED_BYTES = 512 << 20
@@ -10,7 +11,7 @@ MAX_CACHED_BYTES = 512 << 20
 class ImageCache:
     """An image is found only under its own salt, so timing shows nothing across salts."""
 
-    def __init__(self, max_bytes: int = MAX_CACHED_BYTES) -> None:
+    def __init__(self, max_bytes: int) -> None:
         self._images: OrderedDict[tuple[str, bytes], ProcessedImage] = OrderedDict()
         self._free_bytes = max_bytes
 
@@ -26,3 +27,8 @@ class ImageCache:
         while self._free_bytes < 0:
             _, oldest = self._images.popitem(last=False)
             self._free_bytes += oldest.num_bytes
+
+
+def cache_for(settings: Settings) -> ImageCache:
+    """Without the prefix cache, nothing is kept between requests."""
+    return ImageCache(MAX_CACHED_BYTES if settings.prefix_cache else 0)

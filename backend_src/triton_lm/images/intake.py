@@ -38,14 +38,19 @@ class ImageIntake:
     """
 
     def __init__(
-        self, worker: ImageWorker, refusal: str, hosts: str, max_bytes: int = MAX_BYTES_IN_FLIGHT
+        self,
+        worker: ImageWorker,
+        cache: ImageCache,
+        refusal: str,
+        hosts: str,
+        max_bytes: int = MAX_BYTES_IN_FLIGHT,
     ) -> None:
         """`refusal` is why the model takes no images, or empty."""
         self._worker = worker
         self._refusal = refusal
         self._hosts = hosts
         self._max_bytes = max_bytes
-        self._cache = ImageCache()
+        self._cache = cache
         self._turn = asyncio.Lock()
         self._rooms: set[Room] = set()
         self._freed = asyncio.Event()

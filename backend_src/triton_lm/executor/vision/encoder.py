@@ -56,10 +56,10 @@ class ImageEncoder:
 
     def text_arguments(self, inputs: Arguments, lora: int) -> Arguments:
         """What the model gives to its text model for these inputs."""
-        caller = getcurrent()
+        caller = id(getcurrent())  # a greenlet that held itself would never be dropped
 
         def stop(module: Any, args: Any, kwargs: Arguments) -> None:
-            if getcurrent() is caller:  # steps run while an encoding pauses
+            if id(getcurrent()) == caller:  # steps run while an encoding pauses
                 raise _Reached(kwargs)
 
         text_model = self._loaded.model.get_decoder()
