@@ -10,6 +10,7 @@ from .errors import SetupError, brief, suggest
 from .generation_config import parse_names
 from .hosts import parse_hosts
 from .loras import PREFIX, Lora, lora_names
+from .tasks import TASKS
 
 PRECISIONS = ("auto", "fp32", "fp16", "bf16", "int8", "nf4", "int4", "int8-weights")
 TOOL_FORMATS = (
@@ -102,6 +103,9 @@ def _setting(default: T, help: str, check: Callable[[Any], object] | None = None
 class Settings:
     checkpoint: str = _setting("", "hub id, absolute folder, or ./folder in the model directory")
     revision: str = _setting("", "hub branch, tag or commit; build pins it to a commit")
+    task: str = _setting(
+        "generate", f"{', '.join(TASKS)}; build finds it from the checkpoint", _one_of(*TASKS)
+    )
     adapter: str = _setting("", "PEFT LoRA to merge at load: a hub id or a folder")
     adapter_revision: str = _setting("", "the adapter's hub branch, tag or commit")
     lora: tuple[Lora, ...] = _setting((), "a PEFT LoRA that requests choose by this name")

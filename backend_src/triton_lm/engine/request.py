@@ -11,6 +11,7 @@ from ..api.request import Ids, Sampling
 from ..api.settings import MAX_SCORED
 from ..executor.cache_spec import CacheConfig
 from ..executor.embedded_prompt import EmbeddedPrompt
+from ..executor.step import Pooled
 from ..images.processed import PromptImage
 from ..text.completion import Completion, TextOptions
 from ..text.guides import Grammar, Guide
@@ -45,6 +46,7 @@ class EngineRequest:
     encoder_prompt: list[int] = field(default_factory=list)
     images: list[PromptImage] = field(default_factory=list)  # in order, until they are encoded
     embedded: EmbeddedPrompt | None = None  # what they then become
+    pooled: Pooled | None = None  # then `max_tokens` is 0, and its one output has a `vector`
     lora: int = 0  # its number among the settings' LoRAs, from 1; 0 is the base model
     cache_salt: str = ""
     prompt_field: str = "input_ids"  # for errors
@@ -128,6 +130,7 @@ class SequenceOutput(Struct, array_like=True, gc=False):
     finish_reason: str = ""
     prompt: list[Token] | None = None  # if it is scored, its tokens after the first, once
     num_cached_tokens: int = 0  # of the prompt, once
+    vector: bytes = b""  # in fp32, for a request that is pooled
 
 
 @dataclass

@@ -9,7 +9,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from msgspec import Struct
@@ -40,6 +40,13 @@ class Embedded:
     vectors: Floats
     positions: Ints  # [axes, n] as the model counts them: on one axis, or by time, row and column
     ahead: Ints  # [n] how many later tokens each one sees in a two-way layer
+
+
+class Pooled(NamedTuple):
+    """The parts of a prompt for which a model gives one vector, in place of logits."""
+
+    second_start: int  # where a pair's second text begins, whose token type is 1; else its length
+    first_pooled: int = 0  # the tokens before this one, an instruction, do not count in the pooling
 
 
 class Chunk(Struct, frozen=True, gc=False):
