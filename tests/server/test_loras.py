@@ -12,7 +12,7 @@ from tests.support.loras import peft_reference, save_lora
 from tests.support.reloading import MODES
 from tests.support.server import build, eventually, post, serving
 from triton_lm.gateway.server import in_background
-from triton_lm.gateway.triton import _served
+from triton_lm.gateway.catalog import Served, _with_loras
 
 PROMPT = "the license"
 
@@ -95,5 +95,6 @@ def test_every_route_chooses_a_lora_and_a_reload_adds_one(tiny, tmp_path):
 
 
 def test_a_name_that_is_taken_twice_gets_its_models_name_in_front():
-    names = [each.name for each in _served({"a": ["sql", "b", "own"], "b": ["sql"]})]
+    models = [Served("a", "a"), Served("b", "b")]
+    names = [each.name for each in _with_loras(models, {"a": ["sql", "b", "own"], "b": ["sql"]})]
     assert names == ["a", "a:sql", "a:b", "own", "b", "b:sql"]

@@ -8,7 +8,7 @@ import pytest
 from triton_lm.api.errors import RequestError
 from triton_lm.api.output import Output, Token, Update
 from triton_lm.contracts.relay import Reply
-from triton_lm.gateway import exchange, triton
+from triton_lm.gateway import engines, exchange
 from triton_lm.gateway.protocols.completions import ChatBody
 from triton_lm.gateway.protocols.responses import ResponseBody
 
@@ -19,7 +19,7 @@ REFUSED = Reply.refusal("", RequestError("tools", "is wrong"))
 
 
 def set_interval(monkeypatch, seconds):
-    for module in (exchange, triton):
+    for module in (exchange, engines):
         monkeypatch.setattr(module, "KEEP_ALIVE_SECONDS", seconds)
 
 
@@ -30,14 +30,14 @@ def update(number, **output):
 @asynccontextmanager
 async def stream_of(body, *first):
     """A response's events, its keep-alive, and a function that gives it the engine's next reply."""
-    connection, mailboxes = triton.Triton("127.0.0.1:1"), []
+    connection, mailboxes = engines.Engines(triton=None), []
 
     async def receive(model, payload, mailbox):
         mailboxes.append(mailbox)
         for reply in first:
             mailbox.put(reply)
 
-    connection._receive = receive  # so the channel is never used
+    connection._receive = receive  # so Triton is never asked
     ask = body.ask()
     writer = body.reply(ask, "model")
     response = await exchange._answer(ask, writer, connection.generate("model", ask.requests, 0))

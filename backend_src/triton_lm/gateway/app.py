@@ -14,8 +14,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from ..api.errors import RequestError
+from .catalog import Catalog, Served, find_model
+from .engines import Engines
 from .errors import Refusal
-from .exchange import exchange, find_model, served_models
+from .exchange import exchange
 from .key import has_key
 from .protocols.anthropic.bodies import CountTokensBody, MessageBody
 from .protocols.anthropic.errors import error_body
@@ -26,7 +28,7 @@ from .protocols.responses import ResponseBody, stored_routes
 from .protocols.tokens import DetokenizeBody, TokenizeBody
 from .store import Store
 from .tls import Tls
-from .triton import Served, Triton
+from .triton import Triton
 
 ROUTES: dict[str, type[Body]] = {  # those that take a body
     "/v1/completions": CompletionBody,
@@ -49,6 +51,8 @@ def create_app(
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         app.state.triton = Triton(target, tls)  # its channel belongs to the running event loop
+        app.state.engines = Engines(app.state.triton)
+        app.state.catalog = Catalog(app.state.triton, app.state.engines)
         yield
         await app.state.triton.close()
 
@@ -111,10 +115,7 @@ async def _openapi(http: Http) -> dict[str, Any]:
 
 
 async def _health(http: Http) -> dict[str, str]:
-    triton: Triton = http.app.state.triton
-    for model in await served_models(triton, fresh=True):
-        if not model.lora:
-            await triton.check(model.engine)
+    await http.app.state.catalog.check()
     return {"status": "ok"}
 
 
@@ -124,9 +125,9 @@ def _card(model: Served) -> dict[str, Any]:
 
 
 async def _models(http: Http) -> dict[str, Any]:
-    models = await http.app.state.triton.models(fresh=True)
+    models = await http.app.state.catalog.models(fresh=True)
     return {"object": "list", "data": [_card(model) for model in models]}
 
 
 async def _model(http: Http, name: str) -> dict[str, Any]:
-    return _card(await find_model(http.app.state.triton, name))
+    return _card(await find_model(http.app.state.catalog, name))

@@ -10,16 +10,17 @@ from typing import Any
 from fastapi import Request as Http
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 
-from ..api.errors import RequestError, brief
+from ..api.errors import RequestError
 from ..api.images import MAX_BODY_BYTES, text_size
 from ..api.output import Update
 from ..api.rules import MAX_JSON_BYTES, json_object
 from ..concurrency import off_loop
 from ..contracts.translation import Ask
+from .catalog import Catalog, Served, find_model, served_models
 from .errors import CLIENT_GONE, Refusal
+from .mailbox import KEEP_ALIVE_SECONDS
 from .protocols.base import Body, Reply
 from .store import presented_key
-from .triton import KEEP_ALIVE_SECONDS, Served, Triton
 
 Updates = AsyncGenerator[Update | None, None]
 
@@ -28,61 +29,34 @@ _UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 async def exchange(http: Http, kind: type[Body]) -> Response:
     """FastAPI would read a body of any size on the event loop, so we read it ourselves."""
-    triton: Triton = http.app.state.triton
+    catalog: Catalog = http.app.state.catalog
     parts, size = await _read_body(http)
     body = await off_loop(partial(_parse_body, kind, parts), size)
     size += body.recall(http.app.state.store, presented_key(http.headers))
     ask = await off_loop(body.ask, size)
     if engine := http.path_params.get("engine"):
-        model = await find_model(triton, engine, any_name=True)
-        await _require_agreement(triton, model, body.model)
+        model = await find_model(catalog, engine, "generate", any_name=True)
+        await _require_agreement(catalog, model, body.model)
     else:
         any_name = kind.takes_any_model or body.model.startswith(kind.vendor_prefixes)
-        model = await find_model(triton, body.model, any_name)
+        model = await find_model(catalog, body.model, "generate", any_name)
     ask.names["lora_name"] = "model"
     for request in ask.requests:
         request.lora_name = model.lora
         request.stream_calls = request.stream and bool(request.tools)
-    updates = triton.generate(model.engine, ask.requests, size)
+    updates = http.app.state.engines.generate(model.engine, ask.requests, size)
     return await _while_connected(http, _answer(ask, body.reply(ask, model.name), updates))
 
 
-async def served_models(triton: Triton, fresh: bool) -> list[Served]:
-    if not (models := await triton.models(fresh)):
-        raise Refusal(503, "Triton has no triton-lm model loaded")
-    return models
-
-
-async def find_model(triton: Triton, name: str, any_name: bool = False) -> Served:
-    """With one engine, no name means its base model.
-
-    With `any_name`, so does an unknown one, unless it could be a mistake for a LoRA's name.
-    """
-    for fresh in (False, True):
-        models = await served_models(triton, fresh)
-        for model in models:
-            if name in (model.name, model.full_name):
-                return model
-        if not name and len({model.engine for model in models}) == 1:
-            return models[0]
-    # The list is fresh here, so a LoRA that a reload has just added is not taken for the base.
-    if any_name and len(models) == 1 and not name.startswith(f"{models[0].engine}:"):
-        return models[0]
-    served = f"the served models are {', '.join(model.name for model in models)}"
-    if not name:
-        raise Refusal(400, f"model: is required; {served}", "model")
-    raise Refusal(404, f"model: {brief(name)} does not exist; {served}", "model", "model_not_found")
-
-
-async def _require_agreement(triton: Triton, in_path: Served, in_body: str) -> None:
+async def _require_agreement(catalog: Catalog, in_path: Served, in_body: str) -> None:
     """Clients that name a model in the path may name one in the body as well."""
     if in_body in ("", in_path.name, in_path.full_name):
         return
-    models = await served_models(triton, fresh=True)
+    models = await served_models(catalog, fresh=True)
     names_another = any(in_body == model.name for model in models)
     has_loras = any(model.lora and model.engine == in_path.engine for model in models)
     if names_another or has_loras:
-        named = await find_model(triton, in_body)
+        named = await find_model(catalog, in_body)
         problem = f"{named.name} contradicts {in_path.name} in the path; name one model"
         raise Refusal(400, f"model: {problem}", "model")
 

@@ -6,6 +6,7 @@ from ..api.errors import RequestError
 from ..api.output import Update
 from ..contracts.relay import Reply
 
+KEEP_ALIVE_SECONDS = 10  # of silence in a stream
 _WAKES_PER_PERIOD = 10
 
 
