@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
-from . import fastertransformer, native, tensorrt_llm, vllm
+from . import fastertransformer, native, pooling, tensorrt_llm, vllm
+from .base import Tables
 
-CONTRACTS = {  # by the name that config.pbtxt gives
+# By the name that config.pbtxt gives.
+GENERATING = {
     "native": native.CONTRACT,
     "fauxpilot-int32": fastertransformer.token_contract("INT32", seed="INT32"),
     "fauxpilot-uint32": fastertransformer.token_contract("UINT32", seed="INT32"),
@@ -13,6 +15,8 @@ CONTRACTS = {  # by the name that config.pbtxt gives
     "tensorrt-llm": tensorrt_llm.CONTRACT,
     "vllm": vllm.CONTRACT,
 }
+POOLING = {"embed": pooling.EMBED, "rerank": pooling.RERANK, "classify": pooling.CLASSIFY}
+CONTRACTS: dict[str, Tables] = {**GENERATING, **POOLING}
 
 
 class ClientModel(NamedTuple):

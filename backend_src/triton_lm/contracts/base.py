@@ -1,7 +1,7 @@
 """What every contract is made of: tensor tables, and helpers to read and write them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,10 +76,12 @@ class Decoded:
 
 
 @dataclass(frozen=True)
-class Contract:
+class Tables:
+    """The part of a contract that config.pbtxt declares."""
+
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
-    decode: Callable[[Message], Decoded]
+    _: KW_ONLY
     batched: bool = True  # Triton adds the batch axis; if not, the dims are whole
 
     def arrays(self, values: Mapping[str, Any]) -> Arrays:
@@ -91,6 +93,11 @@ class Contract:
                 missing = len(dims) + self.batched - array.ndim  # an empty list has no inner axes
                 arrays[name] = array.reshape(array.shape + (0,) * missing) if missing else array
         return arrays
+
+
+@dataclass(frozen=True)
+class Contract(Tables):
+    decode: Callable[[Message], Decoded]
 
 
 def read_rows(tensors: Arrays, inputs: Sequence[TensorSpec]) -> list[dict[str, Any]]:

@@ -19,7 +19,7 @@ from ..api.settings import Settings
 from ..api.stamp import Stamp
 from ..api.versions import edits_of, stamp_of
 from ..checkpoint.files import native_path
-from ..contracts import CONTRACTS
+from ..contracts import CONTRACTS, GENERATING
 from ..logs import log
 from ..processes import calm_the_collector
 from .forwarding import ForwardedCalls, Forwarder
@@ -75,7 +75,7 @@ async def _with_engine(
         instances = Instances(peers, config, status)
         forwarded = ForwardedCalls(engine, instances, engine.stats, peers)
         handler = Handler(
-            CONTRACTS[contract],
+            GENERATING[contract],
             engine,
             Stopper(peers),
             instances.check,
@@ -102,7 +102,7 @@ async def _forwarding(
         await forwarder.check()
 
     is_decoupled = pb_utils.using_decoupled_model_transaction_policy(config)
-    handler = Handler(CONTRACTS[contract], forwarder, Stopper(peers), check_health, is_decoupled)
+    handler = Handler(GENERATING[contract], forwarder, Stopper(peers), check_health, is_decoupled)
     async with peers.joined():
         await wait_for_engine(engine_dir, peers)
         yield handler
