@@ -209,7 +209,7 @@ def test_models_keys_and_bodies(url, client):
         assert post(f"{url}/v1/models", None, headers)[0] == 401
     assert post(f"{url}/v1/completions", b"{", AUTHORIZED)[0] == 400
     assert post(f"{url}/v1/completions", b" " * ((8 << 20) + 1), AUTHORIZED)[0] == 413
-    assert post(f"{url}/v1/embeddings", {}, AUTHORIZED)[1]["error"]["message"] == "Not Found"
+    assert post(f"{url}/v1/moderations", {}, AUTHORIZED)[1]["error"]["message"] == "Not Found"
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -19,6 +19,11 @@ from .engines import Engines
 from .errors import Refusal
 from .exchange import exchange
 from .key import has_key
+from .pooling.base import PoolingBody
+from .pooling.classify import ClassifyBody
+from .pooling.embeddings import EmbeddingBody
+from .pooling.exchange import exchange as pooling_exchange
+from .pooling.rerank import RerankBody
 from .protocols.anthropic.bodies import CountTokensBody, MessageBody
 from .protocols.anthropic.errors import error_body
 from .protocols.base import Body
@@ -30,7 +35,7 @@ from .store import Store
 from .tls import Tls
 from .triton import Triton
 
-ROUTES: dict[str, type[Body]] = {  # those that take a body
+ROUTES: dict[str, type[Body | PoolingBody]] = {  # those that take a body
     "/v1/completions": CompletionBody,
     "/v1/engines/{engine}/completions": CompletionBody,
     "/v1/chat/completions": ChatBody,
@@ -41,6 +46,10 @@ ROUTES: dict[str, type[Body]] = {  # those that take a body
     "/infill": InfillBody,
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
+    "/v1/embeddings": EmbeddingBody,
+    "/v1/rerank": RerankBody,
+    "/v2/rerank": RerankBody,
+    "/classify": ClassifyBody,
 }
 _SCHEMA_PATH = "#/components/schemas/{model}"
 
@@ -91,8 +100,10 @@ def _routes() -> APIRouter:
     return router
 
 
-def _add_route(router: APIRouter, path: str, kind: type[Body]) -> None:
+def _add_route(router: APIRouter, path: str, kind: type[Body | PoolingBody]) -> None:
     async def answer(http: Http) -> Response:
+        if issubclass(kind, PoolingBody):
+            return await pooling_exchange(http, kind)
         return await exchange(http, kind)
 
     schema = {"$ref": _SCHEMA_PATH.format(model=kind.__name__)}

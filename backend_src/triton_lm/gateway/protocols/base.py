@@ -19,7 +19,7 @@ from ..errors import Refusal
 from ..store import Store
 
 T = TypeVar("T")
-B = TypeVar("B", bound="Body")
+B = TypeVar("B", bound="BaseBody")
 List = Annotated[list[T], Field(fail_fast=True)]  # a long list of wrong items is one error
 Json = dict[str, Any]
 BY_TYPE = Discriminator("type")  # for a union of Parts
@@ -86,10 +86,9 @@ class Reply(ABC):
         return self.event({"error": failure.error}) if failure else ""
 
 
-class Body(Part, ABC):
-    # llama.cpp's clients name whatever they like, and reach the one model that is served.
-    takes_any_model: ClassVar[bool] = False
-    # So do names that begin with one of these, which a protocol's clients send by default.
+class BaseBody(Part):
+    # Names that a protocol's clients send by default begin with one of these. They reach the one
+    # model that is served for the route's task.
     vendor_prefixes: ClassVar[tuple[str, ...]] = ()
 
     model: Annotated[str, Field(max_length=256)] = ""
@@ -101,6 +100,13 @@ class Body(Part, ABC):
             return cls.model_validate(values)
         except ValidationError as error:
             raise _first_fault(error, values) from None
+
+
+class Body(BaseBody, ABC):
+    """Of a route that asks a model that generates."""
+
+    # llama.cpp's clients name whatever they like, and reach the one model that is served.
+    takes_any_model: ClassVar[bool] = False
 
     def recall(self, store: Store, key: str) -> int:
         """Before `ask`: fetches what the body names in the store, and tells its size in bytes."""

@@ -1,0 +1,80 @@
+"""Asks a model about any number of texts, in as many calls as it needs."""
+
+import re
+from functools import partial
+
+import numpy as np
+
+from ...api.errors import RequestError
+from ...api.request import MAX_ROWS
+from ...concurrency import off_loop
+from ...contracts.base import Arrays, size_of
+from ..catalog import Served
+from ..signature import Signature
+from ..triton import Triton
+from .base import COUNTS, PoolingBody, Results
+
+
+async def ask(triton: Triton, model: Served, body: PoolingBody, size: int) -> Results:
+    """The calls take turns, so that a large request cannot fill the model's queue by itself."""
+    signature = model.signature
+    options = await off_loop(partial(_options, signature, body), size)
+    texts = await body.texts(size)
+    outputs = [name for name in (*body.outputs, COUNTS) if name in signature.outputs]
+    step = _texts_per_call(signature, body)
+    parts = []
+    for start in range(0, len(texts), step):
+        some = texts[start : start + step]
+        try:
+            answer = await triton.infer(
+                model.engine, _inputs(signature, body, some, options), outputs
+            )
+        except RequestError as error:
+            raise in_clients_terms(error, body, start) from None
+        parts.append(_by_text(answer, outputs, len(some)))
+        body.check(parts[-1], start)
+    total = sum(size_of(array) for part in parts for array in part.values())
+    return await off_loop(partial(_joined, parts), total)
+
+
+def _options(signature: Signature, body: PoolingBody) -> Arrays:
+    """One row of each input but the texts. A graph may declare other inputs than a stamp does."""
+    options = body.options()
+    for name in options:
+        if name not in signature.inputs:
+            raise RequestError(name, "is not supported, since this model has no input for it")
+    for name, declared in signature.inputs.items():
+        if not (declared.optional or name in options or name == body.texts_tensor):
+            raise RequestError(name, "is required by this model")
+    return {name: signature.tensor(name, [value]) for name, value in options.items()}
+
+
+def _texts_per_call(signature: Signature, body: PoolingBody) -> int:
+    if body.task == "rerank":
+        return MAX_ROWS
+    return min(signature.max_batch_size, MAX_ROWS) or 1
+
+
+def _inputs(signature: Signature, body: PoolingBody, texts: list[str], options: Arrays) -> Arrays:
+    """A query's documents share one row. Any other text has a row of its own."""
+    rows = [texts] if body.task == "rerank" else [[text] for text in texts]
+    tensors = {name: row.repeat(len(rows), axis=0) for name, row in options.items()}
+    name = body.texts_tensor
+    return tensors | {name: np.concatenate([signature.tensor(name, row) for row in rows])}
+
+
+def _by_text(answer: Arrays, outputs: list[str], num_texts: int) -> Arrays:
+    for name in outputs:
+        if name not in answer or not answer[name].size or answer[name].size % num_texts:
+            problem = f"the model did not give {name} for each of {num_texts} texts"
+            raise RequestError("", problem, "INTERNAL")
+    return {name: answer[name].reshape(num_texts, -1) for name in outputs}
+
+
+def _joined(parts: list[Arrays]) -> Results:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def in_clients_terms(error: RequestError, body: PoolingBody, start: int) -> RequestError:
+    """For an error of the call whose first text has the index `start` in the request."""
+    return error
