@@ -15,7 +15,7 @@ from triton_lm.cli.build import stamp
 from triton_lm.cli.health import is_ready
 from triton_lm.cli.main import main
 from triton_lm.cli.models import Model
-from triton_lm.contracts import CONTRACTS
+from triton_lm.contracts import GENERATING
 
 
 def test_health_fails_for_a_dead_instance_and_not_for_one_that_left(
@@ -25,7 +25,7 @@ def test_health_fails_for_a_dead_instance_and_not_for_one_that_left(
     repository = tmp_path / "repository"
     build(repository, tiny, "--eager", "--kv-cache-memory=8MiB")
     # Forwarding models keep the same roster as engines, and load at once.
-    forwarders = {name: Model(name, Stamp(name, "tiny"), False) for name in CONTRACTS}
+    forwarders = {name: Model(name, Stamp(name, "tiny"), False) for name in GENERATING}
     stamp([*forwarders.values()], repository)
     config = repository / "native/config.pbtxt"
     original = config.read_text()

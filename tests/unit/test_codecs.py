@@ -15,7 +15,7 @@ from triton_lm.api import rules
 from triton_lm.api.errors import RequestError
 from triton_lm.api.output import Token, Update
 from triton_lm.api.request import WHOLE_CONFIG, Request
-from triton_lm.contracts import CONTRACTS, relay
+from triton_lm.contracts import CONTRACTS, GENERATING, relay
 from triton_lm.contracts.base import DTYPES, Message
 from triton_lm.frontend.input_processor import InputProcessor
 from triton_lm.gateway.app import ROUTES
@@ -365,7 +365,7 @@ def random_array(rng, tensor, rows, batched):
     return values.astype(DTYPES[tensor.dtype]).reshape(shape)
 
 
-@pytest.mark.parametrize("name", CONTRACTS)
+@pytest.mark.parametrize("name", GENERATING)
 def test_fuzzed_tensors_yield_only_results_or_request_errors(name):
     contract, rng, endings = CONTRACTS[name], random.Random(name), Counter()
     usual = {"text_input", "INPUT_0", "INPUT_1"}

@@ -16,7 +16,7 @@ from triton_lm.api.settings import PRECISIONS, Settings
 from triton_lm.api.stamp import Stamp
 from triton_lm.cli.arguments import make_parser
 from triton_lm.cli.config import read_config, read_stamp, write_config
-from triton_lm.contracts import CONTRACTS, FAMILIES, native
+from triton_lm.contracts import FAMILIES, GENERATING, native
 from triton_lm.contracts.base import Message
 from triton_lm.frontend.input_processor import DEFAULT_MAX_TOKENS
 from triton_lm.gateway.app import create_app
@@ -57,7 +57,7 @@ def inputs():
     yield f"an unset max_tokens is {DEFAULT_MAX_TOKENS}"
     yield from (f"{alias} means {name}" for alias, name in native.ALIASES.items())
     defaults = least_request(native.CONTRACT)
-    for family, contract in CONTRACTS.items():
+    for family, contract in GENERATING.items():
         for name, value in least_request(contract).items():
             if family == "native" or value != defaults[name]:
                 yield f"{family} {name}={value!r}"

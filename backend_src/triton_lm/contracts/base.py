@@ -84,11 +84,11 @@ class Tables:
     _: KW_ONLY
     batched: bool = True  # Triton adds the batch axis; if not, the dims are whole
 
-    def arrays(self, values: Mapping[str, Any]) -> Arrays:
-        """Outputs in their declared dtype and rank, which Triton does not check."""
+    def arrays(self, values: Mapping[str, Any], named: frozenset[str] = frozenset()) -> Arrays:
+        """The `named` outputs, or all, in their declared dtype and rank. Triton checks neither."""
         arrays = {}
         for name, dtype, dims in self.outputs:
-            if name in values:
+            if name in values and (name in named or not named):
                 array: NDArray[Any] = np.array(values[name], DTYPES[dtype])
                 missing = len(dims) + self.batched - array.ndim  # an empty list has no inner axes
                 arrays[name] = array.reshape(array.shape + (0,) * missing) if missing else array

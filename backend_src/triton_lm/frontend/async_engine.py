@@ -5,9 +5,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from typing import Any
 
-from ..api.errors import RequestError
 from ..api.output import Send, Update
 from ..api.request import Request
 from ..api.settings import Settings
@@ -18,64 +16,30 @@ from ..images.cache import cache_for
 from ..images.intake import ImageIntake, Room
 from ..images.processor import has_processor
 from ..images.worker import ImageWorker
+from .admission import Admission
 from .answers import Answers
 from .engine_client import EngineClient
 from .input_processor import Images, InputProcessor, ProcessedRequest, processor_for
 from .output_processor import OutputProcessor
 
 
-class AsyncEngine:
+class AsyncEngine(Admission):
     def __init__(
         self, inputs: InputProcessor, images: ImageIntake, client: EngineClient, settings: Settings
     ) -> None:
         self._images = images
         self._inputs = inputs
-        self._client = client
-        self._settings = settings
         self._outputs = OutputProcessor(inputs.vocabulary, self._abort)
-        self.stats = self._outputs.stats
         self._has_sent_text_tools = False
-        self._interruptions: set[asyncio.Future[RequestError]] = set()  # one for each call
-        self._num_sequences = 0  # running or waiting, of all calls
         self._rooms: dict[int, Room] = {}  # by the id of a call's last row, until it has output
-        client.listen(self._on_report, self._on_failure)
+        super().__init__(client, settings, self._outputs.stats)
 
     async def generate(self, requests: list[Request], send: Send) -> Update:
         """Returns the last update, or raises RequestError. Cancelling it stops the work."""
-        if self.failure:
-            raise self.failure.renamed({})
         requests = self._inputs.defaults.with_search(requests)
         size = sum(request.num_sequences for request in requests)
-        limit = self._settings.max_sequences + self._settings.max_queue
-        if self._num_sequences and self._num_sequences + size > limit:
-            problem = f"the queue is full, with {self._num_sequences} of {limit} sequences"
-            raise RequestError("max_queue", f"{problem}; retry later", "UNAVAILABLE")
-        timeout = min(row.timeout_seconds or self._settings.request_timeout for row in requests)
-        work = asyncio.create_task(self._run(requests, send))
-        interruption: asyncio.Future[RequestError] = asyncio.Future()
-        self._interruptions.add(interruption)
-        self._num_sequences += size
-        endings: list[asyncio.Future[Any]] = [work, interruption]
-        try:
-            await asyncio.wait(endings, timeout=timeout, return_when="FIRST_COMPLETED")
-        finally:
-            self._num_sequences -= size
-            self._interruptions.discard(interruption)
-            work.cancel()
-        if work.done():
-            return work.result()
-        if interruption.done():
-            raise interruption.result()
-        problem = f"the deadline of {timeout:g} seconds passed"
-        raise RequestError("timeout_seconds", problem, "UNAVAILABLE")
-
-    @property
-    def failure(self) -> RequestError | None:
-        """Why no request can be served now."""
-        return self._client.failure
-
-    def is_ready(self) -> bool:
-        return not self.failure
+        timeouts = [request.timeout_seconds for request in requests]
+        return await self._admit(partial(self._run, requests, send), size, timeouts)
 
     async def _run(self, requests: list[Request], send: Send) -> Update:
         arrival = time.monotonic()
@@ -128,18 +92,13 @@ class AsyncEngine:
         self._client.send(Abort(request_id, index))
 
     def _on_report(self, report: Report) -> None:
+        super()._on_report(report)
         self._inputs.context = report.context
-        self.stats.values.update(report.stats)
         if self._rooms:
             for output in report.output.sequences:
                 if room := self._rooms.pop(output.request_id, None):
                     room.free()
         self._outputs.process(report.output, report.time)
-
-    def _on_failure(self, failure: RequestError) -> None:
-        self.stats.values.update(requests_running=0, requests_waiting=0, kv_cache_usage=0)
-        while self._interruptions:
-            self._interruptions.pop().set_result(failure.renamed({}))
 
 
 def _prompt_size(request: Request, images: Images) -> int:

@@ -50,7 +50,7 @@ class TritonPythonModel:
 
     def is_ready(self) -> bool:
         """Triton 26.03 and later ask each instance before every BLS call, so it must not wait."""
-        return self._model.source.is_ready()
+        return self._model.is_ready()
 
     def finalize(self) -> None:
         """Triton 2.51 has stopped serving responses by now, so any late one hangs.

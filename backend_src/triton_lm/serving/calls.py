@@ -13,7 +13,7 @@ import triton_python_backend_utils as pb_utils
 
 from ..api.errors import RequestError, cancelled, describe_crash
 from ..api.request import MAX_BAD_WORDS, MAX_ROWS
-from ..contracts.base import Arrays, Contract, Message
+from ..contracts.base import Arrays, Message, Tables
 from ..logs import log
 from .tensors import to_tensors
 
@@ -23,7 +23,7 @@ _POLL_SECONDS = 0.1
 _CALLS_PER_POLL = 32
 
 
-def read_message(request: Any, contract: Contract) -> Message:
+def read_message(request: Any, contract: Tables) -> Message:
     """On Triton's thread, since the request's tensors last only until `execute` returns."""
     tensors = {}
     for tensor in request.inputs():

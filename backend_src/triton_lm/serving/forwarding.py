@@ -18,7 +18,7 @@ from ..concurrency import off_loop
 from ..contracts import relay
 from ..frames import frame, next_frame
 from ..frontend.stats import Stats
-from .handler import Source
+from .generation import Source
 from .instances import Instances
 from .peers import Connection, Peer, Peers
 

@@ -19,14 +19,16 @@ from ..api.settings import Settings
 from ..api.stamp import Stamp
 from ..api.versions import edits_of, stamp_of
 from ..checkpoint.files import native_path
-from ..contracts import CONTRACTS, GENERATING
+from ..contracts import CONTRACTS, GENERATING, POOLING
 from ..logs import log
 from ..processes import calm_the_collector
 from .forwarding import ForwardedCalls, Forwarder
+from .generation import GenerationHandler
 from .handler import Handler
 from .instances import Instances, Status
 from .metrics import exporting
 from .peers import Peer, Peers
+from .pooling import PoolingHandler
 from .rollout import wait_for_engine
 from .stopping import Stopper
 from .tensors import empty_tensor
@@ -60,13 +62,15 @@ async def _with_engine(
     _import_transformers_without_torch()
     from ..engine.messages import Load
     from ..frontend.async_engine import open_async_engine
+    from ..frontend.async_pooler import AsyncPooler, open_async_pooler
 
     if settings.device_map == "auto" and args["model_instance_kind"] == "GPU":
         settings = replace(settings, device_map=args["model_instance_device_id"])
     elif settings.device_map == "auto" and args["model_instance_kind"] == "CPU":
         settings = replace(settings, device_map="cpu")
     load = Load(settings, args["model_repository"], args["model_name"])
-    async with open_async_engine(load) as engine:
+    opened = open_async_pooler(load) if contract in POOLING else open_async_engine(load)
+    async with opened as engine:
 
         def status() -> Status:
             return {"failure": str(engine.failure or ""), **engine.stats.values}
@@ -74,15 +78,19 @@ async def _with_engine(
         peers = Peers(_identity(args, config))
         instances = Instances(peers, config, status)
         forwarded = ForwardedCalls(engine, instances, engine.stats, peers)
-        handler = Handler(
-            GENERATING[contract],
-            engine,
-            Stopper(peers),
-            instances.check,
-            is_decoupled=pb_utils.using_decoupled_model_transaction_policy(config),
-            stats=engine.stats,
-            loras=[lora.name for lora in settings.lora],
-        )
+        handler: Handler
+        if isinstance(engine, AsyncPooler):
+            handler = PoolingHandler(POOLING[contract], engine, instances.check)
+        else:
+            handler = GenerationHandler(
+                GENERATING[contract],
+                engine,
+                Stopper(peers),
+                instances.check,
+                is_decoupled=pb_utils.using_decoupled_model_transaction_policy(config),
+                stats=engine.stats,
+                loras=[lora.name for lora in settings.lora],
+            )
         labels = {"model": args["model_name"], "version": args["model_version"]}
         async with peers.joined(), exporting(engine.stats, instances, labels):
             yield handler
@@ -102,7 +110,10 @@ async def _forwarding(
         await forwarder.check()
 
     is_decoupled = pb_utils.using_decoupled_model_transaction_policy(config)
-    handler = Handler(GENERATING[contract], forwarder, Stopper(peers), check_health, is_decoupled)
+    stopper = Stopper(peers)
+    handler = GenerationHandler(
+        GENERATING[contract], forwarder, stopper, check_health, is_decoupled
+    )
     async with peers.joined():
         await wait_for_engine(engine_dir, peers)
         yield handler
@@ -114,6 +125,11 @@ def _read_stamp(folder: Path, config: dict[str, Any]) -> Stamp:
     stamp = stamp_of(folder, parameters)
     if stamp.contract not in CONTRACTS:
         raise SetupError(f"unknown contract; {suggest(stamp.contract, CONTRACTS)}")
+    task = stamp.source.task if isinstance(stamp.source, Settings) else "generate"
+    if task != (stamp.contract if stamp.contract in POOLING else "generate"):
+        raise SetupError(
+            f"the contract {stamp.contract} does not serve the task {task}; stamp the model again"
+        )
     if edits := ", ".join(edits_of(folder, parameters)):
         log.info("version %s takes these from the edited config.pbtxt: %s", folder.name, edits)
     return stamp
