@@ -4,6 +4,8 @@ They share a socket pair, which no other process can reach, so the messages can 
 stub sends Load, and then EngineRequests, Aborts and at most one TextTools. The engine sends
 ExecutorInfo once it has loaded, and then a Report for each step. Logs may come at any time. A
 RequestError is the last message of an engine that could not load, or cannot go on.
+
+A pooling model's call sends its EngineRequests or Aborts as one list, which is much quicker.
 """
 
 from dataclasses import dataclass

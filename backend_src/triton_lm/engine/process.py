@@ -76,6 +76,9 @@ class _EngineProcess:
                     self._prepare(text_tools, message)
                 case EngineRequest() | Abort():
                     self._inbox.put(message)
+                case list():
+                    for part in message:
+                        self._inbox.put(part)
         if self._core:  # whose thread ends the process as soon as it can
             self._inbox.put(None)
             time.sleep(_CLOSE_SECONDS)
