@@ -61,12 +61,14 @@ _GENERATION_KEYS = _keys(
 )
 _MODEL_KEYS = _keys(
     {
-        _STRING: "model_type transformers_weights",
+        _STRING: "model_type transformers_weights problem_type",
         _Type("a list of strings", list[str]): "architectures layer_types",
         _Type("a string", str | dict): "dtype torch_dtype",  # a composite model's is by part
-        _OBJECT: "auto_map text_config quantization_config rope_scaling rope_parameters id2label",
+        _OBJECT: "auto_map text_config quantization_config rope_scaling rope_parameters id2label "
+        "sentence_transformers",
         _FLAG: "is_encoder_decoder tie_word_embeddings",
-        _INTEGER: "vocab_size hidden_size num_hidden_layers n_embd n_layer n_head d_model",
+        _INTEGER: "vocab_size hidden_size num_hidden_layers n_embd n_layer n_head d_model "
+        "num_labels",
         _NUMBER: "max_position_embeddings n_positions max_seq_len context_length rms_norm_eps "
         "layer_norm_eps layer_norm_epsilon factor original_max_position_embeddings",
         _BY_LAYER: "rope_theta partial_rotary_factor",
@@ -110,19 +112,30 @@ _NEVER_NULL = ("r", "lora_alpha", "lora_dropout")  # PEFT computes with these as
 CONFIG_FILES = tuple(_KEYS_BY_FILE)
 
 
-def read_json(file: Path, encoding: str = "utf-8") -> dict[str, Any]:
-    """The object in a JSON file. The default encoding is the one that transformers reads with."""
+def parse_json(file: Path, encoding: str = "utf-8") -> Any:
+    """The default encoding is the one that transformers reads with."""
     try:
-        values = json.loads(file.read_text(encoding))
+        return json.loads(file.read_text(encoding))
     except OSError as error:
         raise SetupError(f"cannot read {str(file)!r} ({error.strerror})") from None
     except ValueError as error:
         raise SetupError(
             f"{str(file)!r} is not JSON ({error}); repair it, and save it as UTF-8 without a BOM"
         ) from None
-    if not isinstance(values, dict):
+
+
+def read_json(file: Path, encoding: str = "utf-8") -> dict[str, Any]:
+    """The object in a JSON file."""
+    if not isinstance(values := parse_json(file, encoding), dict):
         raise SetupError(f"{str(file)!r} is not a JSON object; repair it")
     return values
+
+
+def inside(file: Path, name: object) -> str:
+    """A file name from a checkpoint's JSON must not lead a bundle out of its folder."""
+    if not isinstance(name, str) or name.startswith("/") or ".." in name.split("/"):
+        raise SetupError(f"{str(file)!r} names {brief(name)}, which is no file of its folder")
+    return name
 
 
 def read_configs(folder: Path) -> dict[str, dict[str, Any]]:

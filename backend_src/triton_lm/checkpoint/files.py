@@ -5,8 +5,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ..api.errors import SetupError, brief
-from .configs import ADAPTER_CONFIG, MODEL_CONFIG, read_json
+from ..api.errors import SetupError
+from .configs import ADAPTER_CONFIG, MODEL_CONFIG, inside, read_json
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", "*.py"]
 _TEMPLATES = "additional_chat_templates/*.jinja"
@@ -59,7 +59,7 @@ def weight_choices(folder: Path) -> list[tuple[str, ...]]:
     choices: list[tuple[str, ...]] = []
     if (config := folder / MODEL_CONFIG).is_file():
         named = read_json(config).get("transformers_weights")
-        choices.append((_inside(config, named),) if named else _MODEL_WEIGHTS)
+        choices.append((inside(config, named),) if named else _MODEL_WEIGHTS)
     if (folder / ADAPTER_CONFIG).is_file():
         choices.append(_ADAPTER_WEIGHTS)
     return choices
@@ -71,14 +71,7 @@ def shards_of(file: Path) -> list[str]:
         return []
     if not isinstance(weight_map := read_json(file).get("weight_map"), dict):
         raise SetupError(f"in {str(file)!r}, weight_map must be an object; repair it")
-    return sorted({_inside(file, name) for name in weight_map.values()})
-
-
-def _inside(file: Path, name: object) -> str:
-    """A file name from a checkpoint's JSON must not lead a bundle out of its folder."""
-    if not isinstance(name, str) or name.startswith("/") or ".." in name.split("/"):
-        raise SetupError(f"{str(file)!r} names {brief(name)}, which is no file of its folder")
-    return name
+    return sorted({inside(file, name) for name in weight_map.values()})
 
 
 def ascii_alias(folder: Path, resources: ExitStack) -> str:
