@@ -24,6 +24,14 @@ MAX_SCORED = 128  # prompt positions with logits in one step, which bounds [rows
 # The settings that name a hub id or a folder, each with the one that has its revision.
 SOURCES = {"checkpoint": "revision", "adapter": "adapter_revision", "draft_model": "draft_revision"}
 
+# The settings that a model which pools has no use for. A reward model classifies chats.
+_FOR_GENERATING = {
+    *("lora", "text_only", "image_hosts", "tool_format", "drop_generation_settings"),
+    *("speculative_tokens", "draft_model", "draft_revision", "draft_precision"),
+    *("tensor_parallel", "local_ranks", "rank_address", "join_timeout"),
+}
+_FOR_CHATS = {"chat_template", "special_tokens_in_messages"}
+
 T = TypeVar("T")
 Device = int | str  # as accelerate names them: a GPU's index, "cpu" or "disk"
 _ANY_HOST = ("0.0.0.0", "::")
@@ -194,6 +202,9 @@ class Settings:
                     check(value)
             except ValueError as error:
                 raise SetupError(f"{setting.name} must be {error}, got {brief(value)}") from None
+        for name in sorted(vars(self).keys() - settings_for(self.task)):
+            if getattr(self, name) != getattr(Settings, name):
+                raise SetupError(f"{name} does not apply when the task is {self.task}; drop it")
         places = parse_device_map(self.device_map)
         if self.max_memory and isinstance(places, dict) and is_split(places.values()):
             raise SetupError("max_memory cannot limit a device_map that places modules; drop one")
@@ -233,10 +244,11 @@ class Settings:
         return [pair for pair in pairs if pair[0]]
 
     def to_parameters(self) -> dict[str, str]:
+        names = settings_for(self.task) - {"lora"}
         return {
             name: str(value).lower() if isinstance(value, bool) else str(value)
             for name, value in vars(self).items()
-            if name != "lora"
+            if name in names
         } | {PREFIX + lora.name: lora.value for lora in self.lora}
 
     @classmethod
@@ -267,3 +279,11 @@ class Settings:
         if "checkpoint" not in values:
             raise SetupError("the parameter checkpoint is missing; stamp the model again")
         return cls(**values)
+
+
+def settings_for(task: str) -> set[str]:
+    """The names of the settings that a model with this task uses."""
+    names = {setting.name for setting in fields(Settings)}
+    if task == "generate":
+        return names
+    return names - _FOR_GENERATING - (set() if task == "classify" else _FOR_CHATS)

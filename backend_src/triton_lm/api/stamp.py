@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from .errors import SetupError, brief
 from .loras import PREFIX
 from .settings import Settings
+from .tasks import TASKS
 
 FORMAT_VERSION = 1
 _NAMES = {"format_version", "contract", "engine", *(field.name for field in fields(Settings))}
@@ -22,6 +23,15 @@ class Stamp:
 
     contract: str
     source: Settings | str  # the engine's settings, or the name of the model that holds it
+
+    def __post_init__(self) -> None:
+        """A model that pools has the contract of its task's name, and no other model has one."""
+        task = self.source.task if isinstance(self.source, Settings) else "generate"
+        if task != (self.contract if self.contract in TASKS else "generate"):
+            raise SetupError(
+                f"the task {task} does not fit the contract {brief(self.contract)}, whose tensors "
+                "config.pbtxt declares; stamp the model again with --task"
+            )
 
     def to_parameters(self) -> dict[str, str]:
         source = self.source

@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 
 from ..api.errors import SetupError
 from .configs import ADAPTER_CONFIG, MODEL_CONFIG, inside, read_json
+from .modules import modules_in_subfolders
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", "*.py"]
 _TEMPLATES = "additional_chat_templates/*.jinja"
@@ -41,7 +42,14 @@ def files_of(folder: Path) -> list[Path]:
     if not weights:
         return []
     small = [file for pattern in (*SMALL_FILES, _TEMPLATES) for file in folder.glob(pattern)]
-    return sorted({*weights, *(file for file in small if not file.name.startswith("consolidated"))})
+    small = [file for file in small if not file.name.startswith("consolidated")]
+    return sorted({*weights, *small, *_module_files(folder)})
+
+
+def _module_files(folder: Path) -> list[Path]:
+    modules = modules_in_subfolders(folder)
+    files = [file for module in modules for file in (module.config, module.weights)]
+    return [file for file in files if file and file.is_file()]
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -20,6 +20,15 @@ from .files import (
     shards_of,
     weight_choices,
 )
+from .modules import (
+    DENSE_WEIGHTS,
+    MODULES,
+    OPTIONS,
+    TRANSFORMER_CONFIGS,
+    has_modules,
+    modules_in_subfolders,
+    require_transformer_at_top,
+)
 
 # Exports for other runtimes. In the hub's patterns, * also matches a slash.
 _UNUSED = [
@@ -49,14 +58,42 @@ def fetch_small_files(source: str, revision: str) -> Path:
 
 def download_configs(source: str, revision: str, required: str) -> Path:
     """The cache's folder for a hub model, whose name is the commit. It must have this config."""
+    from huggingface_hub.errors import EntryNotFoundError, RemoteEntryNotFoundError
+
+    def folder_with(name: str) -> Path:
+        return Path(huggingface_hub.hf_hub_download(source, name, revision=revision or None)).parent
+
+    try:
+        folder = folder_with(required)
+    except RemoteEntryNotFoundError:
+        with suppress(EntryNotFoundError):  # its modules may show the reason
+            require_transformer_at_top(folder_with(MODULES))
+        raise
+    for name in (*CONFIG_FILES, MODULES):
+        _download_if_present(source, folder, folder / name)
+    if has_modules(folder):
+        files = [folder / name for name in (OPTIONS, *TRANSFORMER_CONFIGS)]
+        files += [module.config for module in modules_in_subfolders(folder)]
+        for file in files:
+            _download_if_present(source, folder, file)
+    return folder
+
+
+def _download_if_present(source: str, folder: Path, file: Path) -> None:
+    """`folder` is the cache's for one commit, and `file` is in it."""
     from huggingface_hub.errors import EntryNotFoundError
 
-    file = huggingface_hub.hf_hub_download(source, required, revision=revision or None)
-    folder = Path(file).parent
-    for name in CONFIG_FILES:
-        with suppress(EntryNotFoundError):  # absent, or not cached: the load checks it then
-            huggingface_hub.hf_hub_download(source, name, revision=folder.name)
-    return folder
+    with suppress(EntryNotFoundError):  # absent, or not cached: the load checks it then
+        name = str(file.relative_to(folder))
+        huggingface_hub.hf_hub_download(source, name, revision=folder.name)
+
+
+def _download_modules(source: str, folder: Path) -> None:
+    for module in modules_in_subfolders(folder):
+        _download_if_present(source, folder, module.config)
+        for name in DENSE_WEIGHTS:
+            if module.kind == "Dense" and not module.weights:
+                _download_if_present(source, folder, module.folder / name)
 
 
 def cached(source: str, commit: str) -> Path | None:
@@ -89,6 +126,7 @@ def _download(source: str, revision: str) -> Path:
     for names in weight_choices(folder):
         if chosen := next((name for name in names if complete([name])), None):
             complete(shards_of(folder / chosen))
+    _download_modules(source, folder)
     if not files_of(folder):  # also when the hub's listing fails, and the cache has only configs
         raise SetupError(
             f"found no model.safetensors or pytorch_model.bin weights for {source!r}; "

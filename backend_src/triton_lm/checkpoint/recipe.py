@@ -62,7 +62,7 @@ class Recipe:
 
 
 def read_recipe(folder: Path, task: str) -> Recipe:
-    """As sentence-transformers reads it. What we would not apply is refused. No weights are read."""
+    """As sentence-transformers reads it, from configs alone. What we cannot apply is refused."""
     configs = read_configs(folder)
     config = configs.get(MODEL_CONFIG, {})
     require_task(folder, config, task)

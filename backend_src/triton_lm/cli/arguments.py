@@ -50,7 +50,7 @@ def _add_stamp_flags(parser: argparse.ArgumentParser) -> None:
         elif default is False:
             group.add_argument(flag, action="store_true", default=None, help=text)
         else:
-            text += f" (default: {default})" if default else ""
+            text += f" (default: {default})" if default and setting.name != "task" else ""
             metavar = "N" if isinstance(default, int) else "X"
             _add_value(group, flag, metavar, text, type=type(default))
 

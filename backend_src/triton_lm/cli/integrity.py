@@ -19,6 +19,7 @@ from ..checkpoint.configs import MODEL_CONFIG, TOKENIZER_CONFIG, read_configs
 from ..checkpoint.eagle import read_eagle
 from ..checkpoint.files import is_folder, shards_of, weight_files
 from ..checkpoint.hub import cached
+from ..checkpoint.modules import DENSE_WEIGHTS, modules_in_subfolders
 
 _LFS_POINTER = b"version https://git-lfs"
 _SHARD = re.compile(r".*-\d+-of-(\d+)\.\w+")
@@ -40,6 +41,8 @@ def require_intact(settings: Settings, model_dir: Path = Path()) -> None:
                 _require_every_shard(file)
             elif file.is_file():  # `files_of` names a shard that a folder lacks
                 _check(file, _read_weights)
+        if settings.task == "embed":
+            _require_dense_weights(folder, is_whole=is_folder(source))
         vocabulary = _vocabulary_files(folder)
         extras = [folder / name for name in _TOKENIZER_EXTRAS if os.path.lexists(folder / name)]
         for file in (*extras, *vocabulary):
@@ -58,6 +61,15 @@ def _require_every_shard(index: Path) -> None:
         raise SetupError(
             f"{str(index)!r} lists {len(names)} of {count} shards; save the checkpoint again"
         )
+
+
+def _require_dense_weights(folder: Path, is_whole: bool) -> None:
+    for module in modules_in_subfolders(folder):
+        if module.weights:
+            _check(module.weights, _read_weights)
+        elif module.kind == "Dense" and is_whole:
+            file = module.folder / DENSE_WEIGHTS[0]
+            raise SetupError(f"{str(file)!r} is missing; copy the checkpoint with its subfolders")
 
 
 def _vocabulary_files(folder: Path) -> list[Path]:

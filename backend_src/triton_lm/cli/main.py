@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 from ..api.errors import SetupError
@@ -15,7 +14,7 @@ from .integrity import require_intact
 from .join import join
 from .models import Model, default_name, plan_models
 from .notes import note
-from .pins import resolve
+from .pins import resolve_all
 from .process import Address, require_free
 from .reaper import reaping
 from .remove import remove
@@ -40,14 +39,14 @@ def _build(args: argparse.Namespace, output: Path, version: int | None = None) -
     values = {setting.name: getattr(args, setting.name) for setting in SETTINGS}
     settings = Settings(**{name: value for name, value in values.items() if value is not None})
     engines = []
-    for checkpoint in args.checkpoints:
-        resolved = resolve(replace(settings, checkpoint=checkpoint))
+    all_resolved = resolve_all(settings, args.checkpoints, args.task)
+    for checkpoint, resolved in zip(args.checkpoints, all_resolved, strict=True):
         require_intact(resolved)
         engines.append((default_name(checkpoint) if args.name is None else args.name, resolved))
-    if settings.lora or settings.draft_model or settings.tensor_parallel > 1:
-        from .fit import check_fit  # imports torch
+    for resolved in all_resolved:
+        if resolved.lora or resolved.draft_model or resolved.tensor_parallel > 1:
+            from .fit import check_fit  # imports torch
 
-        for _, resolved in engines:
             check_fit(resolved)
     clients = [family.strip() for family in args.clients.split(",")] if args.clients else []
     models = plan_models(engines, clients, streaming=not args.no_streaming)

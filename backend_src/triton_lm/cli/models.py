@@ -37,6 +37,11 @@ def plan_models(
         if any(lora.name == name for lora in settings.lora):
             raise SetupError(f"{name!r} names both the model and one of its LoRAs; rename one")
         owner = repr(settings.checkpoint)
+        if settings.task != "generate":
+            if clients:
+                raise SetupError(f"--clients does not apply when the task is {settings.task}")
+            planned.append((owner, Model(name, Stamp(settings.task, settings), False)))
+            continue
         planned.append((owner, Model(name, Stamp("native", settings), streaming)))
         if streaming:
             planned.append((owner, Model(f"{name}-unary", Stamp("native", name), False)))

@@ -4,12 +4,13 @@ import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..api.errors import SetupError
 from ..api.generation_config import usable_config
 from ..api.loras import Lora
-from ..api.settings import Settings
+from ..api.settings import Settings, settings_for
+from ..api.tasks import Task
 from ..checkpoint.chat_template import read_chat_template
 from ..checkpoint.configs import (
     ADAPTER_CONFIG,
@@ -20,15 +21,43 @@ from ..checkpoint.configs import (
 from ..checkpoint.eagle import eagle_of
 from ..checkpoint.files import files_of, is_folder
 from ..checkpoint.hub import download_configs, fetch, from_hub
-from .refusals import refuse_gguf, require_known_quantization, require_same_base, require_servable
+from ..checkpoint.modules import has_modules, require_transformer_at_top
+from ..checkpoint.recipe import read_recipe
+from ..checkpoint.tasks import find_task
+from .notes import note
+from .refusals import (
+    refuse_gguf,
+    require_known_architecture,
+    require_known_quantization,
+    require_same_base,
+    require_servable,
+)
 
 
-def resolve(settings: Settings) -> Settings:
+class Pinned(NamedTuple):
+    source: str  # an absolute folder, or a hub id
+    revision: str  # a hub model's commit
+    configs: dict[str, Any]  # by file name
+    folder: Path  # where those are
+
+
+def resolve_all(shared: Settings, checkpoints: list[str], task: Task | None) -> list[Settings]:
+    """Each checkpoint's settings. Those that only some tasks use go to the models that use them."""
+    pins = [pin(checkpoint, shared.revision, MODEL_CONFIG) for checkpoint in checkpoints]
+    tasks = [task or find_task(pinned.folder) for pinned in pins]
+    used = {name for each in tasks for name in settings_for(each)}
+    resolved = []
+    for pinned, each in zip(pins, tasks, strict=True):
+        for_others = {name: getattr(Settings, name) for name in used - settings_for(each)}
+        resolved.append(_resolve(replace(shared, task=each, **for_others), pinned))
+    return resolved
+
+
+def _resolve(settings: Settings, pinned: Pinned) -> Settings:
     """The settings with folders made absolute and hub revisions pinned to commits."""
-    checkpoint, revision, configs = pin(settings.checkpoint, settings.revision, MODEL_CONFIG)
-    require_servable(settings.checkpoint, configs[MODEL_CONFIG], settings.trust_remote_code)
-    usable_config(generation_settings(configs), settings.drop_generation_settings)
-    settings = replace(settings, checkpoint=checkpoint, revision=revision)
+    checkpoint = pinned.source
+    settings = replace(settings, checkpoint=checkpoint, revision=pinned.revision)
+    _require_able(settings, pinned)
     if settings.offload_folder:
         settings = replace(settings, offload_folder=os.path.abspath(settings.offload_folder))
     if settings.chat_template:
@@ -37,7 +66,9 @@ def resolve(settings: Settings) -> Settings:
         settings = replace(settings, chat_template=template)
     settings = replace(settings, lora=tuple(_pin_lora(lora, checkpoint) for lora in settings.lora))
     if settings.draft_model:
-        draft, revision, configs = pin(settings.draft_model, settings.draft_revision, MODEL_CONFIG)
+        draft, revision, configs, _ = pin(
+            settings.draft_model, settings.draft_revision, MODEL_CONFIG
+        )
         config = configs[MODEL_CONFIG]
         if not eagle_of(config):
             require_servable(settings.draft_model, config, settings.trust_remote_code)
@@ -46,10 +77,26 @@ def resolve(settings: Settings) -> Settings:
         if settings.adapter_revision:
             raise SetupError("--adapter-revision needs --adapter")
         return settings
-    adapter, revision, configs = pin(settings.adapter, settings.adapter_revision, ADAPTER_CONFIG)
+    adapter, revision, configs, _ = pin(settings.adapter, settings.adapter_revision, ADAPTER_CONFIG)
     if configs[ADAPTER_CONFIG].get("peft_type") != "LORA":
         raise SetupError(f"{settings.adapter!r} is not a LoRA; only those can be merged")
     return replace(settings, adapter=adapter, adapter_revision=revision)
+
+
+def _require_able(settings: Settings, pinned: Pinned) -> None:
+    """Raise unless the checkpoint can do its task."""
+    source, _, configs, folder = pinned
+    if settings.task == "generate":
+        require_servable(source, configs[MODEL_CONFIG], settings.trust_remote_code)
+        usable_config(generation_settings(configs), settings.drop_generation_settings)
+        return
+    recipe = read_recipe(folder, settings.task)
+    require_known_architecture(source, configs[MODEL_CONFIG], settings.trust_remote_code)
+    if recipe.pooling and not has_modules(folder):
+        note(
+            f"{source!r} has no modules.json to say how it pools, so it gets "
+            f"{recipe.pooling[0]} pooling and no normalizing, as in sentence-transformers"
+        )
 
 
 def download_weights(settings: Settings) -> None:
@@ -60,14 +107,14 @@ def download_weights(settings: Settings) -> None:
 
 
 def _pin_lora(lora: Lora, checkpoint: str) -> Lora:
-    source, revision, configs = pin(lora.source, lora.revision, ADAPTER_CONFIG)
+    source, revision, configs, _ = pin(lora.source, lora.revision, ADAPTER_CONFIG)
     trained_on = configs[ADAPTER_CONFIG].get("base_model_name_or_path") or ""
     require_same_base(lora.name, trained_on, checkpoint)
     return Lora(lora.name, source, revision)
 
 
-def pin(source: str, revision: str, config_name: str) -> tuple[str, str, dict[str, Any]]:
-    """The source, its commit, and its configs by file name, of which it must have this one."""
+def pin(source: str, revision: str, config_name: str) -> Pinned:
+    """The source must have this config."""
     folder = Path(os.path.expanduser(source))
     refuse_gguf(source, folder)
     if source and folder.is_dir():
@@ -75,6 +122,8 @@ def pin(source: str, revision: str, config_name: str) -> tuple[str, str, dict[st
             raise SetupError(f"{source!r} is a folder and has no revisions; drop the revision")
         source = os.path.abspath(folder)
         configs = read_configs(folder)
+        if config_name not in configs and has_modules(folder):
+            require_transformer_at_top(folder)
         if config_name not in configs or not files_of(folder):
             adapter = ADAPTER_CONFIG in configs and config_name == MODEL_CONFIG
             remedy = "give its base model with --adapter" if adapter else "use save_pretrained"
@@ -87,4 +136,4 @@ def pin(source: str, revision: str, config_name: str) -> tuple[str, str, dict[st
         configs = read_configs(folder)
     if config_name == MODEL_CONFIG:
         require_known_quantization(source, configs)
-    return source, revision, configs
+    return Pinned(source, revision, configs, folder)

@@ -35,8 +35,15 @@ def require_servable(source: str, config: dict[str, Any], trust_remote_code: boo
     if (config.get("architectures") and not generative) or any(key in config for key in _NOT_TEXT):
         raise SetupError(
             f"{source!r} is a {', '.join(classes[:1]) or 'model'}, which does not generate text "
-            "from text; give a causal or encoder-decoder language model"
+            "from text; give a causal or encoder-decoder language model, or for a text "
+            "encoder, --task embed"
         )
+    require_known_architecture(source, config, trust_remote_code)
+
+
+def require_known_architecture(
+    source: str, config: dict[str, Any], trust_remote_code: bool
+) -> None:
     kind = config.get("model_type")
     if kind and not _transformers_names(kind, "models/auto/*.py"):
         if not config.get("auto_map"):

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from ..api.errors import SetupError
 from ..api.settings import Settings
+from ..api.stamp import holds_engine
+from ..api.tasks import TASKS
 from ..api.versions import versions_of
 from .config import read_parameters, stamped_parameters
 from .contents import stamped_files
@@ -25,7 +27,7 @@ def require_replaceable(models: list[Model], output: Path, version: int, bundle:
                 f"{str(target)!r} was not stamped by triton-lm; move it, or use --name"
             )
         contract = old.get("contract")
-        if contract and contract != model.stamp.contract:
+        if contract and contract != model.stamp.contract and not _changes_task(model, old):
             raise SetupError(
                 f"{str(target)!r} serves {contract} clients and {model.stamp.contract} needs "
                 "that name; remove it, or use another --output"
@@ -40,6 +42,13 @@ def require_replaceable(models: list[Model], output: Path, version: int, bundle:
         if isinstance(model.stamp.source, Settings) and not bundle:
             _require_own_weights(model.stamp.source, target)
     return _stale_forwarders(models, output)
+
+
+def _changes_task(model: Model, old: dict[str, str]) -> bool:
+    """Whether an engine replaces one with another task, and so with another contract."""
+    new = model.stamp.source
+    old_task = old.get("task", "generate")
+    return isinstance(new, Settings) and holds_engine(old) and new.task != old_task
 
 
 def _require_own_weights(settings: Settings, model_dir: Path) -> None:
@@ -58,14 +67,14 @@ def _require_own_weights(settings: Settings, model_dir: Path) -> None:
 
 def _stale_forwarders(models: list[Model], output: Path) -> list[str]:
     """Nothing can forward to an engine that stops streaming. Its own -unary model may just go."""
-    plain = {model.name for model in models if not model.decoupled}
+    plain = {model.name: model for model in models if not model.decoupled}
     stale = []
-    for folder in forwarders_of(plain, output):
+    for folder in forwarders_of(set(plain), output):
         engine = read_parameters(folder)["engine"]
         if folder.name != f"{engine}-unary" or _user_files(folder, versions_of(folder)[-1]):
-            raise SetupError(
-                f"{str(folder)!r} forwards to {engine}; remove it, or drop --no-streaming"
-            )
+            pools = plain[engine].stamp.contract in TASKS
+            remedy = "use --name" if pools else "drop --no-streaming"
+            raise SetupError(f"{str(folder)!r} forwards to {engine}; remove it, or {remedy}")
         if folder.name not in plain:
             stale.append(folder.name)
     return stale

@@ -1,7 +1,5 @@
 """`triton-lm serve`: runs a server until a signal arrives or one of its processes dies."""
 
-import json
-import shlex
 import threading
 import time
 from contextlib import ExitStack, suppress
@@ -14,7 +12,8 @@ from ..gateway.server import in_background
 from ..gateway.tls import Tls
 from .config import require_readable_by_triton, served_stamps
 from .exposure import place_triton
-from .health import announce, call, engines, loaded_configs
+from .greeting import greet
+from .health import announce, call
 from .notes import note
 from .pins import download_weights
 from .process import Address, Server, run_server
@@ -24,7 +23,6 @@ from .tls import tls_to_own_triton
 from .triton_flags import is_off, triton_value
 from .versions import require_own_bundles
 
-_SAMPLE = {"text_input": "def fib(n):", "max_tokens": 32, "temperature": 0}
 _CONNECT_SECONDS = 5  # the gateway tries again at least once a second
 
 
@@ -56,7 +54,7 @@ def serve(
         with run_server(repository, address, extra) as server, suppress(KeyboardInterrupt):
             if gateway_url:
                 _require_connection(gateway_url)
-            threading.Thread(target=_greet, args=(address, gateway_url), daemon=True).start()
+            threading.Thread(target=greet, args=(address.url, gateway_url), daemon=True).start()
             _watch(server)
 
 
@@ -113,20 +111,6 @@ def _require_connection(gateway_url: str) -> None:
                     "--triton-client-cert and --triton-client-key that --grpc-root-cert accepts"
                 ) from None
         time.sleep(0.1)
-
-
-def _greet(address: Address, gateway_url: str) -> None:
-    for name in engines(loaded_configs(address.url)):
-        url = f"{address.url}/v2/models/{name}/generate"
-        print(f"\n{name} is ready.\n")
-        try:
-            print(f"{_SAMPLE['text_input']}{call(url, _SAMPLE, timeout=600)['text_output']}\n")
-        except SetupError as error:  # such as a context too short for the sample
-            note(f"no sample completion: {error}")
-        print(f"Try it:\n  curl {url} -d {shlex.quote(json.dumps(_SAMPLE))}")
-    if gateway_url:
-        print(f"OpenAI clients: {gateway_url}/v1")
-    print("Ctrl-C stops the server.", flush=True)
 
 
 def _watch(server: Server) -> None:

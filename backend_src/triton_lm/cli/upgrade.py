@@ -86,6 +86,8 @@ def _require_loadable(model_dir: Path, settings: Settings | str) -> None:
     for path in (settings.chat_template, *(source for source, _ in settings.sources)):
         if path.startswith("./") and not (model_dir / path).exists():
             raise SetupError(f"it reads {path}, which is missing; copy it there")
+    if settings.task != "generate":
+        return
     source = settings.checkpoint
     folder = model_dir / source if is_folder(source) else cached(source, settings.revision)
     config = generation_settings(read_configs(folder)) if folder else {}

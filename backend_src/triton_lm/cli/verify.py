@@ -121,7 +121,7 @@ def measure(model_dir: Path, version: int | None = None, original: str | None = 
 
 
 def _fetch_original(original: str, checkpoint: Path, trust_remote_code: bool) -> Path:
-    source, revision, configs = pin(original, "", MODEL_CONFIG)
+    source, revision, configs, _ = pin(original, "", MODEL_CONFIG)
     if stored_quantization(configs):
         raise SetupError(f"--original {original!r} is quantized too; give a checkpoint of floats")
     folder = fetch(source, revision)

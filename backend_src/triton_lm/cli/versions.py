@@ -62,8 +62,9 @@ def forwarders_of(engines: set[str], repository: Path) -> list[Path]:
 def other_forwarders(models: list[Model], output: Path) -> list[Model]:
     """The forwarding models of these engines that an earlier build's --clients added."""
     names = {model.name for model in models}
+    streaming = {model.name for model in models if model.decoupled}
     found = []
-    for folder in forwarders_of(names, output):
+    for folder in forwarders_of(streaming, output):
         stamp = Stamp.from_parameters(read_parameters(folder))
         if folder.name not in names and stamp.contract in CONTRACTS:
             decoupled = read_config(folder).model_transaction_policy.decoupled
@@ -85,6 +86,12 @@ def require_fit_beside(model: Model, model_dir: Path, version: int) -> None:
     if engine != (None if isinstance(source, Settings) else source):
         role = f"forward to {engine}" if engine else "hold an engine"
         raise SetupError(f"the other versions of {str(model_dir)!r} {role}; remove it first")
+    task = read_parameters(model_dir).get("task", "generate")
+    if isinstance(source, Settings) and source.task != task:
+        raise SetupError(
+            f"all versions of {str(model_dir)!r} share its tensors, which are for the task {task} "
+            f"and not {source.task}; use --name, or --task {task}"
+        )
     if read_config(model_dir).model_transaction_policy.decoupled != model.decoupled:
         remedy = "add" if model.decoupled else "drop"
         raise SetupError(
