@@ -83,7 +83,8 @@ def request_error(error: BaseException, request: EngineRequest, info: ExecutorIn
         problem = "this request ran out of memory on its own; shorten it"
         return RequestError(request.prompt_field, problem, "INTERNAL")
     if isinstance(error, NotFinite):
-        problem = f"the model's logits are not finite in {info.precision}; try a wider precision"
+        what = "results" if request.pooled else "logits"
+        problem = f"the model's {what} are not finite in {info.precision}; try a wider precision"
         return RequestError("", problem, "INTERNAL")
     return as_request_error(error)
 

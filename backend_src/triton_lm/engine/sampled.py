@@ -42,6 +42,13 @@ class SampledRows:
         rank = 0 if ranks is None else int(ranks[row])
         return _ranked(token.id, token.log_prob, self._top(row, request), rank)
 
+    def pooled(self, row: int) -> bytes:
+        assert self._output.pooled is not None
+        vector = self._output.pooled[row]
+        if not np.isfinite(vector).all():
+            raise NotFinite
+        return bytes(vector.data)
+
     def candidates(self, row: int, request: EngineRequest) -> list[tuple[float, Token]]:
         """A beam's best continuations, each with its score after penalties."""
         if row in self._not_finite:

@@ -8,6 +8,7 @@ from ..api.request import Sampling
 from ..api.settings import Settings
 from ..executor.interface import Executor
 from ..executor.parallel.leader import open_parallel_executor
+from ..executor.pooling.build import open_pooling_executor
 from ..executor.startup.build import Tenancy, open_draft_executor, open_executor
 from .core import EngineCore
 from .drafts.head import DraftHead
@@ -16,6 +17,7 @@ from .drafts.model import DraftModel
 from .drafts.policy import DraftPolicy, StepTimer
 from .drafts.proposer import Proposer
 from .drafts.speculation import Speculation
+from .pooling import PoolingCore
 from .request import EngineRequest
 
 
@@ -26,6 +28,10 @@ def open_core(settings: Settings, model_dir: str = "", served_as: str = "") -> I
     A caller that gives the name under which the model is served must poll a CacheResizer.
     """
     tenancy = Tenancy(served_as, resizable=True) if served_as else Tenancy()
+    if settings.task != "generate":
+        with open_pooling_executor(settings, model_dir, tenancy.name) as pooling:
+            yield PoolingCore(pooling, _speculation(settings, pooling, None), settings)
+        return
     open_served = open_parallel_executor if settings.tensor_parallel > 1 else open_executor
     # The draft model loads first, since the served model's cache takes the memory that is left.
     with (

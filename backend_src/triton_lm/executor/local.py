@@ -53,7 +53,7 @@ class LocalExecutor:
         previous = self._sampled
         self._sampled = self._no_tokens
         sampled = previous if step.forward.token_ids.min() < 0 else None
-        with _plain_errors():
+        with plain_errors():
             results = self.sampler.sample(self.runner.forward(step.forward, sampled), step, sampled)
             download = Download(results)
             if self.head:  # after the download, so that a GPU does this while the host schedules
@@ -69,7 +69,7 @@ class LocalExecutor:
         def advance(seconds: float) -> Embedded | None:
             if self._no_tokens.is_cpu:
                 adjust_threads()
-            with _plain_errors():
+            with plain_errors():
                 return work.advance(seconds)
 
         return advance
@@ -80,7 +80,7 @@ class LocalExecutor:
     @torch.inference_mode()
     def draft(self, step: StepInput, is_first: bool) -> StepOutput:
         assert self.head
-        with _plain_errors():
+        with plain_errors():
             logits = self.head.draft(step.forward, is_first)
             return _output(Download(self.sampler.sample(logits, step, None)))
 
@@ -102,12 +102,12 @@ class LocalExecutor:
 
 
 def _output(download: Download) -> StepOutput:
-    with _plain_errors():
+    with plain_errors():
         return StepOutput(**download.wait())
 
 
 @contextmanager
-def _plain_errors() -> Iterator[None]:
+def plain_errors() -> Iterator[None]:
     """Turn torch's errors into those of the interface."""
     try:
         yield

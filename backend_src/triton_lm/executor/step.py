@@ -274,6 +274,7 @@ class StepInput:
     sampling: SamplingInput[NDArray[Any]]
     # For a draft head: the token that follows each chunk without logits.
     next_token_ids: Ints = field(default_factory=lambda: ints(()))
+    pooled: Sequence[Pooled] = ()  # [S] for a model that pools; each chunk is then a whole prompt
 
 
 @dataclass(frozen=True)
@@ -283,6 +284,7 @@ class StepOutput:
     token_ids: Ints  # [R]
     log_probs: Floats  # [R]
     best_scores: Floats  # [R] after penalties; minus infinity if every token is banned
+    pooled: Floats | None = None  # [S, size] all that a model that pools gives
     ranks: Ints | None = None  # [R] 1 is the likeliest token
     top_ids: Ints | None = None  # [R, num_top_log_probs] likeliest first
     top_log_probs: Floats | None = None

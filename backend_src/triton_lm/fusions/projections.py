@@ -48,13 +48,19 @@ def merge_qkv(loaded: LoadedModel, edits: Edits) -> None:
     """Compute q, k and v in one product, when the first of them is asked for."""
     names = ("q_proj", "k_proj", "v_proj")
     for module in list(loaded.model.modules()):
-        parts = [getattr(module, name, None) for name in names]
         # Only self-attention gives all three the same input.
-        if can_merge(*parts) and getattr(module, "is_causal", False) is True and device_of(module):
-            shared = SharedLinear(merge(*parts), len(names))
-            bounds = accumulate((as_linear(part).matrix.outputs for part in parts), initial=0)
-            for name, (start, end) in zip(names, pairwise(bounds), strict=True):
-                edits.set(module, name, Columns(shared, slice(start, end)))
+        if getattr(module, "is_causal", False) is True:
+            merge_children(module, names, edits)
+
+
+def merge_children(module: nn.Module, names: tuple[str, ...], edits: Edits) -> None:
+    """Does nothing unless the module has linear layers of these names that can be merged."""
+    parts = [getattr(module, name, None) for name in names]
+    if can_merge(*parts) and device_of(module):
+        shared = SharedLinear(merge(*parts), len(names))
+        bounds = accumulate((as_linear(part).matrix.outputs for part in parts), initial=0)
+        for name, (start, end) in zip(names, pairwise(bounds), strict=True):
+            edits.set(module, name, Columns(shared, slice(start, end)))
 
 
 def unshard_qkv(loaded: LoadedModel, edits: Edits) -> None:

@@ -31,7 +31,7 @@ from ..quantization.prequantized.stored import StoredWeights
 from ..quantization.quantizer import AdapterUse, Quantizer
 from .adapter import changes_experts, merge_adapter
 from .adapter_names import named_for
-from .architectures import auto_class, build_skeleton, plain_linears, quantization_of, read_config
+from .architectures import auto_class, plain_linears, quantization_of, read_config
 from .context import choose_context
 from .frugal_read import matrices_kept_in, stored_half_dtype, unmapped_files
 from .hub_kernels import forbid_hub_kernels
@@ -127,10 +127,12 @@ class CheckpointLoader:
                 attach_loras(loaded, map(self._read_lora, settings.lora))
         return loaded
 
+    def _auto_class(self) -> Any:
+        return auto_class(self._config, self._vision.with_images)
+
     def _skeleton(self) -> Any:
-        return build_skeleton(
-            self._config, self._settings.trust_remote_code, self._vision.with_images
-        )
+        with torch.device("meta"):
+            return self._auto_class().from_config(self._config, **self._trust)
 
     def _read_lora(self, lora: Lora) -> dict[str, Factors]:
         folder = self._open(lora.source, lora.revision)
@@ -216,7 +218,7 @@ class CheckpointLoader:
         device_map = arguments["device_map"]
         on_one_device = isinstance(device_map, dict) and len(device_map) == 1
         with quantizer.reading(on_one_device) as rounding:
-            read = auto_class(self._config, self._vision.with_images).from_pretrained
+            read = self._auto_class().from_pretrained
             model, report = read(self._folder, **self._trust, **arguments, **rounding)
         if quantization_of(self._config):
             _cast_unquantized(model, arguments["dtype"])

@@ -18,11 +18,11 @@ Forward = Callable[[list[list[int]]], Tensor]
 
 _LENGTHS = (37, 8)
 # The `relative_error` that rounding alone may cause in any model, by dtype and for LLM.int8.
-_NOISE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.1}
+NOISE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.1}
 _LLM_INT8_NOISE = 0.1
 # Rounding can send a token to another of two experts that nearly tie. The logits then jump, and by
 # as much in fp16 as in bf16.
-_ROUTING_NOISE = 0.1
+ROUTING_NOISE = 0.1
 _BROKEN = 0.5  # no rounding explains this much
 
 
@@ -68,8 +68,8 @@ class SelfCheck:
 
     def allow_rounding_to(self, dtype: torch.dtype) -> None:
         """From now on, also allow the error of computing in `dtype`."""
-        routing = _ROUTING_NOISE if is_mixture(self._loaded.model) else 0
-        self.tolerance = max(self.tolerance, _NOISE[dtype] + routing)
+        routing = ROUTING_NOISE if is_mixture(self._loaded.model) else 0
+        self.tolerance = max(self.tolerance, NOISE[dtype] + routing)
 
     def expect(self, forward: Forward) -> None:
         """From now on, compare with the logits of `forward`."""
@@ -86,13 +86,13 @@ class SelfCheck:
         transformers' own cache shows by how much: it computes the same logits in another order.
         """
         loaded = self._loaded
-        noise = _NOISE[loaded.precision.dtype]
+        noise = NOISE[loaded.precision.dtype]
         if any(map(is_llm_int8, loaded.model.modules())):
             noise = max(noise, _LLM_INT8_NOISE)
-        if noise == _NOISE[torch.float32]:
+        if noise == NOISE[torch.float32]:
             return noise
         if is_mixture(loaded.model):
-            noise += _ROUTING_NOISE
+            noise += ROUTING_NOISE
         with suppress(Exception):  # not every model's cache works
             own = relative_error(stock_cache(self._sequences), self._expected)
             # The error must not come from a broken cache, or from a model that is not causal.

@@ -58,11 +58,8 @@ def open_executor(
     loader_class: type[CheckpointLoader] = CheckpointLoader,
 ) -> Iterator[LocalExecutor]:
     """Submit on this thread: each has an OpenMP team of its own."""
-    torch.set_num_threads(min(torch.get_num_threads(), cpu_limit()))
-    has_threads_to_share = torch.get_num_threads() > 1 and not gpus_for(settings)
-    sharing_cores = AdjustingThreads() if has_threads_to_share else nullcontext()
     with ExitStack() as resources:
-        with frugal_allocation(), torch.no_grad(), sharing_cores:
+        with starting_up(settings):
             loader = loader_class(settings, model_dir, resources)
             devices = loader.start_devices()
             dealt_for = [] if tenancy.follows else devices
@@ -75,6 +72,16 @@ def open_executor(
         give_back_memory()
         _describe(executor)
         yield executor
+
+
+@contextmanager
+def starting_up(settings: Settings) -> Iterator[None]:
+    """Sets torch's threads, and spares memory and other models' cores during a load."""
+    torch.set_num_threads(min(torch.get_num_threads(), cpu_limit()))
+    has_threads_to_share = torch.get_num_threads() > 1 and not gpus_for(settings)
+    sharing_cores = AdjustingThreads() if has_threads_to_share else nullcontext()
+    with frugal_allocation(), torch.no_grad(), sharing_cores:
+        yield
 
 
 @contextmanager

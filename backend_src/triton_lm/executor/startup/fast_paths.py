@@ -43,14 +43,14 @@ def add_fast_paths(runner: Runner, check: SelfCheck) -> None:
     _add_checked(runner, check, {**fusions, **entries})
     add_mixer_kernels(runner, check)
     if experts and experts_of(loaded.model):
-        _add_checked(runner, check, {"the experts kernel": partial(_use_experts, experts)})
+        _add_checked(runner, check, {"the experts kernel": partial(use_experts, experts)})
     # A CPU's products take fp32, and an offloaded model is never upcast.
     lacks_fp32 = loaded.is_split and loaded.dtype != torch.float32
     # Last, since fusions need the weights as they were.
     if matmul and not (platform.repacks_weights and (lacks_fp32 or loaded.has_accelerate_hooks)):
         if platform.repacks_weights and products != "fp32":
             check.allow_rounding_to(torch.float16)  # int16 products round a little less
-        _add_checked(runner, check, {"the matmul kernel": partial(_use_matmul, matmul)})
+        _add_checked(runner, check, {"the matmul kernel": partial(use_matmul, matmul)})
         if loaded.kernels.matmul is not matmul:
             widen_matrices(loaded)  # or torch would convert them in every step
     if fp8 and loaded.kernels.matmul is matmul and not loaded.precision.weight_only:
@@ -74,13 +74,13 @@ def _use(check: SelfCheck, name: str, kernel: Any, loaded: LoadedModel, edits: E
     edits.set(loaded.kernels, name, kernel)
 
 
-def _use_matmul(kernel: Any, loaded: LoadedModel, edits: Edits) -> None:
+def use_matmul(kernel: Any, loaded: LoadedModel, edits: Edits) -> None:
     edits.set(loaded.kernels, "matmul", kernel)
     give_back_memory()  # the load's peak comes next, while the token table is held twice
     repack(loaded, edits)
 
 
-def _use_experts(kernel: Any, loaded: LoadedModel, edits: Edits) -> None:
+def use_experts(kernel: Any, loaded: LoadedModel, edits: Edits) -> None:
     edits.set(loaded.kernels, "experts", kernel)
     for experts in experts_of(loaded.model):
         edits.callback(experts.unstack)
@@ -95,23 +95,29 @@ def _use_fp8(kernel: Any, loaded: LoadedModel, edits: Edits) -> None:
 
 
 def _add_checked(runner: Runner, check: SelfCheck, paths: Mapping[str, FastPath]) -> None:
+    add_if_right(runner.loaded, partial(check.require, in_steps(runner)), paths)
+
+
+def add_if_right(
+    loaded: LoadedModel, require_right: Callable[[], None], paths: Mapping[str, FastPath]
+) -> None:
     """Try them together, which usually passes. Otherwise try them one after another."""
     try:
         with Edits() as edits:
             for path in paths.values():
-                path(runner.loaded, edits)
-            _hook_stages(runner.loaded)
-            check.require(in_steps(runner))
+                path(loaded, edits)
+            _hook_stages(loaded)
+            require_right()
             edits.keep()
             return
     except Exception as error:
-        _hook_stages(runner.loaded)
+        _hook_stages(loaded)
         if len(paths) == 1:
             (name,) = paths
-            runner.loaded.fall_back(f"serving without {name}: {first_line(error)}")
+            loaded.fall_back(f"serving without {name}: {first_line(error)}")
             return
     for name, path in paths.items():
-        _add_checked(runner, check, {name: path})
+        add_if_right(loaded, require_right, {name: path})
 
 
 def _hook_stages(loaded: LoadedModel) -> None:

@@ -1,0 +1,1 @@
+"""Runs a model that embeds, reranks or classifies: one vector for each prompt, and no cache."""
