@@ -54,6 +54,7 @@ class Recipe:
     # For the frontend.
     max_length: int | None = None  # in tokens, if the files state one
     lowercase: bool = False
+    chat: bool = False  # whether texts go through the chat template
     prompts: dict[str, str] = field(default_factory=dict)  # by name, put before a text
     default_prompt: str = ""  # a name among those
     pools_prompt: bool = True  # whether a prompt's tokens count in the pooling
