@@ -1,4 +1,5 @@
 """Runs real agents against the gateway on a real Triton, each through a tool call and its result.
+It also runs the clients that embed and rerank.
 
 It needs the programs that `make agents-check` installs, so it is no part of the test suite.
 Arguments choose the runs whose names contain one of them, such as `codex` or `native/openai`.
@@ -11,19 +12,22 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.common import free_ports
+from tests.agents import retrieval
 from tests.agents.models import ANSWER, NOTE, TEMPLATES, prompt, save_model
 from tests.agents.programs import KEY, programs
 from tests.support.server import NO_AUTO_COMPLETE, build, serving
 from triton_lm.gateway.server import in_background
 
 
-def failure(program):
-    """What went wrong, if the program has not printed the model's answer."""
+def failure(name, program):
+    """What went wrong, if the program has not printed the answer."""
+    searches = name.startswith("retrieval/")
+    question, answer = (retrieval.QUESTION, NOTE) if searches else (prompt(program.tool), ANSWER)
     try:
-        done = program.run(prompt(program.tool), NOTE)
+        done = program.run(question, NOTE)
     except subprocess.TimeoutExpired as error:
         return str(error)
-    if done.returncode == 0 and done.stdout.strip() == ANSWER:
+    if done.returncode == 0 and done.stdout.strip() == answer:
         return None
     return f"exit status {done.returncode}\n{done.stdout[-1000:]}\n{done.stderr[-1000:]}"
 
@@ -34,6 +38,7 @@ def choose(url, words):
         for model in TEMPLATES
         for name, program in programs(url, model).items()
     }
+    runs |= {f"retrieval/{name}": program for name, program in retrieval.programs(url).items()}
     chosen = [name for name in runs if not words or any(word in name for word in words)]
     if not chosen:
         raise SystemExit(f"choose among {', '.join(runs)}")
@@ -45,9 +50,13 @@ def main():
     runs = choose(f"http://127.0.0.1:{port}", sys.argv[1:])
     failed = []
     os.environ["TRITON_LM_API_KEY"] = KEY
+    os.environ["TIKTOKEN_CACHE_DIR"] = retrieval.tiktoken_cache()
     with TemporaryDirectory() as scratch:
         repository = Path(scratch, "repository")
         for model in {name.partition("/")[0] for name in runs}:
+            if model == "retrieval":
+                build(repository, *retrieval.CHECKPOINTS, "--precision=fp32")
+                continue
             checkpoint = save_model(Path(scratch, model))
             build(repository, checkpoint, "--precision=fp32", "--kv-cache-memory=256MiB")
         with (
@@ -55,7 +64,7 @@ def main():
             in_background(server.target, "127.0.0.1", port),
         ):
             for name, program in runs.items():
-                problem = failure(program)
+                problem = failure(name, program)
                 print(f"{name}: {problem or 'passed'}", flush=True)
                 if problem:
                     failed.append(name)

@@ -1,20 +1,22 @@
 """What each of these routes is made of: a body that becomes tensors, and writes their results."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from numpy.typing import NDArray
 
-from ...api.errors import RequestError
+from ...api.errors import RequestError, brief
 from ...api.request import MAX_PROMPT_BYTES
-from ...api.rules import text
+from ...api.rules import Rule, text
 from ...api.tasks import Task
+from ...concurrency import off_loop
 from ..protocols.base import BaseBody, Json
 
 MAX_TEXTS = 2048  # in one request, as at OpenAI
 COUNTS = "num_input_tokens"  # an output that a graph may lack
 
+T = TypeVar("T")
 Results = Mapping[str, NDArray[Any]]  # by output. Each has one row for each text
 
 check_text = text(MAX_PROMPT_BYTES)
@@ -57,14 +59,14 @@ class PoolingBody(BaseBody, ABC):
     def reply(self, results: Results, model: str) -> Listing: ...
 
 
-def check_count(field: str, texts: Sequence[object]) -> None:
-    if not 1 <= len(texts) <= MAX_TEXTS:
-        raise RequestError(field, f"must have 1 to {MAX_TEXTS} items, got {len(texts)}")
-
-
-def checked_texts(field: str, texts: Sequence[object]) -> list[str]:
-    check_count(field, texts)
-    return [check_text(f"{field}[{index}]", each) for index, each in enumerate(texts)]
+async def check_items(field: str, items: object, rule: Rule[T], size: int) -> list[T]:
+    """In place of pydantic, which for a list of several possible types can blame the wrong item."""
+    if not isinstance(items, list):
+        raise RequestError(field, f"must be a list, got {brief(items)}")
+    if not 1 <= len(items) <= MAX_TEXTS:
+        raise RequestError(field, f"must have 1 to {MAX_TEXTS} items, got {len(items)}")
+    checked = (rule(f"{field}[{index}]", item) for index, item in enumerate(items))
+    return await off_loop(lambda: list(checked), size)
 
 
 def usage(results: Results) -> dict[str, int]:

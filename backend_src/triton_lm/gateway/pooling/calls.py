@@ -14,6 +14,8 @@ from ..signature import Signature
 from ..triton import Triton
 from .base import COUNTS, PoolingBody, Results
 
+_ITEM = re.compile(r"(?:row|document) (\d+) ")  # how a model begins to speak of one text
+
 
 async def ask(triton: Triton, model: Served, body: PoolingBody, size: int) -> Results:
     """The calls take turns, so that a large request cannot fill the model's queue by itself."""
@@ -30,7 +32,7 @@ async def ask(triton: Triton, model: Served, body: PoolingBody, size: int) -> Re
                 model.engine, _inputs(signature, body, some, options), outputs
             )
         except RequestError as error:
-            raise in_clients_terms(error, body, start) from None
+            raise _in_clients_terms(error, body, start) from None
         parts.append(_by_text(answer, outputs, len(some)))
         body.check(parts[-1], start)
     total = sum(size_of(array) for part in parts for array in part.values())
@@ -75,6 +77,13 @@ def _joined(parts: list[Arrays]) -> Results:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def in_clients_terms(error: RequestError, body: PoolingBody, start: int) -> RequestError:
+def _in_clients_terms(error: RequestError, body: PoolingBody, start: int) -> RequestError:
     """For an error of the call whose first text has the index `start` in the request."""
-    return error
+    field = body.texts_field if error.field == body.texts_tensor else error.field
+    problem = error.problem
+    if item := _ITEM.match(problem):
+        field = f"{field}[{start + int(item[1])}]"
+        problem = problem[item.end() :]
+    # Triton has no code of its own for this.
+    is_too_long = error.code == "INVALID_ARG" and problem.endswith("or set truncate")
+    return RequestError(field, problem, "TOO_LONG" if is_too_long else error.code)

@@ -12,7 +12,8 @@ from functools import cache, partial
 import tiktoken
 
 from ...api.errors import RequestError
-from ...api.rules import check_limit
+from ...api.request import INT32_MAX, Ids
+from ...api.rules import check_limit, integer, many
 from ...concurrency import off_loop
 from ...logs import log
 
@@ -21,22 +22,24 @@ _LOAD_SECONDS = 15
 _INSIDE_A_CHARACTER = bytes(range(0x80, 0xC0))  # UTF-8's continuation bytes
 _SEND_TEXTS = "send texts (in LangChain, set check_embedding_ctx_length=False)"
 
+ids = many(integer(0, INT32_MAX), MAX_IDS)
 
-async def decode(inputs: list[list[int]], size: int) -> list[str]:
+
+async def decode(inputs: list[Ids], size: int) -> list[str]:
     check_limit("input", "has {} token ids in all", sum(map(len, inputs)), MAX_IDS)
     encoding = await _encoding()
     return await off_loop(partial(_texts, encoding, inputs), size)
 
 
-def _texts(encoding: tiktoken.Encoding, inputs: list[list[int]]) -> list[str]:
+def _texts(encoding: tiktoken.Encoding, inputs: list[Ids]) -> list[str]:
     texts = []
-    for index, ids in enumerate(inputs):
+    for index, one in enumerate(inputs):
         try:
             # LangChain cuts a long text between any two ids, so either end may split a character.
-            data = encoding.decode_bytes(ids)
+            data = encoding.decode_bytes(one)
             data = data[:3].lstrip(_INSIDE_A_CHARACTER) + data[3:]
             texts.append(codecs.getincrementaldecoder("utf-8")().decode(data, final=False))
-        except (KeyError, OverflowError, UnicodeError):
+        except (KeyError, UnicodeError):
             problem = f"token ids must spell a text in OpenAI's cl100k_base; {_SEND_TEXTS}"
             raise RequestError(f"input[{index}]", problem) from None
     return texts

@@ -2,13 +2,13 @@
 
 import time
 import uuid
-from functools import partial
 from typing import ClassVar
 
+from pydantic import SkipValidation
+
 from ...api.tasks import Task
-from ...concurrency import off_loop
-from ..protocols.base import Json, List
-from .base import Listing, PoolingBody, Results, checked_texts, usage
+from ..protocols.base import Json
+from .base import Listing, PoolingBody, Results, check_items, check_text, usage
 
 
 class ClassifyBody(PoolingBody):
@@ -16,13 +16,13 @@ class ClassifyBody(PoolingBody):
     outputs: ClassVar[tuple[str, ...]] = ("label", "scores")
     lacking: ClassVar[Json] = {"add_special_tokens": True, "use_activation": True, "priority": 0}
 
-    input: str | List[str]
+    input: SkipValidation[str | list[str]]
     user: str = ""
     """Has no effect."""
 
     async def texts(self, size: int) -> list[str]:
         inputs = [self.input] if isinstance(self.input, str) else self.input
-        return await off_loop(partial(checked_texts, "input", inputs), size)
+        return await check_items("input", inputs, check_text, size)
 
     def reply(self, results: Results, model: str) -> Listing:
         items = (

@@ -1,17 +1,15 @@
 """OpenAI's /v1/embeddings."""
 
 import base64
-from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import Field, SkipValidation
 
 from ...api.tasks import Task
-from ...concurrency import off_loop
-from ..protocols.base import Json, List
+from ..protocols.base import Json
 from . import cl100k
-from .base import Listing, PoolingBody, Results, check_count, checked_texts, usage
+from .base import Listing, PoolingBody, Results, check_items, check_text, usage
 
 
 class EmbeddingBody(PoolingBody):
@@ -19,7 +17,7 @@ class EmbeddingBody(PoolingBody):
     outputs: ClassVar[tuple[str, ...]] = ("embedding",)
     vendor_prefixes: ClassVar[tuple[str, ...]] = ("text-embedding-",)
 
-    input: str | List[str] | List[int] | List[List[int]]
+    input: SkipValidation[str | list[str] | list[int] | list[list[int]]]
     """Texts. Token ids are OpenAI's (cl100k_base), not the model's, and are decoded to texts."""
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[int, Field(ge=1)] | None = None
@@ -29,12 +27,11 @@ class EmbeddingBody(PoolingBody):
 
     async def texts(self, size: int) -> list[str]:
         given: Any = self.input
-        is_one = isinstance(given, str) or (given and isinstance(given[0], int))
-        inputs = [given] if is_one else given
-        check_count("input", inputs)
-        if isinstance(inputs[0], list):
-            return await cl100k.decode(inputs, size)
-        return await off_loop(partial(checked_texts, "input", inputs), size)
+        first = given[0] if isinstance(given, list) and given else None
+        inputs = [given] if isinstance(given, str) or isinstance(first, int) else given
+        if isinstance(first, int | list):
+            return await cl100k.decode(await check_items("input", inputs, cl100k.ids, size), size)
+        return await check_items("input", inputs, check_text, size)
 
     def options(self) -> Json:
         return super().options() | self.given("dimensions")

@@ -4,13 +4,12 @@ import uuid
 from typing import Annotated, ClassVar
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, SkipValidation
 
 from ...api.errors import RequestError
 from ...api.tasks import Task
-from ...concurrency import off_loop
-from ..protocols.base import Json, List
-from .base import COUNTS, Listing, PoolingBody, Results, check_count, check_text, usage
+from ..protocols.base import Json
+from .base import COUNTS, Listing, PoolingBody, Results, check_items, check_text, usage
 
 
 class RerankBody(PoolingBody):
@@ -22,7 +21,7 @@ class RerankBody(PoolingBody):
     lacking: ClassVar[Json] = {"rank_fields": ["text"], "max_chunks_per_doc": None, "priority": 0}
 
     query: str
-    documents: List[str | dict[str, str]]
+    documents: SkipValidation[list[str | dict[str, str]]]
     """Texts, or objects of which only `text` is scored."""
     top_n: Annotated[int, Field(ge=1)] | None = None
     return_documents: bool = False
@@ -30,22 +29,8 @@ class RerankBody(PoolingBody):
     """Implies `truncate`, which cuts to the model's limit. A need to cut further is refused."""
 
     async def texts(self, size: int) -> list[str]:
-        check_count("documents", self.documents)
-        return await off_loop(lambda: [*map(self._text, range(len(self.documents)))], size)
-
-    def _text(self, index: int) -> str:
-        field = f"documents[{index}]"
-        document = self._document(index)
-        if "text" not in document:
-            raise RequestError(f"{field}.text", "is required")
-        for key, value in document.items():  # the reply may repeat them all
-            check_text(field, key)
-            check_text(field, value)
-        return document["text"]
-
-    def _document(self, index: int) -> dict[str, str]:
-        document = self.documents[index]
-        return {"text": document} if isinstance(document, str) else document
+        texts = await check_items("documents", self.documents, _text_of, size)
+        return [text or " " for text in texts]  # the model takes an empty one for padding
 
     def options(self) -> Json:
         options = super().options() | {"query": check_text("query", self.query)}
@@ -78,4 +63,18 @@ class RerankBody(PoolingBody):
 
     def _result(self, index: int, score: float) -> Json:
         result: Json = {"index": index, "relevance_score": score}
-        return result | {"document": self._document(index)} if self.return_documents else result
+        if self.return_documents:
+            document = self.documents[index]
+            result["document"] = {"text": document} if isinstance(document, str) else document
+        return result
+
+
+def _text_of(field: str, document: object) -> str:
+    if not isinstance(document, dict):
+        return check_text(field, document)
+    if "text" not in document:
+        raise RequestError(f"{field}.text", "is required")
+    for key, value in document.items():  # the reply may repeat them all
+        check_text(field, key)
+        check_text(f"{field}.{key[:64]}", value)
+    return str(document["text"])
