@@ -13,7 +13,7 @@ from tests.support.tiny import ROOT
 from triton_lm.api.errors import OUTCOMES
 from triton_lm.api.settings import PRECISIONS, Settings
 from triton_lm.cli.arguments import make_parser
-from triton_lm.cli.serve import _SAMPLE
+from triton_lm.cli.greeting import _SAMPLES
 from triton_lm.frontend.stats import COUNTERS, GAUGES, HISTOGRAMS
 from triton_lm.quantization.precision import TRAITS
 
@@ -43,7 +43,7 @@ def test_no_example_sends_an_empty_list_to_generate():
     blocks = [b for page in pages for b in page.read_text("utf-8").split("```")[1::2]]
     examples = [block for block in blocks if "/generate" in block]
     assert len(examples) >= 5
-    for example in (*examples, json.dumps(_SAMPLE)):
+    for example in (*examples, json.dumps(_SAMPLES)):
         assert not re.search(r"""["']\s*:\s*\[\s*\]""", example), example
 
 

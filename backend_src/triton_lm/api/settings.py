@@ -28,6 +28,7 @@ SOURCES = {"checkpoint": "revision", "adapter": "adapter_revision", "draft_model
 _FOR_GENERATING = {
     *("lora", "text_only", "image_hosts", "tool_format", "drop_generation_settings"),
     *("speculative_tokens", "draft_model", "draft_revision", "draft_precision"),
+    *("kv_cache_memory", "prefix_cache", "offload_folder"),
     *("tensor_parallel", "local_ranks", "rank_address", "join_timeout"),
 }
 _FOR_CHATS = {"chat_template", "special_tokens_in_messages"}
@@ -206,7 +207,10 @@ class Settings:
             if getattr(self, name) != getattr(Settings, name):
                 raise SetupError(f"{name} does not apply when the task is {self.task}; drop it")
         places = parse_device_map(self.device_map)
-        if self.max_memory and isinstance(places, dict) and is_split(places.values()):
+        is_placed_apart = isinstance(places, dict) and is_split(places.values())
+        if is_placed_apart and self.task != "generate":
+            raise SetupError(f"device_map must name one device when the task is {self.task}")
+        if is_placed_apart and self.max_memory:
             raise SetupError("max_memory cannot limit a device_map that places modules; drop one")
         if self.lora and self.adapter:
             raise SetupError("adapter would change the base of every lora; make it a lora too")

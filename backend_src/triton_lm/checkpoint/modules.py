@@ -67,7 +67,8 @@ class Options(_Config):
     model_type: str = "SentenceTransformer"
     prompts: dict[str, str | None] = {}
     default_prompt_name: str | None = None
-    activation_fn: str | None = None
+    truncate_dim: _Size | None = None
+    activation_fn: str | None = None  # of a cross-encoder
 
 
 class _TokenizerArguments(Struct, forbid_unknown_fields=True):

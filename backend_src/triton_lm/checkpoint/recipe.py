@@ -44,12 +44,21 @@ class Normalize(NamedTuple):
     """Scales a vector to the length 1."""
 
 
+class Truncate(NamedTuple):
+    """Keeps a vector's first values. sentence-transformers does not normalize it again."""
+
+    size: int
+
+
+Stage = Dense | Normalize | Truncate
+
+
 @dataclass(frozen=True)
 class Recipe:
     # For the executor. With no `pooling`, the checkpoint has a head for classifying sequences, and
     # the result is that head's logits.
     pooling: tuple[Pooling, ...] = ()  # their vectors are joined in this order
-    stages: tuple[Dense | Normalize, ...] = ()  # applied after that
+    stages: tuple[Stage, ...] = ()  # applied after that
 
     # For the frontend.
     max_length: int | None = None  # in tokens, if the files state one
@@ -74,7 +83,7 @@ def read_recipe(folder: Path, task: str) -> Recipe:
     if task == "embed":
         return _with_pooling(recipe, pipeline, config)
     labels = labels_of(folder, config)
-    if task == "rerank" or pipeline.options.activation_fn:
+    if task == "rerank":
         activation = _cross_encoder_activation(folder, pipeline, config)
     else:
         activation = _classifier_activation(folder, config, len(labels))
@@ -96,17 +105,20 @@ def _with_pooling(recipe: Recipe, pipeline: Pipeline, config: dict[str, Any]) ->
         return replace(recipe, pooling=("lasttoken" if is_causal else "mean",))
     first, *others = pipeline.modules
     pooling = read_module(first, PoolingConfig)
+    stages = [_stage(module) for module in others]
+    if size := pipeline.options.truncate_dim:
+        stages.append(Truncate(size))
     return replace(
         recipe,
         pooling=pooling.modes,
-        stages=tuple(map(_stage, others)),
+        stages=tuple(stages),
         prompts={name: text or "" for name, text in pipeline.options.prompts.items()},
         default_prompt=pipeline.options.default_prompt_name or "",
         pools_prompt=pooling.include_prompt,
     )
 
 
-def _stage(module: Module) -> Dense | Normalize:
+def _stage(module: Module) -> Stage:
     if module.kind == "Normalize":
         if module.config.exists():  # older releases saved none
             read_module(module, NormalizeConfig)

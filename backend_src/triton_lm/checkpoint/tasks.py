@@ -9,6 +9,7 @@ from ..api.tasks import Task
 from .configs import MODEL_CONFIG, read_configs
 from .modules import OPTIONS, has_modules, model_type_of
 
+T5_TYPES = ("t5", "mt5", "umt5")
 _CROSS_ENCODER_KEYS = ("sentence_transformers", "sbert_ce_default_activation_function")
 
 
@@ -35,10 +36,11 @@ def require_task(folder: Path, config: dict[str, Any], task: str) -> None:
     """Raise unless the checkpoint can do this task, which is one that pools."""
     library_class = _library_class(folder)
     model_class = _class_of(config) or "model"
+    is_t5 = config.get("model_type") in T5_TYPES
     if library_class and (library_class == "SentenceTransformer") != (task == "embed"):
         problem = f"it is a {library_class} of sentence-transformers; drop --task"
-    elif config.get("is_encoder_decoder"):
-        problem = f"it is a {model_class}, which has both an encoder and a decoder"
+    elif task == "embed" and config.get("is_encoder_decoder") and not is_t5:
+        problem = f"it is a {model_class}; of encoder-decoders, only T5's encoder runs alone"
     elif task != "embed" and not _has_head(config):
         problem = (
             f"it is a {model_class}, which has no head for classifying sequences (a LogitScore "

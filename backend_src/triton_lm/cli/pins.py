@@ -77,10 +77,15 @@ def _resolve(settings: Settings, pinned: Pinned) -> Settings:
         if settings.adapter_revision:
             raise SetupError("--adapter-revision needs --adapter")
         return settings
-    adapter, revision, configs, _ = pin(settings.adapter, settings.adapter_revision, ADAPTER_CONFIG)
-    if configs[ADAPTER_CONFIG].get("peft_type") != "LORA":
+    adapter = pin(settings.adapter, settings.adapter_revision, ADAPTER_CONFIG)
+    if adapter.configs[ADAPTER_CONFIG].get("peft_type") != "LORA":
         raise SetupError(f"{settings.adapter!r} is not a LoRA; only those can be merged")
-    return replace(settings, adapter=adapter, adapter_revision=revision)
+    if settings.task != "generate" and has_modules(adapter.folder):
+        raise SetupError(
+            f"{settings.adapter!r} has a modules.json of its own, and only the checkpoint's "
+            "counts; merge the adapter and save the whole model with sentence-transformers"
+        )
+    return replace(settings, adapter=adapter.source, adapter_revision=adapter.revision)
 
 
 def _require_able(settings: Settings, pinned: Pinned) -> None:

@@ -100,7 +100,9 @@ def _first_check(loaded: LoadedModel, stock: OneByOne) -> PoolingCheck:
                 return check
         except Exception as error:
             if loaded.dtype != torch.float32:
-                loaded.fall_back(f"computing in 16 bits, which is slow on a CPU: {first_line(error)}")
+                loaded.fall_back(
+                    f"computing in 16 bits, which is slow on a CPU: {first_line(error)}"
+                )
         widen_matrices(loaded)
     return PoolingCheck(loaded, stock)
 

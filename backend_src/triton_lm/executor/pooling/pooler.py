@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from ...api.errors import SetupError
 from ...checkpoint.errors import explained
-from ...checkpoint.recipe import Dense, Pooling, Recipe
+from ...checkpoint.recipe import Dense, Pooling, Recipe, Stage, Truncate
 from ..step import Ints
 from ..transfer import upload
 from .texts import Texts
@@ -61,10 +61,7 @@ def pool(kind: Pooling, hidden: Tensor, texts: Texts) -> Tensor:
 
 def embedder(recipe: Recipe, device: torch.device) -> Pooler:
     """It computes in fp32, whatever the model's precision."""
-    stages = [
-        _read_dense(stage, device) if isinstance(stage, Dense) else functional.normalize
-        for stage in recipe.stages
-    ]
+    stages = [_function_of(stage, device) for stage in recipe.stages]
     rows = _ROWS.get(recipe.pooling[0]) if len(recipe.pooling) == 1 else None
 
     def finish(hidden: Tensor, texts: Texts) -> Tensor:
@@ -75,6 +72,14 @@ def embedder(recipe: Recipe, device: torch.device) -> Pooler:
         return vectors
 
     return Pooler(finish, rows)
+
+
+def _function_of(stage: Stage, device: torch.device) -> Callable[[Tensor], Tensor]:
+    if isinstance(stage, Dense):
+        return _read_dense(stage, device)
+    if isinstance(stage, Truncate):
+        return lambda x: x[:, : stage.size].contiguous()
+    return functional.normalize
 
 
 def _read_dense(dense: Dense, device: torch.device) -> Callable[[Tensor], Tensor]:
