@@ -1,6 +1,7 @@
 """`triton-lm verify`: a stamped model's own settings, beside plain transformers in fp32."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
@@ -16,12 +17,14 @@ from ..checkpoint.hub import fetch
 from ..checkpoint.quantization import stored_quantization
 from ..devices.machine import give_back_memory
 from ..frontend.engine import Engine, complete, open_engine
+from ..loading.architectures import auto_class
 from ..loading.hub_kernels import forbid_hub_kernels
 from .comparison import Report, Run, compare
 from .config import read_stamp
 from .image_question import ImageAnswer, ask_about_image
 from .pins import pin
 from .reference import load_reference, with_adapter
+from .verify_pooling import verify_pooling
 
 PROMPTS = (
     "The lighthouse keeper climbed the stairs every evening, lit the lamp, and wrote down the "
@@ -50,6 +53,12 @@ class Measures(NamedTuple):
 
 
 def verify(model_dir: Path, version: int | None = None, original: str | None = None) -> None:
+    settings = read_stamp(model_dir, version).source
+    if isinstance(settings, Settings) and settings.task != "generate":
+        if original is not None:
+            raise SetupError(f"--original does not apply when the task is {settings.task}")
+        verify_pooling(settings, model_dir.absolute(), PROMPTS)
+        return
     by_lora, is_quantized, cost, image = measure(model_dir, version, original)
     for lora, report in by_lora.items():
         if lora:
@@ -107,7 +116,8 @@ def measure(model_dir: Path, version: int | None = None, original: str | None = 
 
     def reference(checkpoint: Path, with_images: bool = False) -> Any:
         give_back_memory()
-        return load_reference(checkpoint, adapter, passages.info.vocab_size, trust, with_images)
+        class_for = partial(auto_class, with_images=with_images)
+        return load_reference(checkpoint, adapter, passages.info.vocab_size, trust, class_for)
 
     cost = compare(reference(original_folder), passages) if original_folder else None
     model = reference(folder, with_images=not passages.info.no_images)
