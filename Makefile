@@ -1,5 +1,6 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 OPENAI_PORT ?= 8080
+DOCUMENTS ?= examples/rag/documents
 # More arguments for the target's command, as in ARGS="--precision int8".
 ARGS ?=
 # NVIDIA's Triton wheel needs Python 3.12 or older, and the pinned versions 3.11 or newer.
@@ -7,15 +8,24 @@ FITS := 'import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 12))'
 PYTHON ?= $(shell for p in python3 python3.12 python3.11; do $$p -c $(FITS) 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
 AGENTS := build/agents
+RAG := build/rag
 
-# The shell gets the checkpoint as a variable, so that quotes and spaces in it stay text.
+# The shell gets these as variables, so that quotes and spaces in them stay text.
 override MODEL := $(value MODEL)
 export MODEL
+export RAG_DOCUMENTS := $(value DOCUMENTS)
 
-.PHONY: serve install test lint bench soak census ranks-check image-check dashboard-check agents-check gpu-check
+.PHONY: serve rag install test lint bench soak census ranks-check image-check dashboard-check agents-check gpu-check
 
 serve: install
 	@exec $(BIN)/triton-lm serve "$$MODEL" --openai-port $(OPENAI_PORT) $(ARGS)
+
+rag: install
+	@test -d "$$RAG_DOCUMENTS" || { echo "DOCUMENTS: $$RAG_DOCUMENTS is not a folder" >&2; exit 1; }
+	$(BIN)/triton-lm build --output $(RAG) HuggingFaceTB/SmolLM2-135M-Instruct \
+		sentence-transformers/all-MiniLM-L6-v2 cross-encoder/ms-marco-MiniLM-L6-v2
+	cp -R examples/rag/models/. $(RAG)
+	@exec $(BIN)/triton-lm serve --model-repository $(RAG) --openai-port $(OPENAI_PORT) $(ARGS)
 
 install: .venv/installed
 

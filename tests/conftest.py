@@ -31,6 +31,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         file = f"{item.path.parent.name}.{item.path.stem}"
         group = "server" if "server" in item.fixturenames else file
+        if item.path.parent.name == "retrieval":  # it has a server of its own
+            group = "retrieval"
         item.add_marker(pytest.mark.xdist_group(group))
     if "PYTEST_XDIST_WORKER" in os.environ:
         mix_folders(items)

@@ -11,8 +11,8 @@ from benchmarks.common import free_ports
 from tests.support.loras import peft_reference, save_lora
 from tests.support.reloading import MODES
 from tests.support.server import build, eventually, post, serving
-from triton_lm.gateway.server import in_background
 from triton_lm.gateway.catalog import Served, _with_loras
+from triton_lm.gateway.server import in_background
 
 PROMPT = "the license"
 

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from msgspec import Struct, field
 
+UNCOUNTED = -1  # as `num_input_tokens`: the answer is from a graph that does not count tokens
+
 
 class Token(Struct, frozen=True, array_like=True, gc=False):
     id: int

@@ -18,6 +18,7 @@ from ..concurrency import off_loop
 from ..contracts.translation import Ask
 from .catalog import Catalog, Served, find_model, served_models
 from .errors import CLIENT_GONE, Refusal
+from .graphs.call import GraphCall
 from .mailbox import KEEP_ALIVE_SECONDS
 from .protocols.base import Body, Reply
 from .store import presented_key
@@ -44,7 +45,10 @@ async def exchange(http: Http, kind: type[Body]) -> Response:
     for request in ask.requests:
         request.lora_name = model.lora
         request.stream_calls = request.stream and bool(request.tools)
-    updates = http.app.state.engines.generate(model.engine, ask.requests, size)
+    if model.is_graph:
+        updates = GraphCall(http.app.state.triton, model, ask, body.unasked()).updates(size)
+    else:
+        updates = http.app.state.engines.generate(model.engine, ask.requests, size)
     return await _while_connected(http, _answer(ask, body.reply(ask, model.name), updates))
 
 

@@ -1,8 +1,9 @@
 """The gateway's connection to Triton."""
 
+import asyncio
 import re
-from collections.abc import AsyncGenerator, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from contextlib import aclosing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from tritonclient.utils import np_to_triton_dtype, serialize_byte_tensor
 
 from ..api.errors import Code, RequestError, unavailable
 from ..concurrency import off_loop
+from ..contracts import native
 from ..contracts.base import Arrays, size_of
 from .tls import Tls
 
@@ -31,7 +33,11 @@ _CODES: dict[grpc.StatusCode, Code] = {
     grpc.StatusCode.NOT_FOUND: "UNAVAILABLE",  # it has just been unloaded
 }
 # Our models' errors begin with the field, and each ensemble on the way puts its name before that.
-_FAILURE = re.compile(r"(?:in ensemble '[^']*', )*(?:([a-z_]+): )?(.*)", re.DOTALL)
+_FAILURE = re.compile(r"(?:in ensemble '[^']*', )*(?:([a-z_]+): )?(.*)")
+_CODES_BY_FIELD: dict[str, Code] = {  # for a stream, whose errors have no code
+    **dict.fromkeys((tensor.name for tensor in native.INPUTS), "INVALID_ARG"),
+    **dict.fromkeys(("max_queue", "timeout_seconds"), "UNAVAILABLE"),
+}
 
 
 def _channel(target: str, tls: Tls | None) -> grpc.aio.Channel:
@@ -42,7 +48,7 @@ def _channel(target: str, tls: Tls | None) -> grpc.aio.Channel:
     return grpc.aio.secure_channel(target, credentials, [*_OPTIONS, *name])
 
 
-def infer_request(model: str, tensors: Arrays, outputs: Iterable[str]) -> Any:
+def _infer_request(model: str, tensors: Arrays, outputs: Iterable[str]) -> Any:
     request = service_pb2.ModelInferRequest(model_name=model)
     for name, array in tensors.items():
         request.inputs.add(name=name, datatype=np_to_triton_dtype(array.dtype), shape=array.shape)
@@ -54,15 +60,26 @@ def infer_request(model: str, tensors: Arrays, outputs: Iterable[str]) -> Any:
     return request
 
 
-def tensors_of(response: Any) -> Arrays:
+def _tensors_of(response: Any) -> Arrays:
     result = InferResult(response)
     return {output.name: result.as_numpy(output.name) for output in response.outputs}
 
 
-def model_error(message: str, code: Code) -> RequestError:
-    """What a model has said through Triton, with its field set apart again."""
+def model_error(message: str, code: Code | None = None) -> RequestError:
+    """The first line of what a model has said through Triton. Other lines may be a traceback."""
     field, problem = _FAILURE.findall(message)[0]
+    code = code or _CODES_BY_FIELD.get(field, "INTERNAL")
+    if code == "INVALID_ARG" and "exceed the context" in problem:
+        code = "TOO_LONG"
     return RequestError(field, problem, code)
+
+
+async def _drain(responses: AsyncGenerator[Any, None]) -> None:
+    """Triton 2.51 cannot unload a model whose finished stream was cancelled."""
+    async with aclosing(responses):
+        with suppress(RequestError):
+            async for _ in responses:
+                pass
 
 
 class Triton:
@@ -71,6 +88,7 @@ class Triton:
         self._target = target
         self._channel = _channel(target, tls)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        self._drains: set[asyncio.Task[None]] = set()
 
     async def close(self) -> None:
         await self._channel.close()
@@ -92,13 +110,34 @@ class Triton:
         Strings go in as objects, either str or bytes, and come back as bytes.
         """
         size = sum(map(size_of, tensors.values()))
-        request = await off_loop(partial(infer_request, model, tensors, outputs), size)
+        request = await off_loop(partial(_infer_request, model, tensors, outputs), size)
         try:
             response = await self._stub.ModelInfer(request)
         except grpc.aio.AioRpcError as error:
             self.num_failures += 1
             raise model_error(error.details(), _CODES.get(error.code(), "INTERNAL")) from None
-        return await off_loop(partial(tensors_of, response), response.ByteSize())
+        return await off_loop(partial(_tensors_of, response), response.ByteSize())
+
+    async def infer_decoupled(
+        self, model: str, tensors: Arrays, outputs: Iterable[str], take: Callable[[Arrays], None]
+    ) -> None:
+        """As `infer`, for a decoupled model. `take` gets each of its responses."""
+        size = sum(map(size_of, tensors.values()))
+        request = await off_loop(partial(_infer_request, model, tensors, outputs), size)
+        request.parameters["triton_enable_empty_final_response"].bool_param = True
+        responses = self.stream(request)
+        try:
+            async for response in responses:
+                if response.error_message:
+                    raise model_error(response.error_message)
+                take(_tensors_of(response.infer_response))
+                if response.infer_response.parameters["triton_final_response"].bool_param:
+                    return
+            raise unavailable("Triton ended the answer early")
+        finally:  # a cancellation has already closed it
+            drain = asyncio.create_task(_drain(responses))
+            self._drains.add(drain)  # the loop itself keeps only a weak reference
+            drain.add_done_callback(self._drains.discard)
 
     async def stream(self, request: Any, timeout: float | None = None) -> AsyncGenerator[Any, None]:
         """The responses to one request, with its errors among them. Closing this cancels it."""

@@ -106,6 +106,10 @@ class Body(Part, ABC):
         """Before `ask`: fetches what the body names in the store, and tells its size in bytes."""
         return 0
 
+    def unasked(self) -> set[str]:
+        """The fields of a Request that the route sets by itself. A graph need not take them."""
+        return {"return_reasoning"} - self.model_fields_set
+
     @abstractmethod
     def ask(self) -> Ask: ...
 

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
-from ...api.output import Output, Token, ToolCall, Update
+from ...api.output import UNCOUNTED, Output, Token, ToolCall, Update
 from ...api.rules import json_object
 from ...contracts.translation import Ask, require_neutral
 from ...text.vocabulary import split_utf8
@@ -29,8 +29,10 @@ class StreamOptions(Part):
         return super().prepare(options)
 
 
-def _token_text(piece: bytes) -> str:
+def _token_text(output: Output, token: int) -> str:
     """Part of a character is spelled out, as OpenAI does, so that no two tokens look alike."""
+    if (piece := output.pieces.get(token)) is None:  # a graph gives only ids. The form is vLLM's
+        return f"token_id:{token}"
     try:
         return piece.decode()
     except UnicodeDecodeError:
@@ -48,7 +50,7 @@ class _TextOffsets:
         prompt = output.prompt if echo else []
         tokens = prompt + output.tokens
         offsets = []
-        for index, token in enumerate(tokens):
+        for index, token in enumerate(tokens if output.pieces else ()):
             offsets.append(self._offset)
             text, self._partial = split_utf8(self._partial + output.pieces[token.id])
             if index < len(prompt):  # an echo lacks an added BOS, and SentencePiece's first space
@@ -58,7 +60,7 @@ class _TextOffsets:
         scored = tokens[bool(prompt) :]
         unscored = [None] if prompt else []  # nothing comes before a prompt's first token
         return {
-            "tokens": [_token_text(output.pieces[token.id]) for token in tokens],
+            "tokens": [_token_text(output, token.id) for token in tokens],
             "token_logprobs": [*unscored, *(token.log_prob for token in scored)],
             "top_logprobs": [*unscored, *(_alternatives(token, output) for token in scored)],
             "text_offset": offsets,
@@ -69,14 +71,14 @@ def _alternatives(token: Token, output: Output) -> dict[str, float]:
     """The top tokens and the chosen one. Of two with the same text, the likelier stays."""
     by_text: dict[str, float] = {}
     for token_id, log_prob in (*token.top, (token.id, token.log_prob)):
-        by_text.setdefault(_token_text(output.pieces[token_id]), log_prob)
+        by_text.setdefault(_token_text(output, token_id), log_prob)
     return by_text
 
 
 def _chat_log_probs(output: Output) -> dict[str, Any]:
     def entry(token: int, log_prob: float) -> dict[str, Any]:
-        piece = output.pieces[token]
-        return {"token": _token_text(piece), "logprob": log_prob, "bytes": list(piece)}
+        piece = list(output.pieces[token]) if output.pieces else None
+        return {"token": _token_text(output, token), "logprob": log_prob, "bytes": piece}
 
     return {
         "content": [
@@ -132,10 +134,17 @@ class _Choices(Reply):
             {"index": index, "finish_reason": output.finish_reason or None, "logprobs": None}
             | self._content(index, output)
             for index, output in enumerate(outputs)
-            if output.text or output.tokens or output.prompt or output.finish_reason
+            if output.text
+            or output.tokens
+            or output.prompt
+            or output.finish_reason
+            or output.reasoning
+            or output.call_parts
         ]
 
-    def _usage(self, update: Update) -> Json:
+    def _usage(self, update: Update) -> Json | None:
+        if any(row[0].num_input_tokens == UNCOUNTED for row in update.grid):
+            return None
         prompt = sum(row[0].num_input_tokens for row in update.grid)
         generated = self._generated
         usage: Json = {

@@ -174,7 +174,12 @@ class CompletionBody(_Completing):
             shared |= {"describe_tokens": True, "return_prompt_log_probs": self.echo}
         rows = [shared | {"input_ids" if isinstance(p, list) else "text_input": p} for p in prompts]
         names = {"text_input": "prompt", "input_ids": "prompt", "return_prompt_log_probs": "echo"}
-        return self._ask(rows, names)
+        return self._ask(
+            rows, names | {"exclude_input_in_output": "echo", "num_top_log_probs": "logprobs"}
+        )
+
+    def unasked(self) -> set[str]:
+        return {"max_tokens"} - self.model_fields_set
 
     def reply(self, ask: Ask, model: str) -> Reply:
         return CompletionReply(ask, model, self.stream_options)

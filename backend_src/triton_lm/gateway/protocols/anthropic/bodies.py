@@ -98,6 +98,11 @@ class MessageBody(_Conversation, Sampled):
         stops = {"stop_words": self.stop_sequences, "stop_sequences": None}
         return self._ask(stops | {"clip_max_tokens": True})
 
+    def unasked(self) -> set[str]:
+        """With `max_tokens`, which the protocol lets no client leave out."""
+        no_effort = {"reasoning_effort"} if self._effort() == "none" else set()
+        return {"return_reasoning", "max_tokens"} | no_effort
+
     def reply(self, ask: Ask, model: str) -> Reply:
         return MessageReply(ask.requests[0], model)
 

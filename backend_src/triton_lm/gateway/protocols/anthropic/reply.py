@@ -4,7 +4,7 @@ import json
 import secrets
 from collections.abc import Iterator
 
-from ....api.output import Output, ToolCall, Update
+from ....api.output import UNCOUNTED, Output, ToolCall, Update
 from ....api.request import Request
 from ...errors import Refusal
 from ..base import Json, Reply
@@ -113,6 +113,8 @@ class MessageReply(Reply):
 
     def _usage(self, output: Output) -> Json:
         """The three kinds of input add up to the prompt."""
+        if output.num_input_tokens == UNCOUNTED:  # the SDK's streams need the object
+            return {"input_tokens": None, "output_tokens": None}
         return {
             "input_tokens": output.num_input_tokens - self._num_cached,
             "cache_read_input_tokens": self._num_cached,
@@ -126,6 +128,7 @@ class MessageReply(Reply):
             reason = "tool_use"
         elif output.finish_reason == "length":
             is_at_limit = self._num_generated == self._request.max_tokens
+            is_at_limit |= output.num_input_tokens == UNCOUNTED
             reason = "max_tokens" if is_at_limit else "model_context_window_exceeded"
         elif output.stop_word in self._request.stop_words:  # and not one of the checkpoint's
             return {"stop_reason": "stop_sequence", "stop_sequence": output.stop_word}

@@ -4,7 +4,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 
-from ....api.output import Output, ToolCall, Update
+from ....api.output import UNCOUNTED, Output, ToolCall, Update
 from ...errors import Refusal
 from ..base import Json, Reply
 from .output_items import CallItem, CustomCallItem, OutputItem, TextItem
@@ -121,16 +121,21 @@ class ResponseReply(Reply):
         if status == "incomplete":
             self._response["incomplete_details"] = {"reason": "max_output_tokens"}
         self._response["status"] = status
-        self._response["usage"] = {
+        self._response["usage"] = self._usage(output)
+        if self._save:  # before the last event, on which the client may ask for it
+            self._save(self._response)
+        yield {"type": f"response.{status}", "response": self._response}
+
+    def _usage(self, output: Output) -> Json | None:
+        if output.num_input_tokens == UNCOUNTED:
+            return None
+        return {
             "input_tokens": output.num_input_tokens,
             "input_tokens_details": {"cached_tokens": self._num_cached, "cache_write_tokens": 0},
             "output_tokens": self._num_generated,
             "output_tokens_details": {"reasoning_tokens": self._num_reasoned},
             "total_tokens": output.num_input_tokens + self._num_generated,
         }
-        if self._save:  # before the last event, on which the client may ask for it
-            self._save(self._response)
-        yield {"type": f"response.{status}", "response": self._response}
 
 
 def _joined_parts(output: Output) -> dict[str, ToolCall]:
