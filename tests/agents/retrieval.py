@@ -8,7 +8,7 @@ CLIENTS = ("cohere-v1", "cohere-v2", "langchain", "llama-index")
 
 
 def tiktoken_cache():
-    """LlamaIndex ships OpenAI's vocabularies, so neither LangChain nor the gateway downloads one."""
+    """LlamaIndex ships OpenAI's vocabularies, so LangChain and the gateway download none."""
     (folder,) = INSTALLED.glob("venv/lib/*/site-packages/llama_index/core/_static/tiktoken_cache")
     return str(folder)
 

@@ -1,24 +1,21 @@
 """One request's way through the gateway, whichever route it came by."""
 
-import asyncio
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Coroutine
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from functools import partial
-from typing import Any
 
 from fastapi import Request as Http
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 
 from ..api.errors import RequestError
-from ..api.images import MAX_BODY_BYTES, text_size
 from ..api.output import Update
-from ..api.rules import MAX_JSON_BYTES, json_object
 from ..concurrency import off_loop
 from ..contracts.translation import Ask
 from .catalog import Catalog, Served, find_model, served_models
-from .errors import CLIENT_GONE, Refusal
+from .errors import Refusal
 from .graphs.call import GraphCall
+from .incoming import read_body, while_connected
 from .mailbox import KEEP_ALIVE_SECONDS
 from .protocols.base import Body, Reply
 from .store import presented_key
@@ -29,10 +26,8 @@ _UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 async def exchange(http: Http, kind: type[Body]) -> Response:
-    """FastAPI would read a body of any size on the event loop, so we read it ourselves."""
     catalog: Catalog = http.app.state.catalog
-    parts, size = await _read_body(http)
-    body = await off_loop(partial(_parse_body, kind, parts), size)
+    body, size = await read_body(http, kind)
     size += body.recall(http.app.state.store, presented_key(http.headers))
     ask = await off_loop(body.ask, size)
     if engine := http.path_params.get("engine"):
@@ -49,7 +44,7 @@ async def exchange(http: Http, kind: type[Body]) -> Response:
         updates = GraphCall(http.app.state.triton, model, ask, body.unasked()).updates(size)
     else:
         updates = http.app.state.engines.generate(model.engine, ask.requests, size)
-    return await _while_connected(http, _answer(ask, body.reply(ask, model.name), updates))
+    return await while_connected(http, _answer(ask, body.reply(ask, model.name), updates))
 
 
 async def _require_agreement(catalog: Catalog, in_path: Served, in_body: str) -> None:
@@ -63,38 +58,6 @@ async def _require_agreement(catalog: Catalog, in_path: Served, in_body: str) ->
         named = await find_model(catalog, in_body)
         problem = f"{named.name} contradicts {in_path.name} in the path; name one model"
         raise Refusal(400, f"model: {problem}", "model")
-
-
-async def _read_body(http: Http) -> tuple[list[bytes], int]:
-    """Its parts, and its size. Joining many megabytes is no work for the event loop."""
-    parts = []
-    size = 0
-    async for part in http.stream():
-        parts.append(part)
-        size += len(part)
-        if size > MAX_BODY_BYTES:
-            raise Refusal(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
-    return parts, size
-
-
-def _parse_body(kind: type[Body], parts: list[bytes]) -> Body:
-    data = b"".join(parts)
-    parts.clear()  # the caller would keep them until the answer
-    if text_size(data) > MAX_JSON_BYTES:
-        problem = f"is larger than the limit of {MAX_JSON_BYTES} bytes"
-        raise Refusal(413, f"the body, without its images, {problem}")
-    return kind.read(json_object("body", data, MAX_BODY_BYTES))
-
-
-async def _while_connected(http: Http, answer: Coroutine[Any, Any, Response]) -> Response:
-    work = asyncio.ensure_future(answer)
-    gone = asyncio.ensure_future(http.receive())
-    try:  # the body has been read, so the next message can only be a disconnect
-        await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
-        return work.result() if work.done() else Response(status_code=CLIENT_GONE)
-    finally:
-        work.cancel()
-        gone.cancel()
 
 
 async def _answer(ask: Ask, reply: Reply, updates: Updates) -> Response:

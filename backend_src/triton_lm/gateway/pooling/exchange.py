@@ -9,7 +9,7 @@ from msgspec.json import encode
 
 from ...concurrency import off_loop
 from ..catalog import Served, find_model
-from ..exchange import _parse_body, _read_body, _while_connected
+from ..incoming import read_body, while_connected
 from ..triton import Triton
 from .base import Listing, PoolingBody
 from .calls import ask
@@ -18,11 +18,10 @@ _CHUNK_BYTES = 256 << 10
 
 
 async def exchange(http: Http, kind: type[PoolingBody]) -> Response:
-    parts, size = await _read_body(http)
-    body = await off_loop(partial(_parse_body, kind, parts), size)
+    body, size = await read_body(http, kind)
     any_name = body.model.startswith(kind.vendor_prefixes)
     model = await find_model(http.app.state.catalog, body.model, kind.task, any_name)
-    return await _while_connected(http, _answer(http.app.state.triton, model, body, size))
+    return await while_connected(http, _answer(http.app.state.triton, model, body, size))
 
 
 async def _answer(triton: Triton, model: Served, body: PoolingBody, size: int) -> Response:
