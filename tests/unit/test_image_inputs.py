@@ -18,7 +18,7 @@ from triton_lm.cli.config import read_stamp
 from triton_lm.contracts import CONTRACTS, relay
 from triton_lm.contracts.base import Message
 from triton_lm.gateway.errors import Refusal
-from triton_lm.gateway.exchange import _parse_body
+from triton_lm.gateway.incoming import _parse_body
 from triton_lm.gateway.protocols.anthropic.bodies import MessageBody
 from triton_lm.gateway.protocols.completions import ChatBody
 from triton_lm.gateway.store import Store
