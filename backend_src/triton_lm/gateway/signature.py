@@ -44,10 +44,10 @@ class Signature(NamedTuple):
             return None
         if "text_input" in inputs and "embedding" in self.outputs:
             return "embed"
-        if inputs >= {"query", "documents"} and "scores" in self.outputs:
-            return "rerank"
         if "text_input" in inputs and self.outputs >= {"label", "scores"}:
             return "classify"
+        if inputs >= {"query", "documents"} and "scores" in self.outputs:
+            return "rerank"
         return None
 
     def tensor(self, name: str, values: Sequence[Any]) -> NDArray[Any]:
