@@ -118,7 +118,7 @@ def decode(task, parameters=None, **rows):
         ("embed", {"text_input": [["a"], ["b"]], "dimensions": [[1], [2]]}, {}, "in every row"),
         ("embed", {"text_input": "a"}, {"truncat": True}, "nearest known name is truncate"),
         ("embed", {"text_input": "a"}, {"max_tokens": 5}, "max_tokens: this model embeds texts"),
-        ("embed", {}, {"query": "a"}, "query: this model embeds texts; send text_input"),
+        ("embed", {"query": "a"}, {}, "query: this model embeds texts; send text_input"),
         ("rerank", {"truncate": True}, {}, "query: this model scores documents for a query"),
         ("rerank", {"query": "a"}, {}, "documents: is required with query"),
         ("rerank", {"query": "a", "documents": ["", "~" * 40]}, {}, "document 1 with its query"),

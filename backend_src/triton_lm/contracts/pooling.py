@@ -8,7 +8,7 @@ from ..api.errors import RequestError, suggest
 from ..api.pooling import PoolingRequest, Result, check_call
 from ..api.tasks import Task, wrong_task
 from . import native
-from .base import Message, Tables, TensorSpec, read_rows, table, trim_ids
+from .base import Message, Tables, TensorSpec, read_rows, trim_ids
 from .native import LIST
 
 
@@ -16,15 +16,22 @@ from .native import LIST
 class PoolingContract(Tables):
     task: Task
     usage: str  # how to ask such a model
+    accepted: frozenset[str]  # the inputs that are not declared only to be refused
     encode: Callable[[list[Result]], dict[str, Any]]  # values for the output tensors
 
     def decode(self, message: Message) -> list[PoolingRequest]:
-        parameters = self._parameters(message)
+        parameters = message.settings()  # /generate makes one of each key that is no input
+        for name in [*message.tensors, *parameters]:
+            self._check_name(name)
+        for name in parameters.keys() & message.tensors.keys():
+            raise RequestError(name, "was sent both as an input and as a parameter")
+        if "input_ids" in parameters:
+            raise RequestError("input_ids", "must be an input, not a parameter")
         rows = [row | parameters for row in read_rows(message.tensors, self.inputs)]
+        if rows[0].keys() <= {tensor.name for tensor in _OPTIONS}:
+            raise self.wrong_task(self.inputs[0].name)
         for row in rows:
             trim_ids(row)
-        if not rows[0].keys() - {tensor.name for tensor in _OPTIONS}:
-            raise self.wrong_task(self.inputs[0].name)
         requests = [PoolingRequest(**row) for row in rows]
         check_call(requests)
         return requests
@@ -32,19 +39,12 @@ class PoolingContract(Tables):
     def wrong_task(self, field: str) -> RequestError:
         return wrong_task(field, self.task, self.usage)
 
-    def _parameters(self, message: Message) -> dict[str, Any]:
-        """Request parameters as the values of a row. /generate makes one of each unknown key."""
-        values = message.settings()
-        own = [tensor.name for tensor in self.inputs]
-        for name in values:
-            if name in message.tensors:
-                raise RequestError(name, "was sent both as an input and as a parameter")
-            if name in own:
-                continue
-            if name in _NATIVE_NAMES or name in _POOLING_NAMES:
-                raise self.wrong_task(name)
-            raise RequestError(name[:64], f"is not a known input; {suggest(name, own)}")
-        return values
+    def _check_name(self, name: str) -> None:
+        if name in self.accepted:
+            return
+        if name in _NATIVE_NAMES or name in _POOLING_NAMES:
+            raise self.wrong_task(name)
+        raise RequestError(name[:64], f"is not a known input; {suggest(name, self.accepted)}")
 
 
 def refuse_pooling_inputs(message: Message) -> None:
@@ -82,33 +82,50 @@ _OPTIONS = (
 )
 _IDS = (TensorSpec("input_ids", "INT32", LIST), TensorSpec("input_lengths", "INT32"))
 _COUNT = TensorSpec("num_input_tokens", "INT32")
+_TEXT = TensorSpec("text_input", "STRING")
+_MESSAGES = TensorSpec("messages", "STRING")
+_PAIRS = (TensorSpec("query", "STRING"), TensorSpec("documents", "STRING", LIST))
 
-EMBED = PoolingContract(
-    (TensorSpec("text_input", "STRING"), *_IDS, TensorSpec("dimensions", "INT32"), *_OPTIONS),
+
+def _contract(
+    task: Task,
+    usage: str,
+    inputs: tuple[TensorSpec, ...],
+    outputs: tuple[TensorSpec, ...],
+    encode: Callable[[list[Result]], dict[str, Any]],
+) -> PoolingContract:
+    """It declares the other tasks' texts too, or Triton would refuse them without saying why."""
+    foreign = [tensor for tensor in (_TEXT, _MESSAGES, *_PAIRS) if tensor not in inputs]
+    accepted = frozenset(tensor.name for tensor in (*inputs, *_OPTIONS))
+    return PoolingContract((*inputs, *_OPTIONS, *foreign), outputs, task, usage, accepted, encode)
+
+
+EMBED = _contract(
+    "embed",
+    "send text_input, and read embedding",
+    (_TEXT, *_IDS, TensorSpec("dimensions", "INT32")),
     (TensorSpec("embedding", "FP32", LIST), _COUNT),
-    task="embed",
-    usage="send text_input, and read embedding",
-    encode=_encode_embeddings,
+    _encode_embeddings,
 )
-RERANK = PoolingContract(
-    (TensorSpec("query", "STRING"), TensorSpec("documents", "STRING", LIST), *_OPTIONS),
+RERANK = _contract(
+    "rerank",
+    "send query and documents, and read scores",
+    _PAIRS,
     (TensorSpec("scores", "FP32", LIST), TensorSpec("num_input_tokens", "INT32", LIST)),
-    task="rerank",
-    usage="send query and documents, and read scores",
-    encode=_encode_scores,
+    _encode_scores,
 )
-CLASSIFY = PoolingContract(
-    (*table("STRING", "text_input messages"), *_IDS, *_OPTIONS),
+CLASSIFY = _contract(
+    "classify",
+    "send text_input, and read label and scores",
+    (_TEXT, _MESSAGES, *_IDS),
     (
         TensorSpec("label", "STRING"),
         TensorSpec("scores", "FP32", LIST),
         TensorSpec("labels", "STRING", LIST),  # the names of the scores
         _COUNT,
     ),
-    task="classify",
-    usage="send text_input, and read label and scores",
-    encode=_encode_classes,
+    _encode_classes,
 )
 
 _NATIVE_NAMES = {*(tensor.name for tensor in native.INPUTS), *native.ALIASES}
-_POOLING_NAMES = {tensor.name for tensor in (*EMBED.inputs, *RERANK.inputs, *CLASSIFY.inputs)}
+_POOLING_NAMES = EMBED.accepted | RERANK.accepted | CLASSIFY.accepted

@@ -63,9 +63,9 @@ def test_a_long_text_is_refused_unless_it_may_be_truncated(server):
     ("model", "body", "purpose"),
     [
         (EMBEDDER, {"text_input": "a", "max_tokens": 5}, "embeds texts"),
-        (EMBEDDER, {"query": "a", "documents": "b"}, "embeds texts"),
+        (EMBEDDER, {"query": "a", "documents": ["b", "c"]}, "embeds texts"),
         (EMBEDDER, {"text_input": "{}", "relay": "run"}, "embeds texts"),
-        (RERANKER, {"text_input": "a", "truncate": True}, "scores documents for a query"),
+        (RERANKER, {"text_input": "a"}, "scores documents for a query"),
         (CLASSIFIER, {"text_input": "a", "temperature": 1}, "classifies texts"),
         (GENERATOR, {"text_input": "a", "dimensions": 8}, "generates text"),
     ],
