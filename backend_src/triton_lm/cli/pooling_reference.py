@@ -12,8 +12,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import functional
 
+from ..api.pooling import PoolingRequest
 from ..checkpoint.modules import Module
-from ..checkpoint.recipe import Dense, Pooling, Recipe, Stage, Truncate
+from ..checkpoint.recipe import Activation, Dense, Pooling, Recipe, Stage, Truncate
 from ..checkpoint.tasks import T5_TYPES
 
 
@@ -26,42 +27,52 @@ def class_for(recipe: Recipe, config: Any) -> Any:
 
 
 class PoolingReference:
-    def __init__(self, model: Any, tokenizer: Any, recipe: Recipe, max_length: int | None) -> None:
+    def __init__(self, model: Any, tokenizer: Any, recipe: Recipe, max_length: int) -> None:
         self._model = model
         self._tokenizer = tokenizer
         self._recipe = recipe
         self._max_length = max_length
 
     @torch.no_grad()
-    def embed(self, text: str, prompt: str) -> Tensor:
+    def answer(self, request: PoolingRequest) -> Tensor:
+        """For a text, or a query with one document."""
         recipe = self._recipe
-        hidden = self._model(**self._encode(prompt + text)).last_hidden_state[0]
-        first = self._prompt_length(prompt) if prompt and not recipe.pools_prompt else 0
+        prompt = recipe.prompts.get(request.prompt_name or recipe.default_prompt, "")
+        texts = [request.text_input or request.query or "", *(request.documents or ())]
+        output = self._model(**self._encode(prompt, texts))
+        if not recipe.pooling:
+            return _activate(recipe.activation, output.logits[0])
+        skips_prompt = prompt and not recipe.pools_prompt and not recipe.chat
+        first = self._prompt_length(prompt) if skips_prompt else 0
+        hidden = output.last_hidden_state[0]
         vector = torch.cat([_pool(kind, hidden, first) for kind in recipe.pooling])
         for stage in recipe.stages:
             vector = _apply(stage, vector)
         return vector
 
-    @torch.no_grad()
-    def score(self, *texts: str) -> Tensor:
-        """[labels], for one text or a pair."""
-        logits: Tensor = self._model(**self._encode(*texts)).logits[0]
-        if self._recipe.activation == "softmax":
-            return logits.softmax(0)
-        return logits.sigmoid() if self._recipe.activation == "sigmoid" else logits
-
-    def _encode(self, *texts: str) -> Any:
+    def _encode(self, prompt: str, texts: list[str]) -> Any:
+        if self._recipe.chat:
+            roles = ["user"] if len(texts) == 1 else ["query", "document"]
+            turns = [("system", prompt)] if prompt else []
+            turns += zip(roles, texts, strict=True)
+            messages = [{"role": role, "content": content} for role, content in turns]
+            return self._tokenizer.apply_chat_template(messages, return_tensors="pt")
+        texts = [prompt + texts[0], *texts[1:]]
         if self._recipe.lowercase:
-            texts = tuple(map(str.lower, texts))
+            texts = [text.lower() for text in texts]
         limit = self._max_length
-        return self._tokenizer(
-            *texts, truncation=bool(limit), max_length=limit, return_tensors="pt"
-        )
+        return self._tokenizer(*texts, truncation=True, max_length=limit, return_tensors="pt")
 
     def _prompt_length(self, prompt: str) -> int:
         """Without the special token that would end it if it stood alone."""
-        ids = self._encode(prompt)["input_ids"][0].tolist()
+        ids = self._encode(prompt, [""])["input_ids"][0].tolist()
         return len(ids) - (ids[-1] in self._tokenizer.all_special_ids)
+
+
+def _activate(activation: Activation, logits: Tensor) -> Tensor:
+    if activation == "softmax":
+        return logits.softmax(0)
+    return logits.sigmoid() if activation == "sigmoid" else logits
 
 
 def _pool(kind: Pooling, hidden: Tensor, first: int) -> Tensor:
