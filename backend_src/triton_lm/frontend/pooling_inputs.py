@@ -2,10 +2,11 @@
 
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..api.chat import Json
-from ..api.errors import RequestError, brief, suggest
+from ..api.errors import RequestError, SetupError, brief, suggest
 from ..api.pooling import PoolingRequest
 from ..api.request import Request
 from ..api.settings import Settings
@@ -96,6 +97,20 @@ class PoolingInputs:
                 prompt_field=item.request.field,
             )
         return rows
+
+    def require_working_template(self, task: str) -> None:
+        """A general template may drop a role that it does not know, and with it the text."""
+        roles = ["query", "document"] if task == "rerank" else ["user"]
+        turns = [{"role": role, "content": "a"} for role in roles]
+        for turn in turns:
+            changed = [{**each, "content": "b c"} if each is turn else each for each in turns]
+            with suppress(RequestError):
+                if self._render(turns) != self._render(changed):
+                    continue
+            raise SetupError(
+                f"the chat template does not show a message with the role {turn['role']}, "
+                "as which this model reads its text; give --chat-template one that does"
+            )
 
     def _items(self, row: int, request: PoolingRequest) -> list[_Item]:
         prompt = "" if request.input_ids is not None else self._prompt(request.prompt_name)
@@ -188,4 +203,7 @@ def inputs_for(
 ) -> PoolingInputs:
     loaded.require_rows(info.vocab_size)
     trust_messages = settings.special_tokens_in_messages
-    return PoolingInputs(loaded.tokenizer, recipe, info.vocab_size, info.context, trust_messages)
+    inputs = PoolingInputs(loaded.tokenizer, recipe, info.vocab_size, info.context, trust_messages)
+    if recipe.chat:
+        inputs.require_working_template(settings.task)
+    return inputs
