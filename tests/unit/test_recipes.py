@@ -20,6 +20,7 @@ NAMES = ("dense", "qwen3", "cross-encoder", "classifier", "reward")
 OPTIONS = "config_sentence_transformers.json"
 TRANSFORMER = "sentence_bert_config.json"
 POOLING = "1_Pooling/config.json"
+OTHER_OUTPUT = {"method": "forward", "method_output_name": "pooler_output"}
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +70,9 @@ def test_todays_files():
     assert recipe_of("qwen3") == Recipe(("lasttoken",), (Normalize(),), MAX_LENGTH, prompts=PROMPTS)
     layers = Dense(Path("dense/2_Dense"), "Tanh"), Dense(Path("dense/3_Dense"), "Identity")
     assert recipe_of("dense").stages == (*layers, Normalize())
-    assert recipe_of("classifier") == Recipe((), (), MAX_LENGTH, labels=LABELS, activation="softmax")
+    assert recipe_of("classifier") == Recipe(
+        (), (), MAX_LENGTH, labels=LABELS, activation="softmax"
+    )
     assert recipe_of("cross-encoder").activation == "sigmoid"
     assert recipe_of("reward").activation == "identity"
 
@@ -113,7 +116,7 @@ def test_a_checkpoint_of_plain_transformers(config, task, activation):
         (OPTIONS, {"prompts": ["x"]}, "Expected `object`, got `array` - at `$.prompts`"),
         (TRANSFORMER, {"max_seq_length": "9"}, "got `str` - at `$.max_seq_length`"),
         (TRANSFORMER, {"query_length": 9}, "query_length is 9, which triton-lm cannot apply"),
-        (TRANSFORMER, {"modality_config": {"message": {}}}, "modality_config is {'message'"),
+        (TRANSFORMER, {"modality_config": {"text": OTHER_OUTPUT}}, "modality_config must give"),
         (TRANSFORMER, {"tokenizer_args": {"add_eos_token": True}}, "field `add_eos_token`"),
         (POOLING, {"pooling_mode": "median"}, "'median' - at `$.pooling_mode`"),
         ("2_Dense/config.json", {"use_residual": True}, "use_residual is True"),
@@ -162,6 +165,7 @@ def test_a_damaged_file_is_named(capsys):
         ("dense --task generate", "is a BertModel, which does not generate"),
         ("classifier --task rerank", "it has 3 labels"),
         ("dense --clients vllm", "--clients does not apply when the task is embed"),
+        ("dense --chat-template t.jinja", "chat_template does not apply to"),
         ("dense reward --kv-cache-memory 1GB", "kv_cache_memory does not apply"),
         ("reward --lora a=b", "lora does not apply when the task is classify"),
     ],

@@ -24,14 +24,13 @@ MAX_SCORED = 128  # prompt positions with logits in one step, which bounds [rows
 # The settings that name a hub id or a folder, each with the one that has its revision.
 SOURCES = {"checkpoint": "revision", "adapter": "adapter_revision", "draft_model": "draft_revision"}
 
-# The settings that a model which pools has no use for. A reward model classifies chats.
+# The settings that a model which pools has no use for.
 _FOR_GENERATING = {
-    *("lora", "text_only", "image_hosts", "tool_format", "drop_generation_settings"),
+    *("lora", "image_hosts", "tool_format", "drop_generation_settings"),
     *("speculative_tokens", "draft_model", "draft_revision", "draft_precision"),
     *("kv_cache_memory", "prefix_cache", "offload_folder"),
     *("tensor_parallel", "local_ranks", "rank_address", "join_timeout"),
 }
-_FOR_CHATS = {"chat_template", "special_tokens_in_messages"}
 
 T = TypeVar("T")
 Device = int | str  # as accelerate names them: a GPU's index, "cpu" or "disk"
@@ -288,6 +287,4 @@ class Settings:
 def settings_for(task: str) -> set[str]:
     """The names of the settings that a model with this task uses."""
     names = {setting.name for setting in fields(Settings)}
-    if task == "generate":
-        return names
-    return names - _FOR_GENERATING - (set() if task == "classify" else _FOR_CHATS)
+    return names if task == "generate" else names - _FOR_GENERATING

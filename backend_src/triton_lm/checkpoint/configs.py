@@ -20,6 +20,7 @@ GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
+TEMPLATE_FILE = "chat_template.jinja"
 PROCESSOR_TEMPLATE = "chat_template.json"  # where vision-language checkpoints used to keep theirs
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import huggingface_hub  # which imports its parts only when they are used
 
 from ..api.errors import SetupError, first_line
-from .configs import ADAPTER_CONFIG, CONFIG_FILES, MODEL_CONFIG
+from .configs import ADAPTER_CONFIG, CONFIG_FILES, MODEL_CONFIG, TEMPLATE_FILE
 from .files import (
     HEAD_FILES,
     SMALL_FILES,
@@ -69,7 +69,7 @@ def download_configs(source: str, revision: str, required: str) -> Path:
         with suppress(EntryNotFoundError):  # its modules may show the reason
             require_transformer_at_top(folder_with(MODULES))
         raise
-    for name in (*CONFIG_FILES, MODULES):
+    for name in (*CONFIG_FILES, TEMPLATE_FILE, MODULES):
         _download_if_present(source, folder, folder / name)
     if has_modules(folder):
         files = [folder / name for name in (OPTIONS, *TRANSFORMER_CONFIGS)]

@@ -77,20 +77,33 @@ class _TokenizerArguments(Struct, forbid_unknown_fields=True):
     trust_remote_code: bool = False  # sentence-transformers drops it too
 
 
+class _Modality(Struct):
+    """How one kind of input goes through the transformer."""
+
+    method: str
+    method_output_name: str | list[str] | None
+
+
 class TransformerConfig(_Config):
     harmless = ("unpad_inputs",)
     assumed: ClassVar[dict[str, Any]] = {
         "transformer_task": "feature-extraction",
-        "modality_config": {
-            "text": {"method": "forward", "method_output_name": "last_hidden_state"}
-        },
         "module_output_name": "token_embeddings",
     }
+    output: ClassVar[str] = "last_hidden_state"
 
     max_seq_length: _Size | None = None
     do_lower_case: bool = False
+    modality_config: dict[str, _Modality] = {}  # we take only text, perhaps as a message
     tokenizer_args: _TokenizerArguments | None = None  # the older name of the next
     processor_kwargs: _TokenizerArguments | None = None
+
+    def __post_init__(self) -> None:
+        if not self.modality_config:
+            return
+        modality = self.modality_config.get("message") or self.modality_config.get("text")
+        if modality != _Modality("forward", self.output):
+            raise ValueError(f"modality_config must give text the {self.output} of forward")
 
     @property
     def max_length(self) -> int | None:
@@ -101,9 +114,9 @@ class TransformerConfig(_Config):
 class _TransformerWithHeadConfig(TransformerConfig):
     assumed: ClassVar[dict[str, Any]] = {
         "transformer_task": "sequence-classification",
-        "modality_config": {"text": {"method": "forward", "method_output_name": "logits"}},
         "module_output_name": "scores",
     }
+    output = "logits"
 
 
 class PoolingConfig(_Config):
@@ -164,8 +177,6 @@ def read_pipeline(folder: Path, with_head: bool) -> Pipeline:
             f"in {str(folder / OPTIONS)!r}, default_prompt_name is {brief(name)}, "
             "which is none of its prompts; repair it"
         )
-    if name and with_head and options.prompts[name]:
-        raise _unsupported(folder / OPTIONS, "a cross-encoder's default_prompt_name", name)
     kind = _TransformerWithHeadConfig if with_head else TransformerConfig
     files = filter(os.path.lexists, (folder / name for name in TRANSFORMER_CONFIGS))
     file = next(filter(read_json, files), None)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from ..api.errors import SetupError, brief
-from .configs import MODEL_CONFIG, TOKENIZER_CONFIG, read_configs
+from .configs import MODEL_CONFIG, TEMPLATE_FILE, TOKENIZER_CONFIG, read_configs
 from .modules import (
     OPTIONS,
     DenseConfig,
@@ -13,6 +13,7 @@ from .modules import (
     NormalizeConfig,
     Pipeline,
     PoolingConfig,
+    has_modules,
     read_module,
     read_pipeline,
     torch_class,
@@ -80,6 +81,9 @@ def read_recipe(folder: Path, task: str) -> Recipe:
     recipe = Recipe(
         max_length=pipeline.transformer.max_length or _own_length(configs),
         lowercase=pipeline.transformer.do_lower_case,
+        chat=task != "classify" and _takes_messages(folder, pipeline, configs),
+        prompts={name: text or "" for name, text in pipeline.options.prompts.items()},
+        default_prompt=pipeline.options.default_prompt_name or "",
     )
     if task == "embed":
         return _with_pooling(recipe, pipeline, config)
@@ -89,6 +93,13 @@ def read_recipe(folder: Path, task: str) -> Recipe:
     else:
         activation = _classifier_activation(folder, config, len(labels))
     return replace(recipe, labels=labels, activation=activation)
+
+
+def _takes_messages(folder: Path, pipeline: Pipeline, configs: dict[str, dict[str, Any]]) -> bool:
+    if has_modules(folder):
+        return "message" in pipeline.transformer.modality_config
+    in_config = configs.get(TOKENIZER_CONFIG, {}).get("chat_template")
+    return bool(in_config) or (folder / TEMPLATE_FILE).is_file()
 
 
 def _own_length(configs: dict[str, dict[str, Any]]) -> int | None:
@@ -113,8 +124,6 @@ def _with_pooling(recipe: Recipe, pipeline: Pipeline, config: dict[str, Any]) ->
         recipe,
         pooling=pooling.modes,
         stages=tuple(stages),
-        prompts={name: text or "" for name, text in pipeline.options.prompts.items()},
-        default_prompt=pipeline.options.default_prompt_name or "",
         pools_prompt=pooling.include_prompt,
     )
 

@@ -97,6 +97,10 @@ def _require_able(settings: Settings, pinned: Pinned) -> None:
         return
     recipe = read_recipe(folder, settings.task)
     require_known_architecture(source, configs[MODEL_CONFIG], settings.trust_remote_code)
+    reads_chats = recipe.chat or settings.task == "classify"
+    for name in ("chat_template", "special_tokens_in_messages"):
+        if getattr(settings, name) and not reads_chats:
+            raise SetupError(f"{name} does not apply to {source!r}, which reads plain text")
     if recipe.pooling and not has_modules(folder):
         note(
             f"{source!r} has no modules.json to say how it pools, so it gets "
