@@ -66,7 +66,7 @@ class Catalog:
             raise _no_model()
         for name, config in configs.items():
             if holds_engine(config.parameters):  # a hidden one too, which a graph may need
-                await self._engines.check(name)
+                await self._engines.check(name, Signature.of(config).task == "generate")
 
     async def _loras(self, model: Served, config: Any) -> list[str]:
         """A version may have others than config.pbtxt names. An engine that fails stays listed."""

@@ -39,8 +39,9 @@ class Engines:
         (answer,) = await self._ask(model, relay.DESCRIBE)
         return list(json.loads(answer))
 
-    async def check(self, model: str) -> None:
-        await self._ask(model, relay.DESCRIBE)  # which an engine of an earlier release refuses
+    async def check(self, model: str, generates: bool) -> None:
+        if generates:
+            await self._ask(model, relay.DESCRIBE)  # which an engine of an earlier release refuses
         await self._ask(model, relay.HEALTH)
 
     async def generate(
@@ -118,7 +119,8 @@ class Engines:
         request.parameters[relay.PARAMETER].string_param = verb
         request.inputs.add(name="text_input", datatype="BYTES", shape=[1, 1])
         request.raw_input_contents.append(len(payload).to_bytes(4, "little") + payload)
-        request.outputs.add(name="text_output")
+        if verb != relay.HEALTH:  # which also goes to models without this output
+            request.outputs.add(name="text_output")
         failure = ""
         async with aclosing(self._triton.stream(request, timeout)) as responses:
             async for response in responses:
