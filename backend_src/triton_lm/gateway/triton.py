@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
-from contextlib import aclosing, contextmanager, suppress
+from contextlib import aclosing, contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from ..contracts.base import Arrays, size_of
 from .tls import Tls
 
 CALL_SECONDS = 10  # for a question that waits in no queue
+_GRACE_SECONDS = 0.5
 _OPTIONS = [
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
@@ -65,7 +66,7 @@ def _tensors_of(response: Any) -> Arrays:
     return {output.name: result.as_numpy(output.name) for output in response.outputs}
 
 
-def model_error(message: str, code: Code | None = None) -> RequestError:
+def _model_error(message: str, code: Code | None = None) -> RequestError:
     """The first line of what a model has said through Triton. Other lines may be a traceback."""
     field, problem = _FAILURE.findall(message)[0]
     code = code or _CODES_BY_FIELD.get(field, "INTERNAL")
@@ -74,12 +75,14 @@ def model_error(message: str, code: Code | None = None) -> RequestError:
     return RequestError(field, problem, code)
 
 
-async def _drain(responses: AsyncGenerator[Any, None]) -> None:
-    """Triton 2.51 cannot unload a model whose finished stream was cancelled."""
-    async with aclosing(responses):
-        with suppress(RequestError):
-            async for _ in responses:
-                pass
+def _hand_over(response: Any, take: Callable[[Arrays], None]) -> RequestError | None:
+    if response.error_message:
+        return _model_error(response.error_message)
+    try:
+        take(_tensors_of(response.infer_response))
+    except RequestError as error:
+        return error
+    return None
 
 
 class Triton:
@@ -88,7 +91,6 @@ class Triton:
         self._target = target
         self._channel = _channel(target, tls)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
-        self._drains: set[asyncio.Task[None]] = set()
 
     async def close(self) -> None:
         await self._channel.close()
@@ -115,29 +117,40 @@ class Triton:
             response = await self._stub.ModelInfer(request)
         except grpc.aio.AioRpcError as error:
             self.num_failures += 1
-            raise model_error(error.details(), _CODES.get(error.code(), "INTERNAL")) from None
+            raise _model_error(error.details(), _CODES.get(error.code(), "INTERNAL")) from None
         return await off_loop(partial(_tensors_of, response), response.ByteSize())
 
     async def infer_decoupled(
         self, model: str, tensors: Arrays, outputs: Iterable[str], take: Callable[[Arrays], None]
     ) -> None:
-        """As `infer`, for a decoupled model. `take` gets each of its responses."""
+        """As `infer`, for a decoupled model. `take` gets each of its responses.
+
+        Triton 2.51 cannot unload a model whose finished stream was cancelled. So a stream that
+        is given up has a moment to end by itself.
+        """
         size = sum(map(size_of, tensors.values()))
         request = await off_loop(partial(_infer_request, model, tensors, outputs), size)
-        request.parameters["triton_enable_empty_final_response"].bool_param = True
-        responses = self.stream(request)
+        reading = asyncio.create_task(self._read_to_end(request, take))
         try:
-            async for response in responses:
-                if response.error_message:
-                    raise model_error(response.error_message)
-                take(_tensors_of(response.infer_response))
-                if response.infer_response.parameters["triton_final_response"].bool_param:
-                    return
-            raise unavailable("Triton ended the answer early")
-        finally:  # a cancellation has already closed it
-            drain = asyncio.create_task(_drain(responses))
-            self._drains.add(drain)  # the loop itself keeps only a weak reference
-            drain.add_done_callback(self._drains.discard)
+            failure = await asyncio.shield(reading)
+        except asyncio.CancelledError:
+            asyncio.get_running_loop().call_later(_GRACE_SECONDS, reading.cancel)
+            raise
+        if failure:
+            raise failure
+
+    async def _read_to_end(
+        self, request: Any, take: Callable[[Arrays], None]
+    ) -> RequestError | None:
+        """Returns the first failure, after which nothing more is taken."""
+        failure = None
+        try:
+            async with aclosing(self.stream(request)) as responses:
+                async for response in responses:
+                    failure = failure or _hand_over(response, take)
+        except RequestError as error:
+            return failure or error
+        return failure
 
     async def stream(self, request: Any, timeout: float | None = None) -> AsyncGenerator[Any, None]:
         """The responses to one request, with its errors among them. Closing this cancels it."""

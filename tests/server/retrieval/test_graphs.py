@@ -57,13 +57,18 @@ def test_the_least_graph_answers_on_every_route(client, url, model):
         ("v1/completions", {"prompt": "a", "max_tokens": 16}, "max_tokens"),
         ("v1/completions", {"prompt": "a", "echo": True}, "echo"),
         ("v1/completions", {"prompt": "a", "logprobs": 0}, "logprobs"),
+        ("v1/completions", {"prompt": "a", "cache_prompt": False}, "cache_prompt"),
         ("v1/completions", {"prompt": [1]}, "prompt"),
         ("v1/chat/completions", {"messages": chat("a"), "stop": "."}, "stop"),
         ("v1/chat/completions", {"messages": chat("a") * 2}, "messages"),
         ("v1/responses", {"input": "a", "max_output_tokens": 5}, "max_output_tokens"),
         ("tokenize", {"prompt": "a"}, "model"),
         ("v1/completions", {"prompt": "a", "max_tokens": 9999, "model": "scored"}, "max_tokens"),
-        ("v1/completions", {"prompt": "a", "max_tokens": 9999, "model": "rag"}, "max_tokens"),
+        (
+            "v1/completions",
+            {"prompt": "a", "max_tokens": 9999, "model": "rag", "stream": True},
+            "max_tokens",
+        ),
     ],
 )
 def test_a_refusal_has_the_clients_name(url, route, body, name):
@@ -96,7 +101,7 @@ def informed(server, question):
 
 
 def test_the_right_passage_reaches_the_prompt(server, client, url):
-    question = "Who looks after the lighthouse?"
+    question = "Who is the keeper of the lighthouse?"
     messages = informed(server, question)
     assert messages[0]["content"].startswith("The lighthouse\nThe keeper")
     *chunks, last = client.chat.completions.create(

@@ -56,6 +56,11 @@ class Sampled(Part):
             values["seed"] += 2**64  # OpenAI's seeds are signed
         return values
 
+    def stand_ins(self) -> dict[str, str]:
+        """The client's names for the fields that `same_named` has worked out from others."""
+        names = {} if self.cache_prompt else {"cache_salt": "cache_prompt"}
+        return names | ({"top_k": "top_p"} if self.top_p == 0 else {})
+
 
 class CacheOptions(Part):
     lacking: ClassVar[Json] = {"prewarm": False, "comparison_response_id": None}
@@ -129,7 +134,8 @@ class _Completing(Body, Sampled, Labels):
         for row in rows:
             for name in [n for n in ("max_tokens", "max_completion_tokens") if row.get(n) == -1]:
                 row |= {name: None, "fill_context": True}
-        return build(rows, _ALIASES, derived=derived | dict.fromkeys(GUIDE_FIELDS, source))
+        names = derived | self.stand_ins() | dict.fromkeys(GUIDE_FIELDS, source)
+        return build(rows, _ALIASES, derived=names)
 
     def _guide(self) -> tuple[str, dict[str, str]]:
         """The key that asks for a guide, and that guide as the fields of a Request."""

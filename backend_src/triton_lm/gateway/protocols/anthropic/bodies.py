@@ -96,7 +96,8 @@ class MessageBody(_Conversation, Sampled):
     def ask(self) -> Ask:
         # A Request's own `stop_sequences` are token ids.
         stops = {"stop_words": self.stop_sequences, "stop_sequences": None}
-        return self._ask(stops | {"clip_max_tokens": True})
+        ask = self._ask(stops | {"clip_max_tokens": True})
+        return ask._replace(names=ask.names | self.stand_ins())
 
     def unasked(self) -> set[str]:
         """With `max_tokens`, which the protocol lets no client leave out."""

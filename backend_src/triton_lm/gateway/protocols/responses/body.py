@@ -138,7 +138,7 @@ class ResponseBody(Body, Sampled, Labels):
         aliases = {"input": "messages", "max_output_tokens": "max_tokens"}
         names = dict.fromkeys(GUIDE_FIELDS, "text.format")
         names |= {"reasoning_effort": "reasoning.effort", "max_tokens": "max_output_tokens"}
-        ask = build([row], aliases, derived=names)
+        ask = build([row], aliases, derived=names | self.stand_ins())
         if self.store:
             self._history.note_input(items)
         return ask
