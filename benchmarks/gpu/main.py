@@ -16,7 +16,7 @@ from typing import Any
 from triton_lm.cli.signals import stopping_on_signals
 
 from ..isolation import Subprocess, TimedOut
-from . import job, paths, products, speed, suite, sweep, table
+from . import job, paths, pooling, products, speed, suite, sweep, table
 from .checkpoints import DTYPES, SHAPES, STORED, TINY, is_measured_in
 from .machine import Machine, Workspace, describe
 from .reference import DEVICE
@@ -83,7 +83,7 @@ class Run:
         names = {path: f"path: {path}" for path in paths.PATHS}
         wanted = [path for path, name in names.items() if self._picks(name)]
         instances = "path: count: 2 on one card, through Triton"
-        if wanted or self._picks(instances):
+        if wanted or self._picks(instances) or self._picks(pooling.NAME):
             self._report.begin("other paths", paths.COLUMNS)
         for path in wanted:
             lacking = paths.lacking(path, machine)
@@ -91,6 +91,8 @@ class Run:
                 self._report.add(Row(names[path], missing=lacking))
             else:
                 self._part(names[path], paths.check_path, path, names[path])
+        if self._picks(pooling.NAME):
+            self._part(pooling.NAME, pooling.check_encoder)
         if self._picks(instances):
             self._part(instances, job.two_instances, instances)
 

@@ -58,6 +58,7 @@ def test_the_rehearsal_passes_through_the_real_server(tmp_path, capsys, offline_
             expected = 100 * float(rate) / float(figures[0][0])
             assert float(share.removesuffix("%")) == pytest.approx(expected, rel=0.1, abs=0.1)
     assert {f"path: {path}" for path in paths.PATHS} < set(rows)
+    assert "path: an encoder that embeds" in passed
     assert "path: count: 2 on one card, through Triton" in passed
     if not torch.cuda.is_available():
         not_run = [rest for name, (_, rest) in rows.items() if name not in passed]

@@ -69,7 +69,9 @@ def test_todays_files():
     assert recipe_of("qwen3") == Recipe(("lasttoken",), (Normalize(),), MAX_LENGTH, prompts=PROMPTS)
     layers = Dense(Path("dense/2_Dense"), "Tanh"), Dense(Path("dense/3_Dense"), "Identity")
     assert recipe_of("dense").stages == (*layers, Normalize())
-    assert recipe_of("classifier") == Recipe((), (), MAX_LENGTH, labels=LABELS, activation="softmax")
+    assert recipe_of("classifier") == Recipe(
+        (), (), MAX_LENGTH, labels=LABELS, activation="softmax"
+    )
     assert recipe_of("cross-encoder").activation == "sigmoid"
     assert recipe_of("reward").activation == "identity"
 

@@ -22,6 +22,8 @@ class Platform:
     token_budget: int  # the most tokens in a step, unless the user sets that
     cheap_tokens: int  # up to this many, a step's time goes to reading the weights
     decode_buckets: tuple[int, ...]
+    pooling_budget: int  # these two are for a model that pools, which has no stream to hold up
+    pooling_buckets: tuple[int, ...]
     mixed_buckets: tuple[int, ...] = ()
     is_asynchronous: bool = False  # the host queues work and goes on; a graph cannot call back
     has_own_memory: bool = False  # so a step's share of it must be measured and set aside
@@ -39,6 +41,8 @@ PLATFORMS = {  # by torch's name for the type of device
         cheap_tokens=9,
         # The arithmetic of larger steps dwarfs the Python.
         decode_buckets=(1, 2, 4, 6, 9, 12, 16, 20, 24, 32),
+        pooling_budget=1024,
+        pooling_buckets=(16, 32, 48, 64),
         repacks_weights=True,
         splits_experts=True,
     ),
@@ -50,6 +54,8 @@ PLATFORMS = {  # by torch's name for the type of device
         cheap_tokens=64,
         decode_buckets=(1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256),
         mixed_buckets=(32, *range(64, 384, 64), *range(384, 1024, 128), *range(1024, 2049, 256)),
+        pooling_budget=8192,
+        pooling_buckets=(32, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048),
         is_asynchronous=True,
         has_own_memory=True,
         compiles_variants=True,

@@ -2,7 +2,6 @@
 
 import inspect
 from contextlib import ExitStack, nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,7 @@ class PoolingLoader(CheckpointLoader):
     """The model is a bare stack of layers, or has a head for classifying sequences."""
 
     def __init__(self, settings: Settings, model_dir: str, resources: ExitStack) -> None:
-        super().__init__(replace(settings, text_only=True), model_dir, resources)
+        super().__init__(settings, model_dir, resources)
         self.recipe = read_recipe(Path(self._folder), settings.task)
 
     def load(self, lease: Lease) -> LoadedModel:
@@ -61,3 +60,5 @@ class PoolingLoader(CheckpointLoader):
 
 def _drop_pooler(model: Any) -> None:
     model.pooler = None
+    ignored = model._keys_to_ignore_on_load_unexpected or ()
+    model._keys_to_ignore_on_load_unexpected = {*ignored, r"pooler\."}

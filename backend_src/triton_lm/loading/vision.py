@@ -19,7 +19,7 @@ class VisionChoice:
         self._is_turned_off = reads_images(config) and settings.text_only
         self._processor: ImageProcessor | None = None
         self._obstacle = ""
-        if reads_images(config) and not settings.text_only:
+        if reads_images(config) and not settings.text_only and settings.task == "generate":
             try:
                 self._processor = open_processor(folder, None, settings.trust_remote_code)
                 if self._processor:

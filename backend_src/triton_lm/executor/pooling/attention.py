@@ -28,10 +28,6 @@ class WholeTextAttention:
         self._kernels = kernels
         self._scratch: dict[int, Tensor] = {}  # by the size of a block
 
-    @property
-    def scratch_bytes(self) -> int:
-        return sum(memory.nbytes for memory in self._scratch.values())
-
     @contextmanager
     def serving(self, batch: PackedBatch) -> Iterator[None]:
         self._batch = batch
@@ -43,6 +39,10 @@ class WholeTextAttention:
             _current.reset(token)
 
     def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, given: dict[str, Any]) -> Tensor:
+        if any(
+            x.ndim != 4 or (len(x), x.shape[2]) != (1, self._batch.num_tokens) for x in (q, k, v)
+        ):
+            raise Unsupported(f"attention takes the shapes {[tuple(x.shape) for x in (q, k, v)]}")
         if self._calls == len(self.layers):
             self._add_layer(_describe(module, q, k, v, **given))
         layer = self.layers[self._calls]

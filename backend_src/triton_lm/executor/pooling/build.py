@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
-from typing import Any
+from dataclasses import replace
 
 import torch
 
@@ -11,13 +10,12 @@ from ...api.errors import first_line
 from ...api.settings import Settings, format_size
 from ...checkpoint.recipe import Recipe
 from ...devices.machine import give_back_memory
+from ...devices.memory.driver import spare_in_torch
 from ...devices.memory.lease import Lease
-from ...fusions import FUSIONS
-from ...fusions.encoders import ENCODER_FUSIONS
+from ...devices.memory.plan import NoRoomError
 from ...kernels.blocks import blocks_for
 from ...kernels.cpu.threads import adjust_threads_between_layers
 from ...layers.edits import Edits
-from ...layers.experts import experts_of
 from ...loading.loaded import LoadedModel
 from ...loading.pooling import PoolingLoader
 from ...loading.upcast import upcast, widen_matrices
@@ -25,13 +23,11 @@ from ...logs import log
 from ..cache_spec import CacheConfig, CacheSpec
 from ..interface import ExecutorInfo
 from ..startup.build import starting_up
-from ..startup.fast_paths import add_if_right, use_experts, use_matmul
 from .check import LENGTHS, PoolingCheck
 from .executor import PoolingExecutor
+from .fast_paths import add_fast_paths
 from .pooler import Pooler, embedder
 from .runners import OneByOne, Packed
-
-_KERNELS = ("attention", "gelu", "norm", "rotary", "silu_gate")  # of the table, beside the products
 
 
 @contextmanager
@@ -45,23 +41,23 @@ def open_pooling_executor(
             lease = resources.enter_context(closing(Lease(name, loader.start_devices(), ())))
             with lease.loading():
                 executor = _build(loader.load(lease), loader.recipe, settings, lease)
-        give_back_memory()
         yield executor
 
 
 def _build(
     loaded: LoadedModel, recipe: Recipe, settings: Settings, lease: Lease
 ) -> PoolingExecutor:
-    budget = settings.max_batch_tokens or loaded.platform.token_budget
+    budget = settings.max_batch_tokens or loaded.platform.pooling_budget
     pooler = embedder(recipe, loaded.device) if recipe.pooling else None
-    runner: Packed | OneByOne = OneByOne(loaded, pooler)
-    check = _first_check(loaded, OneByOne(loaded, pooler))
+    stock = OneByOne(loaded, pooler)
+    check = _first_check(loaded, stock)
     # A text that is longer than the budget gets a step to itself. Each text starts a new block.
-    num_blocks = blocks_for(max(budget, loaded.context, sum(LENGTHS)))
-    num_blocks += min(budget, settings.max_sequences) + len(LENGTHS)
-    runner = _packed(loaded, pooler, check, num_blocks) or runner
+    num_blocks = blocks_for(max(budget + loaded.context, sum(LENGTHS)))
+    num_blocks += min(budget, settings.max_sequences) + budget // loaded.context + len(LENGTHS) + 1
+    runner = _packed(loaded, pooler, check, num_blocks) or stock
     if not settings.eager:
-        _add_fast_paths(loaded, runner, check)
+        add_fast_paths(loaded, runner, check, budget)
+    _claim_memory(loaded, runner, check, budget, lease)
     # The engine's blocks take no memory, and a prompt can be neither split nor reused.
     spec = CacheSpec(str(loaded.device), block_bytes=0)
     info = ExecutorInfo(
@@ -122,21 +118,22 @@ def _packed(
         return None
 
 
-def _add_fast_paths(loaded: LoadedModel, runner: Packed | OneByOne, check: PoolingCheck) -> None:
-    add = partial(add_if_right, loaded, partial(check.require, runner))
-    products = loaded.precision.traits.cpu_products
-    kernels = loaded.platform.kernels(loaded.device, loaded.dtype, products)
-    entries = {f"the {x} kernel": partial(_use, x, kernels[x]) for x in _KERNELS if x in kernels}
-    add({**FUSIONS, **ENCODER_FUSIONS, **entries})
-    if "experts" in kernels and experts_of(loaded.model):
-        add({"the experts kernel": partial(use_experts, kernels["experts"])})
-    if matmul := kernels.get("matmul"):  # last, since fusions need the weights as they were
-        if loaded.platform.repacks_weights and products != "fp32":
-            check.allow_rounding_to(torch.float16)  # int16 products round a little less
-        add({"the matmul kernel": partial(use_matmul, matmul)})
-        if loaded.kernels.matmul is not matmul:
-            widen_matrices(loaded)
-
-
-def _use(name: str, kernel: Any, loaded: LoadedModel, edits: Edits) -> None:
-    edits.set(loaded.kernels, name, kernel)
+def _claim_memory(
+    loaded: LoadedModel, runner: Packed | OneByOne, check: PoolingCheck, budget: int, lease: Lease
+) -> None:
+    """Tell the other models on a GPU what this one holds. torch keeps what the largest step took."""
+    give_back_memory()
+    working = 0
+    if loaded.platform.has_own_memory:
+        num_texts = -(-budget // loaded.context)
+        try:
+            runner.run(check.random_texts([loaded.context] * num_texts))
+        except torch.OutOfMemoryError:
+            raise NoRoomError(
+                f"a step of {num_texts * loaded.context} tokens does not fit in the GPU's memory "
+                "beside the weights; lower --max-model-len or --max-batch-tokens"
+            ) from None
+        working = spare_in_torch(loaded.device)
+    weights = loaded.model.get_memory_footprint()
+    holder = replace(lease.blank, weights=weights, working=working, allocated=working)
+    lease.publish({loaded.places[0]: holder})

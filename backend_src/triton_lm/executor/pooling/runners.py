@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...kernels.paged import Layout, PackedBatch
 from ...layers.edits import Edits
@@ -16,13 +16,14 @@ from ..runners.positions import Positions
 from ..runners.rotary_tables import RotaryTables
 from ..transfer import upload
 from .attention import IMPLEMENTATION, WITH_NOTES, WholeTextAttention
+from .graphs import Graphs, flatten
 from .pooler import Pooler
 from .texts import Texts
 
 
 class Result(NamedTuple):
     vectors: Tensor  # [S, size] in fp32
-    hidden: Tensor  # [T, hidden] from the last layer, for the self-check
+    hidden: Tensor  # from the last layer, for the self-check: [T, hidden], or the pooled rows
 
 
 class OneByOne:
@@ -31,7 +32,7 @@ class OneByOne:
     def __init__(self, loaded: LoadedModel, pooler: Pooler | None) -> None:
         """Without a pooler, the result is the logits of the model's head."""
         self._loaded = loaded
-        self._pooler = pooler
+        self.pooler = pooler
         self._arguments = _without_cache(loaded.model)
 
     def run(self, texts: Texts) -> Result:
@@ -46,8 +47,8 @@ class OneByOne:
                     inputs["token_type_ids"] = token_types
                 outputs.append(model(**inputs, **self._arguments))
         hidden = torch.cat(states)
-        if self._pooler:
-            return Result(self._pooler(hidden, texts), hidden)
+        if self.pooler:
+            return Result(self.pooler(hidden, texts), hidden)
         return Result(torch.cat([output.logits for output in outputs]).float(), hidden)
 
 
@@ -57,6 +58,8 @@ class Packed:
     def __init__(self, loaded: LoadedModel, pooler: Pooler, num_blocks: int, edits: Edits) -> None:
         self.pooler = pooler
         self.attention = WholeTextAttention(loaded.kernels, num_blocks)
+        self.graphs: Graphs | None = None
+        self.drops_rows_after: nn.Module | None = None  # from there on, only pooled rows matter
         self._loaded = loaded
         self._stack = loaded.model.base_model
         self._arguments = _without_cache(self._stack)
@@ -73,8 +76,15 @@ class Packed:
 
     def run(self, texts: Texts) -> Result:
         layout = self._lay_out(texts)
-        flat = upload(np.append(texts.token_types, layout.flatten()), self._loaded.device)
-        hidden = self.forward(layout, flat)
+        if self.graphs and self.graphs.fits(layout):
+            hidden = self.graphs.replay(layout, texts.token_types)
+        else:
+            flat = upload(flatten(layout, texts.token_types), self._loaded.device)
+            hidden = self.forward(layout, flat)
+        if self.drops_rows_after:
+            hidden = hidden[: len(texts.lengths)]
+            return Result(self.pooler.finish(hidden, texts), hidden)
+        hidden = hidden[: len(texts.token_ids)]
         return Result(self.pooler(hidden, texts), hidden)
 
     def forward(self, layout: Layout, flat: Tensor) -> Tensor:
@@ -86,20 +96,25 @@ class Packed:
             inputs = self._positions.install(batch.token_ids, batch.model_positions, edits)
             if _has_token_types(self._stack):
                 inputs["token_type_ids"] = token_types[None]
+            if module := self.drops_rows_after:
+                hook = module.register_forward_hook(lambda _, __, x: x[:, batch.logit_rows])
+                edits.enter_context(hook)
             output = self._stack(input_ids=batch.token_ids[None], **inputs, **self._arguments)
         hidden: Tensor = output[0][0]
         return hidden
 
     def _lay_out(self, texts: Texts) -> Layout:
-        """RoBERTa gives no position to its padding token, which a text can spell out."""
-        embeddings = getattr(self._stack, "embeddings", None)
-        if not hasattr(embeddings, "create_position_ids_from_input_ids"):
-            return texts.layout
-        counts = texts.token_ids != self._stack.embeddings.padding_idx
-        before = counts.cumsum() - counts
-        return replace(
-            texts.layout, model_positions=before - before[texts.starts].repeat(texts.lengths)
-        )
+        layout = texts.layout
+        if self.pooler.rows:
+            layout = replace(layout, logit_rows=self.pooler.rows(texts))
+        embeddings: Any = getattr(self._stack, "embeddings", None)
+        if hasattr(embeddings, "create_position_ids_from_input_ids"):
+            # RoBERTa does not count its padding token, which a text can spell out.
+            is_counted = texts.token_ids != embeddings.padding_idx
+            before = is_counted.cumsum() - is_counted
+            positions = before - before[texts.starts].repeat(texts.lengths)
+            layout = replace(layout, model_positions=positions)
+        return layout
 
 
 def _has_token_types(model: Any) -> bool:

@@ -1,4 +1,4 @@
-/* Attention in which every query sees every key, as in a vision tower. It has no cache.
+/* Attention in which every query sees every key, as in a vision tower or an encoder. It has no cache.
  *
  * Each of PANEL queries has a lane, so the softmax never works across lanes. The keys come a stretch at a
  * time, and what has been summed so far shrinks whenever a larger score turns up. As in tile.h, a step
@@ -101,6 +101,12 @@ INLINE void attend_panel(int kind, const FullAttention *a, i64 head, i64 first, 
 #undef EACH
 #undef HALVES
 
+static __attribute__((noinline)) void attend_any_panel(int is_bf16, const FullAttention *a, i64 head, i64 first, i64 width,
+                                                       const word *keys, const word *values) {
+  if (HAS_BF16 && is_bf16) attend_panel(BF16_PAIRS, a, head, first, width, keys, values);
+  else attend_panel(F32, a, head, first, width, keys, values);
+}
+
 /* Returns 1 if memory ran out. */
 KERNEL int attend_fully(const FullAttention *a) {
   const int is_bf16 = HAS_BF16 && a->allows_bf16;
@@ -120,10 +126,42 @@ KERNEL int attend_fully(const FullAttention *a) {
     for (i64 head = 0; head < a->heads; head++)
       for (i64 first = 0; first < a->queries; first += PANEL) {
         const word *keys = packed + 2 * words * head;
-        if (is_bf16) attend_panel(BF16_PAIRS, a, head, first, width, keys, keys + words);
-        else attend_panel(F32, a, head, first, width, keys, keys + words);
+        attend_any_panel(is_bf16, a, head, first, width, keys, keys + words);
       }
   }
   free(packed);
   return 0;
+}
+
+/* The same within each of `texts` texts, which lie one after another from `starts` [texts + 1] on. `group`
+ * heads share their keys. A thread takes one head of a text, so that all it reads stays in its cache. */
+KERNEL int attend_texts(const FullAttention *all, const i64 *starts, i64 texts, i64 group) {
+  const int is_bf16 = HAS_BF16 && all->allows_bf16;
+  const i64 width = round_up(all->size, LANES);
+  i64 longest = 0;
+  for (i64 text = 0; text < texts; text++) longest = MAX(longest, starts[text + 1] - starts[text]);
+  const i64 words = round_up(longest, ROWS) * width;
+  int failed = 0;
+#pragma omp parallel reduction(| : failed) if (all->heads * all->queries * longest * all->size > SMALL)
+  {
+    word *keys = calloc(2 * words + ROWS, sizeof(word)), *values = keys + words;
+    failed = !keys;
+#pragma omp for collapse(2) schedule(dynamic, 2) nowait
+    for (i64 text = 0; text < texts; text++)
+      for (i64 head = 0; head < all->heads; head++) {
+        if (failed) continue;
+        const i64 start = starts[text];
+        FullAttention a = *all;
+        a.queries = a.keys = starts[text + 1] - start;
+        a.q.data += head * a.q.head + start * a.q.token;
+        a.k.data += head / group * a.k.head + start * a.k.token;
+        a.v.data += head / group * a.v.head + start * a.v.token;
+        a.out += head * a.size + start * a.out_stride;
+        if (is_bf16) pack_head(BF16_PAIRS, &a, 0, round_up(a.keys, ROWS), width, keys, values);
+        else pack_head(F32, &a, 0, round_up(a.keys, ROWS), width, keys, values);
+        for (i64 first = 0; first < a.queries; first += PANEL) attend_any_panel(is_bf16, &a, 0, first, width, keys, values);
+      }
+    free(keys);
+  }
+  return failed;
 }

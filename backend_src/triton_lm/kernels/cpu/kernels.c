@@ -40,7 +40,7 @@ enum { INT4_ZEROS = BF16_PAIRS + 1, TABLE4, INT8_ZEROS, FP8 }; /* see codes.h */
 /* A call as library.py packs it: the kernel's number, then its arguments. */
 enum {
   LINEAR, COMBINE, SILU_GATE, GELU, NORM, ROTATE, ATTEND, ADD_LORA, DRAW,
-  CONVOLVE, RECUR, GATED_NORM, CHOOSE_KEYS, ATTEND_SPANS, ATTEND_FULLY,
+  CONVOLVE, RECUR, GATED_NORM, CHOOSE_KEYS, ATTEND_SPANS, ATTEND_FULLY, ATTEND_TEXTS,
 };
 typedef struct {
   i64 kernel;
@@ -65,6 +65,7 @@ i64 play(const Call *calls, i64 count, double seconds) {
     case ROTATE: rotate(HEADS(0), P(3), P(4), I(5), P(6), I(7), I(8), I(9), I(10), I(11)); break;
     case ATTEND: failed = attend(P(0), P(1), HEADS(2), HEADS(5), HEADS(8), P(11)); break;
     case ATTEND_FULLY: failed = attend_fully(P(0)); break;
+    case ATTEND_TEXTS: failed = attend_texts(P(0), P(1), I(2), I(3)); break;
     case CHOOSE_KEYS: failed = choose_keys(P(0), P(1), P(2), P(3), I(4), I(5), I(6)); break;
     case ATTEND_SPANS: attend_spans(P(0), I(1), P(2), P(3), P(4), I(5), I(6), c->a[7].f); break;
     case ADD_LORA: failed = add_lora(P(0), P(1), P(2), P(3), I(4), I(5)); break;

@@ -45,7 +45,9 @@ class Kernel(IntEnum):
     """As kernels.c numbers them."""
 
     LINEAR, COMBINE, SILU_GATE, GELU, NORM, ROTATE, ATTEND, ADD_LORA, DRAW = range(9)
-    CONVOLVE, RECUR, GATED_NORM, CHOOSE_KEYS, ATTEND_SPANS, ATTEND_FULLY = range(9, 15)
+    CONVOLVE, RECUR, GATED_NORM, CHOOSE_KEYS, ATTEND_SPANS, ATTEND_FULLY, ATTEND_TEXTS = range(
+        9, 16
+    )
 
 
 class Library(NamedTuple):
