@@ -110,14 +110,14 @@ def test_what_a_model_cannot_do_is_refused(url, route, body, message):
 
 def test_a_disconnect_cancels_the_work(server, url):
     def count(outcome):
-        return server.metric("requests_total", EMBEDDER, outcome=outcome)
+        return server.metric("requests_total", CLASSIFIER, outcome=outcome)
 
     cancelled = count("cancelled")
-    body = json.dumps({"input": ["tea " * 250] * 2048})
-    head = f"POST /v1/embeddings HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}"
+    body = json.dumps({"input": ["tea " * 500] * 2048})  # each call would take seconds
+    head = f"POST /classify HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}"
     with socket.create_connection(("127.0.0.1", int(url.rsplit(":")[-1]))) as connection:
         connection.sendall(f"{head}\r\n\r\n{body}".encode())
-        eventually(lambda: server.metric("requests_waiting", EMBEDDER) > 64)
+        eventually(lambda: server.metric("requests_waiting", CLASSIFIER) > 64)
     eventually(lambda: count("cancelled") == cancelled + 1, seconds=20)
 
 

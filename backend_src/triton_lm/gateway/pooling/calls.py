@@ -28,9 +28,8 @@ async def ask(triton: Triton, model: Served, body: PoolingBody, size: int) -> Re
     for start in range(0, len(texts), step):
         some = texts[start : start + step]
         try:
-            answer = await triton.infer(
-                model.engine, _inputs(signature, body, some, options), outputs
-            )
+            inputs = _inputs(signature, body, some, options)
+            answer = await triton.infer(model.engine, inputs, outputs)
         except RequestError as error:
             raise _in_clients_terms(error, body, start) from None
         parts.append(_by_text(answer, outputs, len(some)))

@@ -45,6 +45,7 @@ async def respond(listing: Listing, size: int) -> Response:
 
 
 def _chunks(listing: Listing) -> Iterator[bytes]:
+    # The list is the last member, so the object stays open there for its items.
     chunk = bytearray(encode(listing.rest | {listing.key: []}).removesuffix(b"]}"))
     for index, item in enumerate(listing.items):
         chunk += b"," * bool(index) + encode(item)
