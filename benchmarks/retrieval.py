@@ -6,6 +6,7 @@ the size that suits each best. OpenVINO runs if it can be imported.
 
 import argparse
 import importlib.util
+import os
 import statistics
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -151,6 +152,7 @@ class _Exported(torch.nn.Module):
 
 
 def openvino(job: Job) -> Callable[[int, list[str]], Results]:
+    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # or its converter reports each use
     library = importlib.import_module("openvino")
     tokenize = job.tokenizing()
 
