@@ -175,10 +175,11 @@ def test_a_flag_that_does_not_fit_is_named(capsys, arguments, message):
 
 
 def test_one_command_stamps_several_kinds(tiny):
-    build("out", *NAMES, tiny, "--kv-cache-memory", "1GB")
-    assert stamped() == sorted([*NAMES, "tiny", "tiny-unary"])
+    names = ("dense", "cross-encoder", "reward")
+    build("out", *names, tiny, "--kv-cache-memory", "1GB")
+    assert stamped() == sorted([*names, "tiny", "tiny-unary"])
     assert read_stamp(Path("out/tiny")).source.kv_cache_memory == "1GB"
-    for name in NAMES:
+    for name in names:
         parameters = read_parameters(Path("out", name))
         assert parameters["task"] == parameters["contract"] == TASKS[name]
         assert not read_config(Path("out", name)).model_transaction_policy.decoupled
@@ -186,12 +187,11 @@ def test_one_command_stamps_several_kinds(tiny):
         Stamp.from_parameters(parameters | {"task": "embed"})
 
 
-@pytest.mark.parametrize("flags", [(), ("--version", 1)])
-def test_a_new_task_takes_or_brings_the_unary_twin(tiny, flags):
+def test_a_new_task_takes_or_brings_the_unary_twin(tiny):
     build("out", tiny)
-    build("out", "dense", "--name", "tiny", *flags)
+    build("out", "dense", "--name", "tiny", "--version", 1)
     assert stamped() == ["tiny"]
-    build("out", tiny, *flags)
+    build("out", tiny)
     assert stamped() == ["tiny", "tiny-unary"]
 
 

@@ -30,7 +30,7 @@ def greet(server_url: str, gateway_url: str) -> None:
         try:
             print(f"{_shown(task, sample, call(url, sample, timeout=600))}\n")
         except SetupError as error:  # such as a context too short for the sample
-            note(f"no sample completion: {error}")
+            note(f"no sample: {error}")
         print(f"Try it:\n  curl {url} -d {shlex.quote(json.dumps(sample))}")
     if gateway_url:
         print(f"OpenAI clients: {gateway_url}/v1")

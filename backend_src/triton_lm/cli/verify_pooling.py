@@ -22,6 +22,7 @@ from .pooling_reference import PoolingReference, class_for
 from .reference import load_reference
 
 _QUERY = "At what temperature does water boil?"
+_CHAT_CHARACTERS = 60
 
 
 def verify_pooling(settings: Settings, model_dir: Path, texts: Sequence[str]) -> None:
@@ -44,7 +45,8 @@ def verify_pooling(settings: Settings, model_dir: Path, texts: Sequence[str]) ->
 
 
 def _requests(task: str, recipe: Recipe, texts: Sequence[str]) -> list[PoolingRequest]:
-    # The reference cannot cut a chat as the engine does, keeping the template's ending.
+    if recipe.chat:  # the reference cannot cut a chat as the engine does, keeping its ending
+        texts = [text[:_CHAT_CHARACTERS] for text in texts]
     request = partial(PoolingRequest, truncate=not recipe.chat)
     if task == "rerank":
         return [request(query=_QUERY, documents=(text,)) for text in texts]

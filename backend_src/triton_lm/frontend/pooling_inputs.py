@@ -108,8 +108,8 @@ class PoolingInputs:
                 if self._render(turns) != self._render(changed):
                     continue
             raise SetupError(
-                f"the chat template does not show a message with the role {turn['role']}, "
-                "as which this model reads its text; give --chat-template one that does"
+                "the chat template does not show the messages that this model reads, with the "
+                f"roles {' and '.join(roles)}; give --chat-template one that does"
             )
 
     def _items(self, row: int, request: PoolingRequest) -> list[_Item]:
