@@ -64,7 +64,8 @@ class PoolingInputs:
         self._recipe = recipe
         self._vocab_size = vocab_size
         self._pieces = Pieces(tokenizer, recipe.lowercase)
-        self._chat = Chat(tokenizer, trust_messages) if tokenizer.chat_template else None
+        reads_chats = tokenizer.chat_template and (recipe.chat or recipe.labels)
+        self._chat = Chat(tokenizer, trust_messages) if reads_chats else None
         self._ids = itertools.count(1)
         self._first_pooled: dict[str, int] = {}  # by prompt, if its tokens do not count
         if not recipe.pools_prompt and not recipe.chat:
@@ -163,7 +164,10 @@ class PoolingInputs:
 
     def _from_messages(self, item: _Item, limit: int) -> list[int]:
         messages = item.as_messages()
-        ids = self._render(messages)
+        try:
+            ids = self._render(messages)
+        except RequestError as error:
+            raise error.renamed({"messages": item.request.field}) from None
         if _must_cut(item, len(ids), limit):
             blank = self._render([{**message, "content": "0"} for message in messages])
             other = self._render([{**message, "content": "1 2 3 4"} for message in messages])
