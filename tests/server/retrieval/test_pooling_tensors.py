@@ -16,7 +16,7 @@ GENERATOR = "smollm2-135m-instruct"
 TEXTS = ["Paris is the capital of France.", "Cats purr."]
 
 
-def test_embeddings_come_by_json_and_by_grpc(server):
+def test_embeddings_come_by_every_route(server):
     expected = embeddings("sentence-transformers/all-MiniLM-L6-v2", TEXTS)
     reply = server.generate(EMBEDDER, text_input=TEXTS)
     np.testing.assert_allclose(reply["embedding"], expected.ravel(), atol=1e-4)
@@ -25,6 +25,9 @@ def test_embeddings_come_by_json_and_by_grpc(server):
     arrays = server.infer(EMBEDDER, ["embedding"], text_input=[[text] for text in TEXTS])
     assert list(arrays) == ["embedding"]
     np.testing.assert_allclose(arrays["embedding"], expected, atol=1e-4)
+
+    arrays = server.infer("vectors-of", words=[[text] for text in TEXTS])
+    np.testing.assert_allclose(arrays["vector"], expected, atol=1e-4)
 
     inputs = [{"name": "text_input", "datatype": "BYTES", "shape": [2, 1], "data": TEXTS}]
     _, reply = server.post(EMBEDDER, {"inputs": inputs, "parameters": {"dimensions": 8}}, "infer")
