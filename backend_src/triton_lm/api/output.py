@@ -49,6 +49,8 @@ class Output(Struct, omit_defaults=True):
     stop_word: str = ""  # the one that ended the text, if any did
     truncated: bool = False  # the prompt was cut to fit
     context: int = 0  # the model's, in the answer to `tokenize_only`
+    hidden_states: bytes = b""  # [tokens, hidden_size] in fp32, of the tokens that the model read
+    hidden_size: int = 0  # if the request asks for them
 
     def extend(self, later: "Output") -> None:
         self.text += later.text
@@ -65,6 +67,8 @@ class Output(Struct, omit_defaults=True):
         self.num_cached_tokens += later.num_cached_tokens
         self.stop_word = later.stop_word or self.stop_word
         self.truncated |= later.truncated
+        self.hidden_states += later.hidden_states
+        self.hidden_size = later.hidden_size or self.hidden_size
 
     def add_call_part(self, part: ToolCall) -> None:
         parts = self.call_parts
@@ -92,7 +96,7 @@ class Update(Struct, array_like=True):
         size = 0
         for row in self.grid:
             for output in row:
-                size += len(output.text)
+                size += len(output.text) + len(output.hidden_states)
                 for part in output.call_parts:
                     size += len(part.arguments)
                 for tokens in (output.tokens, output.prompt):

@@ -9,6 +9,7 @@ from .chat import Effort, Json
 from .errors import RequestError, brief, suggest
 from .images import Image, check_amount, gather, sources
 from .rules import Rule, check_limit, choice, flag, integer, many, number, text
+from .vectors import MAX_EMBEDDING_BYTES, Vectors, finite_vectors
 
 MAX_ROWS = 128
 MAX_SEQUENCES = 256  # rows times sequences or beams, in one call
@@ -96,6 +97,7 @@ class Request:
     text_input: str | None = _is(text(MAX_PROMPT_BYTES), None)
     messages: tuple[Json, ...] | None = _is(chat.messages, None)
     input_ids: Ids | None = _is(many(_token, MAX_PROMPT_TOKENS), None)
+    input_embeddings: Vectors | None = _is(finite_vectors, None)
     images: tuple[Image, ...] = _is(sources, ())  # with those of `messages`, in the prompt's order
     lora_name: str = _is(text(256), "")
     suffix: str = _is(text(MAX_PROMPT_BYTES), "")
@@ -159,6 +161,7 @@ class Request:
     skip_special_tokens: bool = _is(flag, True)
     return_log_probs: bool = _is(flag, False)
     return_prompt_log_probs: bool = _is(flag, False)
+    return_hidden_states: bool = _is(flag, False)
     num_top_log_probs: int = _is(integer(0, MAX_TOP), 0)
     describe_tokens: bool = _is(flag, False)  # fill Token.rank and Output.pieces
     stream_calls: bool = _is(flag, False)  # fill Output.call_parts, in a stream
@@ -170,6 +173,7 @@ class Request:
             if value is not _DEFAULTS[name] and value is not None:
                 setattr(self, name, _RULES[name](name, value))
         self._check_prompt()
+        self._check_embeddings()
         self._check_chat()
         self._check_healing()
         self._check_sampling()
@@ -196,7 +200,11 @@ class Request:
     def size(self) -> int:
         """About how many bytes it holds, which tells the cost of tokenizing or sending it."""
         without_images = self.changed() | {"images": ()}
-        return len(repr(without_images)) + sum(map(len, self.images))
+        return len(repr(without_images)) + sum(map(len, self.images)) + self.embedding_bytes
+
+    @property
+    def embedding_bytes(self) -> int:
+        return len(self.input_embeddings.data) if self.input_embeddings else 0
 
     @property
     def num_outputs(self) -> int:
@@ -275,6 +283,22 @@ class Request:
         if self.truncate_prompt_tokens == 0:
             raise RequestError("truncate_prompt_tokens", "must be -1, or at least 1, got 0")
 
+    def _check_embeddings(self) -> None:
+        if self.input_embeddings is None:
+            return
+        need_ids = {
+            "images": self.images,
+            "truncate_prompt_tokens": self.truncate_prompt_tokens,
+            "tokenize_only": self.tokenize_only,
+            "return_prompt_log_probs": self.return_prompt_log_probs,
+            "exclude_input_in_output": not self.exclude_input_in_output,
+        }
+        for name in filter(need_ids.get, need_ids):
+            raise RequestError(name, "needs a prompt of text or ids, not input_embeddings")
+        if self.max_tokens == 0 and not self.return_hidden_states:
+            problem = "with input_embeddings, it can be 0 only for return_hidden_states"
+            raise RequestError("max_tokens", problem)
+
     def _check_chat(self) -> None:
         if self.messages is None:
             for name in _CHAT_ONLY:
@@ -318,6 +342,7 @@ class Request:
             **{n: getattr(self, n) not in (None, 0, UNSHAPED[n]) for n in Sampling._fields},
             "top_k": self.top_k not in (None, 0, 1),
             "max_tokens": self.max_tokens == 0,
+            "return_hidden_states": self.return_hidden_states,
         }
         if self.is_guided:
             problem = f"a guide cannot be used with beam_width {self.beam_width}"
@@ -343,7 +368,7 @@ class Request:
 
 _RULES: dict[str, Rule[Any]] = {f.name: f.metadata["rule"] for f in fields(Request)}
 _DEFAULTS = {f.name: f.default for f in fields(Request)}
-_PROMPTS = ("text_input", "messages", "input_ids")
+_PROMPTS = ("text_input", "messages", "input_ids", "input_embeddings")
 _CHAT_ONLY = (
     *("tools", "return_reasoning", "reasoning_effort"),
     *("chat_template_kwargs", "add_generation_prompt", "continue_final_message"),
@@ -366,6 +391,8 @@ def check_call(requests: Sequence[Request]) -> None:
     check_limit("bad_words", "the rows have {} in all", len(bad_words), 4 * MAX_BAD_WORDS)
     check_limit(count, "the rows ask for {} sequences in all", num_sequences, MAX_SEQUENCES)
     check_amount("images", [image for request in requests for image in request.images])
+    num_bytes = sum(request.embedding_bytes for request in requests)
+    check_limit("input_embeddings", "the rows have {} bytes in all", num_bytes, MAX_EMBEDDING_BYTES)
     # More of these would take seconds to tokenize, or slow every step for everyone.
     num_bytes = sum(len(word.encode()) for word in bad_words)
     check_limit("bad_words", "the rows have {} bytes in all", num_bytes, MAX_BANNED_BYTES)

@@ -87,7 +87,7 @@ class Contract:
         arrays = {}
         for name, dtype, dims in self.outputs:
             if name in values:
-                array: NDArray[Any] = np.array(values[name], DTYPES[dtype])
+                array: NDArray[Any] = np.asarray(values[name], DTYPES[dtype])
                 missing = len(dims) + self.batched - array.ndim  # an empty list has no inner axes
                 arrays[name] = array.reshape(array.shape + (0,) * missing) if missing else array
         return arrays

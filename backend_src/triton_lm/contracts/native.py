@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from ..api.errors import RequestError, suggest
 from ..api.images import from_tensor
 from ..api.output import Grid, Output, Token
@@ -11,6 +13,7 @@ from ..api.request import MAX_TOP, WHOLE_CONFIG, Request
 from ..api.rules import flag, integer
 from .base import Contract, Decoded, Message, TensorSpec, each, padded, read_rows, table, trim_ids
 from .translation import OPENAI_ALIASES, build
+from .vectors import EMBEDDINGS, add_embeddings, hidden_states
 
 LIST = (-1,)
 INPUTS = (
@@ -34,7 +37,8 @@ INPUTS = (
     *table("BOOL", "add_generation_prompt continue_final_message"),
     *table("BOOL", "token_healing skip_special_tokens"),
     *table("INT32", "truncate_prompt_tokens no_repeat_ngram_size"),
-    *table("BOOL", "early_stopping"),
+    *table("BOOL", "early_stopping return_hidden_states"),
+    TensorSpec(EMBEDDINGS, "FP32", (-1, -1)),  # [tokens, hidden]
 )
 OUTPUTS = (
     TensorSpec("text_output", "STRING", (-1,)),  # [sequences]
@@ -51,6 +55,7 @@ OUTPUTS = (
     TensorSpec("prompt_top_log_probs", "FP32", (-1, -1)),
     TensorSpec("reasoning_content", "STRING", (-1,)),
     TensorSpec("tool_calls", "STRING", (-1,)),  # a JSON list for each sequence
+    TensorSpec("hidden_states", "FP32", (-1, -1, -1)),  # [sequences, tokens, hidden]
 )
 _KNOWN_PARAMETERS = {*(tensor.name for tensor in INPUTS), "do_sample"}
 _LISTS = {tensor.name for tensor in INPUTS if tensor.dims == LIST}
@@ -93,7 +98,13 @@ def decode(
     derived: Mapping[str, str] | None = None,
 ) -> Decoded:
     parameters = _parameters(message)
-    rows = [row | parameters for row in read_rows(message.tensors, INPUTS)]
+    tensors = dict(message.tensors)
+    embeddings = tensors.get(EMBEDDINGS)
+    if embeddings is not None:  # only its number of rows is read with the others
+        tensors[EMBEDDINGS] = np.empty((len(embeddings), 0))
+    rows = [row | parameters for row in read_rows(tensors, INPUTS)]
+    if embeddings is not None:
+        add_embeddings(rows, embeddings)
     fills = [integer(-(2**31), 2**31 - 1)("pad_id", row.pop("pad_id", -1)) for row in rows]
     for row in rows:
         trim_ids(row)
@@ -106,6 +117,7 @@ def decode(
     asked = {
         "return_log_probs": bool(named & {"output_log_probs", "cum_log_probs"}),
         "return_prompt_log_probs": "prompt_log_probs" in named,
+        "return_hidden_states": "hidden_states" in named,
         "return_reasoning": "reasoning_content" in named and "messages" in rows[0],
     }
     defaults = {**asked, "inherits": WHOLE_CONFIG, **(defaults or {})}
@@ -134,7 +146,10 @@ def encode(
         **dict.fromkeys(["output_log_probs", "top_ids", "top_log_probs"], no_tokens),
         **dict.fromkeys(["cum_log_probs", "prompt_top_ids", "prompt_top_log_probs"], nothing),
         **dict.fromkeys(["reasoning_content", "tool_calls"], nothing),
+        "hidden_states": no_tokens,
     }
+    if any(request.return_hidden_states for request in requests):
+        values["hidden_states"] = hidden_states(grid)
     num_top = max(request.num_top_log_probs for request in requests)
     if num_top or any(request.return_log_probs for request in requests):
         values["output_log_probs"] = [

@@ -5,6 +5,7 @@ The gateway's calls go through Triton, with a verb in the parameter `relay` and 
 the same replies on a socket. Errors travel as replies, since a stream would lose their codes.
 
 A call's image files follow its JSON as they are, after a null byte. In the JSON, each is its size.
+Any `input_embeddings` follow those. In the JSON, they are their size and their width.
 """
 
 import io
@@ -27,6 +28,7 @@ from ..api.rules import (
     parse_json,
     text,
 )
+from ..api.vectors import MAX_EMBEDDING_BYTES, Vectors
 
 PARAMETER = "relay"
 RUN = "run"  # answered by lists of replies, of which the last has the call's ending
@@ -36,6 +38,7 @@ HEALTH = "health"
 
 _BEFORE_FILES = b"\0"  # which JSON never holds
 _file_size = integer(1, MAX_IMAGE_BYTES)
+_vector_sizes = many(integer(1, MAX_EMBEDDING_BYTES), 2)
 _MAX_BYTES = 3 * MAX_PROMPT_BYTES
 _MAX_DEPTH = MAX_JSON_DEPTH + 3  # a field lies in its row, in the list of rows, in the call
 
@@ -76,6 +79,9 @@ def pack_call(call: Call) -> bytes:
     for row in rows:
         if "images" in row:
             row["images"] = [len(i) if isinstance(i, bytes) else i for i in row["images"]]
+        if vectors := row.get("input_embeddings"):
+            files.append(vectors.data)
+            row["input_embeddings"] = [len(vectors.data), vectors.width]
     data = _dump({"session": call.session, "ticket": call.ticket, "requests": rows})
     try:
         json_text(PARAMETER, data, _MAX_BYTES)
@@ -100,7 +106,7 @@ def unpack_call(data: bytes) -> Call:
 
 
 def _put_files(rows: tuple[dict[str, Any], ...], files: bytes) -> None:
-    """Replaces each size among the rows' images by that many of the next bytes."""
+    """Replaces each size among the rows' images and embeddings by that many of the next bytes."""
     stream = io.BytesIO(files)
     num_named = 0
     for images in (row["images"] for row in rows if isinstance(row.get("images"), list)):
@@ -109,6 +115,13 @@ def _put_files(rows: tuple[dict[str, Any], ...], files: bytes) -> None:
             if not isinstance(image, str):
                 num_named += _file_size(PARAMETER, image)
                 images[index] = stream.read(image)
+    for row in rows:
+        if (sizes := row.get("input_embeddings")) is not None:
+            if len(sizes := _vector_sizes("input_embeddings", sizes)) != 2:
+                raise RequestError("input_embeddings", "must be a size and a width")
+            size, width = sizes
+            num_named += size
+            row["input_embeddings"] = Vectors(width, stream.read(size))
     if num_named != len(files):
         raise RequestError(PARAMETER, f"names {num_named} bytes of files, and has {len(files)}")
 

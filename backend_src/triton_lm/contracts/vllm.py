@@ -36,6 +36,7 @@ _NEUTRAL = {
     "spaces_between_special_tokens": True,
     "detokenize": True,
     "include_stop_str_in_output": False,
+    "return_hidden_states": False,
     **dict.fromkeys(["prompt_logprobs", "allowed_token_ids"]),
 }
 _GUIDES = ("guided_decoding", "structured_outputs")

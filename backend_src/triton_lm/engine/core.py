@@ -20,7 +20,7 @@ from .images import ImageQueue
 from .input_batch import InputBatch
 from .recovery import Recovery, request_error
 from .request import EngineOutput, EngineRequest, SequenceOutput
-from .sampled import SampledRows
+from .sampled import SampledRows, hand_out_states, take_states
 from .scheduler import Scheduler
 from .sequence import Sequence, first_sequences
 
@@ -170,6 +170,8 @@ class EngineCore:
             return
         self._in_flight.popleft()
         self._recovery.note_success(batch)
+        if output.hidden_states is not None:
+            hand_out_states(batch, output.hidden_states)
         sampled = SampledRows(output)
         first_row = 0
         for sequence, chunk in batch.chunks.items():
@@ -211,6 +213,8 @@ class EngineCore:
         prompt = sequence.scored_prompt
         sequence.scored_prompt = None
         output = SequenceOutput(request.id, sequence.index, tokens, finish_reason, prompt)
+        if sequence.hidden_states:
+            output.hidden_states = take_states(sequence)
         if is_first:
             output.num_cached_tokens = sequence.num_cached or 0
         self._output.sequences.append(output)

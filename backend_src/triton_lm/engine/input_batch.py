@@ -4,6 +4,7 @@ A sequence's sampling values are written once, to its slot, when it starts to ru
 gathers them for all its rows at once. Only rows that need more than a draw are visited one by one.
 """
 
+from dataclasses import replace
 from hashlib import blake2b
 from itertools import chain
 from typing import Any
@@ -27,6 +28,7 @@ class InputBatch:
         self._sampling = np.zeros((num_slots, len(Sampling._fields)), np.float32)
         self._seeds = np.zeros(num_slots, np.uint64)
         self._needs_more = np.zeros(num_slots, bool)
+        self._wants_states = np.zeros(num_slots, bool)
 
     def build(self, batch: Batch) -> StepInput:
         for sequence in batch.started:
@@ -39,6 +41,10 @@ class InputBatch:
             batch.snapshot_loads.values(),
             batch.snapshot_saves.items(),
         )
+        wants_states = self._wants_states[forward.slots]
+        if wants_states.any():
+            hidden_rows = np.flatnonzero(wants_states.repeat(forward.num_tokens))
+            forward = replace(forward, hidden_rows=hidden_rows)
         # For each logit row: its chunk, its slot, and the position after which it gives a token.
         owners = np.arange(len(batch.chunks)).repeat(forward.num_logits)
         slots = forward.slots[owners]
@@ -66,6 +72,7 @@ class InputBatch:
         changes_scores = request.penalties or request.rules or request.beams or sequence.guide
         reports = request.scores_prompt or request.num_top_log_probs or request.with_ranks
         self._needs_more[slot] = bool(changes_scores or reports)
+        self._wants_states[slot] = sequence.hidden_states is not None
 
     def _draws(self, slots: Ints, positions: Ints) -> Draws[Array] | None:
         """A row's seed comes from its request's seed, its sequence and its position alone."""

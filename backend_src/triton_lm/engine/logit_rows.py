@@ -38,7 +38,7 @@ def bias_input(rows: list[LogitRow]) -> Biases[Array] | None:
             continue
         recent = []
         if lookback := request.rules.lookback:
-            start = max(0, len(request.prompt) - lookback)
+            start = max(0, len(request.prompt) - (lookback if request.has_prompt_ids else 0))
             recent = row.sequence.tokens[start:] + row.drafts
         biases = request.rules.biases(row.position + 1, recent, row.sequence.is_healing)
         entries += [(row.number, token_id, amount) for token_id, amount in biases]
@@ -78,7 +78,7 @@ def penalty_input(rows: list[LogitRow]) -> Penalties[Array] | None:
         amounts += request.penalties
         if not sequence.num_counted:
             cleared.append(sequence.slot)
-            for token_id in set(request.prompt):
+            for token_id in set(request.prompt) if request.has_prompt_ids else ():
                 prompt_tokens += sequence.slot, token_id
             sequence.num_counted = len(request.prompt)
         for token_id in sequence.tokens[sequence.num_counted :]:

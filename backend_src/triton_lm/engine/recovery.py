@@ -84,6 +84,8 @@ def request_error(error: BaseException, request: EngineRequest, info: ExecutorIn
         return RequestError(request.prompt_field, problem, "INTERNAL")
     if isinstance(error, NotFinite):
         problem = f"the model's logits are not finite in {info.precision}; try a wider precision"
+        if not request.has_prompt_ids:
+            return RequestError(request.prompt_field, f"{problem}, or smaller values")
         return RequestError("", problem, "INTERNAL")
     return as_request_error(error)
 

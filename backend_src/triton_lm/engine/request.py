@@ -47,6 +47,7 @@ class EngineRequest:
     images: list[PromptImage] = field(default_factory=list)  # in order, until they are encoded
     embedded: EmbeddedPrompt | None = None  # what they then become
     pooled: Pooled | None = None  # then `max_tokens` is 0, and its one output has a `vector`
+    has_prompt_ids: bool = True  # if not, it is all `embedded`, and `prompt` has only stand-ins
     lora: int = 0  # its number among the settings' LoRAs, from 1; 0 is the base model
     cache_salt: str = ""
     prompt_field: str = "input_ids"  # for errors
@@ -66,6 +67,7 @@ class EngineRequest:
     scores_prompt: bool = False
     num_top_log_probs: int = 0
     with_ranks: bool = False
+    with_hidden_states: bool = False
 
     @property
     def length(self) -> int:
@@ -131,6 +133,7 @@ class SequenceOutput(Struct, array_like=True, gc=False):
     prompt: list[Token] | None = None  # if it is scored, its tokens after the first, once
     num_cached_tokens: int = 0  # of the prompt, once
     vector: bytes = b""  # in fp32, for a request that is pooled
+    hidden_states: bytes = b""  # [tokens, hidden] in fp32, of the tokens read since the last output
 
 
 @dataclass

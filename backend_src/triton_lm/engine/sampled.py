@@ -1,4 +1,4 @@
-"""Reads the rows of a StepOutput as Tokens."""
+"""Reads the rows of a StepOutput as Tokens, and its hidden states."""
 
 from math import inf
 
@@ -6,8 +6,10 @@ import numpy as np
 
 from ..api.errors import RequestError
 from ..api.output import Token
-from ..executor.step import StepOutput
+from ..executor.step import Floats, StepOutput
+from .batch import Batch
 from .request import EngineRequest
+from .sequence import Sequence
 
 LOWEST_LOG_PROB = -9999.0  # stands for minus infinity, which JSON cannot carry
 
@@ -63,6 +65,25 @@ class SampledRows:
         count = request.num_top_log_probs
         log_probs = output.top_log_probs[row, :count].clip(min=LOWEST_LOG_PROB)
         return tuple(zip(output.top_ids[row, :count].tolist(), log_probs.tolist(), strict=True))
+
+
+def hand_out_states(batch: Batch, states: Floats) -> None:
+    """`states` has a row for each token of the sequences that ask for them."""
+    for sequence, chunk in batch.chunks.items():
+        if sequence.hidden_states:
+            own, states = np.split(states, [len(chunk.token_ids)])
+            if not sequence.ended:
+                sequence.hidden_states.add(chunk.start, own)
+
+
+def take_states(sequence: Sequence) -> bytes:
+    """For the sequence's next output. The model has not read the newest token."""
+    assert sequence.hidden_states
+    end = len(sequence.request.prompt) + max(0, sequence.num_generated - 1)
+    states = sequence.hidden_states.take(end)
+    if not np.isfinite(states).all():
+        raise NotFinite
+    return states.tobytes()
 
 
 def _ranked(token_id: int, log_prob: float, top: tuple[tuple[int, float], ...], rank: int) -> Token:

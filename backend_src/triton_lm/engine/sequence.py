@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from ..api.output import Token
 from ..executor.step import Chunk
 from ..text.guides import Guide
+from .hidden_states import GatheredStates
 from .lookahead import Lookahead
 from .request import EngineRequest
 
@@ -31,6 +32,7 @@ class Sequence:
     width: int = 1  # the slots that it holds, for itself and the sequences that it will fork
     guide: Guide | None = None  # it has seen the output so far
     scored_prompt: list[Token] | None = None  # until its first output takes it
+    hidden_states: GatheredStates | None = None  # if the request asks for them
     num_generated: int = 0  # without a placeholder
     num_cached: int | None = None  # prompt tokens that the prefix cache had when it first ran
     ended: bool = False
@@ -67,6 +69,12 @@ class Sequence:
     def num_known(self) -> int:
         """How many of its tokens the host knows, which leaves out a placeholder."""
         return len(self.tokens) - (self.tokens[-1] < 0)
+
+    @property
+    def num_reusable(self) -> int:
+        """How many of its tokens may come from the prefix cache, which has only keys and values."""
+        states = self.hidden_states
+        return min(self.next_logit, states.end) if states else self.next_logit
 
     @property
     def is_healing(self) -> bool:
@@ -177,6 +185,7 @@ def first_sequences(request: EngineRequest, prefix_cache: bool) -> list[Sequence
             width=request.beams.width if request.beams else 1,
             guide=request.guide and request.guide.copy(),
             scored_prompt=[] if request.scores_prompt else None,
+            hidden_states=GatheredStates() if request.with_hidden_states else None,
         )
         for index in range(1 if request.beams else request.num_outputs)
     ]

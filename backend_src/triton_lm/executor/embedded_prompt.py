@@ -3,12 +3,15 @@
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
+from hashlib import sha256
 from typing import NamedTuple
 
 import numpy as np
 
 from ..kernels.blocks import BLOCK_SIZE
-from .step import Embedded
+from .step import Embedded, Floats
+
+STAND_IN = 0  # the id of each token in a prompt that is all vectors
 
 
 class Span(NamedTuple):
@@ -84,3 +87,14 @@ class EmbeddedPrompt:
             places.append(span.embedded.places[given] + span.start - start)
             vectors.append(span.embedded.vectors[given])
         return Embedded(np.concatenate(places), np.concatenate(vectors), positions, ahead)
+
+
+def whole_prompt(vectors: Floats) -> EmbeddedPrompt:
+    """From [tokens, hidden]. Each block is a span, so prompts that start alike share blocks."""
+    spans = []
+    for start in range(0, len(vectors), BLOCK_SIZE):
+        block = vectors[start : start + BLOCK_SIZE]
+        places = np.arange(len(block))
+        embedded = Embedded(places, block[:, None], places[None], np.zeros_like(places))
+        spans.append(Span(start, sha256(block.data).digest(), embedded))
+    return EmbeddedPrompt(spans)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ..images.processed import ProcessedImage
 from ..logs import log
@@ -21,6 +21,19 @@ class DeviceError(Exception):
     """The device has failed, and no later step can be trusted."""
 
 
+class VectorSupport(NamedTuple):
+    """Whether a model gives its hidden states, and takes a prompt as vectors."""
+
+    no_hidden_states: str  # these two say why not, or are ""
+    no_embeddings: str
+    hidden_size: int = 0
+    embedding_size: int = 0
+    largest_value: float = 0  # that its activations can hold
+
+
+NO_VECTORS = VectorSupport("it does not generate", "it does not generate")
+
+
 @dataclass(frozen=True)
 class ExecutorInfo:
     """What was found and decided at load. Only the cache changes later."""
@@ -36,6 +49,7 @@ class ExecutorInfo:
     fallbacks: list[str]  # one sentence for each fast path that failed its check
     has_head: bool = False  # whether it can `draft`
     no_images: str = "this model reads only text"  # why it cannot `encode`, or ""
+    vectors: VectorSupport = NO_VECTORS
 
     @property
     def context(self) -> int:

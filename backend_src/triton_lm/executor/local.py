@@ -15,6 +15,7 @@ from .cache_memory import CacheMemory
 from .cache_spec import CacheConfig
 from .heads.head import Head
 from .interface import DeviceError, Encoding, ExecutorInfo, Pending
+from .runners.last_states import forward_with_states
 from .runners.runner import Runner
 from .sampling.sampler import Sampler
 from .step import Embedded, StepInput, StepOutput
@@ -54,12 +55,19 @@ class LocalExecutor:
         self._sampled = self._no_tokens
         sampled = previous if step.forward.token_ids.min() < 0 else None
         with _plain_errors():
-            results = self.sampler.sample(self.runner.forward(step.forward, sampled), step, sampled)
+            results = self._compute(step, sampled)
             download = Download(results)
             if self.head:  # after the download, so that a GPU does this while the host schedules
                 self.head.follow(step, results["token_ids"])
         self._sampled = results["token_ids"]
         return partial(_output, download)
+
+    def _compute(self, step: StepInput, sampled: torch.Tensor | None) -> dict[str, torch.Tensor]:
+        """The fields of its StepOutput, on the device."""
+        if not len(step.forward.hidden_rows):
+            return self.sampler.sample(self.runner.forward(step.forward, sampled), step, sampled)
+        logits, states = forward_with_states(self.runner, step.forward, sampled)
+        return self.sampler.sample(logits, step, sampled) | {"hidden_states": states}
 
     def encode(self, image: ProcessedImage, lora: int) -> Encoding:
         assert self.images

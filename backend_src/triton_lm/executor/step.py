@@ -64,7 +64,7 @@ class Chunk(Struct, frozen=True, gc=False):
     num_drafts: int = 0  # of its last tokens, which the next chunk may take back
     num_accepted: int = 0  # the tokens right before `start` that were computed as drafts
     position_shift: int = 0  # the model's count of positions, less ours
-    embedded: Embedded | None = None  # for all its tokens, if an image is among them
+    embedded: Embedded | None = None  # for all its tokens, if any of them is given as a vector
 
     @property
     def end(self) -> int:
@@ -111,6 +111,8 @@ class ForwardInput:
     # After those, recurrent states are loaded from snapshots, and then saved to others.
     snapshot_loads: Ints  # [loads, 2] snapshot and state index
     snapshot_saves: Ints  # [saves, 2] snapshot and state index
+    # Which of the T tokens give their last hidden states.
+    hidden_rows: Ints = field(default_factory=lambda: ints(()))
 
     @classmethod
     def of(
@@ -175,7 +177,10 @@ def _joined(chunks: list[Chunk]) -> Embedded:
     """One for the tokens of all chunks."""
     parts = [chunk.embedded for chunk in chunks if chunk.embedded]
     num_tokens = sum(len(chunk.token_ids) for chunk in chunks)
-    positions = np.empty((len(parts[0].positions), num_tokens), np.int64)
+    # Beside an image, input embeddings repeat their one axis, and add zeros to the layers.
+    num_axes = max(len(part.positions) for part in parts)
+    depth = max(part.vectors.shape[1] for part in parts)
+    positions = np.empty((num_axes, num_tokens), np.int64)
     ahead = np.zeros(num_tokens, np.int64)
     places = []
     first = 0
@@ -188,8 +193,13 @@ def _joined(chunks: list[Chunk]) -> Embedded:
         else:
             positions[:, rows] = np.arange(chunk.start, chunk.end) + chunk.position_shift
         first = rows.stop
-    vectors = np.concatenate([part.vectors for part in parts])
+    vectors = np.concatenate([_deepened(part.vectors, depth) for part in parts])
     return Embedded(np.concatenate(places), vectors, positions, ahead)
+
+
+def _deepened(vectors: Floats, depth: int) -> Floats:
+    missing = depth - vectors.shape[1]
+    return np.pad(vectors, [(0, 0), (0, missing), (0, 0)]) if missing else vectors
 
 
 @dataclass(frozen=True)
@@ -289,3 +299,4 @@ class StepOutput:
     candidate_ids: Ints | None = None  # [R, num_candidates] best score first
     candidate_log_probs: Floats | None = None
     candidate_scores: Floats | None = None
+    hidden_states: Floats | None = None  # [hidden_rows, hidden]

@@ -11,6 +11,7 @@ from ..api.errors import RequestError
 from ..api.output import Send, Update
 from ..api.request import Request
 from ..api.settings import Settings
+from ..api.vectors import MAX_QUEUED_EMBEDDING_BYTES
 from ..checkpoint.tokenizer import open_tokenizer
 from ..concurrency import Kind, off_loop
 from ..engine.messages import Abort, Load, Report
@@ -37,6 +38,7 @@ class AsyncEngine:
         self._has_sent_text_tools = False
         self._interruptions: set[asyncio.Future[RequestError]] = set()  # one for each call
         self._num_sequences = 0  # running or waiting, of all calls
+        self._embedding_bytes = 0  # likewise
         self._rooms: dict[int, Room] = {}  # by the id of a call's last row, until it has output
         client.listen(self._on_report, self._on_failure)
 
@@ -50,16 +52,22 @@ class AsyncEngine:
         if self._num_sequences and self._num_sequences + size > limit:
             problem = f"the queue is full, with {self._num_sequences} of {limit} sequences"
             raise RequestError("max_queue", f"{problem}; retry later", "UNAVAILABLE")
+        embedding_bytes = sum(request.embedding_bytes for request in requests)
+        if self._embedding_bytes + embedding_bytes > MAX_QUEUED_EMBEDDING_BYTES:
+            problem = f"the queue is full, at {MAX_QUEUED_EMBEDDING_BYTES} bytes; retry later"
+            raise RequestError("input_embeddings", problem, "UNAVAILABLE")
         timeout = min(row.timeout_seconds or self._settings.request_timeout for row in requests)
         work = asyncio.create_task(self._run(requests, send))
         interruption: asyncio.Future[RequestError] = asyncio.Future()
         self._interruptions.add(interruption)
         self._num_sequences += size
+        self._embedding_bytes += embedding_bytes
         endings: list[asyncio.Future[Any]] = [work, interruption]
         try:
             await asyncio.wait(endings, timeout=timeout, return_when="FIRST_COMPLETED")
         finally:
             self._num_sequences -= size
+            self._embedding_bytes -= embedding_bytes
             self._interruptions.discard(interruption)
             work.cancel()
         if work.done():

@@ -54,6 +54,7 @@ class CheckpointDefaults:
             self.sampling(request).temperature,
             request.is_guided,
             request.token_healing,
+            request.return_hidden_states,
             request.max_tokens == 0,
             request.num_outputs > MAX_BEAMS,
         )
@@ -101,7 +102,7 @@ class CheckpointDefaults:
         if not size and "no_repeat_ngram_size" in inherits:
             size = self._whole("no_repeat_ngram_size")
         if size > 0:
-            rules.no_repeat = Ngrams(size, decoder_prompt)
+            rules.no_repeat = Ngrams(size, [] if request.input_embeddings else decoder_prompt)
         if "min_tokens" in inherits and not request.ignore_eos:
             min_length = self._whole("min_length")
             if "min_new_tokens" in self._config:
@@ -127,7 +128,7 @@ class CheckpointDefaults:
         self, rules: TokenRules, request: Request, prompt: list[int], decoder_prompt: list[int]
     ) -> None:
         if (size := self._whole("encoder_no_repeat_ngram_size")) > 0:
-            rules.encoder_no_repeat = Ngrams(size, prompt)
+            rules.encoder_no_repeat = Ngrams(size, [] if request.input_embeddings else prompt)
         if suppressed := self._ids("begin_suppress_tokens"):
             rules.begin_suppress = suppressed
             rules.begin = len(decoder_prompt) + bool(rules.forced_bos)

@@ -4,6 +4,7 @@ import copy
 import itertools
 import secrets
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -17,7 +18,8 @@ from ..checkpoint.tokenizer import LoadedTokenizer, PortableTokenizer
 from ..engine.request import BeamParams, EngineRequest, PenaltyParams
 from ..engine.text_tools import TextTools
 from ..engine.token_rules import TokenRules
-from ..executor.interface import ExecutorInfo
+from ..executor.embedded_prompt import whole_prompt
+from ..executor.interface import NO_VECTORS, ExecutorInfo, VectorSupport
 from ..images.processed import ProcessedImage, PromptImage
 from ..text.chat import Chat
 from ..text.completion import TextOptions
@@ -33,6 +35,7 @@ from ..text.vocabulary import Vocabulary
 from .defaults import CheckpointDefaults
 from .dialects import Dialects, Format
 from .stops import Stops
+from .vectors import check_hidden_states, stand_in_prompt
 
 DEFAULT_MAX_TOKENS = 256
 PROMPT_BYTES_PER_TOKEN = 32  # real text has about 4; more than this is refused untokenized
@@ -58,7 +61,9 @@ class InputProcessor:
         tool_format: str = "auto",
         loras: Mapping[str, ChatStyle] | None = None,
         image_markup: ImageMarkup | None = None,
+        vectors: VectorSupport = NO_VECTORS,
     ) -> None:
+        self._vectors = vectors
         self.vocabulary = Vocabulary(tokenizer)
         self.vocab_size = vocab_size
         self.context = context
@@ -100,6 +105,7 @@ class InputProcessor:
         rows = list(map(self.process, requests, images or itertools.repeat(())))
         for row in rows:
             row.engine.call_id = rows[0].engine.id
+        check_hidden_states([row.engine for row in rows], self._vectors)
         return rows
 
     def process(self, request: Request, images: Images = ()) -> ProcessedRequest:
@@ -110,17 +116,23 @@ class InputProcessor:
         lora = self._dialects.of(request).lora
         prompt = self._prompt(request, images)
         max_tokens = self._max_tokens(request, len(prompt.ids))
-        scores_prompt = request.return_prompt_log_probs or max_tokens == 0
+        only_scores = max_tokens == 0 and not request.return_hidden_states
+        scores_prompt = request.return_prompt_log_probs or only_scores
         if scores_prompt and self._encoder_decoder:
             name = "return_prompt_log_probs" if max_tokens else "max_tokens"
             raise RequestError(name, "an encoder-decoder gives no probabilities for its prompt")
         reply, frame = self._dialects.format(request).markup.read(request, prompt.text or "")
         text = self._text_options(request, prompt, reply)
+        vectors = request.input_embeddings
+        # Stand-ins must not be read as the text before the answer.
+        shown = replace(text, prompt=[]) if vectors else text
         engine = EngineRequest(
             id=next(self._ids),
             prompt=text.prompt,
             encoder_prompt=prompt.ids if self._encoder_decoder else [],
             images=[PromptImage(span.start, images[span.number]) for span in prompt.spans],
+            embedded=whole_prompt(vectors.array) if vectors else None,
+            has_prompt_ids=not vectors,
             num_outputs=request.num_outputs,
             lora=lora,
             cache_salt=request.cache_salt,
@@ -133,19 +145,22 @@ class InputProcessor:
             seed=secrets.randbits(64) if request.seed is None else request.seed,
             penalties=self._penalties(request),
             rules=self._token_rules(request, prompt, text),
-            beams=_beam_params(request, text),
+            beams=_beam_params(request, shown),
             grammar=self._grammar(request, frame),
             guide=self._healer.guide(prompt.healed),
             scores_prompt=scores_prompt,
             num_top_log_probs=request.num_top_log_probs,
             with_ranks=request.describe_tokens,
+            with_hidden_states=request.return_hidden_states,
         )
-        return ProcessedRequest(request, engine, text)
+        return ProcessedRequest(request, engine, shown)
 
     def text_tools(self) -> TextTools:
         return TextTools(self._portable_tokenizer.get, self.vocab_size, self.eos_ids)
 
     def _prompt(self, request: Request, images: Images) -> Prompt:
+        if request.input_embeddings:
+            return stand_in_prompt(request.input_embeddings, self._vectors)
         if request.token_healing and self._encoder_decoder:
             raise RequestError("token_healing", "an encoder-decoder does not continue its prompt")
         encoder = self._dialects.format(request).prompts
@@ -188,6 +203,7 @@ class InputProcessor:
             stand_ins=stand_ins,
             reply=reply,
             streams_calls=request.stream and request.stream_calls,
+            hidden_size=self._vectors.hidden_size if request.return_hidden_states else 0,
         )
 
     def _penalties(self, request: Request) -> PenaltyParams | None:
@@ -313,6 +329,7 @@ def processor_for(
         settings.tool_format,
         loaded.lora_styles,
         image_markup,
+        info.vectors,
     )
     processor.context = info.context
     return processor

@@ -110,6 +110,8 @@ class OutputProcessor:
             completion.score(output.prompt)
         if output.num_cached_tokens:
             completion.add_cached(output.num_cached_tokens)
+        if completion.states:
+            completion.states.add(output.hidden_states)
         count = completion.extend(output.tokens)
         if completion.finished or output.finish_reason:
             self._finish(sequence, output)

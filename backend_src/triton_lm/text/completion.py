@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from ..api.output import Output, Token, ToolCall
 from ..api.request import Ids
+from .hidden_states import HeldStates
 from .replies.calls import Unreadable
 from .replies.parser import Part, Reasoning, ReplyParser, ReplyShape
 from .replies.streamed_calls import CallPiece
@@ -40,6 +41,7 @@ class TextOptions:
     stand_ins: Mapping[int, str]  # for the other special tokens that are part of a stop word
     reply: ReplyShape | None  # None unless the text has reasoning or tool calls to set apart
     streams_calls: bool = False  # whether the outputs have `call_parts`
+    hidden_size: int = 0  # if they have `hidden_states`
 
     @property
     def stops_at_lines(self) -> bool:
@@ -85,6 +87,7 @@ class Completion:
         self._may_defer = not options.has_stops
         self._unread: list[Token] = []
         self._count = 0  # of those that have been read
+        self.states = HeldStates(options.hidden_size) if options.hidden_size else None
         self.finished = False
 
     def score(self, tokens: list[Token]) -> None:
@@ -176,6 +179,8 @@ class Completion:
         if not (self._count or self.finished):  # an echo waits for the first token
             return output.blank()
         self._output = output.blank()
+        if self.states:
+            self.states.release_to(output)
         return output
 
     def fork(self) -> "Completion":

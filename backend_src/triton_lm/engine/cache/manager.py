@@ -108,8 +108,8 @@ class CacheManager:
             allocator.undo(failed, batch)
 
     def _reusable_prefix(self, sequence: Sequence) -> list[bytes]:
-        """It leaves out the tokens whose logits the sequence needs."""
-        candidate: Iterable[bytes] = prefix_hashes(sequence, sequence.next_logit)
+        """It leaves out the tokens whose logits or hidden states the sequence needs."""
+        candidate: Iterable[bytes] = prefix_hashes(sequence, sequence.num_reusable)
         for allocator in self._allocators:
             candidate = allocator.match(sequence, candidate)
         prefix = list(candidate)

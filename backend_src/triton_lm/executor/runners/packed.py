@@ -99,7 +99,8 @@ class PackedRunner(Runner):
             self.cache.copy_blocks(sources, targets)
         num_rows = len(layout.logit_rows)
         has_vectors = len(inputs.axis_positions) > 0
-        graphs, bucket = (None, 0) if has_vectors else self._graphs_for(layout)
+        needs_hooks = has_vectors or len(inputs.hidden_rows) > 0  # which a graph does not run
+        graphs, bucket = (None, 0) if needs_hooks else self._graphs_for(layout)
         if graphs:
             layout = graphs.pad(layout, bucket)
         flat = upload(layout.flatten(), self.loaded.device)

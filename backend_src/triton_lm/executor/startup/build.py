@@ -33,6 +33,7 @@ from .image_check import ImageCheck
 from .image_memory import ImageNeeds, measure_images
 from .record import GraphRecorder
 from .selection import choose_runner
+from .vector_check import check_vectors
 
 _DRAFT_MEMORY_SHARE = 0.1
 
@@ -113,6 +114,7 @@ def _build(
     loaded: LoadedModel, settings: Settings, model_dir: str, lease: Lease, tenancy: Tenancy
 ) -> LocalExecutor:
     runner, check = choose_runner(loaded)
+    vectors = check_vectors(runner)
     image_check = ImageCheck(runner, loaded.vision) if loaded.vision else None
     if not settings.eager:
         add_fast_paths(runner, check)
@@ -168,6 +170,7 @@ def _build(
         fallbacks=loaded.fallbacks,
         has_head=head is not None,
         no_images="" if images else loaded.no_images,
+        vectors=vectors,
     )
     info.warn_of_short_context()
     if loaded.device.type == "cpu":
