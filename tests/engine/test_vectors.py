@@ -7,8 +7,9 @@ import torch
 from tests.support.reference import Reference
 from tests.support.tiny import save_tiny
 from tests.support.vectors import ask, random_vectors, require_stock
+from tests.support.vision import picture, question, save_vision, vision_reference
 from triton_lm.api.errors import RequestError
-from triton_lm.api.output import Update
+from triton_lm.api.request import Request
 from triton_lm.frontend import vectors
 from triton_lm.frontend.engine import complete
 
@@ -18,9 +19,8 @@ def test_both_survive_chunks_drafts_overlap_and_preemption(tiny, start_engine):
     model = Reference(tiny).model
     soft = random_vectors(model, 37)
     prompts = [[7, 8, 9] * 7, soft, [7, 8, 9] * 7, soft[:20], [11]]
-    looping = {"logit_bias": {7: 100}}  # so that lookup has drafts
     requests = [
-        ask(prompts[0], max_tokens=30, **looping),
+        ask(prompts[0], max_tokens=30, logit_bias={7: 100}),
         ask(prompts[1], max_tokens=30, num_return_sequences=2, temperature=1, seed=1),
         ask(prompts[2], max_tokens=30, return_hidden_states=False),
         ask(prompts[3], max_tokens=0),
@@ -33,13 +33,14 @@ def test_both_survive_chunks_drafts_overlap_and_preemption(tiny, start_engine):
             require_stock(model, prompt, output)
     assert engine.core.scheduler.preemptions
 
-    # The bias on the pair ends each run of sevens, so some drafts are wrong.
+    # The ban ends each run of sevens, so some drafts are wrong.
     rejecting = ask(prompts[0], max_tokens=40, logit_bias={7: 100}, bad_sequences=((7,) * 9,))
     ((output,),) = complete(engine, [rejecting])
     require_stock(model, prompts[0], output)
     assert 0 < engine.core.speculation.accepted < engine.core.speculation.proposed
 
 
+@pytest.mark.filterwarnings("ignore:Passing .* with `inputs_embeds`")
 def test_a_stream_a_stop_a_shared_prefix_and_penalties(tiny, start_engine):
     engine = start_engine(tiny)
     model = Reference(tiny).model
@@ -52,7 +53,7 @@ def test_a_stream_a_stop_a_shared_prefix_and_penalties(tiny, start_engine):
         updates += [generation.take() for _ in engine.step()]
     joined = updates[0]
     for update in updates[1:]:
-        joined = Update.after(update, joined)
+        joined = update.after(joined)
     assert (len(updates), joined.grid[0][0].finish_reason) == (6, "stop")
     require_stock(model, soft, joined.grid[0][0])
 
@@ -75,7 +76,7 @@ def test_a_stream_a_stop_a_shared_prefix_and_penalties(tiny, start_engine):
         assert [token.id for token in output.tokens] == expected[0].tolist()
 
 
-def test_refusals_name_their_field_and_spare_other_requests(tiny, start_engine, monkeypatch):
+def test_refusals_name_their_field(tiny, start_engine, monkeypatch):
     engine = start_engine(tiny)
     model = Reference(tiny).model
     soft = random_vectors(model, 20)
@@ -104,3 +105,24 @@ def test_a_model_that_scales_only_the_embeddings_of_ids_takes_no_vectors(tmp_pat
         engine.add(ask(random_vectors(model, 4)))
     ((output,),) = complete(engine, [ask(range(20, 40))])
     require_stock(model, range(20, 40), output)
+
+
+def test_a_step_with_both_an_image_of_deep_vectors_and_a_prompt_of_vectors(tmp_path, start_engine):
+    checkpoint = save_vision(tmp_path, "qwen3_vl")
+    engine = start_engine(checkpoint, eager=True)
+    stock = vision_reference(checkpoint)
+    soft = random_vectors(stock.model, 20)
+    messages, images = question("What?"), (picture(1),)
+    seeing = Request(messages=messages, images=images, max_tokens=0, return_hidden_states=True)
+    generations = [engine.add(request) for request in (ask(soft), seeing)]
+    while engine.core.images:
+        engine.core.images.advance(has_steps=False)
+    assert len(engine.step()) == 1  # the image's request ends in the first step
+    assert engine.core.scheduler.running[0].num_generated == 1
+    complete(engine, [])
+    of_vectors, of_image = (generation.take().grid[0][0] for generation in generations)
+    require_stock(stock.model, soft, of_vectors)
+    with torch.no_grad():
+        expected = stock.model(**stock.inputs(messages, images), output_hidden_states=True)
+    states = np.frombuffer(of_image.hidden_states, np.float32)
+    np.testing.assert_allclose(states, expected.hidden_states[-1].flatten(), atol=2e-3)

@@ -28,10 +28,12 @@ def forward_with_states(
 
 
 def _body(model: Any) -> Any:
-    """The model without its head. Some models call that head their decoder."""
+    """The text model without its head. `get_decoder` may also give the head, or both."""
     decoder = model.get_decoder()
-    is_body = isinstance(decoder, PreTrainedModel) and decoder is not model
-    return decoder if is_body else model.base_model
+    outer = decoder if isinstance(decoder, PreTrainedModel) else model
+    if not outer.can_generate():
+        return outer
+    return next(child for child in outer.children() if isinstance(child, PreTrainedModel))
 
 
 def _new_states(calls: list[Tensor], inputs: ForwardInput) -> Tensor:
