@@ -92,6 +92,12 @@ def test_refusals_name_their_field(tiny, start_engine, monkeypatch):
     ):
         with pytest.raises(RequestError, match=words):
             engine.add(ask(prompt, **settings))
+    monkeypatch.setattr(vectors, "MAX_QUEUED_EMBEDDING_BYTES", 2 * soft.nbytes)
+    queue = vectors.QueuedEmbeddings()
+    with queue.holding([ask(soft)]), pytest.raises(RequestError, match="the queue is full"):
+        queue.holding([ask(soft)] * 2).__enter__()
+    with queue.holding([ask(soft)] * 2):  # the first has given its room back
+        pass
     half = engine.core.executor.info.vectors._replace(largest_value=65504)
     with pytest.raises(RequestError, match="input_embeddings: .* precision ends at 65504"):
         vectors.stand_in_prompt(ask(soft - 7e4).input_embeddings, half)

@@ -24,6 +24,14 @@ MAX_SCORED = 128  # prompt positions with logits in one step, which bounds [rows
 # The settings that name a hub id or a folder, each with the one that has its revision.
 SOURCES = {"checkpoint": "revision", "adapter": "adapter_revision", "draft_model": "draft_revision"}
 
+# The settings that a model which pools has no use for.
+_FOR_GENERATING = {
+    *("lora", "image_hosts", "tool_format", "drop_generation_settings"),
+    *("speculative_tokens", "draft_model", "draft_revision", "draft_precision"),
+    *("kv_cache_memory", "prefix_cache", "offload_folder"),
+    *("tensor_parallel", "local_ranks", "rank_address", "join_timeout"),
+}
+
 T = TypeVar("T")
 Device = int | str  # as accelerate names them: a GPU's index, "cpu" or "disk"
 _ANY_HOST = ("0.0.0.0", "::")
@@ -194,8 +202,14 @@ class Settings:
                     check(value)
             except ValueError as error:
                 raise SetupError(f"{setting.name} must be {error}, got {brief(value)}") from None
+        for name in sorted(vars(self).keys() - settings_for(self.task)):
+            if getattr(self, name) != getattr(Settings, name):
+                raise SetupError(f"{name} does not apply when the task is {self.task}; drop it")
         places = parse_device_map(self.device_map)
-        if self.max_memory and isinstance(places, dict) and is_split(places.values()):
+        is_placed_apart = isinstance(places, dict) and is_split(places.values())
+        if is_placed_apart and self.task != "generate":
+            raise SetupError(f"device_map must name one device when the task is {self.task}")
+        if is_placed_apart and self.max_memory:
             raise SetupError("max_memory cannot limit a device_map that places modules; drop one")
         if self.lora and self.adapter:
             raise SetupError("adapter would change the base of every lora; make it a lora too")
@@ -233,10 +247,11 @@ class Settings:
         return [pair for pair in pairs if pair[0]]
 
     def to_parameters(self) -> dict[str, str]:
+        names = settings_for(self.task) - {"lora"}
         return {
             name: str(value).lower() if isinstance(value, bool) else str(value)
             for name, value in vars(self).items()
-            if name != "lora"
+            if name in names
         } | {PREFIX + lora.name: lora.value for lora in self.lora}
 
     @classmethod
@@ -267,3 +282,9 @@ class Settings:
         if "checkpoint" not in values:
             raise SetupError("the parameter checkpoint is missing; stamp the model again")
         return cls(**values)
+
+
+def settings_for(task: str) -> set[str]:
+    """The names of the settings that a model with this task uses."""
+    names = {setting.name for setting in fields(Settings)}
+    return names if task == "generate" else names - _FOR_GENERATING

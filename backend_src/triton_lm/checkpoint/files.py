@@ -5,8 +5,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ..api.errors import SetupError, brief
-from .configs import ADAPTER_CONFIG, MODEL_CONFIG, read_json
+from ..api.errors import SetupError
+from .configs import ADAPTER_CONFIG, MODEL_CONFIG, inside, read_json
+from .modules import modules_in_subfolders
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", "*.py"]
 _TEMPLATES = "additional_chat_templates/*.jinja"
@@ -41,7 +42,14 @@ def files_of(folder: Path) -> list[Path]:
     if not weights:
         return []
     small = [file for pattern in (*SMALL_FILES, _TEMPLATES) for file in folder.glob(pattern)]
-    return sorted({*weights, *(file for file in small if not file.name.startswith("consolidated"))})
+    small = [file for file in small if not file.name.startswith("consolidated")]
+    return sorted({*weights, *small, *_module_files(folder)})
+
+
+def _module_files(folder: Path) -> list[Path]:
+    modules = modules_in_subfolders(folder)
+    files = [file for module in modules for file in (module.config, module.weights)]
+    return [file for file in files if file and file.is_file()]
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -59,7 +67,7 @@ def weight_choices(folder: Path) -> list[tuple[str, ...]]:
     choices: list[tuple[str, ...]] = []
     if (config := folder / MODEL_CONFIG).is_file():
         named = read_json(config).get("transformers_weights")
-        choices.append((_inside(config, named),) if named else _MODEL_WEIGHTS)
+        choices.append((inside(config, named),) if named else _MODEL_WEIGHTS)
     if (folder / ADAPTER_CONFIG).is_file():
         choices.append(_ADAPTER_WEIGHTS)
     return choices
@@ -71,14 +79,7 @@ def shards_of(file: Path) -> list[str]:
         return []
     if not isinstance(weight_map := read_json(file).get("weight_map"), dict):
         raise SetupError(f"in {str(file)!r}, weight_map must be an object; repair it")
-    return sorted({_inside(file, name) for name in weight_map.values()})
-
-
-def _inside(file: Path, name: object) -> str:
-    """A file name from a checkpoint's JSON must not lead a bundle out of its folder."""
-    if not isinstance(name, str) or name.startswith("/") or ".." in name.split("/"):
-        raise SetupError(f"{str(file)!r} names {brief(name)}, which is no file of its folder")
-    return name
+    return sorted({inside(file, name) for name in weight_map.values()})
 
 
 def ascii_alias(folder: Path, resources: ExitStack) -> str:

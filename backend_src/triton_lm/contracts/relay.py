@@ -38,7 +38,6 @@ HEALTH = "health"
 
 _BEFORE_FILES = b"\0"  # which JSON never holds
 _file_size = integer(1, MAX_IMAGE_BYTES)
-_vector_sizes = many(integer(1, MAX_EMBEDDING_BYTES), 2)
 _MAX_BYTES = 3 * MAX_PROMPT_BYTES
 _MAX_DEPTH = MAX_JSON_DEPTH + 3  # a field lies in its row, in the list of rows, in the call
 
@@ -116,14 +115,19 @@ def _put_files(rows: tuple[dict[str, Any], ...], files: bytes) -> None:
                 num_named += _file_size(PARAMETER, image)
                 images[index] = stream.read(image)
     for row in rows:
-        if (sizes := row.get("input_embeddings")) is not None:
-            if len(sizes := _vector_sizes("input_embeddings", sizes)) != 2:
-                raise RequestError("input_embeddings", "must be a size and a width")
-            size, width = sizes
+        if row.get("input_embeddings") is not None:
+            size, width = _size_and_width("input_embeddings", row["input_embeddings"])
             num_named += size
             row["input_embeddings"] = Vectors(width, stream.read(size))
     if num_named != len(files):
         raise RequestError(PARAMETER, f"names {num_named} bytes of files, and has {len(files)}")
+
+
+def _size_and_width(name: str, value: Any) -> tuple[int, ...]:
+    numbers = many(integer(1, MAX_EMBEDDING_BYTES), 2)(name, value)
+    if len(numbers) != 2:
+        raise RequestError(name, "must be a size and a width")
+    return numbers
 
 
 def _dump(value: Any) -> bytes:

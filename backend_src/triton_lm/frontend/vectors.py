@@ -1,9 +1,11 @@
-"""Checks `input_embeddings` and `return_hidden_states` against one model."""
+"""Checks `input_embeddings` and `return_hidden_states` against one model and its queue."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from ..api.errors import RequestError
-from ..api.vectors import FLOAT_BYTES, MAX_HIDDEN_BYTES, Vectors
+from ..api.request import Request
+from ..api.vectors import FLOAT_BYTES, MAX_HIDDEN_BYTES, MAX_QUEUED_EMBEDDING_BYTES, Vectors
 from ..engine.request import EngineRequest
 from ..executor.embedded_prompt import STAND_IN
 from ..executor.interface import VectorSupport
@@ -11,6 +13,25 @@ from ..text.prompts import Prompt
 
 _EMBEDDINGS = "input_embeddings"
 _HIDDEN = "return_hidden_states"
+
+
+class QueuedEmbeddings:
+    """Bounds the memory that the embeddings of running and waiting calls take together."""
+
+    def __init__(self) -> None:
+        self._num_bytes = 0
+
+    @contextmanager
+    def holding(self, requests: Sequence[Request]) -> Iterator[None]:
+        num_bytes = sum(request.embedding_bytes for request in requests)
+        if self._num_bytes + num_bytes > MAX_QUEUED_EMBEDDING_BYTES:
+            problem = f"the queue is full, at {MAX_QUEUED_EMBEDDING_BYTES} bytes; retry later"
+            raise RequestError(_EMBEDDINGS, problem, "UNAVAILABLE")
+        self._num_bytes += num_bytes
+        try:
+            yield
+        finally:
+            self._num_bytes -= num_bytes
 
 
 def stand_in_prompt(vectors: Vectors, support: VectorSupport) -> Prompt:

@@ -17,6 +17,7 @@ from ..runners.runner import Runner
 from ..step import Chunk, Embedded, ForwardInput
 
 _TOKEN_IDS = [5, 6, 7, 8]
+_FAILED = "a check at load has failed"
 _TOLERANCE = 0.01  # of the logits' spread. Both ways should do the very same arithmetic
 
 
@@ -29,12 +30,12 @@ def check_vectors(runner: Runner) -> VectorSupport:
         support = support._replace(hidden_size=_hidden_size(runner))
     except Exception as error:  # a model that we do not fit may fail in any way
         log.debug("the model gives no hidden states:", exc_info=True)
-        support = support._replace(no_hidden_states=first_line(error))
+        support = support._replace(no_hidden_states=f"{_FAILED}: {first_line(error)}")
     try:
         support = support._replace(embedding_size=_embedding_size(runner))
     except Exception as error:
         log.debug("the model takes no embeddings:", exc_info=True)
-        support = support._replace(no_embeddings=first_line(error))
+        support = support._replace(no_embeddings=f"{_FAILED}: {first_line(error)}")
     return support
 
 
@@ -62,7 +63,7 @@ def _embedding_size(runner: Runner) -> int:
         stock = runner.forward(_step(_TOKEN_IDS)).float()
     spread = stock.nan_to_num(neginf=0).std().item()
     if not torch.allclose(ours, stock, rtol=0, atol=_TOLERANCE * spread):
-        raise ValueError("it does more with a token's id than look up its embedding")
+        raise ValueError("the model does more with a token's id than look up its embedding")
     return vectors.shape[-1]
 
 
