@@ -99,7 +99,7 @@ def test_refusals_name_their_field(tiny, start_engine, monkeypatch):
     with queue.holding([ask(soft)] * 2):  # the first has given its room back
         pass
     half = engine.core.executor.info.vectors._replace(largest_value=65504)
-    with pytest.raises(RequestError, match="input_embeddings: .* precision ends at 65504"):
+    with pytest.raises(RequestError, match=r"input_embeddings: .* precision ends at 65504"):
         vectors.stand_in_prompt(ask(soft - 7e4).input_embeddings, half)
 
 

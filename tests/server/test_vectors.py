@@ -22,7 +22,7 @@ def test_ragged_embeddings_give_padded_hidden_states(server, pieces, name):
     expected[0, 0] = stock_states(model, prompts[0], reply["output_ids"][0, 0].tolist())[0]
     expected[1, 0, :6] = stock_states(model, prompts[1], [])[0]
     np.testing.assert_allclose(reply["hidden_states"], expected, atol=1e-3)
-    with pytest.raises(InferenceServerException, match="input_embeddings: has a NaN .* token 6"):
+    with pytest.raises(InferenceServerException, match=r"input_embeddings: has a NaN .* token 6"):
         list(server.stream(name, outputs, **inputs))
 
 

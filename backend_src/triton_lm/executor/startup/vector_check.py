@@ -68,4 +68,5 @@ def _embedding_size(runner: Runner) -> int:
 
 
 def _step(token_ids: list[int], embedded: Embedded | None = None) -> ForwardInput:
-    return ForwardInput.of([Chunk(token_ids, 0, len(token_ids), array("q", [0]), embedded=embedded)])
+    chunk = Chunk(token_ids, 0, len(token_ids), array("q", [0]), embedded=embedded)
+    return ForwardInput.of([chunk])
