@@ -284,7 +284,7 @@ class StepInput:
     sampling: SamplingInput[NDArray[Any]]
     # For a draft head: the token that follows each chunk without logits.
     next_token_ids: Ints = field(default_factory=lambda: ints(()))
-    pooled: Sequence[Pooled] = ()  # [S] for a model that pools; each chunk is then a whole prompt
+    pooled: Sequence[Pooled] | None = None  # [S] for a model that pools; a chunk is then a prompt
 
 
 @dataclass(frozen=True)

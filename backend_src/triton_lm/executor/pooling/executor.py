@@ -29,7 +29,7 @@ class PoolingExecutor:
         if self.loaded.device.type == "cpu":
             adjust_threads()
         with plain_errors():
-            vectors = self.runner.run(Texts(step.forward, step.pooled)).vectors
+            vectors = self.runner.run(Texts(step.forward, step.pooled or ())).vectors
             return partial(_output, Download({"pooled": vectors}))
 
     def next_cache(self, may_grow: bool) -> AbstractContextManager[CacheConfig]:
