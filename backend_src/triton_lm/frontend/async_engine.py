@@ -21,6 +21,7 @@ from .answers import Answers
 from .engine_client import EngineClient
 from .input_processor import Images, InputProcessor, ProcessedRequest, processor_for
 from .output_processor import OutputProcessor
+from .vectors import QueuedEmbeddings
 
 
 class AsyncEngine(Admission):
@@ -31,6 +32,7 @@ class AsyncEngine(Admission):
         self._inputs = inputs
         self._outputs = OutputProcessor(inputs.vocabulary, self._abort)
         self._has_sent_text_tools = False
+        self._embeddings = QueuedEmbeddings()
         self._rooms: dict[int, Room] = {}  # by the id of a call's last row, until it has output
         super().__init__(client, settings, self._outputs.stats)
 
@@ -39,7 +41,8 @@ class AsyncEngine(Admission):
         requests = self._inputs.defaults.with_search(requests)
         size = sum(request.num_sequences for request in requests)
         timeouts = [request.timeout_seconds for request in requests]
-        return await self._admit(partial(self._run, requests, send), size, timeouts)
+        with self._embeddings.holding(requests):
+            return await self._admit(partial(self._run, requests, send), size, timeouts)
 
     async def _run(self, requests: list[Request], send: Send) -> Update:
         arrival = time.monotonic()
