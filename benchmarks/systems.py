@@ -177,6 +177,7 @@ def ctranslate2_generate(compute_type: str, checkpoint: str, resources: ExitStac
 def openvino_generate(folder: str, resources: ExitStack) -> Generate:
     """`folder` is an export by optimum-cli. Everything else is left at OpenVINO's defaults."""
     import numpy as np
+
     os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # or importing it reports each use
     import openvino
     import openvino_genai as genai

@@ -1,5 +1,6 @@
 """Loads a model that pools, and builds its executor."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -16,8 +17,10 @@ from ...devices.memory.plan import NoRoomError
 from ...kernels.blocks import blocks_for
 from ...kernels.cpu.threads import adjust_threads_between_layers
 from ...layers.edits import Edits
+from ...loading.architectures import has_only_attention
 from ...loading.loaded import LoadedModel
 from ...loading.pooling import PoolingLoader
+from ...loading.self_check import Unsupported
 from ...loading.upcast import upcast, widen_matrices
 from ...logs import log
 from ..cache_spec import CacheConfig, CacheSpec
@@ -51,12 +54,9 @@ def _build(
     pooler = embedder(recipe, loaded.device) if recipe.pooling else None
     stock = OneByOne(loaded, pooler)
     check = _first_check(loaded, stock)
-    # A text that is longer than the budget gets a step to itself. Each text starts a new block.
-    num_blocks = blocks_for(max(budget + loaded.context, sum(LENGTHS)))
-    num_blocks += min(budget, settings.max_sequences) + budget // loaded.context + len(LENGTHS) + 1
-    runner = _packed(loaded, pooler, check, num_blocks) or stock
+    runner = _packed(loaded, pooler, check, _scratch_blocks(loaded, settings, budget)) or stock
     if not settings.eager:
-        add_fast_paths(loaded, runner, check, budget)
+        add_fast_paths(loaded, runner, check, budget, settings.max_sequences)
     _claim_memory(loaded, runner, check, budget, lease)
     # The engine's blocks take no memory, and a prompt can be neither split nor reused.
     spec = CacheSpec(str(loaded.device), block_bytes=0)
@@ -85,6 +85,13 @@ def _build(
     return PoolingExecutor(loaded, runner, info)
 
 
+def _scratch_blocks(loaded: LoadedModel, settings: Settings, budget: int) -> int:
+    """For the largest step of traffic or of the load. Each text starts a new block."""
+    most_tokens = max(budget + loaded.context, sum(LENGTHS))
+    most_texts = max(min(budget, settings.max_sequences), budget // loaded.context + len(LENGTHS))
+    return blocks_for(most_tokens) + most_texts + 1  # the last is for a graph's padding
+
+
 def _first_check(loaded: LoadedModel, stock: OneByOne) -> PoolingCheck:
     """On a CPU, 16-bit weights first get fp32 activations, if the model runs that way."""
     if loaded.half_dtype:
@@ -107,6 +114,8 @@ def _packed(
     loaded: LoadedModel, pooler: Pooler | None, check: PoolingCheck, num_blocks: int
 ) -> Packed | None:
     try:
+        if not has_only_attention(loaded.model):
+            raise Unsupported("it has a decoder, convolutions or recurrent layers")
         with Edits() as edits:
             runner = Packed(loaded, pooler or check.find_head(), num_blocks, edits)
             check.require(runner)
@@ -121,11 +130,11 @@ def _packed(
 def _claim_memory(
     loaded: LoadedModel, runner: Packed | OneByOne, check: PoolingCheck, budget: int, lease: Lease
 ) -> None:
-    """Tell the other models on a GPU what this one holds. torch keeps what the largest step took."""
+    """Tell other models on the GPU what this one holds. torch keeps what a large step took."""
     give_back_memory()
     working = 0
     if loaded.platform.has_own_memory:
-        num_texts = -(-budget // loaded.context)
+        num_texts = math.ceil(budget / loaded.context)
         try:
             runner.run(check.random_texts([loaded.context] * num_texts))
         except torch.OutOfMemoryError:

@@ -1,4 +1,4 @@
-"""Gives a model that pools its fusions, kernels and graphs. One that changes a result is dropped."""
+"""The fusions, kernels and graphs of a model that pools. One that changes a result is dropped."""
 
 from functools import partial
 from typing import Any
@@ -27,12 +27,16 @@ _NORMS_AFTER_ATTENTION = ("attention.output.LayerNorm", "sa_layer_norm")
 
 
 def add_fast_paths(
-    loaded: LoadedModel, runner: Packed | OneByOne, check: PoolingCheck, budget: int
+    loaded: LoadedModel,
+    runner: Packed | OneByOne,
+    check: PoolingCheck,
+    budget: int,
+    max_sequences: int,
 ) -> None:
     add = partial(add_if_right, loaded, partial(check.require, runner))
     products = loaded.precision.traits.cpu_products
     kernels = loaded.platform.kernels(loaded.device, loaded.dtype, products)
-    if "attention" in kernels and loaded.platform.repacks_weights:
+    if "attention" in kernels and loaded.device.type == "cpu":
         kernels["attention"] = partial(kernel_for_texts, kernels["attention"], products == "bf16")
     entries = {f"the {x} kernel": partial(_use, x, kernels[x]) for x in _KERNELS if x in kernels}
     add({**FUSIONS, **ENCODER_FUSIONS, **entries})
@@ -56,8 +60,9 @@ def add_fast_paths(
         return
     if loaded.platform.compiles_variants:
         compile_attention(loaded, runner)
-    if not is_mixture(loaded.model):  # which sorts its tokens on the host
-        _record_graphs(loaded, runner, check, budget)
+    buckets = [size for size in loaded.platform.pooling_buckets if size <= budget]
+    if buckets and not is_mixture(loaded.model):  # not every form of experts can be recorded
+        _record_graphs(loaded, runner, check, buckets, max_sequences)
 
 
 def _use(name: str, kernel: Any, loaded: LoadedModel, edits: Edits) -> None:
@@ -78,15 +83,16 @@ def compile_attention(loaded: LoadedModel, runner: Packed) -> None:
             runner.run(Texts.of([[0] * min(length, loaded.context)] * num_texts))
 
 
-def _record_graphs(loaded: LoadedModel, runner: Packed, check: PoolingCheck, budget: int) -> None:
+def _record_graphs(
+    loaded: LoadedModel, runner: Packed, check: PoolingCheck, buckets: list[int], max_sequences: int
+) -> None:
     """Each is compared with the same step without a graph."""
-    buckets = [size for size in loaded.platform.pooling_buckets if size <= budget]
-    if not buckets:
-        return
     steps = [check.texts_of(size - 1) for size in buckets]
     expected = [runner.run(texts).hidden for texts in steps]
     try:
-        runner.graphs = Graphs(loaded, runner.forward, buckets, runner.attention.num_blocks)
+        num_blocks = runner.attention.num_blocks
+        most_texts = max(max_sequences, len(steps[-1].lengths))
+        runner.graphs = Graphs(loaded, runner.forward, buckets, most_texts, num_blocks)
         for size, texts, hidden in zip(buckets, steps, expected, strict=True):
             if (error := distance(runner.run(texts).hidden, hidden)) > check.tolerance:
                 raise Unsupported(f"the graph for {size} tokens is off by {error:.2g}")

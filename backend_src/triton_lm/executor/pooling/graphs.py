@@ -28,10 +28,16 @@ def flatten(layout: Layout, token_types: Ints) -> Ints:
 
 class Graphs:
     def __init__(
-        self, loaded: LoadedModel, forward: StackForward, buckets: list[int], num_blocks: int
+        self,
+        loaded: LoadedModel,
+        forward: StackForward,
+        buckets: list[int],
+        most_texts: int,
+        num_blocks: int,
     ) -> None:
         """`buckets` ascend, in tokens. The last of the scratch's blocks is for the padding."""
-        self.buckets = buckets
+        self._buckets = buckets
+        self._most_texts = most_texts
         self._spare_block = num_blocks - 1
         self._replays: dict[int, Forward] = {}
         layouts = [self._pad(empty_layout(1), bucket) for bucket in reversed(buckets)]
@@ -48,16 +54,16 @@ class Graphs:
             self._replays[len(layout.token_ids)] = record(step)
 
     def fits(self, layout: Layout) -> bool:
-        return len(layout.token_ids) <= self.buckets[-1]
+        return len(layout.token_ids) <= self._buckets[-1]
 
     def replay(self, layout: Layout, token_types: Ints) -> Tensor:
         """The result of the padded step, valid until the next replay."""
-        bucket = self.buckets[bisect_left(self.buckets, len(layout.token_ids))]
+        bucket = self._buckets[bisect_left(self._buckets, len(layout.token_ids))]
         self._set_input(self._pad(layout, bucket), token_types)
         return self._replays[bucket]()
 
     def _pad(self, layout: Layout, bucket: int) -> Layout:
-        return pad_mixed(layout, bucket, bucket, self._spare_block)
+        return pad_mixed(layout, bucket, min(bucket, self._most_texts), self._spare_block)
 
     def _set_input(self, layout: Layout, token_types: Ints) -> None:
         flat = upload(flatten(layout, token_types), self._input.device)

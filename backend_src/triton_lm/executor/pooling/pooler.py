@@ -43,7 +43,7 @@ _ROWS: dict[Pooling, Callable[[Texts], Ints]] = {"cls": first_rows, "lasttoken":
 
 
 def pool(kind: Pooling, hidden: Tensor, texts: Texts) -> Tensor:
-    """From [T, hidden] to fp32 [S, hidden]. Each text is summed apart, so a NaN stays in its own."""
+    """From [T, hidden] to fp32 [S, hidden]. Texts are summed apart, so a NaN does not spread."""
     send = partial(upload, device=hidden.device)
     if kind in _ROWS:
         return hidden[send(_ROWS[kind](texts))].float()

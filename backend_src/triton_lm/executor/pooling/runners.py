@@ -1,4 +1,4 @@
-"""The two ways to run a step's texts: packed into one row, or one at a time as transformers does."""
+"""The two ways to run a step's texts: packed into one row, or one at a time."""
 
 import inspect
 from dataclasses import replace

@@ -15,7 +15,7 @@ class Texts:
     """T tokens of S texts, one after another. A pair counts as one text."""
 
     def __init__(self, inputs: ForwardInput, pooled: Sequence[Pooled]) -> None:
-        # The engine's blocks hold nothing. A step's keys and values fill the scratch from its start.
+        # The engine's blocks hold nothing, so a step fills the scratch's blocks in order.
         layout = lay_out(replace(inputs, block_tables=np.arange(len(inputs.block_tables))))
         self.token_ids = layout.token_ids  # [T]
         self.positions = layout.positions  # [T] within its text
