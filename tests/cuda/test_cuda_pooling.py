@@ -31,8 +31,8 @@ def test_a_step_reads_nothing_on_the_host_and_compiles_nothing(
     model_type,
     auto,
     tmp_path,
-    start,
-    monkeypatch,  # noqa: F811
+    start,  # noqa: F811
+    monkeypatch,
 ):
     load_as_on_a_gpu(monkeypatch)
     save(tmp_path, model_type, auto)
