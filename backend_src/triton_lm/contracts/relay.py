@@ -5,6 +5,7 @@ The gateway's calls go through Triton, with a verb in the parameter `relay` and 
 the same replies on a socket. Errors travel as replies, since a stream would lose their codes.
 
 A call's image files follow its JSON as they are, after a null byte. In the JSON, each is its size.
+Any `input_embeddings` follow those. In the JSON, they are their size and their width.
 """
 
 import io
@@ -27,6 +28,7 @@ from ..api.rules import (
     parse_json,
     text,
 )
+from ..api.vectors import MAX_EMBEDDING_BYTES, Vectors
 
 PARAMETER = "relay"
 RUN = "run"  # answered by lists of replies, of which the last has the call's ending
@@ -76,6 +78,9 @@ def pack_call(call: Call) -> bytes:
     for row in rows:
         if "images" in row:
             row["images"] = [len(i) if isinstance(i, bytes) else i for i in row["images"]]
+        if vectors := row.get("input_embeddings"):
+            files.append(vectors.data)
+            row["input_embeddings"] = [len(vectors.data), vectors.width]
     data = _dump({"session": call.session, "ticket": call.ticket, "requests": rows})
     try:
         json_text(PARAMETER, data, _MAX_BYTES)
@@ -100,7 +105,7 @@ def unpack_call(data: bytes) -> Call:
 
 
 def _put_files(rows: tuple[dict[str, Any], ...], files: bytes) -> None:
-    """Replaces each size among the rows' images by that many of the next bytes."""
+    """Replaces each size among the rows' images and embeddings by that many of the next bytes."""
     stream = io.BytesIO(files)
     num_named = 0
     for images in (row["images"] for row in rows if isinstance(row.get("images"), list)):
@@ -109,8 +114,20 @@ def _put_files(rows: tuple[dict[str, Any], ...], files: bytes) -> None:
             if not isinstance(image, str):
                 num_named += _file_size(PARAMETER, image)
                 images[index] = stream.read(image)
+    for row in rows:
+        if row.get("input_embeddings") is not None:
+            size, width = _size_and_width("input_embeddings", row["input_embeddings"])
+            num_named += size
+            row["input_embeddings"] = Vectors(width, stream.read(size))
     if num_named != len(files):
         raise RequestError(PARAMETER, f"names {num_named} bytes of files, and has {len(files)}")
+
+
+def _size_and_width(name: str, value: Any) -> tuple[int, ...]:
+    numbers = many(integer(1, MAX_EMBEDDING_BYTES), 2)(name, value)
+    if len(numbers) != 2:
+        raise RequestError(name, "must be a size and a width")
+    return numbers
 
 
 def _dump(value: Any) -> bytes:

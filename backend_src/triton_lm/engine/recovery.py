@@ -85,6 +85,8 @@ def request_error(error: BaseException, request: EngineRequest, info: ExecutorIn
     if isinstance(error, NotFinite):
         what = "results" if request.pooled else "logits"
         problem = f"the model's {what} are not finite in {info.precision}; try a wider precision"
+        if not request.has_prompt_ids:
+            return RequestError(request.prompt_field, f"{problem}, or smaller values")
         return RequestError("", problem, "INTERNAL")
     return as_request_error(error)
 
