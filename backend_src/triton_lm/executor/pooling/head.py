@@ -32,7 +32,8 @@ def possible_heads(model: Any) -> list[Pooler]:
 def _last_before_padding(pad_id: int | None, texts: Texts) -> Ints:
     """A causal model reads the last token that is not its padding token, which is often the EOS."""
     positions = np.where(texts.token_ids == pad_id, 0, texts.positions)
-    return texts.starts + np.maximum.reduceat(positions, texts.starts)
+    last: Ints = np.maximum.reduceat(positions, texts.starts)
+    return texts.starts + last
 
 
 def _classify(model: Any, pooled: Tensor, texts: Texts) -> Tensor:

@@ -32,7 +32,8 @@ class Pooler(NamedTuple):
 
 
 def first_rows(texts: Texts) -> Ints:
-    return texts.starts + np.minimum(texts.first_pooled, texts.lengths - 1)
+    positions: Ints = np.minimum(texts.first_pooled, texts.lengths - 1)
+    return texts.starts + positions
 
 
 def last_rows(texts: Texts) -> Ints:
