@@ -32,7 +32,8 @@ class Pooler(NamedTuple):
 
 
 def first_rows(texts: Texts) -> Ints:
-    return texts.starts + np.minimum(texts.first_pooled, texts.lengths - 1)
+    positions: Ints = np.minimum(texts.first_pooled, texts.lengths - 1)
+    return texts.starts + positions
 
 
 def last_rows(texts: Texts) -> Ints:
@@ -43,7 +44,7 @@ _ROWS: dict[Pooling, Callable[[Texts], Ints]] = {"cls": first_rows, "lasttoken":
 
 
 def pool(kind: Pooling, hidden: Tensor, texts: Texts) -> Tensor:
-    """From [T, hidden] to fp32 [S, hidden]. Each text is summed apart, so a NaN stays in its own."""
+    """From [T, hidden] to fp32 [S, hidden]. Texts are summed apart, so a NaN does not spread."""
     send = partial(upload, device=hidden.device)
     if kind in _ROWS:
         return hidden[send(_ROWS[kind](texts))].float()
