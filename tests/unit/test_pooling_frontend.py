@@ -3,6 +3,7 @@
 import copy
 import itertools
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from sentence_transformers.base.modules import Transformer
 from tests.support.pooling import save_plain
 from triton_lm.api.errors import RequestError
 from triton_lm.api.pooling import PADDING_SCORE, PoolingRequest
-from triton_lm.checkpoint.recipe import Normalize, Recipe
+from triton_lm.checkpoint.recipe import Normalize, Recipe, Truncate
 from triton_lm.contracts import POOLING
 from triton_lm.contracts.base import DTYPES, Message
 from triton_lm.engine.request import EngineOutput, SequenceOutput
@@ -36,7 +37,8 @@ def tokenizer(bert):
 
 def inputs_of(tokenizer, **recipe):
     recipe = Recipe(max_length=LIMIT, prompts=PROMPTS, **recipe)
-    return PoolingInputs(copy.deepcopy(tokenizer), recipe, len(tokenizer), 64, False)
+    info = SimpleNamespace(vocab_size=len(tokenizer), context=64, pooled_size=3)
+    return PoolingInputs(copy.deepcopy(tokenizer), recipe, info, False)
 
 
 def only_text(inputs, **fields):
@@ -115,6 +117,7 @@ def decode(task, parameters=None, **rows):
         ("embed", {"text_input": b"\xff"}, {}, "text_input: must be valid UTF-8"),
         ("embed", {"text_input": "a", "prompt_name": "qery"}, {}, "nearest known name is query"),
         ("embed", {"text_input": "a", "dimensions": 0}, {}, "dimensions: must be an integer"),
+        ("embed", {"text_input": "a", "dimensions": 4}, {}, "dimensions: must be from 1 to 3"),
         ("embed", {"text_input": [["a"], ["b"]], "dimensions": [[1], [2]]}, {}, "in every row"),
         ("embed", {"text_input": "a"}, {"truncat": True}, "nearest known name is truncate"),
         ("embed", {"text_input": "a"}, {"max_tokens": 5}, "max_tokens: this model embeds texts"),
@@ -156,8 +159,8 @@ def test_dimensions_cut_a_vector_and_normalize_it_if_the_model_does(tokenizer):
 
     np.testing.assert_allclose(embedding(Recipe(stages=(Normalize(),)), 2), [[0.6, 0.8]], 1e-6)
     np.testing.assert_allclose(embedding(Recipe(), 2), [[0.3, 0.4]])
-    with pytest.raises(RequestError, match="dimensions: must be from 1 to 3, got 4"):
-        embedding(Recipe(), 4)
+    with_truncate_dim = Recipe(stages=(Normalize(), Truncate(3)))
+    np.testing.assert_allclose(embedding(with_truncate_dim, 2), [[0.6, 0.8]], 1e-6)
 
 
 def test_empty_documents_are_padding(tokenizer):

@@ -50,6 +50,7 @@ class ExecutorInfo:
     has_head: bool = False  # whether it can `draft`
     no_images: str = "this model reads only text"  # why it cannot `encode`, or ""
     vectors: VectorSupport = NO_VECTORS
+    pooled_size: int = 0  # how many numbers a model that pools gives for each text
 
     @property
     def context(self) -> int:

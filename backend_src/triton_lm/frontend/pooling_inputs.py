@@ -58,11 +58,12 @@ class _Item(NamedTuple):
 
 class PoolingInputs:
     def __init__(
-        self, tokenizer: Any, recipe: Recipe, vocab_size: int, context: int, trust_messages: bool
+        self, tokenizer: Any, recipe: Recipe, info: ExecutorInfo, trust_messages: bool
     ) -> None:
-        self.context = context
+        self.context = info.context
         self._recipe = recipe
-        self._vocab_size = vocab_size
+        self._vocab_size = info.vocab_size
+        self._pooled_size = info.pooled_size
         self._pieces = Pieces(tokenizer, recipe.lowercase)
         reads_chats = tokenizer.chat_template and (recipe.chat or recipe.labels)
         self._chat = Chat(tokenizer, trust_messages) if reads_chats else None
@@ -114,6 +115,9 @@ class PoolingInputs:
             )
 
     def _items(self, row: int, request: PoolingRequest) -> list[_Item]:
+        if request.dimensions and request.dimensions > self._pooled_size:
+            problem = f"must be from 1 to {self._pooled_size}, got {request.dimensions}"
+            raise RequestError("dimensions", problem)
         prompt = "" if request.input_ids is not None else self._prompt(request.prompt_name)
         if request.documents is None:
             texts = () if request.text_input is None else (request.text_input,)
@@ -207,7 +211,7 @@ def inputs_for(
 ) -> PoolingInputs:
     loaded.require_rows(info.vocab_size)
     trust_messages = settings.special_tokens_in_messages
-    inputs = PoolingInputs(loaded.tokenizer, recipe, info.vocab_size, info.context, trust_messages)
+    inputs = PoolingInputs(loaded.tokenizer, recipe, info, trust_messages)
     if recipe.chat:
         inputs.require_working_template(settings.task)
     return inputs

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ..api.errors import RequestError
 from ..api.pooling import PADDING_SCORE, PoolingRequest, Result
-from ..checkpoint.recipe import Normalize, Recipe
+from ..checkpoint.recipe import Normalize, Recipe, Truncate
 from ..engine.request import EngineOutput, EngineRequest
 from .pooling_inputs import Row
 
@@ -76,13 +76,11 @@ class PoolingOutputs:
         return results
 
     def _shortened(self, vector: Floats, dimensions: int | None) -> Floats:
-        """If the model's vectors have the length 1, so has this one."""
+        """Its length is 1 if the model normalizes, even where `truncate_dim` cuts after that."""
         if dimensions is None:
             return vector
-        if dimensions > len(vector):
-            raise RequestError("dimensions", f"must be from 1 to {len(vector)}, got {dimensions}")
         vector = vector[:dimensions]
-        stages = self._recipe.stages
+        stages = [stage for stage in self._recipe.stages if not isinstance(stage, Truncate)]
         if stages and isinstance(stages[-1], Normalize):
             return vector / max(float(np.linalg.norm(vector)), 1e-12)
         return vector

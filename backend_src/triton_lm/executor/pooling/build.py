@@ -70,6 +70,7 @@ def _build(
         cheap_tokens=loaded.platform.cheap_tokens,
         asynchronous=loaded.platform.is_asynchronous and isinstance(runner, Packed),
         fallbacks=loaded.fallbacks,
+        pooled_size=check.pooled_size,
     )
     if loaded.device.type == "cpu":
         adjust_threads_between_layers(loaded.model)

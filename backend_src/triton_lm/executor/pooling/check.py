@@ -33,6 +33,7 @@ class PoolingCheck:
                 f"the model's results are not finite in {loaded.precision.name}; "
                 "use --precision bf16 or fp32, or check the weights"
             )
+        self.pooled_size = self._expected.vectors.shape[1]
         self.tolerance = 0.0
         self.allow_rounding_to(loaded.precision.dtype)
 
