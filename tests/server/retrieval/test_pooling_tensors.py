@@ -26,8 +26,8 @@ def test_embeddings_come_by_every_route(server):
     assert list(arrays) == ["embedding"]
     np.testing.assert_allclose(arrays["embedding"], expected, atol=1e-4)
 
-    arrays = server.infer("vectors-of", words=[[text] for text in TEXTS])
-    np.testing.assert_allclose(arrays["vector"], expected, atol=1e-4)
+    arrays = server.infer("vectors-of", text_input=[[text] for text in TEXTS])
+    np.testing.assert_allclose(arrays["embedding"], expected, atol=1e-4)
 
     inputs = [{"name": "text_input", "datatype": "BYTES", "shape": [2, 1], "data": TEXTS}]
     _, reply = server.post(EMBEDDER, {"inputs": inputs, "parameters": {"dimensions": 8}}, "infer")

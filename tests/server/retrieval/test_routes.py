@@ -50,6 +50,17 @@ def test_the_openai_sdk_gets_each_inputs_vector_in_order(server, embed):
     assert short.embedding == pytest.approx(expected[:8] / np.linalg.norm(expected[:8]), abs=1e-5)
 
 
+def test_an_ensemble_embeds_as_its_model_does(url, embed):
+    texts = MANY[:10]  # it takes 8 rows at a time
+    ours, direct = (embed(model=model, input=texts).data for model in ("vectors-of", EMBEDDER))
+    for got, expected in zip(ours, direct, strict=True):
+        assert got.embedding == pytest.approx(expected.embedding, abs=1e-5)
+    error = refusal(f"{url}/v1/embeddings", model="vectors-of", input=[*texts, LONG])
+    assert (error["param"], error["code"]) == ("input[10]", "context_length_exceeded")
+    error = refusal(f"{url}/v1/embeddings", model="vectors-of", input="a", dimensions=8)
+    assert error["param"] == "dimensions"
+
+
 def test_langchains_ids_are_embedded_as_the_text_that_they_spell(server, url):
     texts = ["Café crème", ""]
     with loaded_by(lambda name: ENCODING):
