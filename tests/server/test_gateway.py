@@ -11,7 +11,7 @@ from starlette.testclient import TestClient
 
 from tests.support.reference import GPT2, SMOL, reference
 from tests.support.server import eventually, post
-from triton_lm.gateway import exchange
+from triton_lm.gateway import incoming
 from triton_lm.gateway.app import ROUTES, create_app
 from triton_lm.gateway.protocols.choices import CompletionReply
 from triton_lm.gateway.protocols.completions import CompletionBody
@@ -142,7 +142,7 @@ def test_large_bodies_and_replies_are_handled_off_the_event_loop(client, monkeyp
 
         return call
 
-    monkeypatch.setattr(exchange, "json_object", noting(exchange.json_object))
+    monkeypatch.setattr(incoming, "json_object", noting(incoming.json_object))
     monkeypatch.setattr(CompletionBody, "ask", noting(CompletionBody.ask))
     monkeypatch.setattr(CompletionReply, "whole", noting(CompletionReply.whole))
     reply = client.completions.create(
