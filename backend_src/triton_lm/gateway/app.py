@@ -69,6 +69,7 @@ def create_app(
         if api_key and not has_key(http.headers, api_key):
             remedy = "send the API key as a Bearer token, or in x-api-key"
             raise Refusal(401, remedy, code="invalid_api_key")
+        http.state.user = "default" if api_key else ""  # unset for a request that is refused
 
     async def refuse(http: Http, error: Exception) -> Response:
         refusal = Refusal.of(error)
