@@ -13,6 +13,7 @@ from tests.support.reference import GPT2, SMOL, reference
 from tests.support.server import eventually, post
 from triton_lm.gateway import incoming
 from triton_lm.gateway.app import ROUTES, create_app
+from triton_lm.gateway.key import Keys
 from triton_lm.gateway.protocols.choices import CompletionReply
 from triton_lm.gateway.protocols.completions import CompletionBody
 
@@ -296,7 +297,7 @@ def test_a_browsers_preflight_passes_only_for_an_allowed_origin(origins, status)
         headers["Access-Control-Request-Headers"] = "authorization"
         return browser.options("/v1/chat/completions", headers=headers)
 
-    browser = TestClient(create_app("127.0.0.1:1", "key", origins))  # it never connects
+    browser = TestClient(create_app("127.0.0.1:1", Keys("key"), origins))  # it never connects
     assert preflight("https://editor.example").status_code == status
     assert "access-control-allow-origin" not in preflight("https://other.example").headers
 

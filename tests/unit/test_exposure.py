@@ -8,7 +8,7 @@ from triton_lm.api.errors import SetupError
 from triton_lm.cli.arguments import make_parser
 from triton_lm.cli.exposure import place_triton
 from triton_lm.cli.process import Address
-from triton_lm.gateway.key import KEY_VARIABLE, api_key
+from triton_lm.gateway.key import KEY_VARIABLE, api_key, read_keys
 
 EVERY, LOOPBACK = "0.0.0.0", "127.0.0.1"
 PORTS = (8000, 8001, 8002, 8080)
@@ -21,7 +21,7 @@ def key(monkeypatch):
 
 def hosts(host, *extra, has_gateway=True):
     """Those of HTTP, gRPC, metrics and the gateway."""
-    address = place_triton(Address(host), [*extra], has_gateway)
+    address = place_triton(Address(host), [*extra], has_gateway, read_keys())
     return [address.host_of(port) for port in PORTS]
 
 
@@ -47,7 +47,7 @@ def test_a_port_opens_by_its_name_and_opens_no_other(index, service, capsys):
 
 def test_serve_and_the_gateway_find_a_port_where_it_was_put():
     extra = ["--http-address=192.0.2.1", "--grpc-address=[::]"]
-    address = place_triton(Address(EVERY), extra, has_gateway=True)
+    address = place_triton(Address(EVERY), extra, has_gateway=True, keys=read_keys())
     assert (address.url, address.target(8001)) == ("http://192.0.2.1:8000", "[::1]:8001")
 
 

@@ -14,10 +14,11 @@ from tests.unit.test_reply_guides import accepts
 from triton_lm.api.errors import RequestError
 from triton_lm.api.output import Output, ToolCall, Update
 from triton_lm.gateway.errors import Refusal
+from triton_lm.gateway.key import Keys
 from triton_lm.gateway.protocols.completions import ChatBody
 from triton_lm.gateway.protocols.responses import free_text
 from triton_lm.gateway.protocols.responses.body import ResponseBody
-from triton_lm.gateway.store import MAX_IDLE_HOURS, Record, Store, presented_key
+from triton_lm.gateway.store import MAX_IDLE_HOURS, Record, Store
 
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 GRAMMAR = {"type": "grammar", "syntax": "lark", "definition": 'start: "*** Begin Patch"'}
@@ -310,8 +311,9 @@ def test_a_response_is_kept_only_for_its_key_and_only_if_asked():
 
 
 def test_a_key_is_the_same_in_either_header_and_a_spare_one_shares_nothing():
-    assert presented_key({"authorization": "Bearer a"}) == presented_key({"x-api-key": "a"}) == "a"
-    keys = {presented_key({"authorization": "Bearer none", "x-api-key": key}) for key in "ab"}
+    identify = Keys().identify
+    assert identify({"authorization": "Bearer a"}) == identify({"x-api-key": "a"})
+    keys = {identify({"authorization": "Bearer none", "x-api-key": key}) for key in "ab"}
     assert len(keys) == 2
 
 
@@ -334,6 +336,16 @@ def test_the_least_recently_used_response_leaves_a_full_store():
     assert_gone(store, unused)
     for response in (used, newest):
         assert json.loads(store.get("key", response["id"], "response_id").response) == response
+
+
+def test_a_key_that_floods_the_store_evicts_only_its_own_responses():
+    store = Store(max_bytes=250_000)
+    modest = respond(store, input="a" * 50_000)
+    flood = [respond(store, "greedy", input="a" * 60_000) for _ in range(6)]
+    assert store.get("key", modest["id"], "response_id")
+    assert store.get("greedy", flood[-1]["id"], "response_id")
+    with pytest.raises(Refusal):
+        store.get("greedy", flood[0]["id"], "response_id")
 
 
 def test_references_cannot_multiply_past_the_limit_of_a_body():

@@ -58,6 +58,8 @@ def _add_stamp_flags(parser: argparse.ArgumentParser) -> None:
 def _add_gateway_flags(parser: argparse.ArgumentParser) -> None:
     text = "the web origins whose pages may call the gateway, or * for any (default: none)"
     _add_value(parser, "--cors-origins", "A,B", text, type=_origins, default="")
+    text = "ask clients for a key from this file, which has a name and a key on each line"
+    _add_value(parser, "--api-keys", "FILE", text, type=Path)
     add_tls_flags(parser)
 
 
@@ -116,7 +118,7 @@ def make_parser() -> argparse.ArgumentParser:
     _add_value(sub, "--original", "CHECKPOINT", "the unquantized one: report what quantizing cost")
 
     sub = command("gateway", "Run an OpenAI-compatible endpoint in front of Triton.")
-    sub.epilog = "Set TRITON_LM_API_KEY to require that key from clients."
+    sub.epilog = "Set TRITON_LM_API_KEY to require one key from all clients."
     _add_value(sub, "--triton", "HOST:PORT", "Triton's gRPC address", default="127.0.0.1:8001")
     _add_value(sub, "--host", "HOST", "where to listen", default=Address.host)
     _add_value(sub, "--port", "N", "the port to listen on", type=_port, default=8080)

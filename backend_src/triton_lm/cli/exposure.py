@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ..gateway.key import KEY_VARIABLE, api_key
+from ..gateway.key import Keys
 from .notes import note
 from .process import Address
 from .triton_flags import SERVICES, triton_value
@@ -10,24 +10,25 @@ from .triton_flags import SERVICES, triton_value
 _LOOPBACK = "127.0.0.1"
 
 
-def place_triton(address: Address, extra: list[str], has_gateway: bool) -> Address:
+def place_triton(address: Address, extra: list[str], has_gateway: bool, keys: Keys) -> Address:
     """Each port is where `extra` names it, or else on loopback with a key, or else on --host."""
-    has_key = bool(api_key())
-    default = _LOOPBACK if has_key else address.host
+    default = _LOOPBACK if keys.source else address.host
     hosts = {
         service: triton_value(extra, f"--{service}-address").strip("[]") or default
         for service in SERVICES
     }
-    if has_key:
-        _say_what_the_key_guards(hosts, address.host, has_gateway)
+    if keys.source:
+        _say_what_the_key_guards(keys.source, hosts, address.host, has_gateway)
     return replace(address, triton_hosts=hosts)
 
 
-def _say_what_the_key_guards(hosts: dict[str, str], gateway_host: str, has_gateway: bool) -> None:
+def _say_what_the_key_guards(
+    source: str, hosts: dict[str, str], gateway_host: str, has_gateway: bool
+) -> None:
     if has_gateway:
-        note(f"{KEY_VARIABLE} guards the gateway, on {gateway_host}")
+        note(f"{source} guards the gateway, on {gateway_host}")
     else:
-        note(f"{KEY_VARIABLE} guards nothing here: only the gateway checks it; add --openai-port")
+        note(f"{source} guards nothing here: only the gateway checks it; add --openai-port")
     for service, host in hosts.items():
         port = f"Triton's {service} port asks for no key"
         if host == _LOOPBACK:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import ssl
 import urllib.error
 import urllib.request
 from http.client import HTTPException
@@ -14,6 +15,11 @@ from ..api.stamp import holds_engine
 from ..contracts import relay
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+# For the gateway that `serve` itself runs. Its certificate seldom names the address that it is on.
+_UNVERIFIED = urllib.request.build_opener(
+    urllib.request.ProxyHandler({}),
+    urllib.request.HTTPSHandler(context=ssl._create_unverified_context()),
+)
 _URL_FILE = "TRITON_LM_URL_FILE"  # a container's health check cannot see the flags of `serve`
 
 
@@ -36,11 +42,14 @@ def announced_urls() -> tuple[str, str]:
     return url, gateway_url
 
 
-def call(url: str, body: Any = None, timeout: float = 10, key: str = "") -> Any:
+def call(
+    url: str, body: Any = None, timeout: float = 10, key: str = "", verify: bool = True
+) -> Any:
+    opener = _DIRECT if verify else _UNVERIFIED
     data = None if body is None else json.dumps(body).encode()
-    headers = {"Authorization": f"Bearer {key.encode().decode('latin-1')}"} if key else {}
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
     try:
-        with _DIRECT.open(urllib.request.Request(url, data, headers), timeout=timeout) as response:
+        with opener.open(urllib.request.Request(url, data, headers), timeout=timeout) as response:
             return json.loads(response.read() or "null")
     except urllib.error.HTTPError as error:
         raise SetupError(
@@ -124,5 +133,5 @@ def check_engines(url: str, gateway_url: str | None = None) -> list[str]:
     if not gateway_url and url == announced_url:
         gateway_url = announced_gateway
     if gateway_url:
-        call(f"{gateway_url}/health")
+        call(f"{gateway_url}/health", verify=gateway_url != announced_gateway)
     return names

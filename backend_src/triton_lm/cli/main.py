@@ -6,7 +6,9 @@ from pathlib import Path
 
 from ..api.errors import SetupError
 from ..api.settings import Settings
+from ..gateway.key import Keys, read_keys
 from ..gateway.server import create_server
+from ..gateway.tls import Https, Tls
 from . import health
 from .arguments import SETTINGS, STAMP_FLAGS, make_parser
 from .build import stamp
@@ -20,7 +22,7 @@ from .reaper import reaping
 from .remove import remove
 from .serve import serve
 from .signals import stopping_on_signals
-from .tls import read_tls
+from .tls import read_https, read_tls
 from .triton_flags import SERVICES, check_triton_flags, take_ports
 from .upgrade import upgrade
 
@@ -53,18 +55,23 @@ def _build(args: argparse.Namespace, output: Path, version: int | None = None) -
     return stamp(models, output, bool(args.bundle), _verify if args.verify else None, version)
 
 
+def _gateway_options(args: argparse.Namespace) -> tuple[list[str], Tls | None, Keys, Https | None]:
+    return args.cors_origins.split(), read_tls(args), read_keys(args.api_keys), read_https(args)
+
+
 def _serve(args: argparse.Namespace, extra: list[str]) -> None:
     if bool(args.checkpoints) == bool(args.model_repository):
         raise SetupError("give either a checkpoint or --model-repository DIR")
-    if args.cors_origins and not args.openai_port:
-        raise SetupError("--cors-origins is for the gateway; add --openai-port")
+    for name in ("cors_origins", "api_keys", "tls_cert", "tls_key"):
+        if getattr(args, name) and not args.openai_port:
+            raise SetupError(f"--{name.replace('_', '-')} is for the gateway; add --openai-port")
     ports = {f"--{service}-port": getattr(args, f"{service}_port") for service in SERVICES}
     if args.openai_port:
         ports["--openai-port"] = args.openai_port
     check_triton_flags(extra, args.host)
     require_free(args.host, ports)
     address = Address(args.host, args.http_port, args.grpc_port, args.metrics_port)
-    gateway = (args.openai_port, args.cors_origins.split(), read_tls(args))
+    gateway = (args.openai_port, *_gateway_options(args))
     if args.model_repository:
         for name in (*STAMP_FLAGS, *(setting.name for setting in SETTINGS)):
             if getattr(args, name) is not None:
@@ -98,9 +105,7 @@ def _run(args: argparse.Namespace, extra: list[str]) -> None:
             _verify(args.model_dir, args.version, args.original)
         case "gateway":
             require_free(args.host, {"--port": args.port})
-            tls = read_tls(args)
-            origins = args.cors_origins.split()
-            create_server(args.triton, args.host, args.port, origins, tls, "info").run()
+            create_server(args.triton, args.host, args.port, *_gateway_options(args), "info").run()
         case "health":
             print(f"healthy: {', '.join(health.check_engines(args.url, args.gateway))}")
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from ..api.errors import SetupError
 from ..api.settings import Settings
-from ..gateway.key import api_key
+from ..gateway.key import Keys
 from ..gateway.server import in_background
-from ..gateway.tls import Tls
+from ..gateway.tls import Https, Tls
 from .config import require_readable_by_triton, served_stamps
 from .exposure import place_triton
 from .greeting import greet
@@ -33,13 +33,16 @@ def serve(
     openai_port: int | None,
     origins: list[str],
     tls: Tls | None,
+    keys: Keys,
+    https: Https | None,
 ) -> None:
     if not repository.is_dir():
         raise SetupError(f"{str(repository)!r} is not a folder; stamp one with triton-lm build")
-    address = place_triton(address, extra, has_gateway=bool(openai_port))
+    address = place_triton(address, extra, has_gateway=bool(openai_port), keys=keys)
     clear_leftovers(repository)
     _check_repository(repository, extra)
-    gateway_url = f"http://{address.target(openai_port)}" if openai_port else ""
+    scheme = "https" if https else "http"
+    gateway_url = f"{scheme}://{address.target(openai_port)}" if openai_port else ""
     announce(address.url, gateway_url)
     with ExitStack() as stack:
         if openai_port:  # outlives the server, so that requests in flight drain through it
@@ -47,13 +50,14 @@ def serve(
                 raise SetupError("the gateway reaches Triton over gRPC; drop --allow-grpc")
             triton = address.target(address.grpc_port)
             tls = tls_to_own_triton(tls, extra)
-            stack.enter_context(in_background(triton, address.host, openai_port, origins, tls))
+            gateway = in_background(triton, address.host, openai_port, origins, tls, keys, https)
+            stack.enter_context(gateway)
         elif tls:
             raise SetupError("the --triton-... flags are for the gateway; add --openai-port")
         _download(repository)
         with run_server(repository, address, extra) as server, suppress(KeyboardInterrupt):
             if gateway_url:
-                _require_connection(gateway_url)
+                _require_connection(gateway_url, keys.own_key)
             threading.Thread(target=greet, args=(address.url, gateway_url), daemon=True).start()
             _watch(server)
 
@@ -97,12 +101,12 @@ def _download(repository: Path) -> None:
                     download_weights(stamp.source)
 
 
-def _require_connection(gateway_url: str) -> None:
+def _require_connection(gateway_url: str, key: str) -> None:
     """A gateway that cannot reach its own Triton would fail every request."""
     deadline = time.monotonic() + _CONNECT_SECONDS
     while True:
         try:
-            call(f"{gateway_url}/v1/models", key=api_key())
+            call(f"{gateway_url}/v1/models", key=key, verify=False)
             return
         except SetupError as error:
             if time.monotonic() > deadline:

@@ -6,11 +6,22 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..api.errors import SetupError
-from ..gateway.tls import Tls
+from ..gateway.tls import Https, Tls
 from .triton_flags import triton_flags, triton_text
+
+_MISMATCH = "it is not the key of that file's first certificate"
+_KEY_FAULTS = {  # by OpenSSL's reason
+    None: "it holds no private key",
+    "KEY_VALUES_MISMATCH": _MISMATCH,
+    "NO_CERTIFICATE_ASSIGNED": _MISMATCH,  # the key is of another algorithm
+}
 
 
 def add_tls_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("HTTPS for the gateway's clients")
+    text = "the gateway's certificate in PEM, followed by any intermediate ones"
+    group.add_argument("--tls-cert", metavar="FILE", help=text)
+    group.add_argument("--tls-key", metavar="FILE", help="its private key in PEM, not encrypted")
     group = parser.add_argument_group(
         "TLS from the gateway to Triton, which each of these turns on"
     )
@@ -24,6 +35,17 @@ def add_tls_flags(parser: argparse.ArgumentParser) -> None:
         ("client-key", "FILE", "that certificate's private key"),
     ):
         group.add_argument(f"--triton-{name}", default="", metavar=metavar, help=text)
+
+
+def read_https(args: argparse.Namespace) -> Https | None:
+    """None is plain HTTP. An empty name, as from an unset variable, is an error instead."""
+    if args.tls_cert is None and args.tls_key is None:
+        return None
+    if not (args.tls_cert and args.tls_key):
+        raise SetupError("--tls-cert and --tls-key go together; give a file for each")
+    _read_certificates(args.tls_cert)
+    _require_key_of(args.tls_cert, args.tls_key)
+    return Https(args.tls_cert, args.tls_key)
 
 
 def read_tls(args: argparse.Namespace) -> Tls | None:
@@ -102,9 +124,20 @@ def _read_certificates(file: str) -> bytes:
 def _with_identity(tls: Tls, cert: str, key: str) -> Tls:
     """With the certificate that the gateway shows for mutual TLS."""
     client_cert = _read_certificates(cert)
+    _require_key_of(cert, key)
+    return replace(tls, client_cert=client_cert, client_key=Path(key).read_bytes())
+
+
+def _require_key_of(cert: str, key: str) -> None:
+    problem = f"cannot read {key!r} as the unencrypted key of {cert!r} in PEM"
+
+    def refuse_password() -> str:  # OpenSSL would ask for it on the terminal
+        raise SetupError(f"{problem}: it is encrypted; decrypt it with `openssl pkey`")
+
     try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_cert_chain(cert, key, password="")
-        return replace(tls, client_cert=client_cert, client_key=Path(key).read_bytes())
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, refuse_password)
+    except ssl.SSLError as error:
+        cause = _KEY_FAULTS.get(error.reason, error.strerror)
+        raise SetupError(f"{problem}: {cause}") from None
     except OSError as error:
-        problem = f"cannot read {key!r} as the unencrypted key of {cert!r} in PEM"
         raise SetupError(f"{problem}: {error.strerror}") from None

@@ -18,7 +18,7 @@ from .catalog import Catalog, Served, find_model
 from .engines import Engines
 from .errors import Refusal
 from .exchange import exchange
-from .key import has_key
+from .key import Keys
 from .pooling.base import PoolingBody
 from .pooling.classify import ClassifyBody
 from .pooling.embeddings import EmbeddingBody
@@ -55,8 +55,10 @@ _SCHEMA_PATH = "#/components/schemas/{model}"
 
 
 def create_app(
-    target: str, api_key: str = "", origins: Sequence[str] = (), tls: Tls | None = None
+    target: str, keys: Keys | None = None, origins: Sequence[str] = (), tls: Tls | None = None
 ) -> FastAPI:
+    keys = keys or Keys()
+
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         app.state.triton = Triton(target, tls)  # its channel belongs to the running event loop
@@ -66,10 +68,14 @@ def create_app(
         await app.state.triton.close()
 
     async def authorize(http: Http) -> None:
-        if api_key and not has_key(http.headers, api_key):
+        caller = keys.identify(http.headers)
+        if not caller and keys.admits_nobody():  # clients retry, as the file may be half written
+            raise Refusal(503, "the gateway's file of keys has none that works; its log says why")
+        if not caller:
             remedy = "send the API key as a Bearer token, or in x-api-key"
             raise Refusal(401, remedy, code="invalid_api_key")
-        http.state.user = "default" if api_key else ""  # unset for a request that is refused
+        http.state.caller = caller
+        http.state.user = caller.name  # unset for a request that is refused
 
     async def refuse(http: Http, error: Exception) -> Response:
         refusal = Refusal.of(error)

@@ -18,7 +18,6 @@ from .graphs.call import GraphCall
 from .incoming import read_body, while_connected
 from .mailbox import KEEP_ALIVE_SECONDS
 from .protocols.base import Body, Reply
-from .store import presented_key
 
 Updates = AsyncGenerator[Update | None, None]
 
@@ -28,7 +27,7 @@ _UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 async def exchange(http: Http, kind: type[Body]) -> Response:
     catalog: Catalog = http.app.state.catalog
     body, size = await read_body(http, kind)
-    size += body.recall(http.app.state.store, presented_key(http.headers))
+    size += body.recall(http.app.state.store, http.state.caller.key_id)
     ask = await off_loop(body.ask, size)
     if engine := http.path_params.get("engine"):
         model = await find_model(catalog, engine, "generate", any_name=True)
@@ -40,11 +39,21 @@ async def exchange(http: Http, kind: type[Body]) -> Response:
     for request in ask.requests:
         request.lora_name = model.lora
         request.stream_calls = request.stream and bool(request.tools)
+        request.cache_salt = http.state.caller.cache_salt(request.cache_salt)
     if model.is_graph:
+        if http.state.caller.has_own_cache:
+            _require_salt_input(model)
         updates = GraphCall(http.app.state.triton, model, ask, body.unasked()).updates(size)
     else:
         updates = http.app.state.engines.generate(model.engine, ask.requests, size)
     return await while_connected(http, _answer(ask, body.reply(ask, model.name), updates))
+
+
+def _require_salt_input(graph: Served) -> None:
+    if "cache_salt" not in graph.signature.inputs:
+        problem = f"{graph.name} has no input cache_salt, so all keys would share cached prompts"
+        remedy = "add that input to the graph, and pass it to each language model"
+        raise Refusal(400, f"model: {problem}; {remedy}", "model")
 
 
 async def _require_agreement(catalog: Catalog, in_path: Served, in_body: str) -> None:

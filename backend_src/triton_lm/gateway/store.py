@@ -3,7 +3,8 @@
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..api.errors import brief
@@ -13,7 +14,7 @@ MAX_BYTES = 256 << 20  # for all keys together
 MAX_IDLE_HOURS = 24
 _OVERHEAD_BYTES = 512  # about what Python needs to hold and index a response, or one of its items
 
-_Address = tuple[str, str]  # an API key, and the id of a response or of an item
+_Address = tuple[str, str]  # an API key's digest, and the id of a response or of an item
 
 
 class Record(NamedTuple):
@@ -28,8 +29,19 @@ class Record(NamedTuple):
         return sum(len(text) + _OVERHEAD_BYTES for text in texts)
 
 
+@dataclass
+class _Share:
+    """What one key holds."""
+
+    response_ids: OrderedDict[str, None] = field(default_factory=OrderedDict)  # oldest first
+    num_bytes: int = 0
+
+
 class Store:
-    """The response that has gone unused for longest leaves first. Any thread may call this."""
+    """When it is full, the key that holds the most loses its response that was used longest ago.
+
+    So a key that holds less than an equal share loses nothing to others. Any thread may call this.
+    """
 
     def __init__(
         self, max_bytes: int = MAX_BYTES, clock: Callable[[], float] = time.monotonic
@@ -40,6 +52,7 @@ class Store:
         self._records: dict[_Address, Record] = {}
         self._last_used: OrderedDict[_Address, float] = OrderedDict()  # oldest first
         self._holders: dict[_Address, _Address] = {}  # each item's response
+        self._shares: dict[str, _Share] = {}  # by key
         self._num_bytes = 0
 
     def put(self, key: str, response_id: str, record: Record) -> None:
@@ -48,7 +61,10 @@ class Store:
             self._records[address] = record
             self._last_used[address] = self._clock()
             self._holders |= {(key, item_id): address for item_id in record.output}
-            self._num_bytes += record.size() + len(key)
+            share = self._shares.setdefault(key, _Share())
+            share.response_ids[response_id] = None
+            share.num_bytes += record.size()
+            self._num_bytes += record.size()
             self._evict()
 
     def get(self, key: str, response_id: str, field: str) -> Record:
@@ -76,23 +92,33 @@ class Store:
     def _use(self, address: _Address) -> Record:
         self._last_used[address] = self._clock()
         self._last_used.move_to_end(address)
+        key, response_id = address
+        self._shares[key].response_ids.move_to_end(response_id)
         return self._records[address]
 
     def _evict(self) -> None:
         oldest_allowed = self._clock() - MAX_IDLE_HOURS * 3600
         while self._last_used:
             address, last_used = next(iter(self._last_used.items()))
-            if last_used >= oldest_allowed and self._num_bytes <= self._max_bytes:
-                return
+            if last_used >= oldest_allowed:
+                break
             self._remove(address)
+        while self._num_bytes > self._max_bytes:
+            key = max(self._shares, key=lambda key: self._shares[key].num_bytes)
+            self._remove((key, next(iter(self._shares[key].response_ids))))
 
     def _remove(self, address: _Address) -> None:
-        key, _ = address
+        key, response_id = address
         record = self._records.pop(address)
         del self._last_used[address]
         for item_id in record.output:
             del self._holders[key, item_id]
-        self._num_bytes -= record.size() + len(key)
+        share = self._shares[key]
+        del share.response_ids[response_id]
+        share.num_bytes -= record.size()
+        if not share.response_ids:
+            del self._shares[key]
+        self._num_bytes -= record.size()
 
     def _missing(self, kind: str, name: str, field: str) -> Refusal:
         """It is the same for another key's id, so that it does not tell which ids exist."""
@@ -103,10 +129,3 @@ class Store:
             "never enters it if store is false. Send the whole history as input"
         )
         return Refusal(404, message, field, f"{kind}_not_found")
-
-
-def presented_key(headers: Mapping[str, str]) -> str:
-    """What a request's responses are stored under. Of two keys, either may be the valid one."""
-    _, _, token = headers.get("authorization", "").partition(" ")
-    keys = {token, headers.get("x-api-key", "")} - {""}
-    return "\n".join(sorted(keys))

@@ -1,4 +1,4 @@
-"""How the gateway secures its connection to Triton's gRPC port."""
+"""How the gateway secures its connections: to Triton's gRPC port, and from its clients."""
 
 from dataclasses import dataclass, field
 
@@ -11,3 +11,11 @@ class Tls:
     server_name: str | None = None  # what Triton's certificate must name; None is the host dialled
     client_cert: bytes | None = None  # with its key, for mutual TLS
     client_key: bytes | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Https:
+    """The files, in PEM, with which the gateway answers its clients."""
+
+    cert: str
+    key: str

@@ -17,10 +17,12 @@ from .base import COUNTS, PoolingBody, Results
 _ITEM = re.compile(r"(?:row|document) (\d+) ")  # how a model begins to speak of one text
 
 
-async def ask(triton: Triton, model: Served, body: PoolingBody, size: int) -> Results:
+async def ask(
+    triton: Triton, model: Served, body: PoolingBody, size: int, salt: str = ""
+) -> Results:
     """The calls take turns, so that a large request cannot fill the model's queue by itself."""
     signature = model.signature
-    options = await off_loop(partial(_options, signature, body), size)
+    options = await off_loop(partial(_options, signature, body, salt), size)
     texts = await body.texts(size)
     outputs = [name for name in (*body.outputs, COUNTS) if name in signature.outputs]
     step = _texts_per_call(signature, body)
@@ -38,9 +40,11 @@ async def ask(triton: Triton, model: Served, body: PoolingBody, size: int) -> Re
     return await off_loop(partial(_joined, parts), total)
 
 
-def _options(signature: Signature, body: PoolingBody) -> Arrays:
+def _options(signature: Signature, body: PoolingBody, salt: str) -> Arrays:
     """One row of each input but the texts. A graph may declare other inputs than a stamp does."""
     options = body.options()
+    if salt and "cache_salt" in signature.inputs:  # a graph that asks a language model
+        options = options | {"cache_salt": salt}
     for name in options:
         if name not in signature.inputs:
             raise RequestError(name, "is not supported, since this model has no input for it")

@@ -21,11 +21,14 @@ async def exchange(http: Http, kind: type[PoolingBody]) -> Response:
     body, size = await read_body(http, kind)
     any_name = body.model.startswith(kind.vendor_prefixes)
     model = await find_model(http.app.state.catalog, body.model, kind.task, any_name)
-    return await while_connected(http, _answer(http.app.state.triton, model, body, size))
+    salt = http.state.caller.cache_salt()
+    return await while_connected(http, _answer(http.app.state.triton, model, body, size, salt))
 
 
-async def _answer(triton: Triton, model: Served, body: PoolingBody, size: int) -> Response:
-    results = await ask(triton, model, body, size)
+async def _answer(
+    triton: Triton, model: Served, body: PoolingBody, size: int, salt: str
+) -> Response:
+    results = await ask(triton, model, body, size, salt)
     size += sum(array.nbytes for array in results.values())
     return await respond(body.reply(results, model.name), size)
 

@@ -8,7 +8,7 @@ from fastapi.responses import Response
 
 from ....api.errors import RequestError
 from ...errors import Refusal
-from ...store import Store, presented_key
+from ...store import Store
 
 _NO_EFFECT = {"include", "include[]", "include_obfuscation"}
 
@@ -27,13 +27,13 @@ async def _retrieve(http: Http, response_id: str) -> Response:
         if name not in _NO_EFFECT and (name, value) != ("stream", "false"):
             raise RequestError(name[:64], "is not supported; a stored response comes whole")
     store: Store = http.app.state.store
-    record = store.get(presented_key(http.headers), response_id, "response_id")
+    record = store.get(http.state.caller.key_id, response_id, "response_id")
     return Response(record.response, media_type="application/json")
 
 
 async def _delete(http: Http, response_id: str) -> dict[str, Any]:
     store: Store = http.app.state.store
-    store.delete(presented_key(http.headers), response_id, "response_id")
+    store.delete(http.state.caller.key_id, response_id, "response_id")
     return {"id": response_id, "object": "response", "deleted": True}
 
 
