@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -66,7 +67,7 @@ def parse(data: bytes) -> Listing:
 
 
 def _name_and_key(line: str) -> tuple[str, str]:
-    match = _LINE.fullmatch(line.strip())
+    match = _LINE.fullmatch(unicodedata.normalize("NFC", line.strip()))
     if not match:
         raise ValueError("must be a name and then a key, each without spaces, or begin with #")
     if not _NAME.fullmatch(match["name"]):

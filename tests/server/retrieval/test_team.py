@@ -3,7 +3,7 @@
 import ssl
 from types import SimpleNamespace
 
-import httpx
+import httpx2
 import pytest
 
 from benchmarks.common import free_ports
@@ -33,7 +33,7 @@ def team(server, tmp_path_factory):
     url = f"https://127.0.0.1:{port}"
     with (
         in_background(server.target, "127.0.0.1", port, keys=read_keys(file), https=https),
-        httpx.Client(base_url=url, verify=trust, trust_env=False, timeout=60) as client,
+        httpx2.Client(base_url=url, verify=trust, trust_env=False, timeout=60) as client,
     ):
 
         def send(key, route, method="POST", **body):
