@@ -31,6 +31,14 @@ class Lora(NamedTuple):
         return f"{self.source}@{self.revision}" if self.revision else self.source
 
 
+class LoraUse(NamedTuple):
+    """The LoRAs that an engine's requests use now, by name and sorted."""
+
+    running: tuple[str, ...] = ()
+    waiting: tuple[str, ...] = ()  # a name may be in both
+    slots: int = 0  # how many LoRAs the engine can hold at once
+
+
 Templates = str | dict[str, str]  # one chat template, or several by name
 
 

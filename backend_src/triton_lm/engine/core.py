@@ -9,6 +9,7 @@ from collections import deque
 from typing import NamedTuple
 
 from ..api.errors import RequestError
+from ..api.loras import LoraUse
 from ..api.settings import Settings
 from ..executor.interface import Executor, Pending
 from ..executor.step import Chunk, placeholder
@@ -51,6 +52,18 @@ class EngineCore:
     @property
     def busy(self) -> bool:
         return bool(self.sequences or self._in_flight)
+
+    def lora_use(self) -> LoraUse:
+        slots = len(self.settings.lora)
+        if not slots:
+            return LoraUse()
+        running = set()
+        waiting = set()
+        for sequences in self.sequences.values():
+            if name := sequences[0].request.lora_name:
+                is_running = any(sequence.slot is not None for sequence in sequences)
+                (running if is_running else waiting).add(name)
+        return LoraUse(tuple(sorted(running)), tuple(sorted(waiting)), slots)
 
     def empty_cache(self) -> CacheManager:
         config = self.executor.info.cache

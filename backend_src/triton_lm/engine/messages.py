@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from msgspec import msgpack
 
+from ..api.loras import LoraUse
 from ..api.settings import Settings
 from .request import EngineOutput, SequenceOutput
 
@@ -47,6 +48,7 @@ class Report:
     time: float  # on the monotonic clock, which processes share
     context: int
     stats: dict[str, float]  # by the names of the metrics
+    loras: LoraUse = LoraUse()
 
     def __getstate__(self) -> dict[str, Any]:
         """msgspec writes and reads a step's hundreds of tokens ten times faster than pickle."""

@@ -178,7 +178,7 @@ class _EngineProcess:
             "draft_tokens": core.speculation.proposed,
             "accepted_draft_tokens": core.speculation.accepted,
         }
-        self._send(Report(output, time.monotonic(), core.context, stats))
+        self._send(Report(output, time.monotonic(), core.context, stats, core.lora_use()))
 
     def _give_up(self, failure: RequestError) -> None:
         """After a CUDA error, only the end of the process frees its memory for a reload."""

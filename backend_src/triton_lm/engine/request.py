@@ -49,6 +49,7 @@ class EngineRequest:
     pooled: Pooled | None = None  # then `max_tokens` is 0, and its one output has a `vector`
     has_prompt_ids: bool = True  # if not, it is all `embedded`, and `prompt` has only stand-ins
     lora: int = 0  # its number among the settings' LoRAs, from 1; 0 is the base model
+    lora_name: str = ""
     cache_salt: str = ""
     prompt_field: str = "input_ids"  # for errors
 

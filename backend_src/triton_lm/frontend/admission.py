@@ -63,6 +63,7 @@ class Admission:
 
     def _on_report(self, report: Report) -> None:
         self.stats.values.update(report.stats)
+        self.stats.loras = report.loras
 
     def _on_failure(self, failure: RequestError) -> None:
         self.stats.values.update(requests_running=0, requests_waiting=0, kv_cache_usage=0)

@@ -135,6 +135,7 @@ class InputProcessor:
             has_prompt_ids=not vectors,
             num_outputs=request.num_outputs,
             lora=lora,
+            lora_name=request.lora_name,
             cache_salt=request.cache_salt,
             prompt_field=request.prompt_field,
             eos_ids=text.eos_ids,

@@ -3,6 +3,8 @@
 from bisect import bisect_left
 from collections import Counter, deque
 
+from ..api.loras import LoraUse
+
 HISTOGRAMS = {
     "first_token": "Seconds from a request's arrival to a sequence's first token",
     "inter_token": "Seconds between a sequence's tokens",
@@ -39,6 +41,7 @@ class Stats:
     def __init__(self) -> None:
         self.values: dict[str, float] = dict.fromkeys([*COUNTERS, *GAUGES], 0)
         self.outcomes: Counter[str] = Counter()
+        self.loras = LoraUse()
         self.inter_token = Histogram()
         # These come once for each sequence or request, and are kept until they are exported.
         self.latencies: dict[str, deque[float]] = {"first_token": deque(), "request": deque()}
