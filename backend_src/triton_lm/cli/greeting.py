@@ -5,6 +5,7 @@ import shlex
 from typing import Any
 
 from ..api.errors import SetupError
+from .banner import banner
 from .health import call, engines, loaded_configs
 from .notes import note
 
@@ -32,6 +33,7 @@ def greet(server_url: str, gateway_url: str) -> None:
         except SetupError as error:  # such as a context too short for the sample
             note(f"no sample: {error}")
         print(f"Try it:\n  curl {url} -d {shlex.quote(json.dumps(sample))}")
+    print(f"\n{banner(server_url, configs)}\n")
     if gateway_url:
         print(f"OpenAI clients: {gateway_url}/v1")
     print("Ctrl-C stops the server.", flush=True)

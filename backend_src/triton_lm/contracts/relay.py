@@ -35,6 +35,7 @@ RUN = "run"  # answered by lists of replies, of which the last has the call's en
 STOP = "stop"  # cancels the stream that has the same session and ticket
 DESCRIBE = "describe"  # answered by the names of the engine's LoRAs
 HEALTH = "health"
+STATUS = "status"  # answered as status.py says, by an engine of any task
 
 _BEFORE_FILES = b"\0"  # which JSON never holds
 _file_size = integer(1, MAX_IMAGE_BYTES)

@@ -173,6 +173,8 @@ class _EngineProcess:
             "requests_running": len(scheduler.running),
             "requests_waiting": len(scheduler.waiting) + len(core.images),
             "kv_cache_usage": blocks.in_use / blocks.size,
+            "kv_cache_blocks": blocks.size,
+            "context": core.context,
             "prefix_hit_tokens": scheduler.reused_tokens,
             "preemptions": scheduler.preemptions,
             "draft_tokens": core.speculation.proposed,

@@ -131,5 +131,5 @@ async def open_async_engine(load: Load) -> AsyncIterator[AsyncEngine]:
         inputs = processor_for(tokenizer, info, settings, markup)
         images = ImageIntake(worker, cache_for(settings), info.no_images, settings.image_hosts)
         engine = AsyncEngine(inputs, images, client, settings)
-        engine.stats.values["fallbacks"] = len(info.fallbacks)
+        engine.stats.note_load(info)
         yield engine

@@ -79,5 +79,5 @@ async def open_async_pooler(load: Load) -> AsyncIterator[AsyncPooler]:
         info = await client.loaded()
         inputs = inputs_for(tokenizer, recipe, info, settings)
         pooler = AsyncPooler(inputs, PoolingOutputs(recipe), client, settings)
-        pooler.stats.values["fallbacks"] = len(info.fallbacks)
+        pooler.stats.note_load(info)
         yield pooler

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import Counter, deque
 
 from ..api.loras import LoraUse
+from ..executor.interface import ExecutorInfo
 
 HISTOGRAMS = {
     "first_token": "Seconds from a request's arrival to a sequence's first token",
@@ -41,10 +42,18 @@ class Stats:
     def __init__(self) -> None:
         self.values: dict[str, float] = dict.fromkeys([*COUNTERS, *GAUGES], 0)
         self.outcomes: Counter[str] = Counter()
+        self.precision = ""
         self.loras = LoraUse()
         self.inter_token = Histogram()
         # These come once for each sequence or request, and are kept until they are exported.
         self.latencies: dict[str, deque[float]] = {"first_token": deque(), "request": deque()}
+
+    def note_load(self, info: ExecutorInfo) -> None:
+        """The engine's reports keep the context and the blocks up to date, as a cache resizes."""
+        self.precision = info.precision
+        self.values["fallbacks"] = len(info.fallbacks)
+        self.values["context"] = info.context
+        self.values["kv_cache_blocks"] = info.cache.num_blocks
 
     def keep_no_latencies(self) -> None:
         """For when nothing exports them."""

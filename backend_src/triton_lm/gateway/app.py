@@ -14,7 +14,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from ..api.errors import RequestError
-from .catalog import Catalog, Served, find_model
+from . import routing
+from .cards import card_routes
+from .catalog import Catalog
 from .engines import Engines
 from .errors import Refusal
 from .exchange import exchange
@@ -87,6 +89,8 @@ def create_app(
         )
     app.include_router(_routes(), dependencies=[Depends(authorize)])
     app.get("/health")(_health)
+    guards = [] if routing.is_open() else [Depends(authorize)]
+    app.get(routing.PATH, dependencies=guards)(routing.routing_metrics)
     return app
 
 
@@ -94,8 +98,7 @@ def _routes() -> APIRouter:
     router = APIRouter()
     for path, kind in ROUTES.items():
         _add_route(router, path, kind)
-    router.get("/v1/models")(_models)
-    router.get("/v1/models/{name}")(_model)
+    router.include_router(card_routes())
     router.get("/openapi.json", include_in_schema=False)(_openapi)
     router.include_router(stored_routes())
     return router
@@ -129,17 +132,3 @@ async def _openapi(http: Http) -> dict[str, Any]:
 async def _health(http: Http) -> dict[str, str]:
     await http.app.state.catalog.check()
     return {"status": "ok"}
-
-
-def _card(model: Served) -> dict[str, Any]:
-    card = {"id": model.name, "object": "model", "created": 0, "owned_by": "triton-lm"}
-    return card | {"parent": model.engine} if model.lora else card
-
-
-async def _models(http: Http) -> dict[str, Any]:
-    models = await http.app.state.catalog.models(fresh=True)
-    return {"object": "list", "data": [_card(model) for model in models]}
-
-
-async def _model(http: Http, name: str) -> dict[str, Any]:
-    return _card(await find_model(http.app.state.catalog, name))

@@ -41,6 +41,7 @@ class Served(NamedTuple):
 
 class Catalog:
     def __init__(self, triton: Triton, engines: Engines) -> None:
+        self.engine_names: list[str] = []  # hidden ones too, as of the last list
         self._triton = triton
         self._engines = engines
         self._models: list[Served] = []
@@ -55,6 +56,7 @@ class Catalog:
             models = [model for name in configs if (model := _served(name, configs[name]))]
             loras = {m.name: await self._loras(m, configs[m.name]) for m in models}
             self._models = _with_loras(models, loras)
+            self.engine_names = [name for name in configs if holds_engine(configs[name].parameters)]
             self._listed = time.monotonic()
             self._num_failures = self._triton.num_failures
         return self._models

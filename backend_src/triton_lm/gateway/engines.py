@@ -15,6 +15,7 @@ from ..api.output import Update
 from ..api.request import Request
 from ..concurrency import Turns, off_loop
 from ..contracts import relay
+from ..contracts.status import OUTPUT, EngineStatus, unpack_status
 from .mailbox import KEEP_ALIVE_SECONDS, Mailbox
 from .triton import CALL_SECONDS, Triton
 
@@ -38,6 +39,10 @@ class Engines:
     async def loras(self, model: str) -> list[str]:
         (answer,) = await self._ask(model, relay.DESCRIBE)
         return list(json.loads(answer))
+
+    async def status(self, model: str) -> EngineStatus:
+        (answer,) = await self._ask(model, relay.STATUS)
+        return unpack_status(answer)
 
     async def check(self, model: str, generates: bool) -> None:
         if generates:
@@ -119,14 +124,16 @@ class Engines:
         request.parameters[relay.PARAMETER].string_param = verb
         request.inputs.add(name="text_input", datatype="BYTES", shape=[1, 1])
         request.raw_input_contents.append(len(payload).to_bytes(4, "little") + payload)
-        if verb != relay.HEALTH:  # which also goes to models without this output
+        if verb == relay.STATUS:
+            request.outputs.add(name=OUTPUT)
+        elif verb != relay.HEALTH:  # which also goes to models without this output
             request.outputs.add(name="text_output")
         failure = ""
         async with aclosing(self._triton.stream(request, timeout)) as responses:
             async for response in responses:
                 failure = failure or response.error_message
                 for data in response.infer_response.raw_output_contents:
-                    yield data[4:]
+                    yield data if verb == relay.STATUS else data[4:]  # a string's length is first
         if failure.startswith(f"{relay.PARAMETER}: "):  # it does not know the verb
             raise _of_another_release(model)
         if failure:

@@ -19,7 +19,7 @@ from .handler import Handler
 from .sessions import open_stream, text_tensor
 from .stopping import Stopper
 
-_read_verb = choice(relay.RUN, relay.STOP, relay.DESCRIBE, relay.HEALTH)
+_read_verb = choice(relay.RUN, relay.STOP, relay.DESCRIBE, relay.HEALTH, relay.STATUS)
 
 
 class Source(Protocol):
@@ -41,6 +41,7 @@ class GenerationHandler(Handler):
         check_health: Callable[[], Awaitable[None]],
         is_decoupled: bool,
         stats: Stats | None = None,
+        get_status: Callable[[], Awaitable[Arrays]] | None = None,
         loras: Sequence[str] = (),
     ) -> None:
         super().__init__(contract, source.is_ready, stopper.open_calls, stats)
@@ -48,6 +49,7 @@ class GenerationHandler(Handler):
         self._source = source
         self._stopper = stopper
         self._check_health = check_health
+        self._get_status = get_status
         self._is_decoupled = is_decoupled
         self._loras = loras
         self._turns = Turns()
@@ -101,6 +103,10 @@ class GenerationHandler(Handler):
             call.finish(text_tensor(b"ok"))
         elif verb == relay.DESCRIBE:
             call.finish(text_tensor(json.dumps(self._loras).encode()))
+        elif verb == relay.STATUS:
+            if not self._get_status:
+                raise RequestError(relay.PARAMETER, "only a model with an engine has a status")
+            call.finish(await self._get_status())
         elif verb == relay.STOP:
             await self._stopper.stop(_name_of(await self._unpack(message)))
             call.finish(None)

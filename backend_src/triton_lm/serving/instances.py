@@ -7,7 +7,7 @@ from ..api.errors import unavailable
 from ..frontend.stats import GAUGES
 from .peers import Peer, Peers
 
-Status = dict[str, Any]  # "failure", which is "" if there is none, and an engine's gauges
+Status = dict[str, Any]  # "failure", which is "" if there is none, and an engine's stats
 
 
 class Instances:
@@ -24,6 +24,10 @@ class Instances:
 
     async def check(self) -> None:
         """Raise RequestError unless every instance of this version can serve."""
+        await self.statuses()
+
+    async def statuses(self) -> tuple[list[Status], list[Status]]:
+        """Those of all instances, and of those that take new requests. Raises as `check` does."""
         statuses = await self._statuses()
         if self._has_lost_one():
             raise unavailable(
@@ -34,6 +38,7 @@ class Instances:
             if status["failure"]:
                 where = f"instance {peer.instance}: " if len(current) > 1 else ""
                 raise unavailable(where + status["failure"])
+        return list(statuses.values()), list(current.values())
 
     async def gauges(self, is_last: bool) -> dict[str, float]:
         """The gauges' values if this instance is the one to set them: the one that loaded last."""

@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ from .metrics import exporting
 from .peers import Peer, Peers
 from .pooling import PoolingHandler
 from .rollout import wait_for_engine
+from .status import engine_status
 from .stopping import Stopper
 from .tensors import empty_tensor
 
@@ -71,16 +73,18 @@ async def _with_engine(
     load = Load(settings, args["model_repository"], args["model_name"])
     opened = open_async_pooler(load) if contract in POOLING else open_async_engine(load)
     async with opened as engine:
+        stats = engine.stats
 
         def status() -> Status:
-            return {"failure": str(engine.failure or ""), **engine.stats.values}
+            return {"failure": str(engine.failure or ""), "loras": stats.loras, **stats.values}
 
         peers = Peers(_identity(args, config))
         instances = Instances(peers, config, status)
         forwarded = ForwardedCalls(engine, instances, engine.stats, peers)
+        get_status = partial(engine_status, settings, stats, instances)
         handler: Handler
         if isinstance(engine, AsyncPooler):
-            handler = PoolingHandler(POOLING[contract], engine, instances.check)
+            handler = PoolingHandler(POOLING[contract], engine, instances.check, get_status)
         else:
             handler = GenerationHandler(
                 GENERATING[contract],
@@ -89,6 +93,7 @@ async def _with_engine(
                 instances.check,
                 is_decoupled=pb_utils.using_decoupled_model_transaction_policy(config),
                 stats=engine.stats,
+                get_status=get_status,
                 loras=[lora.name for lora in settings.lora],
             )
         labels = {"model": args["model_name"], "version": args["model_version"]}

@@ -22,11 +22,13 @@ class PoolingHandler(Handler):
         contract: PoolingContract,
         pooler: "AsyncPooler",
         check_health: Callable[[], Awaitable[None]],
+        get_status: Callable[[], Awaitable[Arrays]],
     ) -> None:
         super().__init__(contract, pooler.is_ready, open_calls={}, stats=pooler.stats)
         self._contract = contract
         self._pooler = pooler
         self._check_health = check_health
+        self._get_status = get_status
 
     async def _respond(self, call: Call, message: Message) -> None:
         verb = message.parameters.get(relay.PARAMETER)
@@ -34,6 +36,10 @@ class PoolingHandler(Handler):
             call.is_counted = False
             await self._check_health()
             call.finish({})
+            return
+        if verb == relay.STATUS:
+            call.is_counted = False
+            call.finish(await self._get_status())
             return
         if verb is not None:  # the relay carries only requests to generate
             raise self._contract.wrong_task("")
