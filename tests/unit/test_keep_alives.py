@@ -9,6 +9,7 @@ from triton_lm.api.errors import RequestError
 from triton_lm.api.output import Output, Token, Update
 from triton_lm.contracts.relay import Reply
 from triton_lm.gateway import engines, exchange
+from triton_lm.gateway.observing.record import Record
 from triton_lm.gateway.protocols.completions import ChatBody
 from triton_lm.gateway.protocols.responses import ResponseBody
 
@@ -40,7 +41,8 @@ async def stream_of(body, *first):
     connection._receive = receive  # so Triton is never asked
     ask = body.ask()
     writer = body.reply(ask, "model")
-    response = await exchange._answer(ask, writer, connection.generate("model", ask.requests, 0))
+    updates = connection.generate("model", ask.requests, 0)
+    response = await exchange._answer(ask, writer, updates, Record.of({}))
     yield response.body_iterator, writer.keep_alive, mailboxes[0].put
     await asyncio.gather(*connection._tasks, return_exceptions=True)  # no waking is left running
 

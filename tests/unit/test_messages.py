@@ -162,7 +162,8 @@ def test_a_call_in_pieces_is_one_block_though_text_arrives_with_its_end():
     ]
     assert reply.keep_alive() == 'event: ping\ndata: {"type": "ping"}\n\n'
     (failure,) = data_of(reply.last_event(Refusal.of(unavailable("down"))))
-    assert failure == {"type": "error", "error": {"type": "overloaded_error", "message": "down"}}
+    error = {"type": "overloaded_error", "message": "down"}
+    assert failure == {"type": "error", "error": error, "request_id": None}
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ Any `input_embeddings` follow those. In the JSON, they are their size and their 
 
 import io
 import json
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import msgspec
@@ -29,6 +30,7 @@ from ..api.rules import (
     text,
 )
 from ..api.vectors import MAX_EMBEDDING_BYTES, Vectors
+from ..tracing import CONTEXT_FIELDS
 
 PARAMETER = "relay"
 RUN = "run"  # answered by lists of replies, of which the last has the call's ending
@@ -47,6 +49,7 @@ class Call(NamedTuple):
     requests: list[Request]
     session: str = ""  # one gateway's secret. Its streams may carry each other's replies
     ticket: str = ""  # the call's name in that session
+    trace: Mapping[str, str] = {}  # the context of a forwarding model's span
 
 
 class Reply(msgspec.Struct, array_like=True):
@@ -82,7 +85,7 @@ def pack_call(call: Call) -> bytes:
         if vectors := row.get("input_embeddings"):
             files.append(vectors.data)
             row["input_embeddings"] = [len(vectors.data), vectors.width]
-    data = _dump({"session": call.session, "ticket": call.ticket, "requests": rows})
+    data = _dump({"session": call.session, "ticket": call.ticket, "requests": rows, **call.trace})
     try:
         json_text(PARAMETER, data, _MAX_BYTES)
     except RequestError as error:  # the engine would blame `relay`, which the client never sent
@@ -102,7 +105,9 @@ def unpack_call(data: bytes) -> Call:
     if requests:
         check_call(requests)
     session = text(128)(PARAMETER, values.get("session"))
-    return Call(requests, session, text(128)(PARAMETER, values.get("ticket")))
+    ticket = text(128)(PARAMETER, values.get("ticket"))
+    trace = {name: str(values[name]) for name in CONTEXT_FIELDS if name in values}
+    return Call(requests, session, ticket, trace)
 
 
 def _put_files(rows: tuple[dict[str, Any], ...], files: bytes) -> None:

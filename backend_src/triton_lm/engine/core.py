@@ -5,6 +5,7 @@ then goes on from a placeholder, which the executor replaces by the token that i
 that token turns out to end the sequence, what was computed after it is dropped.
 """
 
+import time
 from collections import deque
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ from .drafts.speculation import Speculation
 from .images import ImageQueue
 from .input_batch import InputBatch
 from .recovery import Recovery, request_error
-from .request import EngineOutput, EngineRequest, SequenceOutput
+from .request import EngineOutput, EngineRequest, Phase, SequenceOutput
 from .sampled import SampledRows, hand_out_states, take_states
 from .scheduler import Scheduler
 from .sequence import Sequence, first_sequences
@@ -128,6 +129,8 @@ class EngineCore:
             self._fail(request, error)
         had_step_in_flight = bool(self._in_flight)
         batch = self.scheduler.schedule()
+        for sequence in batch.started:
+            self._note(sequence, "prefill")
         for part in self._recovery.split(batch):
             self._in_flight.append(_Step(part, self._submit(part)))
         while self._in_flight and self._in_flight[0].batch is not batch:
@@ -206,11 +209,13 @@ class EngineCore:
                 row += 1
             if row == end_row:
                 return
+        is_first = not sequence.num_generated
+        if is_first and request.max_tokens:
+            self._note(sequence, "decode")
         if request.beams:
             self._update_search(sequence, sampled, row)
             return
         has_drafts = end_row - row > 1
-        is_first = not sequence.num_generated
         tokens = []
         finish_reason = "" if request.max_tokens else "length"
         while not finish_reason:
@@ -251,8 +256,12 @@ class EngineCore:
         if not siblings:
             del self.sequences[sequence.request.id]
             self.images.remove(sequence.request.id)
+            self._note(sequence, "end")
         if not self.sequences:
             self.executor.free_states()
+
+    def _note(self, sequence: Sequence, phase: Phase) -> None:
+        self._output.phases.append((sequence.request.id, phase, time.monotonic()))
 
     def _fail(self, request: EngineRequest, error: BaseException) -> None:
         self._output.errors[request.id] = request_error(error, request, self.executor.info)

@@ -52,8 +52,9 @@ class Report:
 
     def __getstate__(self) -> dict[str, Any]:
         """msgspec writes and reads a step's hundreds of tokens ten times faster than pickle."""
-        return vars(self) | {"output": (msgpack.encode(self.output.sequences), self.output.errors)}
+        sequences = msgpack.encode(self.output.sequences)
+        return vars(self) | {"output": (sequences, self.output.errors, self.output.phases)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        sequences, errors = state["output"]
-        vars(self).update(state, output=EngineOutput(_decode_sequences(sequences), errors))
+        sequences, *rest = state["output"]
+        vars(self).update(state, output=EngineOutput(_decode_sequences(sequences), *rest))

@@ -1,7 +1,7 @@
 """What the engine takes and gives: token ids, and nothing left to look up."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -16,6 +16,8 @@ from ..images.processed import PromptImage
 from ..text.completion import Completion, TextOptions
 from ..text.guides import Grammar, Guide
 from .token_rules import TokenRules
+
+Phase = Literal["prefill", "decode", "end"]
 
 
 class PenaltyParams(NamedTuple):
@@ -141,3 +143,5 @@ class SequenceOutput(Struct, array_like=True, gc=False):
 class EngineOutput:
     sequences: list[SequenceOutput] = field(default_factory=list)
     errors: dict[int, RequestError] = field(default_factory=dict)  # by the request that it ended
+    # (request id, the phase that one of its sequences began, when on the monotonic clock)
+    phases: list[tuple[int, Phase, float]] = field(default_factory=list, compare=False)

@@ -8,6 +8,7 @@ from ..api.errors import RequestError
 from ..api.settings import Settings
 from ..engine.messages import Report
 from .engine_client import EngineClient
+from .phases import Phases
 from .stats import Stats
 
 T = TypeVar("T")
@@ -20,6 +21,7 @@ class Admission:
         self.stats = stats
         self._client = client
         self._settings = settings
+        self._phases = Phases()
         self._interruptions: set[asyncio.Future[RequestError]] = set()  # one for each call
         self._num_sequences = 0  # running or waiting, of all calls
         client.listen(self._on_report, self._on_failure)
@@ -63,6 +65,7 @@ class Admission:
 
     def _on_report(self, report: Report) -> None:
         self.stats.values.update(report.stats)
+        self._phases.note(report.output)
         self.stats.loras = report.loras
 
     def _on_failure(self, failure: RequestError) -> None:

@@ -57,7 +57,8 @@ class AsyncEngine(Admission):
             kind: Kind = "sandbox" if is_guided else "tokenizer"
             rows = await off_loop(partial(self._inputs.process_call, requests, images), size, kind)
             del images  # it would keep the pixels until the last token
-            return await self._follow(rows, arrival, is_guided, room, send)
+            with self._phases.following([row.engine for row in rows]):
+                return await self._follow(rows, arrival, is_guided, room, send)
 
     async def _follow(
         self, rows: list[ProcessedRequest], arrival: float, is_guided: bool, room: Room, send: Send

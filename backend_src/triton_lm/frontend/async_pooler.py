@@ -54,8 +54,9 @@ class AsyncPooler(Admission):
         self.stats.values["prompt_tokens"] += sum(len(text.prompt) for text in gathering.texts)
         self._outputs.add(gathering)
         try:
-            self._client.send(gathering.texts)
-            await ended.wait()
+            with self._phases.following(gathering.texts):
+                self._client.send(gathering.texts)
+                await ended.wait()
         finally:
             if unfinished := self._outputs.remove(gathering):
                 self._client.send([Abort(request_id, None) for request_id in unfinished])

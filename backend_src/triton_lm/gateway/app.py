@@ -10,10 +10,8 @@ from fastapi import Request as Http
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import Response
 from pydantic.json_schema import models_json_schema
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
-from ..api.errors import RequestError
+from ..tracing import exporting_spans
 from . import routing
 from .cards import card_routes
 from .catalog import Catalog
@@ -21,6 +19,10 @@ from .engines import Engines
 from .errors import Refusal
 from .exchange import exchange
 from .key import Keys
+from .observing.access import metrics_guard
+from .observing.metrics import Metrics
+from .observing.middleware import ID_HEADERS, Observer
+from .observing.record import EXPECTED_ERRORS, current_record
 from .pooling.base import PoolingBody
 from .pooling.classify import ClassifyBody
 from .pooling.embeddings import EmbeddingBody
@@ -66,7 +68,8 @@ def create_app(
         app.state.triton = Triton(target, tls)  # its channel belongs to the running event loop
         app.state.engines = Engines(app.state.triton)
         app.state.catalog = Catalog(app.state.triton, app.state.engines)
-        yield
+        with exporting_spans("triton-lm-gateway"):
+            yield
         await app.state.triton.close()
 
     async def authorize(http: Http) -> None:
@@ -80,21 +83,28 @@ def create_app(
         http.state.user = caller.name  # unset for a request that is refused
 
     async def refuse(http: Http, error: Exception) -> Response:
-        refusal = Refusal.of(error)
+        refusal = current_record.get().fail(error)
         is_anthropic = http.url.path.startswith("/v1/messages")
         body = error_body(refusal) if is_anthropic else {"error": refusal.error}
         return Response(json.dumps(body), refusal.status, media_type="application/json")
 
     app = FastAPI(title="triton-lm", lifespan=lifespan, openapi_url=None)
     app.state.store = Store()
-    for kind in (Refusal, RequestError, HTTPException, ClientDisconnect):
+    for kind in EXPECTED_ERRORS:
         app.add_exception_handler(kind, refuse)
     if origins:
         app.add_middleware(
-            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=ID_HEADERS,
         )
+    metrics = Metrics()
+    app.add_middleware(Observer, metrics=metrics, refuse=refuse)
     app.include_router(_routes(), dependencies=[Depends(authorize)])
     app.get("/health")(_health)
+    app.get("/metrics", dependencies=[Depends(metrics_guard(keys))])(metrics.page)
     guards = [] if routing.is_open() else [Depends(authorize)]
     app.get(routing.PATH, dependencies=guards)(routing.routing_metrics)
     return app

@@ -13,10 +13,11 @@ from ..api.output import Update
 from ..concurrency import off_loop
 from ..contracts.translation import Ask
 from .catalog import Catalog, Served, find_model, served_models
-from .errors import Refusal
+from .errors import CLIENT_GONE, Refusal
 from .graphs.call import GraphCall
 from .incoming import read_body, while_connected
 from .mailbox import KEEP_ALIVE_SECONDS
+from .observing.record import Record, current_record
 from .protocols.base import Body, Reply
 
 Updates = AsyncGenerator[Update | None, None]
@@ -35,6 +36,8 @@ async def exchange(http: Http, kind: type[Body]) -> Response:
     else:
         any_name = kind.takes_any_model or body.model.startswith(kind.vendor_prefixes)
         model = await find_model(catalog, body.model, "generate", any_name)
+    record = current_record.get()
+    record.model = model.name
     ask.names["lora_name"] = "model"
     for request in ask.requests:
         request.lora_name = model.lora
@@ -46,7 +49,8 @@ async def exchange(http: Http, kind: type[Body]) -> Response:
         updates = GraphCall(http.app.state.triton, model, ask, body.unasked()).updates(size)
     else:
         updates = http.app.state.engines.generate(model.engine, ask.requests, size)
-    return await while_connected(http, _answer(ask, body.reply(ask, model.name), updates))
+    reply = body.reply(ask, model.name)
+    return await while_connected(http, _answer(ask, reply, updates, record))
 
 
 def _require_salt_input(graph: Served) -> None:
@@ -69,22 +73,31 @@ async def _require_agreement(catalog: Catalog, in_path: Served, in_body: str) ->
         raise Refusal(400, f"model: {problem}", "model")
 
 
-async def _answer(ask: Ask, reply: Reply, updates: Updates) -> Response:
+async def _answer(ask: Ask, reply: Reply, updates: Updates, record: Record) -> Response:
     try:
         if ask.requests[0].stream:
+            record.is_stream = True
             start = time.monotonic()
             # A refusal can still set the status, unless it comes after the first keep-alive is due.
             first = await anext(updates)
-            events = _events(ask, reply, first, updates, silent_since=start)
+            record.ending = CLIENT_GONE  # unless the stream gets to its end
+            events = _events(ask, reply, first, updates, record, silent_since=start)
             return StreamingResponse(events, media_type="text/event-stream", headers=_UNBUFFERED)
         (update,) = [update async for update in updates if update]
     except RequestError as error:
         raise error.renamed(ask.names) from None
+    if not ask.requests[0].tokenize_only:
+        record.count(update)
     return await off_loop(lambda: JSONResponse(reply.whole(update)), update.size())
 
 
 async def _events(
-    ask: Ask, reply: Reply, update: Update | None, updates: Updates, silent_since: float
+    ask: Ask,
+    reply: Reply,
+    update: Update | None,
+    updates: Updates,
+    record: Record,
+    silent_since: float,
 ) -> AsyncIterator[str]:
     failure = None
     async with aclosing(updates):
@@ -92,13 +105,17 @@ async def _events(
             while True:
                 events = ""  # also for an update whose text is held back
                 if update:
+                    record.count(update)
                     events = await off_loop(partial(reply.events, update), update.size())
                 if events or time.monotonic() - silent_since >= KEEP_ALIVE_SECONDS:
                     yield events or reply.keep_alive()
                     silent_since = time.monotonic()
                 if update and update.final:
+                    record.ending = 200
                     break
                 update = await anext(updates)
         except RequestError as error:
-            failure = Refusal.of(error.renamed(ask.names))
+            failure = record.fail(error.renamed(ask.names))
+        except Exception as error:
+            failure = record.fail(error)
     yield reply.last_event(failure)

@@ -105,15 +105,15 @@ def read_keys(file: Path | None = None) -> Keys:
     return KeysInFile(file)
 
 
-def api_key() -> str:
+def api_key(variable: str = KEY_VARIABLE) -> str:
     """The key, or "" if the user has set none."""
-    value = os.environ.get(KEY_VARIABLE)
+    value = os.environ.get(variable)
     if value is None:
         return ""
     # A secret that was made from a file often ends with a line break, which no header can hold.
     key = value.strip()
     if not key:  # as from `-e TRITON_LM_API_KEY=$KEY` with no KEY
-        raise SetupError(f"{KEY_VARIABLE} is set but empty; give it a key, or unset it to use none")
+        raise SetupError(f"{variable} is set but empty; give it a key, or unset it to use none")
     return key
 
 

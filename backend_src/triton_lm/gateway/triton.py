@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import secrets
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from contextlib import aclosing, contextmanager
 from functools import partial
@@ -15,6 +16,8 @@ from ..api.errors import Code, RequestError, unavailable
 from ..concurrency import off_loop
 from ..contracts import native
 from ..contracts.base import Arrays, size_of
+from ..tracing import is_tracing
+from .observing.record import current_record
 from .tls import Tls
 
 CALL_SECONDS = 10  # for a question that waits in no queue
@@ -59,6 +62,19 @@ def _infer_request(model: str, tensors: Arrays, outputs: Iterable[str]) -> Any:
     for name in outputs:
         request.outputs.add(name=name)
     return request
+
+
+def _label(request: Any) -> list[tuple[str, str]]:
+    """Gives it the id and the trace context of the client's request. Returns gRPC's metadata."""
+    record = current_record.get(None)
+    if record is None:
+        return []
+    # Some models stop a request by its id, so no client may choose or guess all of it.
+    request.id = f"{record.id}#{secrets.token_hex(8)}"
+    if is_tracing():  # the metadata reaches only Triton's own tracer, and parameters the model
+        for name, value in record.trace.items():
+            request.parameters[name].string_param = value
+    return list(record.trace.items())
 
 
 def _tensors_of(response: Any) -> Arrays:
@@ -114,7 +130,7 @@ class Triton:
         size = sum(map(size_of, tensors.values()))
         request = await off_loop(partial(_infer_request, model, tensors, outputs), size)
         try:
-            response = await self._stub.ModelInfer(request)
+            response = await self._stub.ModelInfer(request, metadata=_label(request))
         except grpc.aio.AioRpcError as error:
             self.num_failures += 1
             raise _model_error(error.details(), _CODES.get(error.code(), "INTERNAL")) from None
@@ -154,7 +170,8 @@ class Triton:
 
     async def stream(self, request: Any, timeout: float | None = None) -> AsyncGenerator[Any, None]:
         """The responses to one request, with its errors among them. Closing this cancels it."""
-        call = self._stub.ModelStreamInfer(iter([request]), timeout=timeout)
+        metadata = _label(request)
+        call = self._stub.ModelStreamInfer(iter([request]), timeout=timeout, metadata=metadata)
         try:
             with self._reachable():
                 async for response in call:

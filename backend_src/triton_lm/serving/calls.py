@@ -48,7 +48,9 @@ class Call:
 
     def __init__(self, request: Any) -> None:
         self.arrival = time.monotonic()
-        self.name: str = request.request_id()  # by which another request may stop it
+        self.id: str = request.request_id()
+        self.name = self.id  # by which another request may stop it
+        self.parent_span: dict[str, str] | None = None  # if it is traced
         self.ticket: str | None = None  # if it has one, its errors go back as relayed replies
         self.is_counted = True  # in the metrics; a health check or a stop is not
         self.task: asyncio.Task[None] | None = None  # while it can be interrupted

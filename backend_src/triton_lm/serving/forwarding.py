@@ -18,6 +18,7 @@ from ..concurrency import off_loop
 from ..contracts import relay
 from ..frames import frame, next_frame
 from ..frontend.stats import Stats
+from ..tracing import current_span, start_span
 from .generation import Source
 from .instances import Instances
 from .peers import Connection, Peer, Peers
@@ -40,8 +41,10 @@ class Forwarder:
 
     async def generate(self, requests: list[Request], send: Send) -> Update:
         size = sum(request.size() for request in requests)
-        call = await off_loop(partial(relay.pack_call, relay.Call(requests)), size)
-        return await self._forward("generate", call, send)
+        span = current_span.get()
+        call = relay.Call(requests, trace=span.context if span else {})
+        payload = await off_loop(partial(relay.pack_call, call), size)
+        return await self._forward("generate", payload, send)
 
     async def check(self) -> None:
         await self._forward("health", b"", send=_ignore)
@@ -136,8 +139,10 @@ class ForwardedCalls:
     async def _answer(self, payload: bytes, send: Send, writer: asyncio.StreamWriter) -> None:
         arrival = time.monotonic()
         outcome = "cancelled"
+        span = None
         try:
             call = await off_loop(partial(relay.unpack_call, payload), len(payload))
+            span = start_span("call", call.trace)
             last = await self._engine.generate(call.requests, send)
             writer.write(await _framed(relay.Reply("", 0, last)))
             outcome = "success"
@@ -149,6 +154,8 @@ class ForwardedCalls:
             outcome = error.outcome
         finally:
             self._stats.end_request(outcome, time.monotonic() - arrival)
+            if span:
+                span.end(outcome)
 
     async def _report_health(self, connection: Connection) -> None:
         reader, writer = connection

@@ -10,11 +10,15 @@ from ..api.errors import RequestError, as_request_error, cancelled, unavailable
 from ..concurrency import SMALL, off_loop
 from ..contracts.base import Message, Tables
 from ..frontend.stats import Stats
+from ..logs import log
+from ..tracing import current_span, start_span
 from .calls import Call, read_message, watch_for_cancellations
 from .sessions import refusal
+from .spans import parent_of
 
 T = TypeVar("T")
 
+_MAX_LOGGED_ID = 160  # characters
 _MAX_UNREAD_BYTES = 256 << 20  # of large requests that wait to be parsed
 
 
@@ -37,7 +41,9 @@ class Handler(ABC):
         """On Triton's thread. Returns the rest of the work, for the event loop."""
         call = Call(request)
         try:
-            return self._answer(call, read_message(request, self._tables))
+            message = read_message(request, self._tables)
+            call.parent_span = parent_of(request, message)
+            return self._answer(call, message)
         except Exception as error:
             return self._answer(call, error)
 
@@ -45,14 +51,18 @@ class Handler(ABC):
         call.task = asyncio.current_task()
         self._open_calls[call] = None
         try:
+            if call.parent_span is not None:
+                start_span("call", call.parent_span)
             if isinstance(message, Exception):
                 raise message
             await self._respond(call, message)
-            self._count(call, "success")
+            self._report(call, "success")
         except BaseException as cause:  # a cancellation, or a panic in a library written in Rust
             error = _ending_for(call, cause)
             call.finish(error if call.ticket is None else refusal(call.ticket, error))
-            self._count(call, error.outcome)
+            self._report(call, error.outcome)
+            if call.id and error.code == "INTERNAL":  # any traceback has been logged just before
+                log.error("the request with the id %a has failed", call.id[:_MAX_LOGGED_ID])
         finally:
             del self._open_calls[call]
 
@@ -78,9 +88,11 @@ class Handler(ABC):
         finally:
             self._unread_bytes -= size
 
-    def _count(self, call: Call, outcome: str) -> None:
+    def _report(self, call: Call, outcome: str) -> None:
         if self._stats and call.is_counted:
             self._stats.end_request(outcome, time.monotonic() - call.arrival)
+        if span := current_span.get():
+            span.end(outcome)
 
 
 def _ending_for(call: Call, cause: BaseException) -> RequestError:

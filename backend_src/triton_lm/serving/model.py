@@ -23,6 +23,7 @@ from ..checkpoint.files import native_path
 from ..contracts import CONTRACTS, GENERATING, POOLING
 from ..logs import log
 from ..processes import calm_the_collector
+from ..tracing import exporting_spans
 from .forwarding import ForwardedCalls, Forwarder
 from .generation import GenerationHandler
 from .handler import Handler
@@ -47,6 +48,7 @@ async def open_model(args: dict[str, str]) -> AsyncIterator[Handler]:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # a forwarded call has a socket
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     async with AsyncExitStack() as resources:
+        resources.enter_context(exporting_spans(f"triton-lm/{args['model_name']}"))
         if isinstance(stamp.source, Settings):
             opened = _with_engine(stamp.contract, stamp.source, args, config)
         else:

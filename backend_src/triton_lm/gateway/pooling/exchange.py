@@ -10,8 +10,9 @@ from msgspec.json import encode
 from ...concurrency import off_loop
 from ..catalog import Served, find_model
 from ..incoming import read_body, while_connected
+from ..observing.record import current_record
 from ..triton import Triton
-from .base import Listing, PoolingBody
+from .base import Listing, PoolingBody, usage
 from .calls import ask
 
 _CHUNK_BYTES = 256 << 10
@@ -28,7 +29,10 @@ async def exchange(http: Http, kind: type[PoolingBody]) -> Response:
 async def _answer(
     triton: Triton, model: Served, body: PoolingBody, size: int, salt: str
 ) -> Response:
+    record = current_record.get()
+    record.model = model.name
     results = await ask(triton, model, body, size, salt)
+    record.prompt_tokens = usage(results)["prompt_tokens"]
     size += sum(array.nbytes for array in results.values())
     return await respond(body.reply(results, model.name), size)
 

@@ -1,0 +1,1 @@
+"""What the gateway tells of each request: an id, a log line, metrics and a span."""
