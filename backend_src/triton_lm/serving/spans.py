@@ -11,7 +11,7 @@ from ..tracing import CONTEXT_FIELDS, is_tracing
 def parent_of(request: Any, message: Message) -> dict[str, str] | None:
     """On Triton's thread. None if the request gets no span, and empty if it starts a trace.
 
-    A model sees no headers. It has the request's parameters, and Triton's own span if Triton traces.
+    A model sees no headers: only the request's parameters, and Triton's span if Triton traces.
     """
     parameters = message.parameters
     if not is_tracing() or parameters.get(relay.PARAMETER, relay.RUN) != relay.RUN:
