@@ -6,14 +6,11 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from google.protobuf.json_format import ParseDict
-from tritonclient.grpc.model_config_pb2 import ModelConfig
-
 from ..api.errors import SetupError
 from ..api.loras import lora_names
 from ..api.stamp import holds_engine
+from ..api.tasks import task_of
 from ..contracts import relay
-from ..gateway.signature import Signature
 from .health import call
 
 
@@ -49,7 +46,10 @@ def _rows(name: str, url: str, config: dict[str, Any]) -> Iterator[_Row]:
 
 
 def _task(config: dict[str, Any]) -> str:
-    return Signature.of(ParseDict(config, ModelConfig(), ignore_unknown_fields=True)).task or ""
+    inputs = {tensor["name"] for tensor in config.get("input", ())}
+    outputs = {tensor["name"] for tensor in config.get("output", ())}
+    is_decoupled = config.get("model_transaction_policy", {}).get("decoupled", False)
+    return task_of(inputs, outputs, is_decoupled) or ""
 
 
 def _loras(url: str, parameters: dict[str, Any]) -> list[str]:

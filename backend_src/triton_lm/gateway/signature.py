@@ -9,7 +9,7 @@ from tritonclient.grpc.model_config_pb2 import DataType
 from tritonclient.utils import triton_to_np_dtype
 
 from ..api.errors import RequestError, brief
-from ..api.tasks import Task
+from ..api.tasks import Task, task_of
 
 
 class Input(NamedTuple):
@@ -37,18 +37,7 @@ class Signature(NamedTuple):
 
     @property
     def task(self) -> Task | None:
-        inputs = self.inputs.keys()
-        if "text_output" in self.outputs and inputs & {"messages", "text_input"}:
-            return "generate"
-        if self.decoupled:
-            return None
-        if "text_input" in inputs and "embedding" in self.outputs:
-            return "embed"
-        if "text_input" in inputs and self.outputs >= {"label", "scores"}:
-            return "classify"
-        if inputs >= {"query", "documents"} and "scores" in self.outputs:
-            return "rerank"
-        return None
+        return task_of(self.inputs.keys(), self.outputs, self.decoupled)
 
     def tensor(self, name: str, values: Sequence[Any]) -> NDArray[Any]:
         """One row's values for an input, in its declared dtype and rank."""
