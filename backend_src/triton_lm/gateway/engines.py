@@ -5,7 +5,7 @@ import itertools
 import json
 import secrets
 from collections.abc import AsyncGenerator, Coroutine
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from functools import partial
 
 from tritonclient.grpc import service_pb2
@@ -17,6 +17,7 @@ from ..concurrency import Turns, off_loop
 from ..contracts import relay
 from ..contracts.status import OUTPUT, EngineStatus, unpack_status
 from .mailbox import KEEP_ALIVE_SECONDS, Mailbox
+from .stub_watch import StubWatch
 from .triton import CALL_SECONDS, Triton
 
 _STOP_AGAIN_SECONDS = 0.5
@@ -29,6 +30,7 @@ def _of_another_release(model: str) -> RequestError:
 
 class Engines:
     def __init__(self, triton: Triton) -> None:
+        self.stubs = StubWatch(partial(self._ask, verb=relay.HEALTH))
         self._triton = triton
         self._session = secrets.token_hex(16)
         self._tickets = map(str, itertools.count())
@@ -62,13 +64,20 @@ class Engines:
         mailbox = self._mailboxes[call.ticket] = Mailbox()
         receiving = self._start(self._receive(model, payload, mailbox))
         waking = requests[0].stream and self._start(mailbox.keep_waking(KEEP_ALIVE_SECONDS))
+
+        def on_death(error: RequestError) -> None:
+            if mailbox.has_stalled():  # or else it is in an instance that lives
+                mailbox.give_up(error)
+                receiving.cancel()
+
         try:
-            while True:
-                update = await mailbox.take()
-                yield update
-                if update and update.final:
-                    return
-                await self._turns.wait()
+            with self.stubs.watching(model, on_death):
+                while True:
+                    update = await mailbox.take()
+                    yield update
+                    if update and update.final:
+                        return
+                    await self._turns.wait()
         except RequestError as error:
             if error.field == relay.PARAMETER and any(request.images for request in requests):
                 raise _of_another_release(model) from None  # it cannot read files after the JSON
@@ -102,11 +111,17 @@ class Engines:
         """Cancelling a stream through gRPC would lose the replies that it carries for others.
 
         A stop can overtake the call that it is for, so it is repeated until that has ended.
+        Triton takes none while it drains, so the stream is cancelled then, once no client is left.
         """
         while not receiving.done():
-            with suppress(RequestError):
+            is_refused = False
+            try:
                 await self._ask(model, relay.STOP, relay.pack_call(name))
+            except RequestError:
+                is_refused = True
             await asyncio.wait([receiving], timeout=_STOP_AGAIN_SECONDS)
+            if is_refused and not self._mailboxes:
+                receiving.cancel()
 
     def _start(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)

@@ -2,12 +2,13 @@
 
 import asyncio
 
-from ..api.errors import RequestError
+from ..api.errors import RequestError, unavailable
 from ..api.output import Update
 from ..contracts.relay import Reply
 
 KEEP_ALIVE_SECONDS = 10  # of silence in a stream
 _WAKES_PER_PERIOD = 10
+GAP_SECONDS = 5  # a reply that others have passed by so long is lost
 
 
 class Mailbox:
@@ -15,6 +16,8 @@ class Mailbox:
         self.has_ended = False  # its final update or its error has come
         self._next_number = 0
         self._early: dict[int, Reply] = {}  # these have passed a reply that is still on its way
+        self._gap_timer: asyncio.TimerHandle | None = None
+        self._number_when_asked = 0
         self._update: Update | None = None
         self._error: RequestError | None = None
         self._has_news = asyncio.Event()
@@ -30,10 +33,29 @@ class Mailbox:
                 self.has_ended |= update.final
             self._next_number += 1
             self._has_news.set()
+        if self._early and not self._gap_timer:
+            loop = asyncio.get_running_loop()
+            self._gap_timer = loop.call_later(GAP_SECONDS, self._check_gap, self._next_number)
+
+    def _check_gap(self, missing: int) -> None:
+        """The stream that carried a reply may have been reset, as by a proxy."""
+        self._gap_timer = None
+        if self._next_number == missing:
+            self.give_up(unavailable("a part of the answer was lost on its way from Triton"))
+
+    def has_stalled(self) -> bool:
+        """Whether no reply has come since this was last asked."""
+        has_stalled = self._next_number == self._number_when_asked
+        self._number_when_asked = self._next_number
+        return has_stalled
 
     def fail(self, error: RequestError) -> None:
-        if not self.has_ended:
-            self.has_ended = True
+        self.give_up(error)
+        self.has_ended = True
+
+    def give_up(self, error: RequestError) -> None:
+        """Fail the reader of a call that may still run, and so must be stopped."""
+        if not (self.has_ended or self._error):
             self._error = error
             self._has_news.set()
 
