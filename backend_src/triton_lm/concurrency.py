@@ -37,7 +37,7 @@ async def off_loop(work: Callable[[], T], size: int, kind: Kind = "codec") -> T:
         return work()
 
     def run() -> T:
-        with _switching_often():
+        with switching_often():
             return work()
 
     size_class = (size > SMALL) + (size > _LARGE)
@@ -45,7 +45,9 @@ async def off_loop(work: Callable[[], T], size: int, kind: Kind = "codec") -> T:
 
 
 @contextmanager
-def _switching_often() -> Iterator[None]:
+def switching_often() -> Iterator[None]:
+    """For a thread that runs Python beside one that must not wait for the GIL."""
+
     def count(change: int) -> None:
         global _num_busy_threads
         with _lock:

@@ -14,9 +14,10 @@ from tests.support.tiny import save_tiny, sentencepiece_tokenizer
 from triton_lm.api.errors import SetupError
 from triton_lm.api.loras import Lora
 from triton_lm.api.stamp import Stamp
+from triton_lm.checkpoint.lora_base import require_same_base
 from triton_lm.cli.config import read_parameters
 from triton_lm.cli.main import main
-from triton_lm.cli.refusals import require_same_base
+from triton_lm.cli.notes import note
 from triton_lm.cli.verify import measure
 from triton_lm.loading.loras import attach
 
@@ -92,15 +93,15 @@ def test_a_base_of_the_same_shape_is_known_by_its_name(capsys):
         "/data/SmolLM2-135M-Instruct/",
         "",
     ):
-        require_same_base("a", same, SMOL)
-    require_same_base("a", "unsloth/meta-llama-3.1-8b-bnb-4bit", "meta-llama/Llama-3.1-8B")
+        require_same_base("a", same, SMOL, note)
+    require_same_base("a", "unsloth/meta-llama-3.1-8b-bnb-4bit", "meta-llama/Llama-3.1-8B", note)
     assert not capsys.readouterr().err
     with pytest.raises(SetupError, match="was trained on"):
-        require_same_base("a", "x/Llama-2-7b-hf-chat", "meta-llama/Llama-2-7b-hf")
+        require_same_base("a", "x/Llama-2-7b-hf-chat", "meta-llama/Llama-2-7b-hf", note)
     with pytest.raises(SetupError, match="'a' was trained on 'HuggingFaceTB/SmolLM2-135M', not on"):
-        require_same_base("a", "HuggingFaceTB/SmolLM2-135M", SMOL)
+        require_same_base("a", "HuggingFaceTB/SmolLM2-135M", SMOL, note)
     for trained_on, checkpoint in (("./base", SMOL), (SMOL, "/models/base")):
-        require_same_base("a", trained_on, checkpoint)
+        require_same_base("a", trained_on, checkpoint, note)
         assert "check that these are the same weights" in capsys.readouterr().err
 
 

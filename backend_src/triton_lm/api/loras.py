@@ -1,7 +1,7 @@
 """How flags and config.pbtxt name the LoRAs that requests can choose from."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .errors import SetupError, brief
 from .names import NAME, NAME_RULE
@@ -47,6 +47,21 @@ class ChatStyle(NamedTuple):
 
     templates: Templates = ""
     eos_token: str = ""
+
+
+class FolderLora(NamedTuple):
+    """One version of a LoRA in lora_folder."""
+
+    name: str
+    version: str  # no other name or state of the files has the same
+    style: ChatStyle
+
+
+class ReadLora(NamedTuple):
+    """The same with its weights, which have been checked and wait on the host for a slot."""
+
+    lora: FolderLora
+    factors: dict[str, Any]  # by layer
 
 
 def lora_names(parameters: Iterable[str]) -> list[str]:

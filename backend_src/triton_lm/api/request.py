@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple, TypeVar, get_args
+from typing import Any, NamedTuple, TypeVar, cast, get_args
 
 from . import chat, rules
 from .chat import Effort, Json
@@ -248,6 +248,7 @@ class Request:
         return tools if strict or limited or self.guided_decoding_guide_type else ()
 
     holds_calls = False  # no input: the input processor sets it, as text/held_calls.py explains
+    dialect = cast(Any, None)  # no input either: frontend/dialects.py sets it for lora_folder
 
     @property
     def is_guided(self) -> bool:

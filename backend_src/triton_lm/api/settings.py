@@ -24,8 +24,10 @@ MAX_SCORED = 128  # prompt positions with logits in one step, which bounds [rows
 # The settings that name a hub id or a folder, each with the one that has its revision.
 SOURCES = {"checkpoint": "revision", "adapter": "adapter_revision", "draft_model": "draft_revision"}
 
+_FOR_LORA_FOLDER = ("lora_slots", "max_lora_rank", "lora_targets")
 # The settings that a model which pools has no use for.
 _FOR_GENERATING = {
+    *("lora_folder", *_FOR_LORA_FOLDER),
     *("lora", "image_hosts", "tool_format", "drop_generation_settings"),
     *("speculative_tokens", "draft_model", "draft_revision", "draft_precision"),
     *("kv_cache_memory", "prefix_cache", "offload_folder"),
@@ -117,6 +119,16 @@ class Settings:
     adapter: str = _setting("", "PEFT LoRA to merge at load: a hub id or a folder")
     adapter_revision: str = _setting("", "the adapter's hub branch, tag or commit")
     lora: tuple[Lora, ...] = _setting((), "a PEFT LoRA that requests choose by this name")
+    lora_folder: str = _setting(
+        "", "a folder whose subfolders are LoRAs, each loaded when a request first names it"
+    )
+    lora_slots: int = _setting(
+        8, "how many LoRAs of lora_folder are held at once", _between(1, 256)
+    )
+    max_lora_rank: int = _setting(32, "the largest rank in lora_folder", _between(1, 1024))
+    lora_targets: str = _setting(
+        "", "the layers that LoRAs in lora_folder may change, as in q_proj,v_proj; unset is all"
+    )
     trust_remote_code: bool = _setting(False, "run Python code that comes with the checkpoint")
     text_only: bool = _setting(False, "leave out a checkpoint's vision tower, and refuse images")
     precision: str = _setting(
@@ -211,7 +223,10 @@ class Settings:
             raise SetupError(f"device_map must name one device when the task is {self.task}")
         if is_placed_apart and self.max_memory:
             raise SetupError("max_memory cannot limit a device_map that places modules; drop one")
-        if self.lora and self.adapter:
+        for name in () if self.lora_folder else _FOR_LORA_FOLDER:
+            if getattr(self, name) != getattr(Settings, name):
+                raise SetupError(f"{name} needs lora_folder")
+        if (self.lora or self.lora_folder) and self.adapter:
             raise SetupError("adapter would change the base of every lora; make it a lora too")
         if self.image_hosts and self.text_only:
             raise SetupError("image_hosts has nothing to do when text_only is set; drop one")
@@ -232,6 +247,7 @@ class Settings:
         clashes = {
             "adapter": self.adapter,
             "lora": self.lora,
+            "lora_folder": self.lora_folder,
             "a device_map other than auto or cpu": self.device_map not in ("auto", "cpu"),
             "max_memory": self.max_memory,
             "offload_folder": self.offload_folder,
@@ -278,7 +294,7 @@ class Settings:
                     raise SetupError(f"{name} must be a whole number, got {brief(value)}")
                 values[name] = int(value)
             else:  # a folder's name may end in a space
-                values[name] = written if name in SOURCES else value
+                values[name] = written if name in (*SOURCES, "lora_folder") else value
         if "checkpoint" not in values:
             raise SetupError("the parameter checkpoint is missing; stamp the model again")
         return cls(**values)

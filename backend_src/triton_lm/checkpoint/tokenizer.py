@@ -21,6 +21,7 @@ from .eagle import read_eagle
 from .errors import explained
 from .files import ascii_alias, native_path
 from .hub import fetch
+from .lora_folder import LoraFolder, open_lora_folder
 
 # A tokenizer's settings belong together, so an adapter that has its own inherits none of them.
 _TOKENIZER_SETTINGS = (
@@ -39,6 +40,7 @@ class LoadedTokenizer(NamedTuple):
     lora_styles: dict[str, ChatStyle]  # by name, in the settings' order
     folder: Path  # the checkpoint's
     has_stock_template: bool  # whether no setting or adapter has replaced the checkpoint's
+    lora_folder: LoraFolder | None = None
 
     def require_rows(self, vocab_size: int) -> None:
         """An adapter that adds tokens must bring their weights."""
@@ -95,7 +97,9 @@ def open_tokenizer(settings: Settings, model_dir: str) -> Iterator[LoadedTokeniz
             tokenizer.chat_template = read_chat_template(file)
             styles = {name: style._replace(templates="") for name, style in styles.items()}
         is_stock = not settings.chat_template and tokenizer.chat_template == stock_template
-        yield LoadedTokenizer(tokenizer, len(tokenizer) > len(base), styles, folder, is_stock)
+        is_extended = len(tokenizer) > len(base)
+        lora_folder = open_lora_folder(settings, model_dir)
+        yield LoadedTokenizer(tokenizer, is_extended, styles, folder, is_stock, lora_folder)
 
 
 def require_same_vocabulary(tokenizer: Any, draft_tokenizer: Any) -> None:

@@ -12,6 +12,7 @@ from ..checkpoint.hub import fetch
 from .config import version_parameters, write_config
 from .integrity import require_intact
 from .models import Model
+from .notes import note
 from .runtime import copy_file, write_runtime
 
 # These are in a version's folder.
@@ -42,6 +43,9 @@ def write(model: Model, model_dir: Path, version: int, bundle: bool) -> None:
 
 def _bundle(settings: Settings, model_dir: Path, version: int) -> Settings:
     """Copy all the weights into the model directory. Returns the settings that read the copies."""
+
+    if settings.lora_folder:
+        note(f"--bundle leaves out {settings.lora_folder!r}, which is read while the model serves")
 
     def copy(source: str, revision: str, name: str) -> str:
         if not source:

@@ -33,9 +33,11 @@ def _verify(model_dir: Path, version: int | None = None, original: str | None = 
 
 def _build(args: argparse.Namespace, output: Path, version: int | None = None) -> list[Model]:
     if len(args.checkpoints) > 1:
-        for flag in ("name", "revision", "adapter", "lora"):
+        for flag in ("name", "revision", "adapter", "lora", "lora_folder"):
             if getattr(args, flag):
-                raise SetupError(f"--{flag} fits one checkpoint; stamp them one at a time")
+                raise SetupError(
+                    f"--{flag.replace('_', '-')} fits one checkpoint; stamp them one at a time"
+                )
     values = {setting.name: getattr(args, setting.name) for setting in SETTINGS}
     settings = Settings(**{name: value for name, value in values.items() if value is not None})
     engines = []

@@ -21,6 +21,8 @@ from ..checkpoint.configs import (
 from ..checkpoint.eagle import eagle_of
 from ..checkpoint.files import files_of, is_folder
 from ..checkpoint.hub import download_configs, fetch, from_hub
+from ..checkpoint.lora_base import require_same_base
+from ..checkpoint.lora_folder import LoraFolder
 from ..checkpoint.modules import has_modules, require_transformer_at_top
 from ..checkpoint.recipe import read_recipe
 from ..checkpoint.tasks import find_task
@@ -29,7 +31,6 @@ from .refusals import (
     refuse_gguf,
     require_known_architecture,
     require_known_quantization,
-    require_same_base,
     require_servable,
 )
 
@@ -60,6 +61,10 @@ def _resolve(settings: Settings, pinned: Pinned) -> Settings:
     _require_able(settings, pinned)
     if settings.offload_folder:
         settings = replace(settings, offload_folder=os.path.abspath(settings.offload_folder))
+    if settings.lora_folder:  # its LoRAs are checked as they are asked for
+        folder = os.path.abspath(os.path.expanduser(settings.lora_folder))
+        settings = replace(settings, lora_folder=folder)
+        LoraFolder(settings, "")
     if settings.chat_template:
         template = os.path.abspath(os.path.expanduser(settings.chat_template))
         read_chat_template(Path(template))
@@ -118,7 +123,7 @@ def download_weights(settings: Settings) -> None:
 def _pin_lora(lora: Lora, checkpoint: str) -> Lora:
     source, revision, configs, _ = pin(lora.source, lora.revision, ADAPTER_CONFIG)
     trained_on = configs[ADAPTER_CONFIG].get("base_model_name_or_path") or ""
-    require_same_base(lora.name, trained_on, checkpoint)
+    require_same_base(lora.name, trained_on, checkpoint, warn=note)
     return Lora(lora.name, source, revision)
 
 

@@ -1,22 +1,16 @@
-"""Refuses a checkpoint or a LoRA that cannot be served, from its name and its config alone."""
+"""Refuses a checkpoint that cannot be served, from its name and its config alone."""
 
 import importlib.util
-import re
 from pathlib import Path
 from typing import Any
 
 from ..api.errors import SetupError, brief
 from ..checkpoint.configs import MODEL_CONFIG
-from ..checkpoint.files import files_of, is_folder
+from ..checkpoint.files import files_of
 from ..checkpoint.quantization import USE_ORIGINAL, stored_quantization
-from .notes import note
 
 _GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel", "Decoder")
 _NOT_TEXT = ("num_mel_bins", "input_feat_per_channel")  # speech models generate too
-# What the name of a quantized or converted copy adds to its original's, as in "-bnb-4bit".
-_COPY = re.compile(
-    r"^meta-|([-_.](awq|gptq|fp8|dynamic|bnb|unsloth|quantized|int[48]|[48]bit|w[48]a\d+|hf))+$"
-)
 
 
 def refuse_gguf(source: str, folder: Path) -> None:
@@ -68,22 +62,6 @@ def require_known_quantization(source: str, configs: dict[str, dict[str, Any]]) 
             f"{source!r} is quantized with {brief(method)}, which transformers cannot read; "
             + USE_ORIGINAL
         )
-
-
-def require_same_base(lora: str, trained_on: str, checkpoint: str) -> None:
-    """A base of the same shape would take the LoRA and babble. Only the names can show that."""
-    names = {_COPY.sub("", Path(source).name.lower()) for source in (trained_on, checkpoint)}
-    if not trained_on or len(names) == 1:
-        return
-    problem = f"the LoRA {lora!r} was trained on {trained_on!r}, not on {checkpoint!r}"
-    is_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", trained_on) and not Path(trained_on).is_dir()
-    if is_folder(checkpoint) or not is_hub_id:
-        note(f"{problem}; check that these are the same weights")
-        return  # a folder can have any name
-    raise SetupError(
-        f"{problem}; give that base, or if these are the same weights, give a copy of the LoRA "
-        "whose adapter_config.json has the right base_model_name_or_path"
-    )
 
 
 def _transformers_names(name: object, pattern: str) -> bool:

@@ -14,6 +14,7 @@ from ..api.settings import Settings
 from ..checkpoint.configs import MODEL_CONFIG, read_configs
 from ..checkpoint.errors import explained
 from ..checkpoint.hub import fetch
+from ..checkpoint.lora_folder import open_lora_folder
 from ..checkpoint.quantization import stored_quantization
 from ..devices.machine import give_back_memory
 from ..frontend.engine import Engine, complete, open_engine
@@ -40,6 +41,7 @@ PASSAGES = tuple(
     topics[name]
     for name in ("objects", "execmodel", "exceptions", "types", "import", "class", "calls", "try")
 )
+_FOLDER_LORAS = 3
 _LONGEST_PROMPT = 256  # tokens
 
 
@@ -111,7 +113,9 @@ def measure(model_dir: Path, version: int | None = None, original: str | None = 
     folder = folder_of(settings.checkpoint, settings.revision)
     original_folder = None if original is None else _fetch_original(original, folder, trust)
     texts = PASSAGES if original_folder else ()
-    runs, passages, answer = _run_engine(settings, model_dir, folder, texts)
+    loras = {lora.name: folder_of(lora.source, lora.revision) for lora in settings.lora}
+    loras = _from_folder(settings, model_dir) | loras
+    runs, passages, answer = _run_engine(settings, model_dir, folder, texts, list(loras))
     adapter = folder_of(settings.adapter, settings.adapter_revision) if settings.adapter else None
 
     def reference(checkpoint: Path, with_images: bool = False) -> Any:
@@ -123,11 +127,18 @@ def measure(model_dir: Path, version: int | None = None, original: str | None = 
     model = reference(folder, with_images=not passages.info.no_images)
     image = answer if isinstance(answer, str) else answer.compare(model)
     by_lora = {"": compare(model, runs[""])}
-    for name, source, revision in settings.lora:
-        adapted = with_adapter(model, folder_of(source, revision))
+    for name, lora_folder in loras.items():
+        adapted = with_adapter(model, lora_folder)
         by_lora[name] = compare(adapted, runs[name])
         adapted.unload()
     return Measures(by_lora, bool(stored_quantization(read_configs(folder))), cost, image)
+
+
+def _from_folder(settings: Settings, model_dir: Path) -> dict[str, Path]:
+    """The first few LoRAs of lora_folder, which may have thousands."""
+    folder = open_lora_folder(settings, str(model_dir))
+    names = folder.names()[:_FOLDER_LORAS] if folder else []
+    return {name: model_dir / settings.lora_folder / name for name in names}
 
 
 def _fetch_original(original: str, checkpoint: Path, trust_remote_code: bool) -> Path:
@@ -150,10 +161,10 @@ def _fetch_original(original: str, checkpoint: Path, trust_remote_code: bool) ->
 
 
 def _run_engine(
-    settings: Settings, model_dir: Path, folder: Path, passages: Sequence[str]
+    settings: Settings, model_dir: Path, folder: Path, passages: Sequence[str], loras: list[str]
 ) -> tuple[dict[str, Run], Run, ImageAnswer | str]:
     """The prompts' run for each LoRA, all in one batch. Then the base model's other answers."""
-    names = ["", *(lora.name for lora in settings.lora)]
+    names = ["", *loras]
     with open_engine(settings, str(model_dir)) as engine:
         runs = _run(engine, PROMPTS, names)
         (on_passages,) = _run(engine, passages, [""])

@@ -19,6 +19,7 @@ from .cache.manager import CacheManager
 from .drafts.speculation import Speculation
 from .images import ImageQueue
 from .input_batch import InputBatch
+from .loras import LoraQueue
 from .recovery import Recovery, request_error
 from .request import EngineOutput, EngineRequest, SequenceOutput
 from .sampled import SampledRows, hand_out_states, take_states
@@ -41,6 +42,7 @@ class EngineCore:
         self.context = info.context  # new requests must fit this many tokens
         self.sequences: dict[int, list[Sequence]] = {}  # those that have not ended, by request
         self.images = ImageQueue(executor, settings.prefix_cache)
+        self.loras = LoraQueue(executor.lora_slots() if settings.lora_folder else None)
         self._searches: dict[int, BeamSearch] = {}  # by request
         self._input_batch = InputBatch(settings.max_sequences)
         self._recovery = Recovery(self.scheduler)
@@ -54,7 +56,7 @@ class EngineCore:
         return bool(self.sequences or self._in_flight)
 
     def lora_use(self) -> LoraUse:
-        slots = len(self.settings.lora)
+        slots = len(self.settings.lora) + self.loras.num_slots
         if not slots:
             return LoraUse()
         running = set()
@@ -75,10 +77,10 @@ class EngineCore:
         self.sequences[request.id] = sequences
         if request.beams:
             self._searches[request.id] = BeamSearch(request.beams, sequences, self.scheduler)
-        if request.images:
-            self.images.add(request, sequences[0].salt)
+        if request.folder_lora:
+            self.loras.add(request, request.folder_lora)
         else:
-            self._enqueue(request)
+            self._start(request)
 
     def abort(self, request_id: int, index: int | None = None) -> None:
         """End a request, or only one of its outputs. It may have ended already."""
@@ -92,6 +94,7 @@ class EngineCore:
         if self._must_wait:
             self.drain()
         else:
+            self._load_loras()
             self._encode_images()
             self._advance()
         output = self._output
@@ -103,6 +106,25 @@ class EngineCore:
         self._must_wait = False
         while self._in_flight:
             self._collect_oldest()
+
+    def _load_loras(self) -> None:
+        if not self.loras:
+            return
+        in_flight = {chunk.lora for step in self._in_flight for chunk in step.batch.chunks.values()}
+        is_idle = len(self.loras) == len(self.sequences) and not self._in_flight
+        for request, version in self.loras.advance(in_flight, is_idle):
+            # Cached blocks and images belong to a version, in whichever slot it lies.
+            for sequence in self.sequences[request.id]:
+                sequence.salt = b"v%b:%b" % (version.encode(), sequence.salt)
+            self._start(request)
+        for request, error in self.loras.take_failed():
+            self._fail(request, error)
+
+    def _start(self, request: EngineRequest) -> None:
+        if request.images:
+            self.images.add(request, self.sequences[request.id][0].salt)
+        else:
+            self._enqueue(request)
 
     def _enqueue(self, request: EngineRequest) -> None:
         for sequence in self.sequences[request.id]:
@@ -251,6 +273,7 @@ class EngineCore:
         if not siblings:
             del self.sequences[sequence.request.id]
             self.images.remove(sequence.request.id)
+            self.loras.remove(sequence.request.id)
         if not self.sequences:
             self.executor.free_states()
 

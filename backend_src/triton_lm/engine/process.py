@@ -171,7 +171,7 @@ class _EngineProcess:
         blocks = scheduler.cache.blocks
         stats = {
             "requests_running": len(scheduler.running),
-            "requests_waiting": len(scheduler.waiting) + len(core.images),
+            "requests_waiting": len(scheduler.waiting) + len(core.images) + len(core.loras),
             "kv_cache_usage": blocks.in_use / blocks.size,
             "prefix_hit_tokens": scheduler.reused_tokens,
             "preemptions": scheduler.preemptions,

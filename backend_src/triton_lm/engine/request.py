@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from ..api.errors import RequestError
+from ..api.loras import FolderLora
 from ..api.output import Token
 from ..api.request import Ids, Sampling
 from ..api.settings import MAX_SCORED
@@ -50,6 +51,7 @@ class EngineRequest:
     has_prompt_ids: bool = True  # if not, it is all `embedded`, and `prompt` has only stand-ins
     lora: int = 0  # its number among the settings' LoRAs, from 1; 0 is the base model
     lora_name: str = ""
+    folder_lora: FolderLora | None = None  # then `lora` is set once that has a slot
     cache_salt: str = ""
     prompt_field: str = "input_ids"  # for errors
 

@@ -1,10 +1,12 @@
 """All that the engine knows about the thing that runs its steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from ..api.loras import ReadLora
 from ..images.processed import ProcessedImage
 from ..logs import log
 from .cache_spec import CacheConfig
@@ -63,6 +65,18 @@ class ExecutorInfo:
             log.warning("the KV cache limits the context to %d of %d tokens", *sizes)
 
 
+class LoraSlots(Protocol):
+    """The room for the LoRAs of lora_folder."""
+
+    numbers: range  # by which a chunk chooses each slot
+
+    def read(self, name: str) -> Future[ReadLora]:
+        """On another thread. It fails with a RequestError."""
+
+    def write(self, number: int, read: ReadLora) -> Iterator[None]:
+        """A layer at a time. Steps that do not use this slot may run meanwhile."""
+
+
 class Executor(Protocol):
     info: ExecutorInfo
 
@@ -75,6 +89,9 @@ class Executor(Protocol):
 
     def encode(self, image: ProcessedImage, lora: int) -> Encoding:
         """For an image's span. Steps may run between its calls, which fail as a step does."""
+
+    def lora_slots(self) -> LoraSlots | None:
+        """None if it was loaded without lora_folder."""
 
     def can_draft(self, slot: int, position: int) -> bool:
         """Whether the latest step left the hidden state that drafts after this position need."""

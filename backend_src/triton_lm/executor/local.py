@@ -14,7 +14,7 @@ from ..kernels.cpu.threads import adjust_threads
 from .cache_memory import CacheMemory
 from .cache_spec import CacheConfig
 from .heads.head import Head
-from .interface import DeviceError, Encoding, ExecutorInfo, Pending
+from .interface import DeviceError, Encoding, ExecutorInfo, LoraSlots, Pending
 from .runners.last_states import forward_with_states
 from .runners.runner import Runner
 from .sampling.sampler import Sampler
@@ -81,6 +81,9 @@ class LocalExecutor:
                 return work.advance(seconds)
 
         return advance
+
+    def lora_slots(self) -> LoraSlots | None:
+        return self.runner.loaded.lora_slots
 
     def can_draft(self, slot: int, position: int) -> bool:
         return self.head is not None and self.head.can_draft(slot, position)

@@ -44,8 +44,13 @@ class AsyncEngine(Admission):
         with self._embeddings.holding(requests):
             return await self._admit(partial(self._run, requests, send), size, timeouts)
 
+    async def lora_names(self) -> list[str]:
+        return await asyncio.to_thread(self._inputs.dialects.names)
+
     async def _run(self, requests: list[Request], send: Send) -> Update:
         arrival = time.monotonic()
+        if any(map(self._inputs.dialects.is_in_folder, requests)):
+            await asyncio.to_thread(self._inputs.dialects.find_loras, requests)
         is_guided = any(map(self._inputs.is_guided, requests))
         with self._images.room() as room:
             images = await self._images.process(requests, self._inputs.context, room)

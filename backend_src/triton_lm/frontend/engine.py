@@ -35,6 +35,7 @@ class Engine:
         """Start the rows of one call. `outputs.remove` stops them."""
         self.inputs.context = self.core.context
         searches = self.inputs.defaults.with_search(requests)
+        self.inputs.dialects.find_loras(searches)
         rows = self.inputs.process_call(searches, list(map(self.process_images, searches)))
         for row in rows:
             self._text_tools.prepare(row.engine)

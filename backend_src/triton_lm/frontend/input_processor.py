@@ -14,6 +14,7 @@ from ..api.loras import ChatStyle, Templates
 from ..api.output import Output, Token
 from ..api.request import MAX_PROMPT_BYTES, Request
 from ..api.settings import Settings
+from ..checkpoint.lora_folder import LoraFolder
 from ..checkpoint.tokenizer import LoadedTokenizer, PortableTokenizer
 from ..engine.request import BeamParams, EngineRequest, PenaltyParams
 from ..engine.text_tools import TextTools
@@ -62,6 +63,7 @@ class InputProcessor:
         loras: Mapping[str, ChatStyle] | None = None,
         image_markup: ImageMarkup | None = None,
         vectors: VectorSupport = NO_VECTORS,
+        lora_folder: LoraFolder | None = None,
     ) -> None:
         self._vectors = vectors
         self.vocabulary = Vocabulary(tokenizer)
@@ -86,11 +88,13 @@ class InputProcessor:
             )
 
         image_templates = image_markup.templates if image_markup else ""
-        self._dialects = Dialects(tokenizer, vocab_size, loras or {}, image_templates, make_format)
-        self.prompts = self._dialects.base.prompts
-        self.markup = self._dialects.base.markup
+        self.dialects = Dialects(
+            tokenizer, vocab_size, loras or {}, image_templates, make_format, lora_folder
+        )
+        self.prompts = self.dialects.base.prompts
+        self.markup = self.dialects.base.markup
         self._bos = self._config.get("bos_token_id", tokenizer.bos_token_id)
-        self._stops = Stops(tokenizer, self._config, self.vocabulary, vocab_size, self._dialects)
+        self._stops = Stops(tokenizer, self._config, self.vocabulary, vocab_size, self.dialects)
         self.eos_ids = self._stops.eos_ids
         self._grammars = GrammarWriter(tokenizer, vocab_size, self.eos_ids)
         self._held_grammar = lru_cache(maxsize=64)(partial(tightest_grammar, self._grammars.write))
@@ -113,7 +117,7 @@ class InputProcessor:
         request = copy.copy(request)
         request.holds_calls = self._holds_calls(request)
         request.stop_words = self.defaults.stop_words(request)
-        lora = self._dialects.of(request).lora
+        dialect = self.dialects.of(request)
         prompt = self._prompt(request, images)
         max_tokens = self._max_tokens(request, len(prompt.ids))
         only_scores = max_tokens == 0 and not request.return_hidden_states
@@ -121,7 +125,7 @@ class InputProcessor:
         if scores_prompt and self._encoder_decoder:
             name = "return_prompt_log_probs" if max_tokens else "max_tokens"
             raise RequestError(name, "an encoder-decoder gives no probabilities for its prompt")
-        reply, frame = self._dialects.format(request).markup.read(request, prompt.text or "")
+        reply, frame = self.dialects.format(request).markup.read(request, prompt.text or "")
         text = self._text_options(request, prompt, reply)
         vectors = request.input_embeddings
         # Stand-ins must not be read as the text before the answer.
@@ -134,7 +138,8 @@ class InputProcessor:
             embedded=whole_prompt(vectors.array) if vectors else None,
             has_prompt_ids=not vectors,
             num_outputs=request.num_outputs,
-            lora=lora,
+            lora=dialect.lora,
+            folder_lora=dialect.folder_lora,
             lora_name=request.lora_name,
             cache_salt=request.cache_salt,
             prompt_field=request.prompt_field,
@@ -164,7 +169,7 @@ class InputProcessor:
             return stand_in_prompt(request.input_embeddings, self._vectors)
         if request.token_healing and self._encoder_decoder:
             raise RequestError("token_healing", "an encoder-decoder does not continue its prompt")
-        encoder = self._dialects.format(request).prompts
+        encoder = self.dialects.format(request).prompts
         prompt = encoder.encode(request, self._most_prompt_tokens(request), images)
         if not prompt.ids:
             if self._bos is None:
@@ -232,7 +237,7 @@ class InputProcessor:
 
     def tokenize(self, request: Request, images: Images = ()) -> Output:
         """The answer to `tokenize_only`: a prompt's ids, or the text of a prompt of ids."""
-        prompt = self._dialects.format(request).prompts.encode(request, images=images)
+        prompt = self.dialects.format(request).prompts.encode(request, images=images)
         vocabulary = self.vocabulary
         output = Output(len(prompt.ids), finish_reason="stop", context=self.context)
         self._stops.check_ids(request.prompt_field, prompt.ids)
@@ -252,8 +257,8 @@ class InputProcessor:
         return [start] if forced is None or is_output else [start, forced]
 
     def _holds_calls(self, request: Request) -> bool:
-        is_known = request.lora_name in self._dialects
-        return is_known and not self._dialects.format(request).lists_tools and can_hold(request)
+        is_known = self.dialects.knows(request)
+        return is_known and not self.dialects.format(request).lists_tools and can_hold(request)
 
     def _grammar(self, request: Request, frame: ReplyGrammar | None) -> Grammar | None:
         if request.holds_calls and frame:
@@ -331,6 +336,7 @@ def processor_for(
         loaded.lora_styles,
         image_markup,
         info.vectors,
+        loaded.lora_folder,
     )
     processor.context = info.context
     return processor

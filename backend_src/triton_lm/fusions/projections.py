@@ -90,3 +90,5 @@ def _swap_row_groups(layer: nn.Module, outer: int, inner: int) -> None:
     if loras := loras_of(layer):
         for updates in loras.parts.values():
             updates.up = swapped(updates.up.T).T.contiguous()
+            order = updates.output_order or range(updates.up.shape[1])
+            updates.output_order = swapped(torch.tensor(order)).tolist()

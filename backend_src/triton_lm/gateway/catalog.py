@@ -15,6 +15,7 @@ from .signature import Signature
 from .triton import Triton
 
 _LIST_SECONDS = 5  # how long a list of models is trusted
+_MOST_NAMES = 20  # in an error. A folder of LoRAs may have thousands
 _SWITCH = "TRITON_LM_GATEWAY"  # a parameter in config.pbtxt. "off" hides the model
 _ROUTES: dict[Task, str] = {
     "generate": "/v1/chat/completions or /v1/completions",
@@ -95,6 +96,14 @@ def _with_loras(models: list[Served], loras: dict[str, list[str]]) -> list[Serve
     return [one if uses[one.name] == 1 else one._replace(name=one.full_name) for one in every]
 
 
+def _some_names(models: list[Served]) -> str:
+    """Triton's models first, if not all fit."""
+    if len(models) <= _MOST_NAMES:
+        return ", ".join(model.name for model in models)
+    first = sorted(models, key=lambda model: bool(model.lora))[:_MOST_NAMES]
+    return f"{_some_names(first)} and {len(models) - _MOST_NAMES} more in /v1/models"
+
+
 def _no_model() -> Refusal:
     return Refusal(503, "Triton has no triton-lm model loaded")
 
@@ -127,7 +136,7 @@ async def find_model(
     # The list is fresh here, so a LoRA that a reload has just added is not taken for the base.
     if any_name and len(usual) == 1 and not name.startswith(f"{usual[0].engine}:"):
         return usual[0]
-    served = f"the served models are {', '.join(model.name for model in able or models)}"
+    served = f"the served models are {_some_names(able or models)}"
     if not able:
         served = f"no model here can {task}, and {served}"
     if not name:

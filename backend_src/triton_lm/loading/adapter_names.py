@@ -31,31 +31,43 @@ def named_for(model: Any, folder: str) -> Iterator[str]:
     from peft import LoraConfig, load_peft_weights
 
     saved = load_peft_weights(folder, device="cpu")
-    weights = {key.removeprefix(_PEFT_ROOT): weight for key, weight in saved.items()}
-    paths = [f"{path}." for path, _ in model.named_modules()]
-    ours = _text_root(paths)
-    renames = _beside_text(paths, ours, list(weights))
-    if theirs := _text_root(key for key in weights if not key.startswith(tuple(renames))):
-        renames[theirs] = ours
-    if not ours or all(old == new for old, new in renames.items()):
+    config: Any = LoraConfig.from_pretrained(folder)
+    keys = translate([path for path, _ in model.named_modules()], saved, config)
+    if keys == _without_root(saved):
         yield folder
         return
-    head = next((start for start in _HEADS if start in paths), _HEADS[-1])
-    trained_head = _first_start(_HEADS, weights) or _HEADS[-1]
-    renames[trained_head] = head
-    renamed = {}
-    for key, weight in weights.items():
-        if start := _first_start(renames, [key]):
-            renamed[renames[start] + key.removeprefix(start)] = weight
-        elif ours != _TEXT_ALONE:
-            raise SetupError(f"its weight {key} fits no part of this checkpoint")
-    config: Any = LoraConfig.from_pretrained(folder)
-    _retarget(config, paths, renames)
     with TemporaryDirectory() as copy:
         config.save_pretrained(copy)
-        tensors = {_PEFT_ROOT + key: weight.clone() for key, weight in renamed.items()}
+        tensors = {_PEFT_ROOT + ours: saved[theirs].clone() for ours, theirs in keys.items()}
         save_file(tensors, Path(copy, "adapter_model.safetensors"))
         yield copy
+
+
+def translate(modules: list[str], saved_keys: Iterable[str], config: Any) -> dict[str, str]:
+    """The saved keys, by their names in a model with these modules. `config` is made to match."""
+    keys = _without_root(saved_keys)
+    paths = [f"{path}." for path in modules]
+    ours = _text_root(paths)
+    renames = _beside_text(paths, ours, list(keys))
+    if theirs := _text_root(key for key in keys if not key.startswith(tuple(renames))):
+        renames[theirs] = ours
+    if not ours or all(old == new for old, new in renames.items()):
+        return keys
+    head = next((start for start in _HEADS if start in paths), _HEADS[-1])
+    trained_head = _first_start(_HEADS, keys) or _HEADS[-1]
+    renames[trained_head] = head
+    renamed = {}
+    for key, saved_key in keys.items():
+        if start := _first_start(renames, [key]):
+            renamed[renames[start] + key.removeprefix(start)] = saved_key
+        elif ours != _TEXT_ALONE:
+            raise SetupError(f"its weight {key} fits no part of this checkpoint")
+    _retarget(config, paths, renames)
+    return renamed
+
+
+def _without_root(saved_keys: Iterable[str]) -> dict[str, str]:
+    return {key.removeprefix(_PEFT_ROOT): key for key in saved_keys}
 
 
 def _first_start(starts: Iterable[str], names: Iterable[str]) -> str:

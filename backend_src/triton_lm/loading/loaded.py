@@ -14,6 +14,7 @@ from ..kernels.table import Kernels
 from ..layers.stages import Stages
 from ..logs import log
 from ..quantization.precision import Precision
+from .loras.slots import FolderSlots
 from .towers import Towers
 
 
@@ -39,6 +40,7 @@ class LoadedModel:
     is_shard: bool = False  # whether it is one rank's part of the model
     stages: Stages | None = None  # of a split model, unless it has kept accelerate's hooks
     checked_lora: int = 0  # for the self-check: the LoRA that changes the most layers
+    lora_slots: FolderSlots | None = None
     folder: str = ""  # of the checkpoint
     vision: Vision | None = None
     no_images: str = "this model reads only text"  # why `vision` is None

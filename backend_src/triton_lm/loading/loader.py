@@ -17,6 +17,7 @@ from ..checkpoint.configs import GENERATION_CONFIG, read_configs
 from ..checkpoint.errors import explained
 from ..checkpoint.files import ascii_alias, native_path
 from ..checkpoint.hub import fetch
+from ..checkpoint.lora_folder import open_lora_folder
 from ..devices.machine import start_cuda
 from ..devices.memory.lease import Lease
 from ..devices.memory.plan import NoRoomError
@@ -38,7 +39,9 @@ from .hub_kernels import forbid_hub_kernels
 from .load_errors import require_scales_used, require_whole
 from .loaded import LoadedModel
 from .loras.attach import attach_loras
+from .loras.folder_reader import FolderReader
 from .loras.reader import Factors, read_lora
+from .loras.slots import FolderSlots, lora_dtype, slot_bytes, slot_shapes
 from .placement import claims, devices_of, gpus_for, offloading_cost, place
 from .staging import stage
 from .towers import VISION, Towers, built_without
@@ -57,6 +60,7 @@ class CheckpointLoader:
         self._resources = resources
         self._folder = self._open(settings.checkpoint, settings.revision)
         self._adapter = settings.adapter and self._open(settings.adapter, settings.adapter_revision)
+        self._lora_folder = open_lora_folder(settings, model_dir)
         self._trust: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
         forbid_hub_kernels()
         transformers.logging.disable_progress_bar()
@@ -122,8 +126,9 @@ class CheckpointLoader:
                 loaded.fall_back(f"serving on LLM.int8, where rows affect each other: {error}")
             if loaded.is_split:
                 stage(loaded)
-        if settings.lora:
+        if settings.lora or settings.lora_folder:
             with towers.in_place():
+                loaded.lora_slots = self._lora_slots(loaded)
                 attach_loras(loaded, map(self._read_lora, settings.lora))
         return loaded
 
@@ -137,6 +142,19 @@ class CheckpointLoader:
     def _read_lora(self, lora: Lora) -> dict[str, Factors]:
         folder = self._open(lora.source, lora.revision)
         return read_lora(lora.name, folder, self._skeleton())
+
+    def _lora_slots(self, loaded: LoadedModel) -> FolderSlots | None:
+        if not self._lora_folder:
+            return None
+        skeleton = self._skeleton()
+        # The loaded model lacks the towers that it does not use.
+        kept = dict(loaded.model.named_modules())
+        paths = [path for path, _ in skeleton.named_modules()]
+        shapes = slot_shapes(skeleton, self._settings)
+        shapes = {path: shape for path, shape in shapes.items() if path in kept}
+        dtype = lora_dtype(loaded.precision)
+        reader = FolderReader(self._lora_folder, self._settings, paths, shapes, dtype)
+        return FolderSlots(reader, self._settings)
 
     def _half_dtype(self, precision: Precision) -> torch.dtype | None:
         """The 16-bit dtype in which a CPU can keep the large float weights, if there is one."""
@@ -192,7 +210,9 @@ class CheckpointLoader:
                     size = stored.loaded_bytes(precision.dtype)
                 else:
                     size = quantizer.weight_bytes() + self._towers.bytes_in(precision.dtype)
-            arguments = self._load_arguments(precision, size)
+            with self._towers.in_place():
+                for_loras = slot_bytes(skeleton, self._settings, quantizer.precision)
+            arguments = self._load_arguments(precision, size + for_loras)
             with explained("weights"):
                 if stored:
                     reader = QuantizedReader(stored, skeleton, self._share)

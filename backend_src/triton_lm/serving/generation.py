@@ -1,7 +1,7 @@
 """Answers the requests to a model that generates: its clients' tensors, and relayed calls."""
 
 import json
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Protocol
 
@@ -41,7 +41,7 @@ class GenerationHandler(Handler):
         check_health: Callable[[], Awaitable[None]],
         is_decoupled: bool,
         stats: Stats | None = None,
-        loras: Sequence[str] = (),
+        lora_names: Callable[[], Awaitable[list[str]]] | None = None,
     ) -> None:
         super().__init__(contract, source.is_ready, stopper.open_calls, stats)
         self._contract = contract
@@ -49,7 +49,7 @@ class GenerationHandler(Handler):
         self._stopper = stopper
         self._check_health = check_health
         self._is_decoupled = is_decoupled
-        self._loras = loras
+        self._lora_names = lora_names
         self._turns = Turns()
 
     async def _respond(self, call: Call, message: Message) -> None:
@@ -100,7 +100,8 @@ class GenerationHandler(Handler):
             await self._check_health()
             call.finish(text_tensor(b"ok"))
         elif verb == relay.DESCRIBE:
-            call.finish(text_tensor(json.dumps(self._loras).encode()))
+            names = await self._lora_names() if self._lora_names else []
+            call.finish(text_tensor(json.dumps(names).encode()))
         elif verb == relay.STOP:
             await self._stopper.stop(_name_of(await self._unpack(message)))
             call.finish(None)

@@ -89,7 +89,7 @@ async def _with_engine(
                 instances.check,
                 is_decoupled=pb_utils.using_decoupled_model_transaction_policy(config),
                 stats=engine.stats,
-                loras=[lora.name for lora in settings.lora],
+                lora_names=engine.lora_names,
             )
         labels = {"model": args["model_name"], "version": args["model_version"]}
         async with peers.joined(), exporting(engine.stats, instances, labels):

@@ -45,9 +45,9 @@ class PoolingExecutor:
         return ""
 
     def _only_for_generators(self, *arguments: object, **named: object) -> NoReturn:
-        raise TypeError("a model that pools has no images, drafts or cache")
+        raise TypeError("a model that pools has no images, drafts, LoRAs or cache")
 
-    encode = draft = resize_cache = _only_for_generators
+    encode = draft = lora_slots = resize_cache = _only_for_generators
 
 
 def _output(download: Download) -> StepOutput:

@@ -21,6 +21,7 @@ class LowRank:
     owners: Tensor  # [R] the number of each row's LoRA
     bounds: Tensor  # [LoRAs + 2]
     max_rank: int
+    output_order: list[int] | None = None  # the checkpoint's outputs, if a fusion has moved them
 
     def move_to(self, device: torch.device) -> None:
         vars(self).update({n: x.to(device) for n, x in vars(self).items() if torch.is_tensor(x)})

@@ -16,10 +16,15 @@ from ...layers.lora import LayerLoras
 from ...logs import log
 from ..loaded import LoadedModel
 from .reader import Factors
+from .slots import lora_dtype
 
 
 def attach_loras(loaded: LoadedModel, loras: Iterable[dict[str, Factors]]) -> None:
-    """They are numbered from 1 in this order. Each is narrowed before the next is read."""
+    """They are numbered from 1 in this order, and any slots follow them.
+
+    Each is narrowed before the next is read.
+    """
+    slots = loaded.lora_slots
     layers = dict(loaded.model.named_modules())
     by_layer: defaultdict[str, dict[int, Factors]] = defaultdict(dict)
     num_layers = [0]  # that each number changes
@@ -29,17 +34,27 @@ def attach_loras(loaded: LoadedModel, loras: Iterable[dict[str, Factors]]) -> No
         for path in paths:
             down, up, scale = lora[path]
             by_layer[path][number] = Factors(_narrow(down, loaded), _narrow(up, loaded), scale)
+    num_fixed = len(num_layers) - 1
+    if slots:
+        for path, blanks in slots.blanks():
+            by_layer[path] |= blanks
+        num_layers.append(slots.num_layers)
     loaded.checked_lora = num_layers.index(max(num_layers))
-    size = 0
+    count = slots.numbers.stop if slots else len(num_layers)
+    stacks = {}
     while by_layer:
         path, factors = by_layer.popitem()
         layer = layers[path]
-        updates = _stack(factors, len(num_layers))
-        size += updates.down.nbytes + updates.up.nbytes
-        layer.loras = LayerLoras({0: updates}, loaded.kernels)
+        stacks[path] = _stack(factors, count)
+        layer.loras = LayerLoras({0: stacks[path]}, loaded.kernels)
         if not isinstance(layer, Linear):
             layer.register_forward_hook(layer.loras.hook)
-    log.info("%d LoRAs take %s", len(num_layers) - 1, format_size(size))
+    size = format_size(sum(stack.down.nbytes + stack.up.nbytes for stack in stacks.values()))
+    if slots:
+        slots.take_over(stacks)
+        log.info("%d LoRAs and %d slots for more take %s", num_fixed, len(slots.numbers), size)
+    else:
+        log.info("%d LoRAs take %s", num_fixed, size)
 
 
 def _narrow(weight: Tensor, loaded: LoadedModel) -> Tensor:
@@ -47,7 +62,7 @@ def _narrow(weight: Tensor, loaded: LoadedModel) -> Tensor:
     precision = loaded.precision
     if precision.name == "fp32":
         return weight.to(narrowest(weight) if loaded.platform.repacks_weights else torch.float32)
-    narrow = weight.to(precision.dtype if precision.dtype.itemsize == 2 else torch.float16)
+    narrow = weight.to(lora_dtype(precision))
     if not narrow.isfinite().all():
         raise SetupError("a LoRA's weights overflow fp16; use --precision bf16 or fp32")
     return narrow

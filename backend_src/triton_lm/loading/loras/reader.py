@@ -11,7 +11,7 @@ from ...api.errors import SetupError, brief, first_line
 from ...checkpoint.configs import ADAPTER_CONFIG, read_configs
 from ..adapter_names import named_for
 
-_MERGE = "merge it into a model of its own with --adapter"
+MERGE = "merge it into a model of its own with --adapter"
 # Keys of adapter_config.json that change no forward, or that PEFT resolves into ranks and scales.
 _PLAIN_KEYS = {
     *("peft_type", "peft_version", "task_type", "auto_mapping", "inference_mode", "revision"),
@@ -39,7 +39,7 @@ class Factors(NamedTuple):
 def read_lora(name: str, folder: str, skeleton: Any) -> dict[str, Factors]:
     """By the path of the layer. `skeleton` is the base model on `meta`, and is used up."""
     try:
-        _require_plain(read_configs(Path(folder))[ADAPTER_CONFIG])
+        require_plain(read_configs(Path(folder))[ADAPTER_CONFIG])
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # what PEFT warns of, we refuse
             model = _hollow(skeleton)
@@ -49,14 +49,21 @@ def read_lora(name: str, folder: str, skeleton: Any) -> dict[str, Factors]:
         raise SetupError(f"cannot use the LoRA {name!r}: {first_line(error)}") from error
 
 
-def _require_plain(values: dict[str, Any]) -> None:
+def require_plain(values: dict[str, Any]) -> None:
     """Any other key that is set counts as a variant, so that a new one of PEFT's cannot slip by."""
     kind = values.get("peft_type")
     if kind != "LORA":
         raise SetupError(f"its peft_type is {brief(kind)}, and only LORA can be served")
     for key, value in values.items():
         if value and key not in _PLAIN_KEYS and value not in _PLAIN_VALUES.get(key, ()):
-            raise SetupError(f"it sets {key} to {brief(value)}, which --lora lacks; {_MERGE}")
+            raise SetupError(f"it sets {key} to {brief(value)}, which --lora lacks; {MERGE}")
+
+
+def misfit(path: str) -> SetupError:
+    return SetupError(
+        f"its weights do not fit this checkpoint's layers, starting at {path}; "
+        "give the base model that it was trained on"
+    )
 
 
 def _hollow(model: Any) -> Any:
@@ -77,20 +84,17 @@ def _factors(folder: str, model: Any) -> dict[str, Factors]:
     layers: dict[str, Any] = {p: m for p, m in model.named_modules() if isinstance(m, LoraLayer)}
     for path, layer in layers.items():
         if type(layer) is not Linear or layer.get_base_layer() is head:
-            raise SetupError(f"it targets {path}, which is no linear layer of a block; {_MERGE}")
+            raise SetupError(f"it targets {path}, which is no linear layer of a block; {MERGE}")
     for key, weight in weights.items():
         if not key.endswith((".lora_A.weight", ".lora_B.weight")):
-            raise SetupError(f"it replaces the weight {key}; {_MERGE}")
+            raise SetupError(f"it replaces the weight {key}; {MERGE}")
         if not weight.isfinite().all():
             raise SetupError(f"its weight {key} is not finite; train it again")
     # A weight of the wrong shape is then left out, and so counts as missing.
     report: Any = set_peft_model_state_dict(adapted, weights, ignore_mismatched_sizes=True)
     for key in (*(k for k in report.missing_keys if ".lora_" in k), *report.unexpected_keys):
         layer_name = key.removeprefix("base_model.model.").split(".lora_")[0]
-        raise SetupError(
-            f"its weights do not fit this checkpoint's layers, starting at {layer_name}; "
-            "give the base model that it was trained on"
-        )
+        raise misfit(layer_name)
     return {
         path: Factors(
             layer.lora_A.default.weight.detach(),
