@@ -195,7 +195,8 @@ class Request:
 
     def changed(self) -> dict[str, Any]:
         """The fields that differ from their defaults: what `of` needs to rebuild this request."""
-        return {name: value for name, value in vars(self).items() if value != _DEFAULTS[name]}
+        values = vars(self)
+        return {name: values[name] for name, usual in _DEFAULTS.items() if values[name] != usual}
 
     def size(self) -> int:
         """About how many bytes it holds, which tells the cost of tokenizing or sending it."""

@@ -8,7 +8,7 @@ RequestError is the last message of an engine that could not load, or cannot go 
 A pooling model's call sends its EngineRequests or Aborts as one list, which is much quicker.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from msgspec import msgpack
@@ -48,7 +48,7 @@ class Report:
     time: float  # on the monotonic clock, which processes share
     context: int
     stats: dict[str, float]  # by the names of the metrics
-    loras: LoraUse = LoraUse()
+    loras: LoraUse = field(default_factory=LoraUse)
 
     def __getstate__(self) -> dict[str, Any]:
         """msgspec writes and reads a step's hundreds of tokens ten times faster than pickle."""

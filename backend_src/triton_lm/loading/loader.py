@@ -211,7 +211,7 @@ class CheckpointLoader:
                 else:
                     size = quantizer.weight_bytes() + self._towers.bytes_in(precision.dtype)
             with self._towers.in_place():
-                for_loras = slot_bytes(skeleton, self._settings, quantizer.precision)
+                for_loras = slot_bytes(skeleton, self._settings, precision)
             arguments = self._load_arguments(precision, size + for_loras)
             with explained("weights"):
                 if stored:
