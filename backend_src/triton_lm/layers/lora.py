@@ -29,6 +29,7 @@ class _Choice(NamedTuple):
 
 
 _choice: ContextVar[_Choice | None] = ContextVar("loras", default=None)
+_are_skipped: ContextVar[bool] = ContextVar("loras_skipped", default=False)
 
 
 @contextmanager
@@ -46,6 +47,16 @@ def using_loras(
         _choice.reset(token)
 
 
+@contextmanager
+def skipping_loras(skips: bool = True) -> Iterator[None]:
+    """For a step in which no token has a LoRA. Inside, no LoRA's kernel is even launched."""
+    token = _are_skipped.set(skips)
+    try:
+        yield
+    finally:
+        _are_skipped.reset(token)
+
+
 @dataclass
 class LayerLoras:
     """The `loras` of a layer. It is no module, so that accelerate does not try to offload it."""
@@ -56,7 +67,7 @@ class LayerLoras:
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         """y, the layer's result for x, with each token's update added in place."""
         choice = _choice.get()
-        if choice is None or not x.numel():
+        if choice is None or _are_skipped.get() or not x.numel():
             return y
         loras = choice.numbers_for(x, y.device)
         x = x.reshape(-1, x.shape[-1]).to(y.device)

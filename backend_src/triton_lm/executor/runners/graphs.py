@@ -10,6 +10,7 @@ from torch import Tensor
 from ...devices.recorder import Forward, Recorder, host_reads
 from ...devices.stage_recorder import StageRecorder
 from ...kernels.paged import Layout, PackedBatch
+from ...layers.lora import skipping_loras
 from ...loading.loaded import LoadedModel
 from .layout import empty_layout, pad_decode, pad_mixed
 from .paged_cache import PagedCache
@@ -43,6 +44,7 @@ class Graphs:
             torch.zeros(size, dtype=torch.int64, device=device) for device in loaded.devices
         ]
         self._replays: dict[int, Forward] = {}
+        self._base_replays: dict[int, Forward] = {}
         record = _recorder_for(loaded)
         for bucket, layout in layouts.items():  # largest first, so that the rest fit in its memory
             self._set_inputs(torch.from_numpy(layout.flatten()))
@@ -60,6 +62,9 @@ class Graphs:
                     f"the model reads values on the host ({', '.join(sorted(reads))})"
                 )
             self._replays[bucket] = record(forward)
+            if loaded.lora_slots:  # which would cost every step two launches for each matrix
+                with skipping_loras():
+                    self._base_replays[bucket] = record(forward)
 
     def bucket_for(self, layout: Layout) -> int:
         """The size to pad the step to, or 0 if none of these graphs can run it."""
@@ -70,6 +75,11 @@ class Graphs:
         """The logits of the padded step, valid until the next replay."""
         self._set_inputs(flat)
         return self._replays[bucket]()
+
+    def replay_base(self, bucket: int, flat: Tensor) -> Tensor:
+        """The same for a step with no LoRA, in a model that has slots for them."""
+        self._set_inputs(flat)
+        return self._base_replays[bucket]()
 
     def _set_inputs(self, flat: Tensor) -> None:
         """Only the part in use is copied. The room for block tables can be megabytes."""

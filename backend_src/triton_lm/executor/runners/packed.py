@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...kernels.paged import Layout, PackedBatch
 from ...layers.edits import Edits
-from ...layers.lora import using_loras
+from ...layers.lora import skipping_loras, using_loras
 from ...loading.loaded import LoadedModel
 from ...loading.self_check import Unsupported
 from ..cache_spec import CacheConfig, CacheSpec
@@ -107,9 +107,11 @@ class PackedRunner(Runner):
         if sampled is not None:
             token_ids = flat[: len(layout.token_ids)]
             token_ids.copy_(fill_placeholders(token_ids, sampled))
+        skips_slots = self.loaded.lora_slots is not None and not inputs.loras.any()
         if graphs:
-            return graphs.replay(bucket, flat)[:num_rows]
-        with Edits() as edits:
+            replay = graphs.replay_base if skips_slots else graphs.replay
+            return replay(bucket, flat)[:num_rows]
+        with Edits() as edits, skipping_loras(skips_slots):
             if has_vectors:
                 give_vectors(self.loaded, inputs.vector_places, inputs.vectors, edits)
                 give_axes(self.loaded, inputs.axis_positions, edits)

@@ -100,8 +100,8 @@ class GraphRecorder(NamedTuple):
         generator = torch.Generator().manual_seed(0)
         tokens = torch.randint(min(self.vocab_size, 2000), (longest,), generator=generator).tolist()
 
-        def layout_of(count: int, rows: int) -> Layout:
-            chunk = self.cache.first_chunk(tokens[:count], rows, loaded.checked_lora)
+        def layout_of(count: int, rows: int, lora: int = loaded.checked_lora) -> Layout:
+            chunk = self.cache.first_chunk(tokens[:count], rows, lora)
             return lay_out(ForwardInput.of([chunk]), num_groups)
 
         def without_graph(layout: Layout) -> Tensor:
@@ -125,6 +125,14 @@ class GraphRecorder(NamedTuple):
                 layer.memory[: blocks_for(longest) * num_groups] = 0
             got = graphs.replay(bucket, upload(graphs.pad(layout, bucket).flatten(), loaded.device))
             error = relative_error(got[: len(expected)], expected)
+            if loaded.lora_slots:  # its second graph must equal the first, on a step with no LoRA
+                flat = upload(
+                    graphs.pad(layout_of(count, rows, 0), bucket).flatten(), loaded.device
+                )
+                expected = graphs.replay(bucket, flat)[:rows].clone()
+                error = max(
+                    error, relative_error(graphs.replay_base(bucket, flat)[:rows], expected)
+                )
             if error > self.tolerance:
                 raise RuntimeError(f"the graph for {bucket} tokens is off by {error:.2g}")
 
