@@ -51,3 +51,16 @@ def test_an_error_follows_the_text_that_has_come_and_waits_for_no_more():
 
     with pytest.raises(RequestError, match="ud800: is late"):
         asyncio.run(read())
+
+
+def test_a_reply_that_never_comes_fails_the_reader_and_leaves_the_call_to_be_stopped(monkeypatch):
+    monkeypatch.setattr("triton_lm.gateway.mailbox.GAP_SECONDS", 0)
+
+    async def read():
+        mailbox = Mailbox()
+        mailbox.put(reply(1))
+        with pytest.raises(RequestError, match="was lost"):
+            await mailbox.take()
+        return mailbox.has_ended
+
+    assert not asyncio.run(read())

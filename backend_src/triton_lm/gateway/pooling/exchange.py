@@ -23,7 +23,10 @@ async def exchange(http: Http, kind: type[PoolingBody]) -> Response:
     any_name = body.model.startswith(kind.vendor_prefixes)
     model = await find_model(http.app.state.catalog, body.model, kind.task, any_name)
     salt = http.state.caller.cache_salt()
-    return await while_connected(http, _answer(http.app.state.triton, model, body, size, salt))
+    answer = _answer(http.app.state.triton, model, body, size, salt)
+    if not model.is_graph:  # a graph has no health check
+        answer = http.app.state.engines.stubs.unless_dead(model.engine, answer)
+    return await while_connected(http, answer)
 
 
 async def _answer(
