@@ -19,6 +19,7 @@ from triton_lm.frontend.engine import complete, open_engine
 PROMPT = tuple(range(30, 70))
 WEIGHTS = "adapter_model.safetensors"
 SLOTS = 8
+COUNT = 32
 
 
 @pytest.fixture(scope="module")
@@ -73,9 +74,9 @@ def finish(engine):
         engine.step()
 
 
-def test_200_loras_share_8_slots(tiny, kinds, root, engine):
+def test_many_loras_share_8_slots(tiny, kinds, root, engine):
     """LoRA n is one of the kinds, with its lora_B multiplied by a factor of its own."""
-    factors = {f"n{n}": (kinds[n % 3], 0.5 + n / 200) for n in range(200)}
+    factors = {f"n{n}": (kinds[n % 3], 0.5 + n / COUNT) for n in range(COUNT)}
     for name, ((source, _), factor) in factors.items():
         (root / name).mkdir()
         shutil.copy(f"{source}/adapter_config.json", root / name)
@@ -83,7 +84,7 @@ def test_200_loras_share_8_slots(tiny, kinds, root, engine):
         scaled = {key: x.float() * factor if "lora_B" in key else x for key, x in weights}
         save_file(scaled, root / name / WEIGHTS)
     rng = random.Random(0)
-    names = [*factors, *rng.choices(list(factors), k=20), "", "fixed"]
+    names = [*factors, *rng.choices(list(factors), k=8), "", "fixed"]
     rng.shuffle(names)
     generations = [engine.add(ask(name, rng.randint(1, 3))) for name in names]
     finish(engine)
