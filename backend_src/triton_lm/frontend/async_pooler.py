@@ -54,8 +54,9 @@ class AsyncPooler(Admission):
         self.stats.values["prompt_tokens"] += sum(len(text.prompt) for text in gathering.texts)
         self._outputs.add(gathering)
         try:
-            self._client.send(gathering.texts)
-            await ended.wait()
+            with self._phases.following(gathering.texts):
+                self._client.send(gathering.texts)
+                await ended.wait()
         finally:
             if unfinished := self._outputs.remove(gathering):
                 self._client.send([Abort(request_id, None) for request_id in unfinished])
@@ -79,5 +80,5 @@ async def open_async_pooler(load: Load) -> AsyncIterator[AsyncPooler]:
         info = await client.loaded()
         inputs = inputs_for(tokenizer, recipe, info, settings)
         pooler = AsyncPooler(inputs, PoolingOutputs(recipe), client, settings)
-        pooler.stats.values["fallbacks"] = len(info.fallbacks)
+        pooler.stats.note_load(info)
         yield pooler

@@ -10,15 +10,19 @@ from fastapi import Request as Http
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import Response
 from pydantic.json_schema import models_json_schema
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
-from ..api.errors import RequestError
-from .catalog import Catalog, Served, find_model
+from ..tracing import exporting_spans
+from . import routing
+from .cards import card_routes
+from .catalog import Catalog
 from .engines import Engines
 from .errors import Refusal
 from .exchange import exchange
-from .key import has_key
+from .key import Keys
+from .observing.access import metrics_guard
+from .observing.metrics import Metrics
+from .observing.middleware import ID_HEADERS, Observer
+from .observing.record import EXPECTED_ERRORS, current_record
 from .pooling.base import PoolingBody
 from .pooling.classify import ClassifyBody
 from .pooling.embeddings import EmbeddingBody
@@ -55,37 +59,54 @@ _SCHEMA_PATH = "#/components/schemas/{model}"
 
 
 def create_app(
-    target: str, api_key: str = "", origins: Sequence[str] = (), tls: Tls | None = None
+    target: str, keys: Keys | None = None, origins: Sequence[str] = (), tls: Tls | None = None
 ) -> FastAPI:
+    keys = keys or Keys()
+
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         app.state.triton = Triton(target, tls)  # its channel belongs to the running event loop
         app.state.engines = Engines(app.state.triton)
         app.state.catalog = Catalog(app.state.triton, app.state.engines)
-        yield
+        with exporting_spans("triton-lm-gateway"):
+            yield
         await app.state.triton.close()
 
     async def authorize(http: Http) -> None:
-        if api_key and not has_key(http.headers, api_key):
+        caller = keys.identify(http.headers)
+        if not caller and keys.admits_nobody():  # clients retry, as the file may be half written
+            raise Refusal(503, "the gateway's file of keys has none that works; its log says why")
+        if not caller:
             remedy = "send the API key as a Bearer token, or in x-api-key"
             raise Refusal(401, remedy, code="invalid_api_key")
+        http.state.caller = caller
+        http.state.user = caller.name  # unset for a request that is refused
 
     async def refuse(http: Http, error: Exception) -> Response:
-        refusal = Refusal.of(error)
+        refusal = current_record.get().fail(error)
         is_anthropic = http.url.path.startswith("/v1/messages")
         body = error_body(refusal) if is_anthropic else {"error": refusal.error}
         return Response(json.dumps(body), refusal.status, media_type="application/json")
 
     app = FastAPI(title="triton-lm", lifespan=lifespan, openapi_url=None)
     app.state.store = Store()
-    for kind in (Refusal, RequestError, HTTPException, ClientDisconnect):
+    for kind in EXPECTED_ERRORS:
         app.add_exception_handler(kind, refuse)
     if origins:
         app.add_middleware(
-            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=ID_HEADERS,
         )
+    metrics = Metrics()
+    app.add_middleware(Observer, metrics=metrics, refuse=refuse)
     app.include_router(_routes(), dependencies=[Depends(authorize)])
     app.get("/health")(_health)
+    app.get("/metrics", dependencies=[Depends(metrics_guard(keys))])(metrics.page)
+    guards = [] if routing.is_open() else [Depends(authorize)]
+    app.get(routing.PATH, dependencies=guards)(routing.routing_metrics)
     return app
 
 
@@ -93,8 +114,7 @@ def _routes() -> APIRouter:
     router = APIRouter()
     for path, kind in ROUTES.items():
         _add_route(router, path, kind)
-    router.get("/v1/models")(_models)
-    router.get("/v1/models/{name}")(_model)
+    router.include_router(card_routes())
     router.get("/openapi.json", include_in_schema=False)(_openapi)
     router.include_router(stored_routes())
     return router
@@ -128,17 +148,3 @@ async def _openapi(http: Http) -> dict[str, Any]:
 async def _health(http: Http) -> dict[str, str]:
     await http.app.state.catalog.check()
     return {"status": "ok"}
-
-
-def _card(model: Served) -> dict[str, Any]:
-    card = {"id": model.name, "object": "model", "created": 0, "owned_by": "triton-lm"}
-    return card | {"parent": model.engine} if model.lora else card
-
-
-async def _models(http: Http) -> dict[str, Any]:
-    models = await http.app.state.catalog.models(fresh=True)
-    return {"object": "list", "data": [_card(model) for model in models]}
-
-
-async def _model(http: Http, name: str) -> dict[str, Any]:
-    return _card(await find_model(http.app.state.catalog, name))
