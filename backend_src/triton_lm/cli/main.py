@@ -45,9 +45,9 @@ def _build(args: argparse.Namespace, output: Path, version: int | None = None) -
         engines.append((default_name(checkpoint) if args.name is None else args.name, resolved))
     for resolved in all_resolved:
         if resolved.lora or resolved.draft_model or resolved.tensor_parallel > 1:
-            from .fit import check_fit  # imports torch
+            from .companions import check_companions  # imports torch
 
-            check_fit(resolved)
+            check_companions(resolved)
     clients = [family.strip() for family in args.clients.split(",")] if args.clients else []
     models = plan_models(engines, clients, streaming=not args.no_streaming)
     return stamp(models, output, bool(args.bundle), _verify if args.verify else None, version)

@@ -1,4 +1,4 @@
-"""Checks that LoRAs, a draft model and ranks fit a checkpoint, without that one's weights."""
+"""Checks that LoRAs, a draft model and ranks suit a checkpoint, without that one's weights."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -25,7 +25,7 @@ from ..loading.towers import AUDIO, VISION, Towers
 from ..loading.vision import VisionChoice
 
 
-def check_fit(settings: Settings) -> None:
+def check_companions(settings: Settings) -> None:
     """The load makes the same checks, but a running server would be the one to find out."""
     forbid_hub_kernels()
     trust = settings.trust_remote_code
