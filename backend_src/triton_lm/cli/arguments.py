@@ -2,12 +2,12 @@
 
 import argparse
 import re
-from dataclasses import fields
+from dataclasses import Field, fields
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..api.settings import Settings
+from ..api.settings import Settings, parse_size
 from ..contracts import FAMILIES
 from . import health
 from .flags import AddLora, LastWins, Once, Switch
@@ -17,6 +17,11 @@ from .triton_flags import SERVICES
 
 SETTINGS = [setting for setting in fields(Settings) if setting.name != "checkpoint"]
 STAMP_FLAGS = ["name", "clients", "no_streaming", "bundle", "verify"]
+_SIZING_SETTINGS = {  # those that change what `fit` prints
+    *("revision", "task", "trust_remote_code", "text_only", "precision", "device_map"),
+    *("max_memory", "tensor_parallel", "kv_cache_memory", "max_model_len", "max_batch_tokens"),
+    *("max_sequences", "prefix_cache", "speculative_tokens"),
+}
 
 
 def _add_value(parser: Any, flag: str, metavar: str, text: str, **options: Any) -> None:
@@ -38,8 +43,12 @@ def _add_stamp_flags(parser: argparse.ArgumentParser) -> None:
         ("--verify", "compare with plain transformers first, and stamp nothing if they differ"),
     ):
         group.add_argument(flag, action="store_true", default=None, help=text)
+    _add_settings(parser, SETTINGS)
+
+
+def _add_settings(parser: argparse.ArgumentParser, settings: list[Field[Any]]) -> None:
     group = parser.add_argument_group("settings, each a parameter in config.pbtxt")
-    for setting in SETTINGS:  # a flag that is not given is None, and Settings has its default
+    for setting in settings:  # a flag that is not given is None, and Settings has its default
         flag = f"--{setting.name.replace('_', '-')}"
         default = setting.default
         text = setting.metadata["help"]
@@ -85,7 +94,15 @@ def make_parser() -> argparse.ArgumentParser:
     _add_value(sub, "--output", "DIR", text, type=Path, default="model_repository")
     text = "add or replace this version, and keep the others"
     _add_value(sub, "--version", "N", text, type=_version)
+    text = "stamp nothing unless the model fits GPUs of these sizes, as in 24GiB or 24GiB,24GiB"
+    _add_value(sub, "--gpu-memory", "SIZES", text, type=_sizes)
     _add_stamp_flags(sub)
+
+    sub = command("fit", "Print the memory that a checkpoint needs, from its config alone.")
+    _add_value(sub, "checkpoint", "CHECKPOINT", "a hub id or a folder")
+    text = "the size of each GPU, as in 24GiB or 24GiB,24GiB (default: this machine as it is now)"
+    _add_value(sub, "--gpu-memory", "SIZES", text, type=_sizes)
+    _add_settings(sub, [setting for setting in SETTINGS if setting.name in _SIZING_SETTINGS])
 
     sub = command("upgrade", "Put this release's runtime into every stamp, and keep all else.")
     _add_value(sub, "repository", "REPOSITORY", "such as model_repository", type=Path)
@@ -137,6 +154,13 @@ def _from_1_to(most: int, value: str) -> int:
 
 _port = partial(_from_1_to, 65535)
 _version = partial(_from_1_to, 2**63 - 1)  # Triton reads it into an int64
+
+
+def _sizes(value: str) -> list[int]:
+    try:
+        return [parse_size(size) for size in value.split(",")]
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"each must be {error}, got {value!r}") from None
 
 
 def _ranks(value: str) -> str:

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from pathlib import Path
+from typing import Any
 
 from ..api.errors import SetupError
 from ..api.settings import Settings
@@ -15,6 +16,7 @@ from .join import join
 from .models import Model, default_name, plan_models
 from .notes import note
 from .pins import resolve_all
+from .preflight import require_room_before_download
 from .process import Address, require_free
 from .reaper import reaping
 from .remove import remove
@@ -31,13 +33,25 @@ def _verify(model_dir: Path, version: int | None = None, original: str | None = 
     verify(model_dir, version, original)
 
 
+def _settings(args: argparse.Namespace) -> Settings:
+    given = {setting.name: getattr(args, setting.name, None) for setting in SETTINGS}
+    values: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    return Settings(**values)
+
+
+def _fit(args: argparse.Namespace) -> None:
+    (resolved,) = resolve_all(_settings(args), [args.checkpoint], args.task)
+    from .fit import report  # imports torch
+
+    print(report(resolved, args.gpu_memory))
+
+
 def _build(args: argparse.Namespace, output: Path, version: int | None = None) -> list[Model]:
     if len(args.checkpoints) > 1:
         for flag in ("name", "revision", "adapter", "lora"):
             if getattr(args, flag):
                 raise SetupError(f"--{flag} fits one checkpoint; stamp them one at a time")
-    values = {setting.name: getattr(args, setting.name) for setting in SETTINGS}
-    settings = Settings(**{name: value for name, value in values.items() if value is not None})
+    settings = _settings(args)
     engines = []
     all_resolved = resolve_all(settings, args.checkpoints, args.task)
     for checkpoint, resolved in zip(args.checkpoints, all_resolved, strict=True):
@@ -48,6 +62,12 @@ def _build(args: argparse.Namespace, output: Path, version: int | None = None) -
             from .companions import check_companions  # imports torch
 
             check_companions(resolved)
+        if args.command == "serve":
+            require_room_before_download(resolved)
+        elif args.gpu_memory:
+            from .fit import require_fit  # imports torch
+
+            require_fit(resolved, args.gpu_memory)
     clients = [family.strip() for family in args.clients.split(",")] if args.clients else []
     models = plan_models(engines, clients, streaming=not args.no_streaming)
     return stamp(models, output, bool(args.bundle), _verify if args.verify else None, version)
@@ -83,6 +103,8 @@ def _run(args: argparse.Namespace, extra: list[str]) -> None:
         case "build":
             for model in _build(args, args.output, args.version):
                 print(f"stamped {args.output / model.name / str(args.version or '')}")
+        case "fit":
+            _fit(args)
         case "upgrade":
             print("\n".join(upgrade(args.repository)))
         case "remove":

@@ -19,13 +19,10 @@ from ..devices.memory.plan import Holder, NoRoomError, Wants
 from ..layers.collectives import rank_0_first, smallest
 from ..logs import log
 from .cache_spec import CacheConfig
-from .interface import IMAGE_CACHE_BYTES
 from .runners.runner import Runner
-from .startup.capacity import CacheSizer
+from .startup.capacity import CacheSizer, default_cpu_room
 from .startup.record import GraphRecorder
 
-_CPU_CACHE = 4 << 30  # the OS backs it lazily, so several models may each count on the same memory
-_CPU_IMAGES = IMAGE_CACHE_BYTES + (1 << 30)  # and one that is being encoded
 _WORTH_GROWING = 1.1  # a smaller gain does not pay for the pause
 
 
@@ -131,8 +128,7 @@ class CacheMemory:
         for device, holder in needs.items():
             if device == "cpu" and not self._lease.is_shared(device):
                 free = int(share * self._lease.card(device).free)
-                for_images = min(_CPU_IMAGES, free // 2) if self._runner.loaded.vision else 0
-                default = min((free - for_images) // 2, max(_CPU_CACHE, holder.wants.context))
+                default = default_cpu_room(free, holder.wants, bool(self._runner.loaded.vision))
                 rooms[device] = free if self._is_chosen else default
             else:
                 rooms[device] = self._lease.available(_place(device), holder)

@@ -31,9 +31,9 @@ _LAYER_SLACK = 1.25  # layers are placed whole, so they do not fill a GPU to the
 _BUS_RATE, _DISK_RATE = 25e9, 5e9  # bytes a second, of PCIe 4 and of a fast SSD
 
 
-def gpus_for(settings: Settings) -> list[int]:
-    """The GPUs that these settings allow."""
-    present = range(torch.cuda.device_count())
+def gpus_for(settings: Settings, count: int | None = None) -> list[int]:
+    """The GPUs that these settings allow, of this machine's or of `count` others."""
+    present = range(torch.cuda.device_count() if count is None else count)
     device_map = parse_device_map(settings.device_map)
     if isinstance(device_map, str) and not settings.max_memory:
         return list(present)
@@ -60,7 +60,7 @@ def sampler_bytes(settings: Settings, vocab_size: int) -> int:
     return most_logit_rows(settings) * vocab_size * 4 * _SAMPLER_COPIES
 
 
-def _working_bytes(settings: Settings, vocab_size: int, is_first: bool) -> int:
+def working_bytes(settings: Settings, vocab_size: int, is_first: bool) -> int:
     """What a GPU needs beside the weights and the cache. The first also runs the sampler."""
     if not is_first:
         return _WORKING_MEMORY
@@ -77,7 +77,7 @@ def weight_budgets(
     limits = parse_max_memory(settings.max_memory) if settings.max_memory else {}
     budgets = {}
     for device, size in free.items():
-        kept = 0 if device == "cpu" else _working_bytes(settings, vocab_size, device == gpus[0])
+        kept = 0 if device == "cpu" else working_bytes(settings, vocab_size, device == gpus[0])
         if device != "cpu" or not gpus:
             default = _LEAST_CACHE if tight and gpus else int(size * _CACHE_SHARE)
             kept += cache // max(1, len(gpus)) or default
@@ -96,10 +96,11 @@ def place(
     size: int,
     vocab_size: int,
     card_of: Callable[[Device], Card],
+    gpus: list[int] | None = None,
 ) -> Placement:
     """For weights of `size` bytes. What other models' caches can give up counts as free."""
     device_map = parse_device_map(settings.device_map)
-    gpus = gpus_for(settings)
+    gpus = gpus_for(settings) if gpus is None else gpus
     cards: dict[Device, Card] = {}
 
     def budgets(devices: Iterable[Device], tight: bool = False) -> dict[Device, int]:
@@ -173,7 +174,7 @@ def claims(
         wants = Wants.exactly(parse_size(settings.kv_cache_memory) // max(1, len(gpus)))
     needs = dict(placement.weights)
     for gpu in gpus:
-        needs[gpu] += _working_bytes(settings, vocab_size, gpu == gpus[0])
+        needs[gpu] += working_bytes(settings, vocab_size, gpu == gpus[0])
     return {device: replace(blank, working=need, wants=wants) for device, need in needs.items()}
 
 

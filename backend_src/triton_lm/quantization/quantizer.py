@@ -73,6 +73,28 @@ class Quantizer:
         weights = self._skeleton.named_parameters()
         return int(sum(weight.numel() * widths.get(key, plain) for key, weight in weights))
 
+    def final_formats(self) -> dict[str, Format]:
+        """Of each parameter that is rounded by the end of `finish`, by its name."""
+        traits = self._precision.traits
+        skeleton = self._skeleton
+        table = find_token_table(skeleton)
+        tokens = table.weight if table else None
+        linears = set(self._linear_keys())
+        all_linears = {f"{path}.weight" for path in _stock_linears(skeleton, [])}
+        formats = {}
+        for key, weight in skeleton.named_parameters():
+            path, _, name = key.rpartition(".")
+            to = None
+            if name in stack_names(skeleton.get_submodule(path)):
+                to = traits.experts
+            elif weight is tokens:
+                to = traits.token_table
+            elif key in all_linears:
+                to = traits.linears if key in linears else traits.sensitive
+            if to:
+                formats[key] = to
+        return formats
+
     @contextmanager
     def reading(self, on_one_device: bool) -> Iterator[dict[str, Any]]:
         """Inside, from_pretrained gives rounded weights if it has the arguments that this yields.

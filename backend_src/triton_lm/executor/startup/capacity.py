@@ -13,12 +13,15 @@ from ...devices.memory.plan import NoRoomError, Wants
 from ...kernels.blocks import BLOCK_SIZE, blocks_for
 from ...loading.placement import most_logit_rows
 from ..cache_spec import CacheConfig, CacheSpec
+from ..interface import IMAGE_CACHE_BYTES
 from ..runners.runner import Runner
 from ..step import Chunk, ForwardInput
 
 Sizes = Mapping[str, int]  # in bytes, by a spec's device
 _SMALLEST_BUDGET = 64
 _SHORTEST_CONTEXT = 2048  # no cache shrinks further to make room for another model
+_CPU_CACHE = 4 << 30  # the OS backs it lazily, so several models may each count on the same memory
+_CPU_IMAGES = IMAGE_CACHE_BYTES + (1 << 30)  # and one that is being encoded
 
 
 class CacheSizer:
@@ -107,6 +110,12 @@ class CacheSizer:
 
     def _most_blocks(self) -> int:
         return self._settings.max_sequences * self._empty.blocks_for(self._context)
+
+
+def default_cpu_room(free: int, wants: Wants, reads_images: bool) -> int:
+    """For a cache whose size is not set, in memory that the OS shares."""
+    for_images = min(_CPU_IMAGES, free // 2) if reads_images else 0
+    return min((free - for_images) // 2, max(_CPU_CACHE, wants.context))
 
 
 def fit_budget(runner: Runner, settings: Settings, budget: int, extra_tokens: int = 0) -> int:

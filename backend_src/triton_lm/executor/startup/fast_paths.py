@@ -18,6 +18,7 @@ from ...loading.loaded import LoadedModel
 from ...loading.repack import repack
 from ...loading.self_check import SelfCheck
 from ...loading.upcast import widen_matrices
+from ...quantization.precision import Precision
 from ..runners.paged_cache import PagedCache
 from ..runners.runner import Runner
 from ..runners.sparse.runner import SparseRunner
@@ -127,10 +128,12 @@ def _hook_stages(loaded: LoadedModel) -> None:
 
 
 def _cache_dtype(loaded: LoadedModel) -> torch.dtype:
+    return cache_dtype_of(loaded.precision, loaded.half_dtype)
+
+
+def cache_dtype_of(precision: Precision, half: torch.dtype | None) -> torch.dtype:
     """Beside weights that the load has rounded, the checkpoint's own 16 bits lose little more."""
-    if loaded.precision.traits.linears and loaded.half_dtype:
-        return loaded.half_dtype
-    return loaded.precision.dtype
+    return half if half and precision.traits.linears else precision.dtype
 
 
 def _narrow_cache(runner: Runner, cache: PagedCache, check: SelfCheck) -> None:

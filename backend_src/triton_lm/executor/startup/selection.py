@@ -83,22 +83,23 @@ def _self_check(loaded: LoadedModel) -> SelfCheck:
     return SelfCheck(loaded, stock_cache=in_steps(FallbackRunner(loaded, "many")))
 
 
-def _packed(loaded: LoadedModel, check: SelfCheck) -> Runner:
+def packed_runner_for(loaded: LoadedModel) -> PackedRunner | EncoderDecoderRunner:
+    """Unchecked, and with a cache that holds the self-check's sequences."""
     config = loaded.model.config
     num_blocks = sum(map(len, _BLOCK_TABLES))
+    if config.is_encoder_decoder:
+        return EncoderDecoderRunner(loaded)
+    if any(map(is_mixer, loaded.model.modules())):
+        hybrid = SparseHybridRunner if is_sparse(config) else HybridRunner
+        return hybrid(loaded, num_blocks, len(_BLOCK_TABLES))
+    return (SparseRunner if is_sparse(config) else PackedRunner)(loaded, num_blocks)
+
+
+def _packed(loaded: LoadedModel, check: SelfCheck) -> Runner:
+    config = loaded.model.config
     stock = config._attn_implementation
-    runner: PackedRunner | EncoderDecoderRunner
     try:
-        if config.is_encoder_decoder:
-            runner = EncoderDecoderRunner(loaded)
-        elif is_sparse(config) and any(map(is_mixer, loaded.model.modules())):
-            runner = SparseHybridRunner(loaded, num_blocks, len(_BLOCK_TABLES))
-        elif is_sparse(config):
-            runner = SparseRunner(loaded, num_blocks)
-        elif any(map(is_mixer, loaded.model.modules())):
-            runner = HybridRunner(loaded, num_blocks, len(_BLOCK_TABLES))
-        else:
-            runner = PackedRunner(loaded, num_blocks)
+        runner = packed_runner_for(loaded)
         check.require(in_steps(runner))
         runner.check_layers()
         if isinstance(runner, SparseRunner):

@@ -97,20 +97,25 @@ def require_working_shard(skeleton: Any, splits: dict[str, Split], num_ranks: in
     if not runs():  # it reads values, so only a load can tell
         return
     with Edits() as edits:
-        for path, split in splits.items():
-            layer = skeleton.get_submodule(path)
-            if type(layer) is nn.Linear and not split.has_whole_edge:
-                shape = [*layer.weight.shape]
-                shape[split.dim] //= num_ranks
-                part = nn.Linear(shape[1], shape[0], device="meta", dtype=layer.weight.dtype)
-                edits.callback(skeleton.set_submodule, path, layer)
-                skeleton.set_submodule(path, part)
+        cut_to_shard(skeleton, splits, num_ranks, edits)
         fits = runs()
     if not fits:
         raise SetupError(
             f"transformers' plan for {skeleton.config.model_type} does not fit this checkpoint's "
             "config; drop --tensor-parallel"
         )
+
+
+def cut_to_shard(skeleton: Any, splits: dict[str, Split], num_ranks: int, edits: Edits) -> None:
+    """Give a model on the `meta` device the heads of one rank."""
+    for path, split in splits.items():
+        layer = skeleton.get_submodule(path)
+        if type(layer) is nn.Linear and not split.has_whole_edge:
+            shape = [*layer.weight.shape]
+            shape[split.dim] //= num_ranks
+            part = nn.Linear(shape[1], shape[0], device="meta", dtype=layer.weight.dtype)
+            edits.callback(skeleton.set_submodule, path, layer)
+            skeleton.set_submodule(path, part)
 
 
 def _require_divisible(count: int, what: str, num_ranks: int) -> None:
