@@ -34,10 +34,10 @@ def _bytes_to_download(settings: Settings) -> int:
     if present and all(file.is_file() for file in present):
         return 0
     with suppress(Exception):  # the download itself explains what is wrong with the hub
-        info = huggingface_hub.model_info(source, revision=settings.revision, files_metadata=True)
-        files = info.siblings or []
+        listing = huggingface_hub.list_repo_tree(source, revision=settings.revision)
+        files = [file for file in listing if isinstance(file, huggingface_hub.RepoFile)]
         return max(
-            sum(file.size or 0 for file in files if file.rfilename.endswith(suffix))
+            sum(file.size for file in files if file.path.endswith(suffix))
             for suffix in (".safetensors", ".bin")
         )
     return 0

@@ -20,7 +20,7 @@ from ..startup.fast_paths import cache_dtype_of
 from .hardware import Hardware
 from .outline import Outline
 from .specs import DEVICE, learn_specs
-from .weights import weight_bytes
+from .weights import Storage
 
 _KEY = "estimate"  # among a card's holders
 _STORED_ERROR = 0.1  # a quantized checkpoint may be this much smaller than its config suggests
@@ -63,9 +63,8 @@ class Estimator:
         try:
             placed = self.place(precision).weights
             devices = [device for device in placed if device != "cpu" or not self.hardware.gpus]
-            result.is_offloaded = sum(map(placed.__getitem__, devices)) < self._bytes_as_read(
-                precision
-            )
+            resident = sum(placed[device] for device in devices)
+            result.is_offloaded = resident < self._bytes_as_read(precision)
             if self.settings.task != "generate" or result.is_offloaded:
                 return result
             try:
@@ -81,7 +80,7 @@ class Estimator:
         settings = self.settings
         model = self.outline.model
         if self._stored:
-            size = int(weight_bytes(model, precision, self._stored) * (1 - _STORED_ERROR))
+            size = int(Storage(precision, self._stored).bytes_of(model) * (1 - _STORED_ERROR))
         else:
             adapter = AdapterUse.SPARES_EXPERTS if settings.adapter else AdapterUse.NONE
             is_shard = settings.tensor_parallel > 1
@@ -91,10 +90,10 @@ class Estimator:
     def _weights(self, precision: Precision) -> int:
         outline = self.outline
         half = self._half_dtype(precision)
-        ranks = self.settings.tensor_parallel
-        size = weight_bytes(outline.model, precision, self._stored, half, outline.splits, ranks)
-        if head := outline.build_head(outline.model):
-            size += weight_bytes(head, precision, self._stored, half)
+        storage = Storage(precision, self._stored, self._has_cpu_kernels, half)
+        size = storage.bytes_of(outline.model, outline.splits, self.settings.tensor_parallel)
+        if outline.head:
+            size += storage.bytes_of(outline.head)
         return size + outline.towers.bytes_in(half or precision.dtype)
 
     def _half_dtype(self, precision: Precision) -> torch.dtype | None:
@@ -123,11 +122,11 @@ class Estimator:
         sizer = CacheSizer(specs, settings, self.outline.context)
         wants = sizer.wants(DEVICE)
         first, *others = map(self.hardware.card_of, devices)
-        free = first.free + sum(card.obtainable for card in others) - weights
         if devices == ["cpu"] and not driver.card_id("cpu"):
             free = (first.free // settings.tensor_parallel) - weights
             default = default_cpu_room(free, wants, self.outline.with_images)
             return sizer.fit({DEVICE: free if settings.kv_cache_memory else default})
+        free = first.free + sum(card.obtainable for card in others) - weights
         gpus = [device for device in devices if device != "cpu"]
         working = sum(working_bytes(settings, self._vocab_size, gpu == gpus[0]) for gpu in gpus)
         holder = Holder(_KEY, 0, working=working, wants=wants)

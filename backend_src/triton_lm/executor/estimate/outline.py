@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ...api.settings import Settings
-from ...checkpoint.configs import read_json
+from ...checkpoint.configs import MODEL_CONFIG, read_json
 from ...checkpoint.errors import explained
 from ...checkpoint.files import ascii_alias, weight_files
 from ...checkpoint.hub import fetch_small_files
@@ -30,6 +30,7 @@ class Outline(CheckpointLoader):
         self.config = self._config
         self.with_images = self._vision.with_images
         self.model, self.towers = self.build()
+        self.head = self.build_head(self.model)
         self.context = choose_context(self.model, settings.max_model_len)
         ranks = settings.tensor_parallel
         self.splits = splits_of(self.model, ranks) if ranks > 1 else {}
@@ -39,6 +40,10 @@ class Outline(CheckpointLoader):
         self._config = copy.deepcopy(self.config)  # a runner changes its model's
         with explained("model"), plain_linears(self._config):
             model = self._skeleton()
+        # T5's class always ties its output layer, and a load unties it if the files differ.
+        is_untied = read_json(Path(self._folder, MODEL_CONFIG)).get("tie_word_embeddings") is False
+        if is_untied and self.config.is_encoder_decoder and (last := model.get_output_embeddings()):
+            last.weight = copy.deepcopy(last.weight)
         Towers(model, *self._vision.unused_towers)
         return model.eval(), Towers(model, VISION)
 

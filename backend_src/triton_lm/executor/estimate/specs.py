@@ -1,6 +1,7 @@
 """Learns a model's cache as a load does: from one step of its runner, here on the `meta` device."""
 
 from array import array
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -9,6 +10,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...api.settings import Settings
+from ...kernels.reference.sparse import SparseKernels
+from ...kernels.sparse import Span
 from ...kernels.table import Kernels
 from ...layers.edits import Edits
 from ...layers.expert_stacks import expert_weights
@@ -71,6 +74,7 @@ def _as_loaded(model: Any, dtype: torch.dtype, context: int) -> LoadedModel:
         if weight.is_floating_point():
             weight.data = weight.data.to(dtype)
     kernels = Kernels(attention=lambda _: _attend, convolve=_convolve, recur=_recur)
+    kernels.sparse = SparseKernels(_choose, _attend_sparsely)
     device = torch.device(DEVICE)
     return LoadedModel(
         model, Precision("", dtype), dtype, context, device, [DEVICE], kernels=kernels
@@ -95,6 +99,14 @@ def _pack_mixers(runner: HybridRunner) -> None:
 # These stand in for kernels, and give only a result's shape.
 def _attend(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
     return query.new_empty((1, query.shape[2], query.shape[1], value.shape[3]))
+
+
+def _choose(q: Tensor, weights: Tensor, keys: Span, budget: int, most: int) -> Tensor:
+    return q.new_empty((len(q), budget), dtype=torch.int32)
+
+
+def _attend_sparsely(q: Tensor, spans: Sequence[Span], *_: Any) -> Tensor:
+    return q.new_empty((*q.shape[:2], spans[0].layer.value_size))
 
 
 def _convolve(x: Tensor, *_: Any) -> Tensor:

@@ -1,8 +1,9 @@
 """The memory of a model's weights once it has loaded, from their shapes."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any
@@ -23,39 +24,49 @@ _SKIPPED = (
 )
 
 
-def weight_bytes(
-    model: Any,
-    precision: Precision,
-    stored: Config,
-    half: torch.dtype | None = None,
-    split_paths: Collection[str] = (),
-    num_ranks: int = 1,
-) -> int:
-    """On one rank. `stored` is the checkpoint's quantization_config.
+@dataclass(frozen=True)
+class Storage:
+    """How a load keeps the weights."""
 
-    A CPU keeps the large float weights in `half`.
-    """
-    formats = Quantizer(precision, model, False, AdapterUse.NONE, False).final_formats()
-    tables = model.get_input_embeddings(), model.get_output_embeddings()
-    total = 0.0
-    for key, weight in model.named_parameters():
+    precision: Precision
+    stored: Config  # the checkpoint's quantization_config
+    has_cpu_kernels: bool = False
+    half: torch.dtype | None = None  # in which those keep the large float weights
+
+    def bytes_of(self, model: Any, split_paths: Collection[str] = (), num_ranks: int = 1) -> int:
+        """On one rank, which has a part of the modules in `split_paths`."""
+        formats = Quantizer(self.precision, model, False, AdapterUse.NONE, False).final_formats()
+        total = 0.0
+        for key, weight in model.named_parameters():
+            width = self._width_of(model, key, formats.get(key))
+            parts = num_ranks if key.rpartition(".")[0] in split_paths else 1
+            total += weight.numel() * width / parts
+        return int(total)
+
+    def _width_of(self, model: Any, key: str, to: Format | None) -> float:
+        """The bytes for each weight of one parameter."""
         path, _, name = key.rpartition(".")
         module = model.get_submodule(path)
+        weight = model.get_parameter(key)
+        dtype = self.precision.dtype
         is_stack = name in stack_names(module)
-        is_matrix = is_stack or (name == "weight" and is_stock_linear(module))
-        width: float = precision.dtype.itemsize
-        if stored:
-            if is_matrix and module not in tables and not _is_skipped(path, stored):
-                width = _stored_width(stored)
-        elif key in formats:
-            matrices = weight  # [..., outputs, inputs]
-            if is_matrix:
-                matrices = (matrices_of if is_stack else matrix_of)(module, weight)
-            width = _rounded_width(formats[key], matrices.shape[-1], precision.dtype)
-        elif half and weight.ndim == 2:
-            width = half.itemsize
-        total += weight.numel() * width / (num_ranks if path in split_paths else 1)
-    return int(total)
+        is_linear = name == "weight" and is_stock_linear(module)
+        is_output = weight is getattr(model.get_output_embeddings(), "weight", None)
+        if self.stored:
+            skipped = (pattern for entry in _SKIPPED for pattern in self.stored.get(entry) or ())
+            if (is_stack or is_linear) and not is_output and not _matches(path, skipped):
+                return _stored_width(self.stored)
+        elif to and is_stack:
+            return _rounded_width(to, matrices_of(module, weight).shape[-1], dtype)
+        elif to:
+            matrix = matrix_of(module, weight) if is_linear else weight
+            return _rounded_width(to, matrix.shape[-1], dtype)
+        has_int16 = self.has_cpu_kernels and self.precision.traits.cpu_products == "int16"
+        if (self.half and weight.ndim == 2) or (has_int16 and (is_linear or is_output)):
+            return 2
+        if dtype == torch.float16 and _matches(path, model._keep_in_fp32_modules or ()):
+            return 4
+        return dtype.itemsize
 
 
 @cache
@@ -92,9 +103,9 @@ def _width(bits: int, group_size: int, group_bytes: int) -> float:
     return bits / 8 + (group_bytes / group_size if group_size > 0 else 0)
 
 
-def _is_skipped(path: str, stored: Config) -> bool:
+def _matches(path: str, patterns: Iterable[str]) -> bool:
     """A pattern is a regular expression after `re:`, or else a glob of some of a path's parts."""
-    for pattern in (pattern for key in _SKIPPED for pattern in stored.get(key) or ()):
+    for pattern in patterns:
         if pattern.startswith("re:"):
             with suppress(re.error):
                 if re.match(pattern.removeprefix("re:"), path):

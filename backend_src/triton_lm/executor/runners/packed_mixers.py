@@ -29,7 +29,10 @@ def has_kernels(mixer: Mixer) -> bool:
     """Whether we replace every function that touches its states, and its weights stay in place."""
     called = set(_stock_forward(mixer.module).__code__.co_names)
     kinds = ["conv"] * (_CONVOLUTION in called) + ["recurrent"] * len(called & {_DELTA_RULE, _SCAN})
-    return sorted(mixer.state_kinds) == kinds and not is_offloaded(mixer.module)
+    if sorted(mixer.state_kinds) != kinds:
+        return False
+    # An estimate runs wholly on `meta`, where all weights look offloaded.
+    return not is_offloaded(mixer.module) or mixer.device.type == "meta"
 
 
 class StatePool:
