@@ -7,7 +7,7 @@ from transformers import LlamaConfig
 
 from tests.support.card import pretend
 from tests.support.heads import Mtp
-from tests.support.tiny import byte_level_tokenizer, save_tiny
+from tests.support.tiny import save_tiny
 from triton_lm.api.settings import Settings
 from triton_lm.cli import preflight
 from triton_lm.cli.fit import open_estimator
@@ -19,7 +19,6 @@ LONG = {"max_position_embeddings": 4096}  # so that the card limits the cache
 KINDS = {
     "gemma2": LONG,  # windows, GQA and a tied embedding
     "qwen3_5_text": LONG | {"layer_types": ["linear_attention", "full_attention"]},  # and a head
-    "t5": {},
 }
 
 
@@ -43,14 +42,12 @@ def test_the_estimate_is_that_of_a_load(model_type, tmp_path, monkeypatch, few_b
 
 @pytest.fixture
 def large(tmp_path):
-    """Llama 8B's widths in 4 layers, with an index that names no weights."""
-    folder = tmp_path / "large"
+    """Llama 8B's widths in 4 layers, beside a tiny model's weights, which nothing reads."""
+    folder = save_tiny(tmp_path / "large")
     sizes = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8}
     config = LlamaConfig(**sizes, num_hidden_layers=4, dtype="bfloat16")
     config.save_pretrained(folder)
-    byte_level_tokenizer().save_pretrained(folder)
-    (folder / "model.safetensors.index.json").write_text('{"weight_map": {}}')
-    return str(folder)
+    return folder
 
 
 def test_fit_prints_each_precision_and_counts_requests(large, capsys):

@@ -108,6 +108,8 @@ def _remarks(estimator: Estimator, estimates: list[Estimate]) -> Iterator[str]:
     """What the figures assume, and what they leave out."""
     settings = estimator.settings
     caches = [estimate.cache for estimate in estimates if estimate.cache]
+    if all(estimate.refusal for estimate in estimates):
+        yield f"The load would fail: {min(estimates, key=lambda each: each.weights).refusal}"
     if caches:
         yield f"At most {settings.max_sequences} requests run at once (--max-sequences)."
     if settings.tensor_parallel > 1:

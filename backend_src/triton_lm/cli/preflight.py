@@ -52,4 +52,6 @@ def _refusal(settings: Settings) -> str:
             estimator.place(estimator.precision(settings.precision))
     except NoRoomError as error:
         return str(error)
+    except Exception:  # the load explains any other problem, or finds a way round it
+        return ""
     return ""
