@@ -1,4 +1,4 @@
-"""200 LoRAs of rank 16 on 8 slots: the rates, a first request's delay, and another stream's gaps."""
+"""200 LoRAs of rank 16 on 8 slots: rates, a first request's delay, and another stream's gaps."""
 
 import argparse
 import os
