@@ -19,6 +19,8 @@ hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis_settings.load_profile("seeded")
 # We compile nothing with torch. bitsandbytes would load its compiler in each process that has PEFT.
 os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+# A test that breaks a kernel expects the load to notice, and none may fill the user's cache.
+os.environ["TRITON_LM_START_CACHE"] = "off"
 
 
 def pytest_configure():

@@ -1,24 +1,44 @@
 """Starts and tunes the Python processes that run this copy of the package."""
 
 import gc
+import socket
+import subprocess
 import sys
 import sysconfig
 from pathlib import Path
+from typing import NamedTuple
 
 ENGINE_PROCESS = "triton-lm-core"  # its name, as `top` shows it
 # Triton imports a stamp's copy as `1.triton_lm`. Pickles use that name, so a child must too.
 IMPORT_ROOT = Path(__file__).parents[__name__.count(".")]
 
 
-def command_for(module: str, *python_flags: str, root: Path = IMPORT_ROOT) -> list[str]:
+class Child(NamedTuple):
+    process: "subprocess.Popen[bytes]"
+    socket: socket.socket  # to its standard input
+
+
+def start_engine_process() -> Child:
+    """It waits for a `Load`, and ends if its socket closes or the calling thread ends."""
+    first = f"importlib.import_module('{__package__}.import_cache').install(); "
+    command = command_for(f"{__package__}.engine.process", first=first)
+    ours, theirs = socket.socketpair()
+    with theirs:
+        return Child(subprocess.Popen(command, stdin=theirs.fileno()), ours)
+
+
+def command_for(
+    module: str, *python_flags: str, root: Path = IMPORT_ROOT, first: str = ""
+) -> list[str]:
     """The command that calls a module's `main`, with the packages that this process has.
 
     The module comes from the copy in `root`. Arguments that are appended reach it in sys.argv.
+    `first` holds statements that run before the module is imported.
     """
     path = [str(root), *filter(None, sys.path)]
     program = (
         f"import sys; sys.path[:] = {path!a}; "  # first, as the working directory is in it
-        f"import importlib; importlib.import_module({module!r}).main()"
+        f"import importlib; {first}importlib.import_module({module!r}).main()"
     )
     # -B, because in poll mode a write into a stamp reloads its model.
     return [_python_executable(), "-B", *python_flags, "-c", program]

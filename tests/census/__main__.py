@@ -7,6 +7,7 @@ import argparse
 import gc
 import logging
 import multiprocessing
+import os
 import re
 import signal
 import sys
@@ -76,6 +77,7 @@ def main():
     if unknown := set(args.names).difference(*(CENSUSES[kind].NAMES for kind in kinds)):
         parser.error(f"the census has no {', '.join(sorted(unknown))}")
     torch.set_num_threads(1)
+    os.environ["TRITON_LM_START_CACHE"] = "off"  # so that every check runs
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
     transformers.logging.disable_progress_bar()

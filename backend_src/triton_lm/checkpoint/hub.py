@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub  # which imports its parts only when they are used
 
@@ -83,9 +84,19 @@ def _download_if_present(source: str, folder: Path, file: Path) -> None:
     """`folder` is the cache's for one commit, and `file` is in it."""
     from huggingface_hub.errors import EntryNotFoundError
 
+    name = str(file.relative_to(folder))
+    listing = _cached_listing(source, folder.name)
+    if listing and name not in listing:
+        return
     with suppress(EntryNotFoundError):  # absent, or not cached: the load checks it then
-        name = str(file.relative_to(folder))
         huggingface_hub.hf_hub_download(source, name, revision=folder.name)
+
+
+def _cached_listing(source: str, commit: str) -> list[str]:
+    """The names of a commit's files, or none if no download has listed them. It uses no network."""
+    with suppress(Exception):
+        return [file.path for file in huggingface_hub.get_cached_repo_tree(source, revision=commit)]
+    return []
 
 
 def _download_modules(source: str, folder: Path) -> None:
@@ -107,10 +118,14 @@ def cached(source: str, commit: str) -> Path | None:
 
 def _snapshot(source: str, revision: str, weights: list[str]) -> Path:
     wanted = [*SMALL_FILES, *map(glob.escape, weights)]
-    folder = huggingface_hub.snapshot_download(
-        source, revision=revision, allow_patterns=wanted, ignore_patterns=_UNUSED
-    )
-    return Path(folder)
+    patterns: dict[str, Any] = {"allow_patterns": wanted, "ignore_patterns": _UNUSED}
+    folder = cached(source, revision)
+    # A commit's files never change, so a cache that has them all needs no network.
+    if folder and folder.name == revision and (listing := _cached_listing(source, revision)):
+        names = huggingface_hub.utils.filter_repo_objects(listing, **patterns)
+        if all((folder / name).is_file() for name in names):
+            return folder
+    return Path(huggingface_hub.snapshot_download(source, revision=revision, **patterns))
 
 
 def _download(source: str, revision: str) -> Path:

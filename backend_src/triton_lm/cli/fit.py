@@ -35,8 +35,12 @@ def report(settings: Settings, gpu_sizes: list[int] | None) -> str:
             skipped = ("auto",) if hardware.has_bf16 else ("auto", "bf16")
             precisions = [estimator.precision(name) for name in PRECISIONS if name not in skipped]
         estimates = [estimator.estimate(precision) for precision in precisions]
-        cards = [f"GPU {gpu} of {format_size(hardware.card_of(gpu).total)}" for gpu in hardware.gpus]
-        place = ", ".join(cards) or f"the CPU, with {format_size(hardware.card_of('cpu').free)} free"
+        cards = [
+            f"GPU {gpu} of {format_size(hardware.card_of(gpu).total)}" for gpu in hardware.gpus
+        ]
+        place = (
+            ", ".join(cards) or f"the CPU, with {format_size(hardware.card_of('cpu').free)} free"
+        )
     context = estimator.outline.context
     lengths = sorted({min(_SHORT_REQUEST, context), context}) if settings.task == "generate" else []
     header = ["precision", "weights", "cache", *(f"requests of {n:,} tokens" for n in lengths)]

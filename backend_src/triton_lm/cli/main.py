@@ -25,8 +25,16 @@ from .remove import remove
 from .serve import serve
 from .signals import stopping_on_signals
 from .tls import read_https, read_tls
-from .triton_flags import SERVICES, check_triton_flags, take_ports
+from .triton_flags import SERVICES, check_triton_flags, take_ports, triton_value
 from .upgrade import upgrade
+
+# With these, Triton may load configs that we have not written, or is told how to treat them.
+_OTHER_CONFIGS = (
+    "--model-repository",
+    "--model-store",
+    "--model-control-mode",
+    "--strict-model-config",
+)
 
 
 def _verify(model_dir: Path, version: int | None = None, original: str | None = None) -> None:
@@ -102,6 +110,9 @@ def _serve(args: argparse.Namespace, extra: list[str]) -> None:
         return
     with reaping() as reaper:
         _build(args, reaper.folder / "models")
+        # Our configs are whole, and Triton would take over a second to find that out.
+        if not any(triton_value(extra, flag) for flag in _OTHER_CONFIGS):
+            extra = [*extra, "--disable-auto-complete-config"]
         serve(reaper.folder / "models", address, extra, *gateway)
 
 

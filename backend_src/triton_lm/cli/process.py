@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -100,7 +100,7 @@ class Server:
                 for flag, port in ports.items():  # say which port it lost, if it lost one
                     require_free(self.address.host_of(port), {flag: port})
                 raise
-            time.sleep(0.1)
+            time.sleep(0.05)
         self._causes.clear()  # whatever it complained of while starting, it survived
 
     def check(self) -> None:
@@ -148,9 +148,16 @@ class Server:
 
 @contextmanager
 def run_server(
-    repository: Path, address: Address, extra: list[str], log: IO[str] = sys.stderr
+    repository: Path,
+    address: Address,
+    extra: list[str],
+    log: IO[str] = sys.stderr,
+    meanwhile: Callable[[], object] = lambda: None,
 ) -> Iterator[Server]:
-    """A server that is ready. It drains on the way out, unless it is left by an error."""
+    """A server that is ready. It drains on the way out, unless it is left by an error.
+
+    `meanwhile` is called while the server loads.
+    """
     with reaping() as reaper:
         command, environment = tritonserver(reaper.folder)
         environment["TMPDIR"] = str(reaper.folder)  # a killed stub cannot remove its own folders
@@ -181,6 +188,7 @@ def run_server(
         drain = 0
         services = [service for service in SERVICES if not is_off(extra, f"--allow-{service}")]
         try:
+            meanwhile()
             server.wait_until_ready(services)
             yield server
             drain = _drain_seconds(extra) + 10

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
 
 from ..api.errors import SetupError
@@ -44,6 +44,7 @@ def serve(
     scheme = "https" if https else "http"
     gateway_url = f"{scheme}://{address.target(openai_port)}" if openai_port else ""
     announce(address.url, gateway_url)
+    gateway: AbstractContextManager[None] = nullcontext()
     with ExitStack() as stack:
         if openai_port:  # outlives the server, so that requests in flight drain through it
             if is_off(extra, "--allow-grpc"):
@@ -51,11 +52,13 @@ def serve(
             triton = address.target(address.grpc_port)
             tls = tls_to_own_triton(tls, extra)
             gateway = in_background(triton, address.host, openai_port, origins, tls, keys, https)
-            stack.enter_context(gateway)
         elif tls:
             raise SetupError("the --triton-... flags are for the gateway; add --openai-port")
         _download(repository)
-        with run_server(repository, address, extra) as server, suppress(KeyboardInterrupt):
+        running = run_server(
+            repository, address, extra, meanwhile=lambda: stack.enter_context(gateway)
+        )
+        with running as server, suppress(KeyboardInterrupt):
             if gateway_url:
                 _require_connection(gateway_url, keys.own_key)
             threading.Thread(target=greet, args=(address.url, gateway_url), daemon=True).start()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from transformers import AutoTokenizer
 
+from .. import start_cache
 from ..api.errors import RequestError, SetupError
 from ..api.request import Request
 from ..api.settings import Settings
@@ -154,7 +155,7 @@ def _run_engine(
 ) -> tuple[dict[str, Run], Run, ImageAnswer | str]:
     """The prompts' run for each LoRA, all in one batch. Then the base model's other answers."""
     names = ["", *(lora.name for lora in settings.lora)]
-    with open_engine(settings, str(model_dir)) as engine:
+    with start_cache.switched_off(), open_engine(settings, str(model_dir)) as engine:
         runs = _run(engine, PROMPTS, names)
         (on_passages,) = _run(engine, passages, [""])
         on_image = ask_about_image(engine, folder, settings.trust_remote_code)

@@ -16,6 +16,7 @@ from ..images.cache import cache_for
 from ..images.intake import ImageIntake, Room
 from ..images.processor import has_processor
 from ..images.worker import ImageWorker
+from ..processes import Child
 from .admission import Admission
 from .answers import Answers
 from .engine_client import EngineClient
@@ -111,11 +112,11 @@ def _prompt_size(request: Request, images: Images) -> int:
 
 
 @asynccontextmanager
-async def open_async_engine(load: Load) -> AsyncIterator[AsyncEngine]:
+async def open_async_engine(load: Load, child: Child | None = None) -> AsyncIterator[AsyncEngine]:
     """The tokenizer loads here, while the weights and the image processor load elsewhere."""
     settings = load.settings
     async with AsyncExitStack() as resources:
-        client = EngineClient(load)
+        client = EngineClient(load, child)
         resources.push_async_callback(client.close)
         tokenizer = resources.enter_context(open_tokenizer(settings, load.model_dir))
         worker = ImageWorker(tokenizer.folder, settings.trust_remote_code)

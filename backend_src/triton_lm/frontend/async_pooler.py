@@ -14,6 +14,7 @@ from ..checkpoint.recipe import read_recipe
 from ..checkpoint.tokenizer import open_tokenizer
 from ..concurrency import off_loop
 from ..engine.messages import Abort, Load, Report
+from ..processes import Child
 from .admission import Admission
 from .engine_client import EngineClient
 from .pooling_inputs import PoolingInputs, inputs_for
@@ -68,11 +69,11 @@ class AsyncPooler(Admission):
 
 
 @asynccontextmanager
-async def open_async_pooler(load: Load) -> AsyncIterator[AsyncPooler]:
+async def open_async_pooler(load: Load, child: Child | None = None) -> AsyncIterator[AsyncPooler]:
     """The tokenizer loads here, while the weights load elsewhere."""
     settings = load.settings
     async with AsyncExitStack() as resources:
-        client = EngineClient(load)
+        client = EngineClient(load, child)
         resources.push_async_callback(client.close)
         tokenizer = resources.enter_context(open_tokenizer(settings, load.model_dir))
         recipe = read_recipe(tokenizer.folder, settings.task)

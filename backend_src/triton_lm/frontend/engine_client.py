@@ -7,12 +7,11 @@ import subprocess
 from collections.abc import Callable
 
 from ..api.errors import RequestError, SetupError, describe_crash, unavailable
-from ..engine import process
 from ..engine.messages import HEARTBEAT_SECONDS, Load, Log, Report, Resizing
 from ..executor.interface import ExecutorInfo
 from ..frames import frame, next_frame
 from ..logs import log
-from ..processes import command_for
+from ..processes import Child, start_engine_process
 from .outbox import Outbox
 
 _RESIZE_SECONDS = 60  # that a resize of the cache may take, beyond the limit for a step
@@ -22,7 +21,7 @@ _DIED = "the engine's process has died; was it out of memory?"
 
 
 class EngineClient:
-    def __init__(self, load: Load) -> None:
+    def __init__(self, load: Load, child: Child | None = None) -> None:
         """The load begins at once. The kernel ends the process if the calling thread ends."""
         self.failure: RequestError | None = None  # why no request can be served now
         self._step_timeout = load.settings.step_timeout
@@ -30,9 +29,7 @@ class EngineClient:
         self._allowed_silence = self._step_timeout + 2 * HEARTBEAT_SECONDS
         self._silence_left = self._allowed_silence
         self._tasks: list[asyncio.Task[None]] = []
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(command_for(process.__name__), stdin=theirs.fileno())
+        self._process, self._socket = child or start_engine_process()
         self._socket.sendall(frame(pickle.dumps(load)))
 
     async def loaded(self) -> ExecutorInfo:

@@ -40,11 +40,11 @@ def fuse_gated_norms(loaded: LoadedModel, edits: Edits) -> None:
 
 
 def _candidates(module: Any, loaded: LoadedModel) -> Iterator[GatedNorm]:
+    if not type(module).__name__.endswith("RMSNormGated"):
+        return  # first, since a linear layer of ours converts its whole matrix to give `weight`
     weight = getattr(module, "weight", None)
     epsilon = getattr(module, "variance_epsilon", None)
-    if not type(module).__name__.endswith("RMSNormGated") or weight is None or epsilon is None:
-        return
-    if not device_of(module):
+    if weight is None or epsilon is None or not device_of(module):
         return
     group_size = getattr(module, "group_size", len(weight) // getattr(module, "n_groups", 1))
     for is_before_norm, is_silu in product((False, True), repeat=2):

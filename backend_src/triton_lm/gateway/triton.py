@@ -25,8 +25,8 @@ _OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     # Ends the calls to a machine that has vanished. Triton allows a ping every five minutes.
     ("grpc.keepalive_time_ms", 330_000),
-    ("grpc.initial_reconnect_backoff_ms", 200),  # notice soon that Triton is back
-    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.initial_reconnect_backoff_ms", 100),  # notice soon that Triton is back
+    ("grpc.max_reconnect_backoff_ms", 100),
 ]
 _CODES: dict[grpc.StatusCode, Code] = {
     grpc.StatusCode.INVALID_ARGUMENT: "INVALID_ARG",

@@ -14,6 +14,7 @@ from ..kernels.table import Kernels
 from ..layers.stages import Stages
 from ..logs import log
 from ..quantization.precision import Precision
+from .findings import Findings
 from .towers import Towers
 
 
@@ -44,6 +45,7 @@ class LoadedModel:
     no_images: str = "this model reads only text"  # why `vision` is None
     kernels: Kernels = field(default_factory=Kernels)
     fallbacks: list[str] = field(default_factory=list)
+    findings: Findings = field(default_factory=Findings)
 
     @cached_property
     def platform(self) -> Platform:
@@ -55,6 +57,7 @@ class LoadedModel:
         if sys.exc_info()[0]:
             log.debug("that was caused by:", exc_info=True)
         self.fallbacks.append(message)
+        self.findings.discard()
 
     def drop_images(self, reason: str) -> None:
         self.vision = None

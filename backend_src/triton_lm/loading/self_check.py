@@ -24,6 +24,7 @@ _LLM_INT8_NOISE = 0.1
 # as much in fp16 as in bf16.
 ROUTING_NOISE = 0.1
 _BROKEN = 0.5  # no rounding explains this much
+DIFFERENT_LOAD = "this load differs from the one that was checked; load the model again"
 
 
 class Unsupported(Exception):
@@ -53,12 +54,25 @@ class SelfCheck:
             ).tolist()
             for n in _LENGTHS
         ]
-        self.expect(self._stock)
-        self.vocab_size: int = min(known, self._expected.shape[1])
-        self.tolerance = self._find_tolerance(stock_cache)
+        self.is_skipped = loaded.findings.are_kept  # then it has no logits to compare with
+        # Whether a skipped check still runs each forward, for what the model's parts learn in it.
+        self.rehearses = True
+        found = loaded.findings.values
+        if not self.is_skipped:
+            self.expect(self._stock)
+            found["vocab_size"] = min(known, self._expected.shape[1])
+            found["tolerance"] = self._find_tolerance(stock_cache)
+        self.vocab_size: int = found["vocab_size"]
+        self.tolerance: float = found["tolerance"]
 
     def require(self, forward: Forward) -> None:
         """Raise Unsupported unless `forward` gives the expected logits."""
+        if self.is_skipped:
+            if not self._loaded.findings.are_kept:
+                raise Unsupported(DIFFERENT_LOAD)
+            if self.rehearses:
+                forward(self._sequences)
+            return
         error = relative_error(forward(self._sequences), self._expected)
         if error > self.tolerance:
             raise Unsupported(
@@ -73,6 +87,8 @@ class SelfCheck:
 
     def expect(self, forward: Forward) -> None:
         """From now on, compare with the logits of `forward`."""
+        if self.is_skipped:
+            return
         self._expected = forward(self._sequences)
         if not self._expected.float().logsumexp(-1).isfinite().all():
             raise SetupError(

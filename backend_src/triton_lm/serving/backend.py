@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
+from .. import import_cache
 from ..api.errors import SetupError
 from ..logs import log, log_to
 
@@ -29,6 +30,7 @@ _STACK_BYTES = 8 << 20
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         log_to(partial(_log_to_triton, args["model_name"]))
+        import_cache.install()
         threading.stack_size(_STACK_BYTES)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()

@@ -22,7 +22,7 @@ from ..api.versions import edits_of, stamp_of
 from ..checkpoint.files import native_path
 from ..contracts import CONTRACTS, GENERATING, POOLING
 from ..logs import log
-from ..processes import calm_the_collector
+from ..processes import calm_the_collector, start_engine_process
 from .forwarding import ForwardedCalls, Forwarder
 from .generation import GenerationHandler
 from .handler import Handler
@@ -61,6 +61,7 @@ async def open_model(args: dict[str, str]) -> AsyncIterator[Handler]:
 async def _with_engine(
     contract: str, settings: Settings, args: dict[str, str], config: dict[str, Any]
 ) -> AsyncIterator[Handler]:
+    child = start_engine_process()  # first, so that its imports run beside ours
     _import_transformers_without_torch()
     from ..engine.messages import Load
     from ..frontend.async_engine import open_async_engine
@@ -71,8 +72,8 @@ async def _with_engine(
     elif settings.device_map == "auto" and args["model_instance_kind"] == "CPU":
         settings = replace(settings, device_map="cpu")
     load = Load(settings, args["model_repository"], args["model_name"])
-    opened = open_async_pooler(load) if contract in POOLING else open_async_engine(load)
-    async with opened as engine:
+    open_engine = open_async_pooler if contract in POOLING else open_async_engine
+    async with open_engine(load, child) as engine:
         stats = engine.stats
 
         def status() -> Status:

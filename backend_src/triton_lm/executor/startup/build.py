@@ -28,6 +28,7 @@ from ..local import LocalExecutor
 from ..sampling.sampler import Sampler
 from .capacity import fit_budget
 from .fast_paths import add_fast_paths
+from .findings_key import FindingsKey
 from .head import add_head
 from .image_check import ImageCheck
 from .image_memory import ImageNeeds, measure_images
@@ -67,8 +68,12 @@ def open_executor(
             lease = resources.enter_context(
                 closing(Lease(tenancy.name, dealt_for, tenancy.mirrors))
             )
+            key = FindingsKey(settings, model_dir)
             with lease.loading():
-                executor = _build(loader.load(lease), settings, model_dir, lease, tenancy)
+                loaded = loader.load(lease)
+                loaded.findings = key.open(loaded)
+                executor = _build(loaded, settings, model_dir, lease, tenancy)
+            loaded.findings.keep()
             resources.callback(executor.memory.release)
         give_back_memory()
         _describe(executor)

@@ -25,7 +25,7 @@ from ..runners.sparse.runner import SparseRunner
 from ..step import Chunk, ForwardInput
 from .mixer_kernels import add_mixer_kernels
 from .sampler_check import SAMPLER_KERNELS, require_like_reference
-from .selection import in_steps
+from .selection import in_steps, take_one_step
 from .sparse_check import check_sparse_kernels
 
 FastPath = Callable[[LoadedModel, Edits], None]
@@ -67,6 +67,8 @@ def add_fast_paths(runner: Runner, check: SelfCheck) -> None:
         check_sparse_kernels(runner)
     if platform.compiles_variants:
         compile_attention(runner, runner.cache)
+    if not check.rehearses:  # so that no graph records what a module does only at its first call
+        take_one_step(runner)
 
 
 def _use(check: SelfCheck, name: str, kernel: Any, loaded: LoadedModel, edits: Edits) -> None:
@@ -113,6 +115,7 @@ def add_if_right(
             return
     except Exception as error:
         _hook_stages(loaded)
+        loaded.findings.discard()
         if len(paths) == 1:
             (name,) = paths
             loaded.fall_back(f"serving without {name}: {first_line(error)}")

@@ -17,7 +17,7 @@ from ...images.processed import ProcessedImage
 from ...kernels.blocks import blocks_for
 from ...layers.edits import Edits
 from ...loading.loaded import Vision
-from ...loading.self_check import SelfCheck, Unsupported, relative_error
+from ...loading.self_check import DIFFERENT_LOAD, SelfCheck, Unsupported, relative_error
 from ..cache_spec import CacheConfig
 from ..embedded_prompt import EmbeddedPrompt, Span
 from ..runners.runner import Runner
@@ -39,8 +39,12 @@ class ImageCheck:
         self._runner = runner
         self._loaded = runner.loaded
         self._encoder: ImageEncoder | None = ImageEncoder(self._loaded, vision.towers)
+        self._is_skipped = self._loaded.findings.are_kept
         with self._dropping_images(), Edits() as edits:
             self._tower = prepare_tower(self._loaded, vision)
+            if self._is_skipped:
+                self._recall_two_way(self._encoder)
+                return
             edits.set(self._loaded.model.config, "_attn_implementation", vision.stock_attention)
             self._image = vision.processor.process(_picture(), b"")
             self._run_stock(self._encoder)
@@ -51,7 +55,10 @@ class ImageCheck:
             with self._dropping_images():
                 if not eager:
                     self._speed_up(encoder, check)
-                self._require_stock_logits(check)
+                if not self._is_skipped:
+                    self._require_stock_logits(check)
+                elif not self._loaded.findings.are_kept:
+                    raise Unsupported(DIFFERENT_LOAD)
                 add_pauses(encoder.towers.modules)
         return self._encoder
 
@@ -85,6 +92,15 @@ class ImageCheck:
         self._start = span.start
         if masks:
             self._mark_two_way(masks)
+        layers = self._runner.cache.layers if self._runner.cache else []
+        two_way = [layer.is_two_way for layer in layers]
+        self._loaded.findings.values["two_way"] = encoder.is_two_way, two_way
+
+    def _recall_two_way(self, encoder: ImageEncoder) -> None:
+        encoder.is_two_way, two_way = self._loaded.findings.values["two_way"]
+        layers = self._runner.cache.layers if self._runner.cache else []
+        for layer, is_two_way in zip(layers, two_way, strict=True):
+            layer.is_two_way = is_two_way
 
     def _mark_two_way(self, masks: dict[str, Tensor]) -> None:
         ahead = np.zeros(len(self._token_ids), np.int64)
@@ -99,6 +115,8 @@ class ImageCheck:
 
     def _speed_up(self, encoder: ImageEncoder, check: SelfCheck) -> None:
         def require_stock_vectors() -> None:
+            if self._is_skipped:
+                return
             with two_tiles_only(encoder.towers.modules):
                 embedded = encoder.encode(self._image, self._loaded.checked_lora)
             _require_close(embedded, self._embedded, check.tolerance)

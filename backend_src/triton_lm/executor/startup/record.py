@@ -83,7 +83,9 @@ class GraphRecorder(NamedTuple):
                 if fit:
                     graphs.buckets = fit
                     graphs.record(self.runner.call_model, loaded)
-                    self._check(graphs)
+                    # A CUDA graph also depends on the state of the driver's memory.
+                    if not loaded.findings.are_kept or loaded.device.type != "cpu":
+                        self._check(graphs)
                     self.runner.graphs[name] = graphs
         except Exception as error:
             loaded.fall_back(f"{name} {_OFF}: {first_line(error)}")

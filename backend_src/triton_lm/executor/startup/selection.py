@@ -26,6 +26,7 @@ from .sparse_check import require_stock_choices
 # The self-check's two sequences take a prefill, a chunk across a block's edge, and two decodes.
 _CHUNKS = ((0, 30), (30, 35), (35, 36), (36, 37)), ((0, 5), (5, 7), (7, 8), (8, 8))
 _BLOCK_TABLES = array("q", [2, 0, 3]), array("q", [1])
+_COMMON_TOKEN = 4
 
 
 def choose_runner(loaded: LoadedModel) -> tuple[Runner, SelfCheck]:
@@ -42,6 +43,7 @@ def choose_runner(loaded: LoadedModel) -> tuple[Runner, SelfCheck]:
                 return runner, check
         except Exception as error:
             log.debug("the model cannot be upcast:", exc_info=True)
+            loaded.findings.discard()
             upcast_failure = "" if loaded.dtype == torch.float32 else first_line(error)
         widen_matrices(loaded)
     check = _self_check(loaded)
@@ -54,12 +56,19 @@ def choose_runner(loaded: LoadedModel) -> tuple[Runner, SelfCheck]:
             loaded.fall_back(f"computing in 16 bits, which is slow on a CPU: {upcast_failure}")
         return runner, check
     loaded.fall_back(f"using the fallback runner, one request at a time, {reason}")
+    if check.is_skipped:
+        check = _self_check(loaded)
     return _fallback(loaded, check), check
 
 
 def in_steps(runner: Runner) -> Forward:
     """The runner as the self-check calls it: both sequences in one batch, over several steps."""
     return partial(_logits_in_steps, runner)
+
+
+def take_one_step(runner: Runner) -> None:
+    """In place of a check that is skipped. A runner learns its layers in its first forward."""
+    in_steps(runner)([[_COMMON_TOKEN] * min(2, runner.loaded.context), [_COMMON_TOKEN]])
 
 
 def _logits_in_steps(runner: Runner, sequences: list[list[int]]) -> Tensor:
@@ -100,6 +109,10 @@ def _packed(loaded: LoadedModel, check: SelfCheck) -> Runner:
     stock = config._attn_implementation
     try:
         runner = packed_runner_for(loaded)
+        # Other runners learn from later steps too, and on a GPU the steps compile kernels.
+        if check.is_skipped and type(runner) is PackedRunner and loaded.device.type == "cpu":
+            check.rehearses = False
+            take_one_step(runner)
         check.require(in_steps(runner))
         runner.check_layers()
         if isinstance(runner, SparseRunner):

@@ -23,6 +23,13 @@ _TOLERANCE = 0.01  # of the logits' spread. Both ways should do the very same ar
 
 def check_vectors(runner: Runner) -> VectorSupport:
     """Call it while the runner has the self-check's cache."""
+    findings = runner.loaded.findings
+    if not findings.are_kept:
+        findings.values["vectors"] = _find_support(runner)
+    return VectorSupport(*findings.values["vectors"])
+
+
+def _find_support(runner: Runner) -> VectorSupport:
     if runner.loaded.model.config.is_encoder_decoder:
         return VectorSupport("it is an encoder-decoder", "it is an encoder-decoder")
     support = VectorSupport("", "", largest_value=torch.finfo(runner.loaded.dtype).max)
@@ -30,11 +37,13 @@ def check_vectors(runner: Runner) -> VectorSupport:
         support = support._replace(hidden_size=_hidden_size(runner))
     except Exception as error:  # a model that we do not fit may fail in any way
         log.debug("the model gives no hidden states:", exc_info=True)
+        runner.loaded.findings.discard()
         support = support._replace(no_hidden_states=f"{_FAILED}: {first_line(error)}")
     try:
         support = support._replace(embedding_size=_embedding_size(runner))
     except Exception as error:
         log.debug("the model takes no embeddings:", exc_info=True)
+        runner.loaded.findings.discard()
         support = support._replace(no_embeddings=f"{_FAILED}: {first_line(error)}")
     return support
 

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from ...api.errors import first_line
 from ...logs import log
+from ...start_cache import cache_folder
 from .instruction_sets import InstructionSet, usable
 from .threads import adjust_threads_if_due
 
@@ -124,7 +125,7 @@ def _open(flags: list[str]) -> ctypes.CDLL:
     """
     sources = sorted(_SOURCE.parent.glob("*.[ch]"))
     recipe = _digest(b"".join(map(Path.read_bytes, sources)) + str(flags).encode())
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "triton-lm")
+    cache = cache_folder()
 
     def cache_path(library: Path) -> Path:
         return cache / f"kernels-{recipe}-{_digest(library.read_bytes())}.so"
