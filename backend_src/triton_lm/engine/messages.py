@@ -25,6 +25,7 @@ class Load(NamedTuple):
     settings: Settings
     model_dir: str
     model_name: str
+    in_triton: bool = True  # if so, the engine ends when the stub's parent does
 
 
 class Abort(NamedTuple):

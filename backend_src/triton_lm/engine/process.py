@@ -64,11 +64,11 @@ class _EngineProcess:
 
     def serve(self) -> NoReturn:
         """On the main thread, until the stub closes its side."""
-        threading.Thread(target=self._watch, daemon=True).start()
         stream = self._connection.makefile("rb")
         while data := read_frame(stream):
             match message := pickle.loads(data):
                 case Load():
+                    threading.Thread(target=self._watch, args=(message,), daemon=True).start()
                     threading.Thread(target=self._run, args=(message,), daemon=True).start()
                 case TextTools():  # it comes before the first request that needs it
                     text_tools = message
@@ -90,11 +90,11 @@ class _EngineProcess:
         self._preparing[request.id] = preparation
         preparation.add_done_callback(lambda _: self._inbox.put(request))
 
-    def _watch(self) -> None:
+    def _watch(self, load: Load) -> None:
         """A stub can outlive a Triton that has crashed, and a step can hang on a dead rank."""
         stub = psutil.Process(os.getppid())
         triton_pid = stub.ppid()
-        while stub.ppid() == triton_pid:
+        while not load.in_triton or stub.ppid() == triton_pid:
             if failure := self._rank_failure():
                 self._give_up(failure)
                 return
