@@ -38,6 +38,10 @@ def _add_stamp_flags(parser: argparse.ArgumentParser) -> None:
         ("--verify", "compare with plain transformers first, and stamp nothing if they differ"),
     ):
         group.add_argument(flag, action="store_true", default=None, help=text)
+    _add_settings(parser)
+
+
+def _add_settings(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("settings, each a parameter in config.pbtxt")
     for setting in SETTINGS:  # a flag that is not given is None, and Settings has its default
         flag = f"--{setting.name.replace('_', '-')}"
@@ -105,6 +109,14 @@ def make_parser() -> argparse.ArgumentParser:
     _add_value(sub, "--openai-port", "N", text, type=_port, action=LastWins)
     _add_gateway_flags(sub)
     _add_stamp_flags(sub)
+
+    sub = command("batch", "Answer a file in OpenAI's batch format, without a server.")
+    sub.epilog = "Run it again to go on where it stopped. It exits with 3 if any line has an error."
+    _add_value(sub, "checkpoint", "CHECKPOINT", "a hub id or a folder")
+    _add_value(sub, "--input", "FILE", "a request on each line", type=Path, required=True)
+    _add_value(sub, "--output", "FILE", "gets a line for each request", type=Path, required=True)
+    _add_value(sub, "--name", "NAME", "the model's name in the requests (default: as in build)")
+    _add_settings(sub)
 
     sub = command("join", "Run some ranks of a model that Triton loads on another machine.")
     sub.epilog = "MODEL_DIR is a copy of the model's directory."

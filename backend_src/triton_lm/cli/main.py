@@ -9,6 +9,7 @@ from ..api.settings import Settings
 from ..gateway.server import create_server
 from . import health
 from .arguments import SETTINGS, STAMP_FLAGS, make_parser
+from .batch import batch
 from .build import stamp
 from .integrity import require_intact
 from .join import join
@@ -91,6 +92,9 @@ def _run(args: argparse.Namespace, extra: list[str]) -> None:
         case "serve":
             with stopping_on_signals():
                 _serve(args, extra)
+        case "batch":
+            with stopping_on_signals():
+                batch(args)
         case "join":
             with stopping_on_signals():
                 join(args.model_dir, [*map(int, args.ranks.split(","))], args.version)

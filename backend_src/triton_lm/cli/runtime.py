@@ -14,7 +14,7 @@ from ..api.versions import versions_of
 DIGEST_FILE = "triton_lm/DIGEST"
 _UNRECORDED = ("932e8378aef77469", "ce348348fcbd62b8")  # releases 14ce080 and dea3ff3 wrote none
 _PACKAGE = Path(__file__).parent.parent
-_NOT_RUNTIME = ("cli", "gateway", "DIGEST")  # at the package's top level
+_NOT_RUNTIME = ("llm", "cli", "batch", "gateway", "DIGEST")  # at the package's top level
 
 Files = dict[str, Path]  # by their paths in a version's folder
 

@@ -1,0 +1,1 @@
+"""Answers a file in OpenAI's batch format, on an engine of its own."""
