@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any, cast
 
+import numpy as np
+
 from ..api.errors import RequestError, brief
 from ..api.request import MAX_ROWS
 from ..api.tasks import Task, wrong_task
@@ -32,7 +34,10 @@ _EMBEDDINGS = "/v1/embeddings"
 URLS = (*_GENERATING, _EMBEDDINGS)
 
 _SIGNATURE = Signature(
-    inputs={t.name: Input(DTYPES[t.dtype], (-1, *t.dims), optional=True) for t in EMBED.inputs},
+    inputs={
+        name: Input(np.dtype(DTYPES[dtype]).type, (-1, *dims), optional=True)
+        for name, dtype, dims in EMBED.inputs
+    },
     outputs=frozenset(tensor.name for tensor in EMBED.outputs),
     max_batch_size=MAX_ROWS,
 )
