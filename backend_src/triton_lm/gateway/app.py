@@ -14,11 +14,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from ..api.errors import RequestError
-from .catalog import Catalog, Served, find_model
+from . import routing
+from .cards import card_routes
+from .catalog import Catalog
 from .engines import Engines
 from .errors import Refusal
 from .exchange import exchange
-from .key import has_key
+from .key import Keys
 from .pooling.base import PoolingBody
 from .pooling.classify import ClassifyBody
 from .pooling.embeddings import EmbeddingBody
@@ -55,8 +57,10 @@ _SCHEMA_PATH = "#/components/schemas/{model}"
 
 
 def create_app(
-    target: str, api_key: str = "", origins: Sequence[str] = (), tls: Tls | None = None
+    target: str, keys: Keys | None = None, origins: Sequence[str] = (), tls: Tls | None = None
 ) -> FastAPI:
+    keys = keys or Keys()
+
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         app.state.triton = Triton(target, tls)  # its channel belongs to the running event loop
@@ -66,9 +70,14 @@ def create_app(
         await app.state.triton.close()
 
     async def authorize(http: Http) -> None:
-        if api_key and not has_key(http.headers, api_key):
+        caller = keys.identify(http.headers)
+        if not caller and keys.admits_nobody():  # clients retry, as the file may be half written
+            raise Refusal(503, "the gateway's file of keys has none that works; its log says why")
+        if not caller:
             remedy = "send the API key as a Bearer token, or in x-api-key"
             raise Refusal(401, remedy, code="invalid_api_key")
+        http.state.caller = caller
+        http.state.user = caller.name  # unset for a request that is refused
 
     async def refuse(http: Http, error: Exception) -> Response:
         refusal = Refusal.of(error)
@@ -86,6 +95,8 @@ def create_app(
         )
     app.include_router(_routes(), dependencies=[Depends(authorize)])
     app.get("/health")(_health)
+    guards = [] if routing.is_open() else [Depends(authorize)]
+    app.get(routing.PATH, dependencies=guards)(routing.routing_metrics)
     return app
 
 
@@ -93,8 +104,7 @@ def _routes() -> APIRouter:
     router = APIRouter()
     for path, kind in ROUTES.items():
         _add_route(router, path, kind)
-    router.get("/v1/models")(_models)
-    router.get("/v1/models/{name}")(_model)
+    router.include_router(card_routes())
     router.get("/openapi.json", include_in_schema=False)(_openapi)
     router.include_router(stored_routes())
     return router
@@ -128,17 +138,3 @@ async def _openapi(http: Http) -> dict[str, Any]:
 async def _health(http: Http) -> dict[str, str]:
     await http.app.state.catalog.check()
     return {"status": "ok"}
-
-
-def _card(model: Served) -> dict[str, Any]:
-    card = {"id": model.name, "object": "model", "created": 0, "owned_by": "triton-lm"}
-    return card | {"parent": model.engine} if model.lora else card
-
-
-async def _models(http: Http) -> dict[str, Any]:
-    models = await http.app.state.catalog.models(fresh=True)
-    return {"object": "list", "data": [_card(model) for model in models]}
-
-
-async def _model(http: Http, name: str) -> dict[str, Any]:
-    return _card(await find_model(http.app.state.catalog, name))
