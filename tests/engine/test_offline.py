@@ -5,11 +5,13 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from tests.support.forking import forking
 from tests.support.reference import Reference
+from tests.support.tiny import save_tiny
 from triton_lm import LLM, RequestError, SetupError
 from triton_lm.cli.main import main
 
@@ -18,12 +20,19 @@ SETTINGS = {"kv_cache_memory": "8MiB", "max_sequences": 2, "eager": True}
 
 
 @pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    folder = Path(save_tiny(tmp_path_factory.mktemp("offline") / "tiny"))
+    (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}!{% endfor %}")
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
 def reference(tiny):
     return Reference(tiny)
 
 
 def test_an_llm_answers_as_transformers_does_until_it_is_closed(tiny, reference):
-    expected = [reference.generate(prompt, 4)[0] for prompt in PROMPTS]
+    expected = [reference.greedy(prompt, 4) for prompt in PROMPTS]
     messages = [{"role": "user", "content": "Hi"}]
     chat = reference.tokenizer.apply_chat_template(messages, add_generation_prompt=True)
     with forking(), LLM(tiny, **SETTINGS) as llm:
@@ -35,7 +44,7 @@ def test_an_llm_answers_as_transformers_does_until_it_is_closed(tiny, reference)
             assert list(threads.map(ids, [PROMPTS, PROMPTS[::-1]])) == [expected, expected[::-1]]
         assert llm.generate(PROMPTS[0], max_tokens=4).text == reference.decode(expected[0])
         (answer,) = llm.chat(messages, max_tokens=4).answers
-        assert answer.token_ids == reference.generate(chat["input_ids"], 4)[0]
+        assert answer.token_ids == reference.greedy(chat["input_ids"], 4)
 
         with pytest.raises(RequestError, match="nearest known name is max_tokens"):
             llm.generate("a", max_token=4)
@@ -81,7 +90,7 @@ def test_a_batch_answers_each_line_once_and_a_bad_one_harms_no_other(tiny, refer
     assert len(records) == written.count("\n") == len(lines)
     for prompt in PROMPTS:
         (choice,) = records[prompt]["response"]["body"]["choices"]
-        assert choice["text"] == reference.decode(reference.generate(prompt, 4)[0])
+        assert choice["text"] == reference.decode(reference.greedy(prompt, 4))
     assert records["responses"]["response"]["body"]["object"] == "response"
     assert {name: r["error"]["code"] for name, r in records.items() if r["error"]} == {
         "url": "invalid_url",

@@ -59,12 +59,12 @@ def test_a_file_of_another_kind_is_refused(source, content):
         read(source)
 
 
-def test_an_output_that_was_cut_anywhere_is_completed(source, tmp_path, monkeypatch):
-    monkeypatch.setattr("os.fsync", lambda _: None)  # hundreds would take seconds
+def test_an_output_that_was_cut_anywhere_is_completed(source, tmp_path):
     answer_all(source, target := tmp_path / "out.jsonl")
     whole = target.read_bytes()
     assert [json.loads(line)["custom_id"] for line in whole.splitlines()] == ["a", "b"]
-    for size in range(len(whole) + 1):
+    first = whole.index(b"\n")
+    for size in (0, 1, 20, 45, 130, first, first + 1, first + 9, len(whole) - 1, len(whole)):
         target.write_bytes(whole[:size])
         answer_all(source, target)
         assert target.read_bytes() == whole

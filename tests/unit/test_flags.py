@@ -11,8 +11,9 @@ from triton_lm.cli.process import Address
 from triton_lm.cli.triton_flags import check_triton_flags
 
 REQUIRED = {"build": ["m"], "verify": ["m"], "remove": ["m"], "join": ["m", "--ranks=1"]}
+REQUIRED["batch"] = ["m", "--input=1", "--output=1"]
 REPLACEABLE = {("serve", "--host"), ("serve", "--openai-port")}
-REPEATABLE = {("build", "--lora"), ("serve", "--lora")}  # these refuse a second value for a name
+REPEATABLE = {(command, "--lora") for command in ("build", "serve", "batch")}  # once for a name
 
 
 def flags_with_values():

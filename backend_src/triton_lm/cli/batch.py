@@ -10,6 +10,7 @@ from ..api.settings import Settings
 from ..batch.identity import model_digest
 from ..batch.input_file import open_input
 from ..batch.output_file import open_output
+from ..frontend.offline import REQUEST_TIMEOUT, offline_load
 from .arguments import SETTINGS
 from .integrity import require_intact
 from .models import default_name, plan_models
@@ -20,8 +21,6 @@ _SOME_FAILED = 3  # the exit status. argparse has 2
 
 
 def batch(args: argparse.Namespace) -> None:
-    from ..frontend.offline import REQUEST_TIMEOUT, offline_load
-
     if not (find_spec("fastapi") and find_spec("tiktoken")):
         raise SetupError("batch needs the gateway's packages; install triton-lm[openai]")
     values = {setting.name: getattr(args, setting.name) for setting in SETTINGS}
@@ -33,12 +32,12 @@ def batch(args: argparse.Namespace) -> None:
         if settings.task not in ("generate", "embed"):
             raise SetupError(f"batch needs a model to generate or embed, not to {settings.task}")
         plan_models([(name, settings)], clients=[], streaming=False)  # it checks the names
-        require_intact(settings)
         load = offline_load(settings, name)
         with open_output(args.output, requests, model_digest(settings, name)) as output:
             if output.num_answered < requests.num_requests:
                 from ..batch.run import run  # imports transformers
 
+                require_intact(settings)
                 try:
                     asyncio.run(run(load, args.checkpoint, requests, output))
                 except KeyboardInterrupt:

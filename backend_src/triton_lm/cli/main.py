@@ -11,7 +11,6 @@ from ..gateway.server import create_server
 from ..gateway.tls import Https, Tls
 from . import health
 from .arguments import SETTINGS, STAMP_FLAGS, make_parser
-from .batch import batch
 from .build import stamp
 from .integrity import require_intact
 from .join import join
@@ -100,6 +99,8 @@ def _run(args: argparse.Namespace, extra: list[str]) -> None:
             with stopping_on_signals():
                 _serve(args, extra)
         case "batch":
+            from .batch import batch  # no other command needs its imports
+
             with stopping_on_signals():
                 batch(args)
         case "join":
