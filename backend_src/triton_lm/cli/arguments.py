@@ -125,6 +125,14 @@ def make_parser() -> argparse.ArgumentParser:
     _add_gateway_flags(sub)
     _add_stamp_flags(sub)
 
+    sub = command("batch", "Answer a file in OpenAI's batch format, without a server.")
+    sub.epilog = "Run it again to go on where it stopped. It exits with 3 if any line has an error."
+    _add_value(sub, "checkpoint", "CHECKPOINT", "a hub id or a folder")
+    _add_value(sub, "--input", "FILE", "a request on each line", type=Path, required=True)
+    _add_value(sub, "--output", "FILE", "gets a line for each request", type=Path, required=True)
+    _add_value(sub, "--name", "NAME", "the model's name in the requests (default: as in build)")
+    _add_settings(sub, SETTINGS)
+
     sub = command("join", "Run some ranks of a model that Triton loads on another machine.")
     sub.epilog = "MODEL_DIR is a copy of the model's directory."
     _add_model(sub, "the version whose ranks these are (default: the newest)")

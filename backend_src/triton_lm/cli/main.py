@@ -133,6 +133,11 @@ def _run(args: argparse.Namespace, extra: list[str]) -> None:
         case "serve":
             with stopping_on_signals():
                 _serve(args, extra)
+        case "batch":
+            from .batch import batch  # no other command needs its imports
+
+            with stopping_on_signals():
+                batch(args)
         case "join":
             with stopping_on_signals():
                 join(args.model_dir, [*map(int, args.ranks.split(","))], args.version)
