@@ -18,13 +18,14 @@ from ...loading.loaded import LoadedModel
 from ...loading.repack import repack
 from ...loading.self_check import SelfCheck
 from ...loading.upcast import widen_matrices
+from ...quantization.precision import Precision
 from ..runners.paged_cache import PagedCache
 from ..runners.runner import Runner
 from ..runners.sparse.runner import SparseRunner
 from ..step import Chunk, ForwardInput
 from .mixer_kernels import add_mixer_kernels
 from .sampler_check import SAMPLER_KERNELS, require_like_reference
-from .selection import in_steps
+from .selection import in_steps, take_one_step
 from .sparse_check import check_sparse_kernels
 
 FastPath = Callable[[LoadedModel, Edits], None]
@@ -66,6 +67,8 @@ def add_fast_paths(runner: Runner, check: SelfCheck) -> None:
         check_sparse_kernels(runner)
     if platform.compiles_variants:
         compile_attention(runner, runner.cache)
+    if not check.rehearses:  # so that no graph records what a module does only at its first call
+        take_one_step(runner)
 
 
 def _use(check: SelfCheck, name: str, kernel: Any, loaded: LoadedModel, edits: Edits) -> None:
@@ -112,6 +115,7 @@ def add_if_right(
             return
     except Exception as error:
         _hook_stages(loaded)
+        loaded.findings.discard()
         if len(paths) == 1:
             (name,) = paths
             loaded.fall_back(f"serving without {name}: {first_line(error)}")
@@ -127,10 +131,12 @@ def _hook_stages(loaded: LoadedModel) -> None:
 
 
 def _cache_dtype(loaded: LoadedModel) -> torch.dtype:
+    return cache_dtype_of(loaded.precision, loaded.half_dtype)
+
+
+def cache_dtype_of(precision: Precision, half: torch.dtype | None) -> torch.dtype:
     """Beside weights that the load has rounded, the checkpoint's own 16 bits lose little more."""
-    if loaded.precision.traits.linears and loaded.half_dtype:
-        return loaded.half_dtype
-    return loaded.precision.dtype
+    return half if half and precision.traits.linears else precision.dtype
 
 
 def _narrow_cache(runner: Runner, cache: PagedCache, check: SelfCheck) -> None:

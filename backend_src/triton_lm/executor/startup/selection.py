@@ -26,6 +26,7 @@ from .sparse_check import require_stock_choices
 # The self-check's two sequences take a prefill, a chunk across a block's edge, and two decodes.
 _CHUNKS = ((0, 30), (30, 35), (35, 36), (36, 37)), ((0, 5), (5, 7), (7, 8), (8, 8))
 _BLOCK_TABLES = array("q", [2, 0, 3]), array("q", [1])
+_COMMON_TOKEN = 4
 
 
 def choose_runner(loaded: LoadedModel) -> tuple[Runner, SelfCheck]:
@@ -42,6 +43,7 @@ def choose_runner(loaded: LoadedModel) -> tuple[Runner, SelfCheck]:
                 return runner, check
         except Exception as error:
             log.debug("the model cannot be upcast:", exc_info=True)
+            loaded.findings.discard()
             upcast_failure = "" if loaded.dtype == torch.float32 else first_line(error)
         widen_matrices(loaded)
     check = _self_check(loaded)
@@ -54,12 +56,19 @@ def choose_runner(loaded: LoadedModel) -> tuple[Runner, SelfCheck]:
             loaded.fall_back(f"computing in 16 bits, which is slow on a CPU: {upcast_failure}")
         return runner, check
     loaded.fall_back(f"using the fallback runner, one request at a time, {reason}")
+    if check.is_skipped:
+        check = _self_check(loaded)
     return _fallback(loaded, check), check
 
 
 def in_steps(runner: Runner) -> Forward:
     """The runner as the self-check calls it: both sequences in one batch, over several steps."""
     return partial(_logits_in_steps, runner)
+
+
+def take_one_step(runner: Runner) -> None:
+    """In place of a check that is skipped. A runner learns its layers in its first forward."""
+    in_steps(runner)([[_COMMON_TOKEN] * min(2, runner.loaded.context), [_COMMON_TOKEN]])
 
 
 def _logits_in_steps(runner: Runner, sequences: list[list[int]]) -> Tensor:
@@ -83,22 +92,27 @@ def _self_check(loaded: LoadedModel) -> SelfCheck:
     return SelfCheck(loaded, stock_cache=in_steps(FallbackRunner(loaded, "many")))
 
 
-def _packed(loaded: LoadedModel, check: SelfCheck) -> Runner:
+def packed_runner_for(loaded: LoadedModel) -> PackedRunner | EncoderDecoderRunner:
+    """Unchecked, and with a cache that holds the self-check's sequences."""
     config = loaded.model.config
     num_blocks = sum(map(len, _BLOCK_TABLES))
+    if config.is_encoder_decoder:
+        return EncoderDecoderRunner(loaded)
+    if any(map(is_mixer, loaded.model.modules())):
+        hybrid = SparseHybridRunner if is_sparse(config) else HybridRunner
+        return hybrid(loaded, num_blocks, len(_BLOCK_TABLES))
+    return (SparseRunner if is_sparse(config) else PackedRunner)(loaded, num_blocks)
+
+
+def _packed(loaded: LoadedModel, check: SelfCheck) -> Runner:
+    config = loaded.model.config
     stock = config._attn_implementation
-    runner: PackedRunner | EncoderDecoderRunner
     try:
-        if config.is_encoder_decoder:
-            runner = EncoderDecoderRunner(loaded)
-        elif is_sparse(config) and any(map(is_mixer, loaded.model.modules())):
-            runner = SparseHybridRunner(loaded, num_blocks, len(_BLOCK_TABLES))
-        elif is_sparse(config):
-            runner = SparseRunner(loaded, num_blocks)
-        elif any(map(is_mixer, loaded.model.modules())):
-            runner = HybridRunner(loaded, num_blocks, len(_BLOCK_TABLES))
-        else:
-            runner = PackedRunner(loaded, num_blocks)
+        runner = packed_runner_for(loaded)
+        # Other runners learn from later steps too, and on a GPU the steps compile kernels.
+        if check.is_skipped and type(runner) is PackedRunner and loaded.device.type == "cpu":
+            check.rehearses = False
+            take_one_step(runner)
         check.require(in_steps(runner))
         runner.check_layers()
         if isinstance(runner, SparseRunner):
