@@ -14,7 +14,6 @@ class Refusal(Exception):
         kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
         self.status = status
         self.error = {"message": message, "type": kind, "param": param or None, "code": code}
-        self.error["request_id"] = None  # until the request's record has seen it
 
     @classmethod
     def of(cls, error: Exception) -> "Refusal":

@@ -24,7 +24,7 @@ def error_body(refusal: Refusal) -> Json:
         error["message"] = _too_long(error["message"])
     if refusal.error["param"] == "thread":  # the SDK's tool runner then sends the whole history
         error["details"] = {"error_code": "thread_unsupported_request"}
-    return {"type": "error", "error": error, "request_id": refusal.error["request_id"]}
+    return {"type": "error", "error": error, "request_id": refusal.error.get("request_id")}
 
 
 def _too_long(message: str) -> str:

@@ -65,7 +65,7 @@ class ResponseReply(Reply):
         if not failure:
             return ""
         error = {"code": "server_error", "message": failure.error["message"]}
-        error["request_id"] = failure.error["request_id"]
+        error["request_id"] = failure.error.get("request_id")
         self._response |= {"status": "failed", "error": error}
         return self.event({"type": "response.failed", "response": self._response})
 
