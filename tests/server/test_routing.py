@@ -40,11 +40,11 @@ def test_a_card_says_what_was_loaded_and_has_no_path(client, pieces):
 
 
 def test_the_banner_has_a_row_for_every_model(server):
-    configs = loaded_configs(server.url)
-    _, *lines = banner(server.url, configs).splitlines()
+    configs = loaded_configs(server.address.url)
+    _, *lines = banner(server.address.url, configs).splitlines()
     rows = {line.split()[0]: " ".join(line.split()[1:]) for line in lines}
     assert rows.keys() == configs.keys()
-    assert rows["gpt2"] == f"engine generate {server.url}/v2/models/gpt2/generate"
+    assert rows["gpt2"] == f"engine generate {server.address.url}/v2/models/gpt2/generate"
     assert rows["gpt2-unary"].startswith("forwards to gpt2 generate ")
 
 
