@@ -21,6 +21,7 @@ _SIZING_SETTINGS = {  # those that change what `fit` prints
     *("revision", "task", "trust_remote_code", "text_only", "precision", "device_map"),
     *("max_memory", "tensor_parallel", "kv_cache_memory", "max_model_len", "max_batch_tokens"),
     *("max_sequences", "prefix_cache", "speculative_tokens"),
+    *("lora_folder", "lora_slots", "max_lora_rank", "lora_targets"),
 }
 
 

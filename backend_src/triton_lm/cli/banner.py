@@ -13,6 +13,8 @@ from ..api.tasks import task_of
 from ..contracts import relay
 from .health import call
 
+_MOST_LORAS = 10  # that get a row. A folder may have thousands
+
 
 class _Row(NamedTuple):
     name: str
@@ -34,7 +36,10 @@ def _rows(name: str, url: str, config: dict[str, Any]) -> Iterator[_Row]:
     if holds_engine(parameters):
         task = _task(config)
         yield _Row(name, "engine", task, f"{url}/generate")
-        for lora in _loras(url, parameters) if task == "generate" else ():
+        loras = _loras(url, parameters) if task == "generate" else []
+        if len(loras) > _MOST_LORAS:
+            loras[_MOST_LORAS:] = [f"({len(loras) - _MOST_LORAS} more)"]
+        for lora in loras:
             yield _Row(lora, f"LoRA of {name}", task, f"{url}/generate with lora_name")
     elif "format_version" in parameters and "engine" in parameters:
         engine = parameters["engine"]["string_value"]

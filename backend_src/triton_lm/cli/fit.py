@@ -123,4 +123,4 @@ def _remarks(estimator: Estimator, estimates: list[Estimate]) -> Iterator[str]:
     if estimator.outline.with_images:
         yield "The vision tower counts, but encoding the largest image takes more from the cache."
     if settings.lora or settings.draft_model:
-        yield "LoRAs and the draft model are not counted."
+        yield "The draft model and each --lora are not counted."

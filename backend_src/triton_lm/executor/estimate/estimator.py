@@ -11,6 +11,7 @@ from ...devices.memory import driver
 from ...devices.memory.plan import Holder, NoRoomError
 from ...kernels.cpu import library
 from ...loading.architectures import quantization_of
+from ...loading.loras.slots import slot_bytes
 from ...loading.placement import Placement, place, working_bytes
 from ...quantization.precision import Precision, choose_precision
 from ...quantization.quantizer import AdapterUse, Quantizer
@@ -31,7 +32,7 @@ class Estimate:
     """For one rank."""
 
     precision: Precision
-    weights: int  # in bytes, with the tower and the draft head
+    weights: int  # in bytes, with the tower, the draft head and the LoRA slots
     cache: CacheConfig | None = None
     refusal: str = ""  # why the load would fail
     is_offloaded: bool = False
@@ -85,6 +86,7 @@ class Estimator:
             adapter = AdapterUse.SPARES_EXPERTS if settings.adapter else AdapterUse.NONE
             is_shard = settings.tensor_parallel > 1
             size = Quantizer(precision, model, settings.eager, adapter, is_shard).weight_bytes()
+        size += self._slot_bytes(precision)
         return (size + self.outline.towers.bytes_in(precision.dtype)) // settings.tensor_parallel
 
     def _weights(self, precision: Precision) -> int:
@@ -94,7 +96,11 @@ class Estimator:
         size = storage.bytes_of(outline.model, outline.splits, self.settings.tensor_parallel)
         if outline.head:
             size += storage.bytes_of(outline.head)
-        return size + outline.towers.bytes_in(half or precision.dtype)
+        return size + outline.towers.bytes_in(half or precision.dtype) + self._slot_bytes(precision)
+
+    def _slot_bytes(self, precision: Precision) -> int:
+        with self.outline.towers.in_place():
+            return slot_bytes(self.outline.model, self.settings, precision)
 
     def _half_dtype(self, precision: Precision) -> torch.dtype | None:
         """As the loader's, but by the dtype that the config names."""

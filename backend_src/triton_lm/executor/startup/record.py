@@ -128,13 +128,11 @@ class GraphRecorder(NamedTuple):
             got = graphs.replay(bucket, upload(graphs.pad(layout, bucket).flatten(), loaded.device))
             error = relative_error(got[: len(expected)], expected)
             if loaded.lora_slots:  # its second graph must equal the first, on a step with no LoRA
-                flat = upload(
-                    graphs.pad(layout_of(count, rows, 0), bucket).flatten(), loaded.device
-                )
+                padded = graphs.pad(layout_of(count, rows, lora=0), bucket)
+                flat = upload(padded.flatten(), loaded.device)
                 expected = graphs.replay(bucket, flat)[:rows].clone()
-                error = max(
-                    error, relative_error(graphs.replay_base(bucket, flat)[:rows], expected)
-                )
+                got = graphs.replay_base(bucket, flat)[:rows]
+                error = max(error, relative_error(got, expected))
             if error > self.tolerance:
                 raise RuntimeError(f"the graph for {bucket} tokens is off by {error:.2g}")
 

@@ -46,6 +46,8 @@ def attach_loras(loaded: LoadedModel, loras: Iterable[dict[str, Factors]]) -> No
         path, factors = by_layer.popitem()
         layer = layers[path]
         stacks[path] = _stack(factors, count)
+        if slots and not loaded.is_split:  # or a load that skips them would not count their memory
+            stacks[path].move_to(loaded.device)
         layer.loras = LayerLoras({0: stacks[path]}, loaded.kernels)
         if not isinstance(layer, Linear):
             layer.register_forward_hook(layer.loras.hook)
