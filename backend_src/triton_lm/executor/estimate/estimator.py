@@ -1,6 +1,7 @@
 """Takes an outline through the load's own placement and sizing of the cache."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -45,7 +46,6 @@ class Estimator:
         self.hardware = hardware
         self._stored = quantization_of(outline.config)
         self._vocab_size = outline.config.get_text_config(decoder=True).vocab_size
-        self._has_cpu_kernels = not (hardware.gpus or settings.eager) and bool(library.load())
         self._specs: dict[tuple[int, int], tuple[CacheSpec, ...]] = {}  # by the dtypes' sizes
 
     def precision(self, name: str) -> Precision:
@@ -75,6 +75,10 @@ class Estimator:
         except NoRoomError as error:
             result.refusal = str(error)
         return result
+
+    @cached_property
+    def _has_cpu_kernels(self) -> bool:
+        return not (self.hardware.gpus or self.settings.eager) and library.load() is not None
 
     def _bytes_as_read(self, precision: Precision) -> int:
         settings = self.settings
