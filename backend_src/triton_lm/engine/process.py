@@ -173,12 +173,14 @@ class _EngineProcess:
             "requests_running": len(scheduler.running),
             "requests_waiting": len(scheduler.waiting) + len(core.images),
             "kv_cache_usage": blocks.in_use / blocks.size,
+            "kv_cache_blocks": blocks.size,
+            "context": core.context,
             "prefix_hit_tokens": scheduler.reused_tokens,
             "preemptions": scheduler.preemptions,
             "draft_tokens": core.speculation.proposed,
             "accepted_draft_tokens": core.speculation.accepted,
         }
-        self._send(Report(output, time.monotonic(), core.context, stats))
+        self._send(Report(output, time.monotonic(), core.context, stats, core.lora_use()))
 
     def _give_up(self, failure: RequestError) -> None:
         """After a CUDA error, only the end of the process frees its memory for a reload."""
