@@ -122,5 +122,5 @@ def _remarks(estimator: Estimator, estimates: list[Estimate]) -> Iterator[str]:
         yield "The weights' size follows the quantization_config, and not the files."
     if estimator.outline.with_images:
         yield "The vision tower counts, but encoding the largest image takes more from the cache."
-    if settings.lora or settings.draft_model:
+    if settings.lora or settings.lora_folder or settings.draft_model:
         yield "LoRAs and the draft model are not counted."
