@@ -49,7 +49,7 @@ def learn_specs(
     """For one rank, with activations in `dtype`. It raises if the forward needs true values."""
     model, _ = outline.build()
     head = outline.build_head(model)
-    with Edits() as edits, torch.no_grad(), _WithoutValues():
+    with Edits() as edits, torch.no_grad(), _WithoutValues():  # type: ignore[no-untyped-call]
         cut_to_shard(model, outline.splits, settings.tensor_parallel, edits)
         loaded = _as_loaded(model, dtype, outline.context)
         try:
