@@ -60,8 +60,8 @@ class EngineCore:
         slots = len(self.settings.lora) + self.loras.num_slots
         if not slots:
             return LoraUse()
-        running = set()
-        waiting = set()
+        running: set[str] = set()
+        waiting: set[str] = set()
         for sequences in self.sequences.values():
             if name := sequences[0].request.lora_name:
                 is_running = any(sequence.slot is not None for sequence in sequences)

@@ -38,7 +38,7 @@ def slot_shapes(skeleton: Any, settings: Settings) -> dict[str, Shape]:
     }
     if not settings.lora_targets:
         return {path: it for path, it in shapes.items() if _LEFT_OUT.isdisjoint(path.split("."))}
-    chosen = {}
+    chosen: dict[str, Shape] = {}
     for target in map(str.strip, settings.lora_targets.split(",")):
         named = {path: it for path, it in shapes.items() if f".{path}".endswith(f".{target}")}
         if not named:
