@@ -2,6 +2,7 @@
 
 One is this package's bytecode, since nothing may be written into a stamp. The other is the table of
 transformers' classes, for which it reads the source of all its models, twice.
+It also spares them scipy, which transformers imports only to train object detectors.
 """
 
 import _imp
@@ -15,8 +16,6 @@ from types import ModuleType
 from typing import Any
 
 from . import start_cache
-
-_TABLE_MODULE = "transformers.utils.import_utils"
 
 
 def install() -> None:
@@ -41,12 +40,11 @@ class _Finder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        is_ours = name.startswith(f"{__package__}.")
-        if not is_ours and name != _TABLE_MODULE:
+        loader = _BytecodeLoader if name.startswith(f"{__package__}.") else _LOADERS.get(name)
+        if loader is None:
             return None
         spec = PathFinder.find_spec(name, path, target)
         if spec and spec.origin and type(spec.loader) is SourceFileLoader:
-            loader = _BytecodeLoader if is_ours else _TableLoader
             spec.loader = loader(name, spec.origin)
         return spec
 
@@ -76,6 +74,23 @@ class _TableLoader(SourceFileLoader):
             return _kept(key, lambda: define(path, *args, **options))
 
         module.define_import_structure = define_once
+
+
+class _LossLoader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        utils: Any = sys.modules["transformers.utils"]
+        is_available = utils.is_scipy_available
+        utils.is_scipy_available = lambda: False
+        try:
+            super().exec_module(module)
+        finally:
+            utils.is_scipy_available = is_available
+
+
+_LOADERS: dict[str, type[SourceFileLoader]] = {
+    "transformers.utils.import_utils": _TableLoader,
+    "transformers.loss.loss_utils": _LossLoader,
+}
 
 
 def _describe(folder: str) -> list[tuple[str, int, int]]:

@@ -13,6 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from triton_lm import start_cache
 from triton_lm.cli.signals import stopping_on_signals
 
 from ..isolation import Subprocess, TimedOut
@@ -229,6 +230,7 @@ def main(argv: list[str] | None = None) -> int:
         except OSError as error:
             parser.error(f"cannot write --report: {error}")
         stack.enter_context(stopping_on_signals())
+        stack.enter_context(start_cache.switched_off())  # so that every check runs
         scratch = Path(stack.enter_context(TemporaryDirectory()))
         child = Subprocess()
         stack.callback(child.stop)

@@ -23,7 +23,7 @@ _CPU_FIELDS = ("model name", "flags", "Features", "CPU part")  # on x86, and on 
 _DRIVER = Path("/proc/driver/nvidia/version")
 # How the names of the variables begin that choose a library's kernels or its arithmetic.
 _VARIABLES = (
-    *("TORCH", "PYTORCH", "ATEN_", "MKL_", "DNNL_", "ONEDNN_", "USE_HUB_KERNELS", "BNB_"),
+    *("TORCH_", "PYTORCH", "ATEN_", "MKL_", "DNNL_", "ONEDNN_", "USE_HUB_KERNELS", "BNB_"),
     *("CUDA_", "CUBLAS", "CUDNN_", "NVIDIA_TF32", "TRITON_INTERPRET", "TRITON_F32", "TRITON_PTXAS"),
 )
 

@@ -81,8 +81,11 @@ class Panels:
             target = self._rows[part.start // self._panel : part.stop // self._panel]
             rows = rows_of(part)
             height = len(target) * self._panel
-            padded = pad(rows, (0, self._inputs - rows.shape[1], 0, height - len(rows)))
-            target.copy_(padded.reshape(target.shape))
+            if rows.shape != (height, self._inputs):
+                rows = pad(rows, (0, self._inputs - rows.shape[1], 0, height - len(rows)))
+            source = rows.reshape(target.shape)
+            for vector in range(2):  # at once, torch's innermost loop might be over these two
+                target[:, vector].copy_(source[:, vector])
         return self
 
     def read(self, ids: Tensor) -> Tensor:
