@@ -33,7 +33,7 @@ def settings_of(folder, **changes):
 def load(folder):
     """The loaded model, and its answer."""
     with open_engine(settings_of(folder)) as engine:
-        answer = complete(engine, [Request(prompt=[5, 6, 7], max_tokens=6, temperature=0)])
+        answer = complete(engine, [Request(input_ids=(5, 6, 7), max_tokens=6)])
         return engine.core.executor.runner.loaded, answer
 
 
