@@ -54,7 +54,8 @@ class _BytecodeLoader(SourceFileLoader):
         compile_source = super().source_to_code
         key = bytes([sys.flags.optimize]) + data
         code = _kept(key, lambda: compile_source(data, path, **options))
-        _imp._fix_co_filename(code, path)  # it may have come from another stamp
+        # It may have come from another stamp. Python does the same for its own cache.
+        _imp._fix_co_filename(code, path)  # type: ignore[attr-defined]
         return code
 
 

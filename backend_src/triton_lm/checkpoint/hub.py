@@ -117,12 +117,14 @@ def cached(source: str, commit: str) -> Path | None:
 
 
 def _snapshot(source: str, revision: str, weights: list[str]) -> Path:
+    from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
+
     wanted = [*SMALL_FILES, *map(glob.escape, weights)]
     patterns: dict[str, Any] = {"allow_patterns": wanted, "ignore_patterns": _UNUSED}
     folder = cached(source, revision)
     # A commit's files never change, so a cache that has them all needs no network.
     if folder and folder.name == revision and (listing := _cached_listing(source, revision)):
-        names = huggingface_hub.utils.filter_repo_objects(listing, **patterns)
+        names = filter_repo_objects(listing, **patterns)
         if all((folder / name).is_file() for name in names):
             return folder
     return Path(huggingface_hub.snapshot_download(source, revision=revision, **patterns))

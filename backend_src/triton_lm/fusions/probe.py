@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,8 +24,20 @@ def computes(
     """
     if len(inspect.signature(getattr(module, "forward", module)).parameters) != 1:
         return False
+    return loaded.findings.answer(
+        partial(_agree, module, formula, width, device or loaded.device, loaded.dtype)
+    )
+
+
+def _agree(
+    module: Any,
+    formula: Callable[..., Tensor],
+    width: int,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> bool:
     x = torch.randn(1, 3, width, generator=torch.Generator().manual_seed(0))
-    x = (x * torch.tensor([0.003, 1, 30])[:, None]).to(device or loaded.device, loaded.dtype)
+    x = (x * torch.tensor([0.003, 1, 30])[:, None]).to(device, dtype)
     try:
         expected = module(x.clone()).float()
         got = formula(x).float()

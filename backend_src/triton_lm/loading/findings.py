@@ -1,5 +1,6 @@
 """What the checks of a load have found, which lets a later load skip their comparisons."""
 
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -23,6 +24,14 @@ class Findings:
         self.values: dict[str, Any] = msgspec.msgpack.decode(stored) if stored else {}
         if entry and stored:
             log.info("skipping the checks that an earlier load passed, as kept in %s", entry.path)
+
+    def answer(self, probe: Callable[[], bool]) -> bool:
+        """What a probe says. Kept answers are given in the order in which they were found."""
+        answers: list[bool] = self.values.setdefault("answers", [])
+        if self.are_kept:
+            return answers.pop(0)
+        answers.append(probe())
+        return answers[-1]
 
     def discard(self) -> None:
         """Something has failed. The next load checks everything."""
