@@ -12,6 +12,7 @@ from tests.support.instruction_sets import running_on
 from triton_lm.executor.vision import attention, pieces
 from triton_lm.kernels.cpu.instruction_sets import usable
 from triton_lm.layers.edits import Edits
+from triton_lm.loading.findings import Findings
 
 TWO_WAY = SimpleNamespace(is_causal=False)
 
@@ -83,7 +84,8 @@ def test_only_an_mlp_whose_rows_are_independent_is_split(monkeypatch):
         model = nn.ModuleDict({"mlp": nn.Sequential(nn.Linear(8, 8), last)})
         expected = model.mlp(x)
         with Edits() as edits:
-            pieces.split_mlps(SimpleNamespace(model=model, device="cpu", dtype=x.dtype), edits)
+            tower = SimpleNamespace(model=model, device="cpu", dtype=x.dtype, findings=Findings())
+            pieces.split_mlps(tower, edits)
             seen = []
             last.register_forward_pre_hook(lambda _, args, seen=seen: seen.append(args[0].shape[1]))
             torch.testing.assert_close(model.mlp(x), expected)
