@@ -21,6 +21,7 @@ _SIZING_SETTINGS = {  # those that change what `fit` prints
     *("revision", "task", "trust_remote_code", "text_only", "precision", "device_map"),
     *("max_memory", "tensor_parallel", "kv_cache_memory", "max_model_len", "max_batch_tokens"),
     *("max_sequences", "prefix_cache", "speculative_tokens"),
+    *("lora_folder", "lora_slots", "max_lora_rank", "lora_targets"),
 }
 
 
@@ -124,6 +125,14 @@ def make_parser() -> argparse.ArgumentParser:
     _add_value(sub, "--openai-port", "N", text, type=_port, action=LastWins)
     _add_gateway_flags(sub)
     _add_stamp_flags(sub)
+
+    sub = command("batch", "Answer a file in OpenAI's batch format, without a server.")
+    sub.epilog = "Run it again to go on where it stopped. It exits with 3 if any line has an error."
+    _add_value(sub, "checkpoint", "CHECKPOINT", "a hub id or a folder")
+    _add_value(sub, "--input", "FILE", "a request on each line", type=Path, required=True)
+    _add_value(sub, "--output", "FILE", "gets a line for each request", type=Path, required=True)
+    _add_value(sub, "--name", "NAME", "the model's name in the requests (default: as in build)")
+    _add_settings(sub, SETTINGS)
 
     sub = command("join", "Run some ranks of a model that Triton loads on another machine.")
     sub.epilog = "MODEL_DIR is a copy of the model's directory."

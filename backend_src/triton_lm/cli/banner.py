@@ -6,15 +6,14 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from google.protobuf.json_format import ParseDict
-from tritonclient.grpc.model_config_pb2 import ModelConfig
-
 from ..api.errors import SetupError
 from ..api.loras import lora_names
 from ..api.stamp import holds_engine
+from ..api.tasks import task_of
 from ..contracts import relay
-from ..gateway.signature import Signature
 from .health import call
+
+_MOST_LORAS = 10  # that get a row. A folder may have thousands
 
 
 class _Row(NamedTuple):
@@ -37,7 +36,10 @@ def _rows(name: str, url: str, config: dict[str, Any]) -> Iterator[_Row]:
     if holds_engine(parameters):
         task = _task(config)
         yield _Row(name, "engine", task, f"{url}/generate")
-        for lora in _loras(url, parameters) if task == "generate" else ():
+        loras = _loras(url, parameters) if task == "generate" else []
+        if len(loras) > _MOST_LORAS:
+            loras[_MOST_LORAS:] = [f"({len(loras) - _MOST_LORAS} more)"]
+        for lora in loras:
             yield _Row(lora, f"LoRA of {name}", task, f"{url}/generate with lora_name")
     elif "format_version" in parameters and "engine" in parameters:
         engine = parameters["engine"]["string_value"]
@@ -49,7 +51,10 @@ def _rows(name: str, url: str, config: dict[str, Any]) -> Iterator[_Row]:
 
 
 def _task(config: dict[str, Any]) -> str:
-    return Signature.of(ParseDict(config, ModelConfig(), ignore_unknown_fields=True)).task or ""
+    inputs = {tensor["name"] for tensor in config.get("input", ())}
+    outputs = {tensor["name"] for tensor in config.get("output", ())}
+    is_decoupled = config.get("model_transaction_policy", {}).get("decoupled", False)
+    return task_of(inputs, outputs, is_decoupled) or ""
 
 
 def _loras(url: str, parameters: dict[str, Any]) -> list[str]:

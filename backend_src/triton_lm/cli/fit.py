@@ -108,6 +108,8 @@ def _remarks(estimator: Estimator, estimates: list[Estimate]) -> Iterator[str]:
     """What the figures assume, and what they leave out."""
     settings = estimator.settings
     caches = [estimate.cache for estimate in estimates if estimate.cache]
+    if all(estimate.refusal for estimate in estimates):
+        yield f"The load would fail: {min(estimates, key=lambda each: each.weights).refusal}"
     if caches:
         yield f"At most {settings.max_sequences} requests run at once (--max-sequences)."
     if settings.tensor_parallel > 1:
@@ -121,4 +123,4 @@ def _remarks(estimator: Estimator, estimates: list[Estimate]) -> Iterator[str]:
     if estimator.outline.with_images:
         yield "The vision tower counts, but encoding the largest image takes more from the cache."
     if settings.lora or settings.draft_model:
-        yield "LoRAs and the draft model are not counted."
+        yield "The draft model and each --lora are not counted."

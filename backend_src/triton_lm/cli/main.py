@@ -58,9 +58,11 @@ def _fit(args: argparse.Namespace) -> None:
 
 def _build(args: argparse.Namespace, output: Path, version: int | None = None) -> list[Model]:
     if len(args.checkpoints) > 1:
-        for flag in ("name", "revision", "adapter", "lora"):
+        for flag in ("name", "revision", "adapter", "lora", "lora_folder"):
             if getattr(args, flag):
-                raise SetupError(f"--{flag} fits one checkpoint; stamp them one at a time")
+                raise SetupError(
+                    f"--{flag.replace('_', '-')} fits one checkpoint; stamp them one at a time"
+                )
     settings = _settings(args)
     engines = []
     all_resolved = resolve_all(settings, args.checkpoints, args.task)
@@ -131,6 +133,11 @@ def _run(args: argparse.Namespace, extra: list[str]) -> None:
         case "serve":
             with stopping_on_signals():
                 _serve(args, extra)
+        case "batch":
+            from .batch import batch  # no other command needs its imports
+
+            with stopping_on_signals():
+                batch(args)
         case "join":
             with stopping_on_signals():
                 join(args.model_dir, [*map(int, args.ranks.split(","))], args.version)
