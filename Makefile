@@ -30,11 +30,12 @@ rag: install
 install: .venv/installed
 
 # pip would compile on one core. A few of torch's files are for a newer Python, and do not compile.
+# Nothing imports the packages' own tests, or transformers' modular_ files.
 .venv/installed: pyproject.toml constraints.txt
 	@test -n "$(PYTHON)" || { echo "make needs Python 3.11 or 3.12; name one with PYTHON=" >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --no-compile --constraint constraints.txt --editable ".[server,openai,test]"
-	$(BIN)/python -m compileall -qq -j0 .venv/lib backend_src || true
+	$(BIN)/python -m compileall -qq -j0 -x '/tests/|/models/.*/modular_' .venv/lib backend_src || true
 	touch $@
 
 # Three processes keep two cores busy, since tests of a server often wait. The plugins are named,
@@ -55,7 +56,7 @@ bench: install
 	$(BIN)/python -m benchmarks.run $(ARGS)
 
 soak: install
-	$(BIN)/python -m tests.soak $(ARGS)
+	$(BIN)/python -m tests.mixed_soak $(ARGS)
 
 census: install
 	$(BIN)/python -m tests.census $(ARGS)

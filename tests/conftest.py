@@ -7,6 +7,7 @@ import pytest
 from _pytest import runner
 from hypothesis import settings as hypothesis_settings
 
+from tests.support.forking import import_cache
 from tests.support.platforms import change_platform
 from tests.support.stack import with_room
 from tests.support.steps import Delayed
@@ -22,7 +23,9 @@ os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
 
 
 def pytest_configure():
-    library.load()  # before xdist starts its workers, or each would compile the CPU kernels
+    """Before xdist starts its workers, so that they share both."""
+    library.load()
+    import_cache()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -33,6 +36,8 @@ def pytest_collection_modifyitems(items):
         group = "server" if "server" in item.fixturenames else file
         if item.path.parent.name == "retrieval":  # it has a server of its own
             group = "retrieval"
+        if {"FORKS", "ForkedFollower"} & vars(item.module).keys():  # their server imports torch
+            group = "forks"
         item.add_marker(pytest.mark.xdist_group(group))
     if "PYTEST_XDIST_WORKER" in os.environ:
         mix_folders(items)

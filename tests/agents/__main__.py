@@ -15,7 +15,7 @@ from benchmarks.common import free_ports
 from tests.agents import retrieval
 from tests.agents.models import ANSWER, NOTE, TEMPLATES, prompt, save_model
 from tests.agents.programs import KEY, programs
-from tests.support.server import NO_AUTO_COMPLETE, build, serving
+from tests.support.server import build, serving
 from triton_lm.gateway.server import in_background
 
 
@@ -60,7 +60,7 @@ def main():
             checkpoint = save_model(Path(scratch, model))
             build(repository, checkpoint, "--precision=fp32", "--kv-cache-memory=256MiB")
         with (
-            serving(repository, NO_AUTO_COMPLETE) as server,
+            serving(repository) as server,
             in_background(server.target, "127.0.0.1", port),
         ):
             for name, program in runs.items():

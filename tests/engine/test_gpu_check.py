@@ -21,6 +21,22 @@ from benchmarks.isolation import Subprocess, TimedOut
 from tests.support.forking import forking
 from tests.support.platforms import add_kernels
 
+# Each differs from a path that is rehearsed only in its model or format, which has an engine test.
+REPEATS = {
+    "int8-weights",
+    "int4",
+    "nf4",
+    "a hybrid with Mamba 2",
+    "a hybrid with convolutions",
+    "ALiBi",
+    "chunked attention",
+    "local attention",
+    "sparse attention, qwen4_text",
+    "sparse attention, deepseek_v4",
+    "a hybrid with n-grams",
+    "images, with two-way attention",
+}
+
 
 def parse(report):
     """Each row's outcome and the rest of its line, by its name."""
@@ -38,7 +54,8 @@ def offline_forks(monkeypatch):
 def test_the_rehearsal_passes_through_the_real_server(tmp_path, capsys, offline_forks):
     """It leaves out only what repeats other rows."""
     file = tmp_path / "report.txt"
-    only = "main job|fp16 speed|path: |llama-tiny (fp16|int8 triton-lm)|codegen-tiny bf16 triton-lm"
+    only = f"main job|fp16 speed|path: (?!({'|'.join(REPEATS)})$)"
+    only += "|llama-tiny (fp16|int8 triton-lm)|codegen-tiny bf16 triton-lm"
     only += "|llama-tiny int4|MXFP4 triton-lm"
     flags = ["--tiny", "--no-tests", "--seconds=3000", f"--only={only}", f"--report={file}"]
     status = gpu.main(flags)
@@ -57,7 +74,8 @@ def test_the_rehearsal_passes_through_the_real_server(tmp_path, capsys, offline_
         for rate, share, *_ in figures:
             expected = 100 * float(rate) / float(figures[0][0])
             assert float(share.removesuffix("%")) == pytest.approx(expected, rel=0.1, abs=0.1)
-    assert {f"path: {path}" for path in paths.PATHS} < set(rows)
+    assert {f"path: {path}" for path in paths.PATHS.keys() - REPEATS} < set(rows)
+    assert paths.PATHS.keys() > REPEATS
     assert "path: an encoder that embeds" in passed
     assert "path: count: 2 on one card, through Triton" in passed
     if not torch.cuda.is_available():

@@ -6,6 +6,7 @@ import torch
 
 from benchmarks.common import free_ports
 from tests.engine.test_architectures import ARCHITECTURES
+from tests.support.forking import caching_imports
 from tests.support.forks import ForkedFollower
 from tests.support.reference import Reference
 from tests.support.tiny import save_tiny
@@ -91,7 +92,7 @@ def test_a_plan_that_gathers_its_outputs_from_a_relative_path(tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     checkpoint = save_tiny(tmp_path / "model/weights", "phi3")
     settings = Settings("./weights", precision="fp32", tensor_parallel=2, kv_cache_memory="8MiB")
-    with open_engine(settings, "model") as engine:
+    with caching_imports(), open_engine(settings, "model") as engine:
         require_transformers(engine, checkpoint)
 
 

@@ -13,7 +13,7 @@ from tempfile import mkdtemp
 import uvloop
 
 from tests.support.reloading import MODES
-from tests.support.server import NO_AUTO_COMPLETE, serving
+from tests.support.server import serving
 from triton_lm.processes import calm_the_collector
 
 from .cases import Cases
@@ -35,7 +35,7 @@ def main():
     repository = folder / "repository"
     stamps = stamp_all(repository)
     with (
-        serving(repository, *MODES["explicit"], NO_AUTO_COMPLETE) as server,
+        serving(repository, *MODES["explicit"]) as server,
         running_gateway(server, folder) as (url, gateway),
     ):
         soak = Soak(server, gateway, stamps, Cases(server, url), options)

@@ -20,11 +20,13 @@ platform: "ensemble"
 max_batch_size: 8
 input { name: "text_input" data_type: TYPE_STRING dims: [1] }
 input { name: "max_tokens" data_type: TYPE_INT32 dims: [1] }
+input { name: "cache_salt" data_type: TYPE_STRING dims: [1] }
 output { name: "text_output" data_type: TYPE_STRING dims: [-1] }
 ensemble_scheduling { step {
   model_name: "plain-unary" model_version: -1
   input_map { key: "text_input" value: "text_input" }
   input_map { key: "max_tokens" value: "max_tokens" }
+  input_map { key: "cache_salt" value: "cache_salt" }
   output_map { key: "text_output" value: "text_output" }
 } }
 """

@@ -7,7 +7,7 @@ import pytest
 from benchmarks.common import free_ports
 from tests.support.agent import ENSEMBLE, TEMPLATE, save_agent
 from tests.support.reference import GPT2, PYTHIA, SMOL
-from tests.support.server import NO_AUTO_COMPLETE, build, serving
+from tests.support.server import build, serving
 from tests.support.tiny import ROOT, save_tiny, sentencepiece_tokenizer
 from triton_lm.gateway.server import in_background
 
@@ -44,7 +44,7 @@ def server(tmp_path_factory, pieces):
     stamp(agent, "16MiB", f"--chat-template={TEMPLATE}", "--overlap=on")
     (repository / "agent-ensemble/1").mkdir(parents=True)
     (repository / "agent-ensemble/config.pbtxt").write_text(ENSEMBLE)
-    with serving(repository, NO_AUTO_COMPLETE, forked=True) as client:
+    with serving(repository, forked=True) as client:
         yield client
 
 

@@ -11,7 +11,7 @@ from benchmarks.common import free_ports
 from tests.support.loras import peft_reference, save_lora
 from tests.support.reference import Reference
 from tests.support.releases import ENGINES, unpack
-from tests.support.server import NO_AUTO_COMPLETE, post, serving
+from tests.support.server import post, serving
 from triton_lm.cli.main import main
 from triton_lm.gateway.server import in_background
 
@@ -51,7 +51,7 @@ def mixed(tiny, lora, tmp_path_factory):
                 config.write_text(config.read_text().replace(f'"{engine}"', f'"{prefix}{engine}"'))
     assert main(["upgrade", str(folder / "upgraded")]) == 0
     upgraded = f"--model-repository={folder / 'upgraded'}"
-    with serving(folder / "old", upgraded, NO_AUTO_COMPLETE, forked=True) as client:
+    with serving(folder / "old", upgraded, forked=True) as client:
         yield client
 
 

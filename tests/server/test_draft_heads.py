@@ -3,7 +3,7 @@
 import shutil
 
 from tests.support.heads import PROMPTS, Eagle, Mtp, answers
-from tests.support.server import NO_AUTO_COMPLETE, build, serving
+from tests.support.server import build, serving
 from tests.support.tiny import save_tiny
 
 
@@ -16,7 +16,7 @@ def test_trained_heads_are_bundled_and_accepted(tmp_path):
     draft = eagle.save(sources / "head", "speculators")
     build(repository, eagle.checkpoint, "--draft-model", draft, *flags)
     shutil.rmtree(sources)
-    with serving(repository, NO_AUTO_COMPLETE, forked=True) as server:
+    with serving(repository, forked=True) as server:
         for head in (own, eagle):
             name, expected = head.checkpoint.name, answers(head.checkpoint)[0][:8]
             ids = [*PROMPTS[0], *expected]

@@ -17,7 +17,7 @@ from PIL import Image
 from tritonclient.utils import InferenceServerException
 
 from benchmarks.common import free_ports
-from tests.support.server import NO_AUTO_COMPLETE, build, post, serving
+from tests.support.server import build, post, serving
 from tests.support.vision import picture, question, save_vision, vision_reference
 from triton_lm.gateway.server import in_background
 
@@ -104,7 +104,7 @@ def triton(tmp_path_factory, checkpoint, host):
         (repository / name / "1").mkdir(parents=True)
         (repository / name / "config.pbtxt").write_text(config)
     (repository / "encode/1/model.py").write_text(ENCODER)
-    with serving(repository, NO_AUTO_COMPLETE, forked=True) as client:
+    with serving(repository, forked=True) as client:
         yield client
 
 

@@ -48,7 +48,7 @@ def repository(tmp_path_factory, codegen):
 
 @pytest.fixture(scope="module")
 def served(repository):
-    with serving(repository) as client:
+    with serving(repository, forked=True) as client:
         yield client
 
 

@@ -1,4 +1,4 @@
-"""Restamping a model that is in use. `make soak ARGS="--reloads 20"` does it many more times."""
+"""Restamping a model that is in use. `python -m tests.soak --reloads 20` does it more often."""
 
 from tests.support.reloading import reload_under_load
 

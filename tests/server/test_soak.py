@@ -1,4 +1,4 @@
-"""Three short mixes of `make soak`, on one server."""
+"""Three short mixes of `python -m tests.soak`, on one server."""
 
 import pytest
 

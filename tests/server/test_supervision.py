@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.common import free_ports
 from tests.server.test_serve import COMMAND, assert_gone, port_flags, started, wait_for_greeting
-from tests.support.forking import forking
+from tests.support.forking import caching_imports, forking
 from tests.support.server import Client, build, eventually, post, serving
 from tests.support.tiny import ROOT, save_tiny
 from triton_lm.api.errors import SetupError
@@ -70,7 +70,11 @@ def test_nothing_outlives_a_sigkill_under_load(tmp_path):
     temp.mkdir()
     command = [COMMAND, "serve", checkpoint, "--kv-cache-memory=256MiB", *port_flags(address)]
     endless = {"input_ids": [7], "max_tokens": 100_000, "ignore_eos": True, "temperature": 1.0}
-    with ThreadPoolExecutor() as pool, started(tmp_path, *command, TMPDIR=str(temp)) as process:
+    with (
+        ThreadPoolExecutor() as pool,
+        caching_imports(),
+        started(tmp_path, *command, TMPDIR=str(temp)) as process,
+    ):
         family, client = wait_for_greeting(tmp_path, process), Client(address)
         for model in ("m", "m-unary") * 2:
             pool.submit(client.post, model, endless)

@@ -2,8 +2,11 @@
 
 import fcntl
 import functools
+import re
+import shutil
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 from triton_lm.kernels.cpu import library, matrix
@@ -23,10 +26,32 @@ class Emulated(InstructionSet):
         return [*AVX2.flags, "-Og", "-include", header, *defines]
 
 
+@contextmanager
+def _source_for(instruction_set):
+    """Only the products have code for VNNI, and they take a fifth of the time to compile.
+
+    So the sets between the widest and the narrowest get no other kernel, unless this CPU uses one.
+    """
+    if instruction_set in (INSTRUCTION_SETS[0], AVX2, *usable()[:1]):
+        yield library._SOURCE
+        return
+    with TemporaryDirectory() as folder:
+        for header in library._SOURCE.parent.glob("*.h"):
+            shutil.copy(header, folder)
+        others = r"(case (?!LINEAR)[A-Z_]+:) .* break;"
+        source = Path(folder, library._SOURCE.name)
+        source.write_text(re.sub(others, r"\1 abort();", library._SOURCE.read_text("utf-8")))
+        yield source
+
+
 @functools.cache
 def library_for(instruction_set):
     chosen = instruction_set if instruction_set in usable() else Emulated(*instruction_set)
-    with open(__file__) as lock, patch.object(library, "usable", lambda: [chosen]):
+    with (
+        open(__file__) as lock,
+        _source_for(instruction_set) as source,
+        patch.multiple(library, usable=lambda: [chosen], _SOURCE=source),
+    ):
         fcntl.flock(lock, fcntl.LOCK_EX)  # so that two processes do not compile the same library
         built = _load_anew()
     assert built, f"the kernels do not compile for {instruction_set.name}"

@@ -20,8 +20,8 @@ from triton_lm.cli.main import main
 from triton_lm.cli.process import Address, run_server
 from triton_lm.processes import ENGINE_PROCESS
 
-# Without it Triton starts each stub twice, which adds up in a repository of twenty models.
-NO_AUTO_COMPLETE = "--disable-auto-complete-config"
+# Without it Triton starts each stub twice. The tests of `triton-lm serve` go without it.
+_NO_AUTO_COMPLETE = "--disable-auto-complete-config"
 
 
 def build(repository, *arguments):
@@ -62,7 +62,8 @@ def serving(repository, *extra, forked=False):
     address = Address("127.0.0.1", *free_ports(3))
     with log.open("w") as file, ExitStack() as stack:
         with forking() if forked else caching_imports():
-            server = stack.enter_context(run_server(repository, address, [*extra], file))
+            flags = [_NO_AUTO_COMPLETE, *extra]
+            server = stack.enter_context(run_server(repository, address, flags, file))
         yield Client(address, server.process.pid, log)
 
 

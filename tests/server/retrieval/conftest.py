@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.common import free_ports
 from tests.support.reference import SMOL
-from tests.support.server import NO_AUTO_COMPLETE, build, serving
+from tests.support.server import build, serving
 from tests.support.tiny import ROOT
 from triton_lm.gateway.server import in_background
 
@@ -34,7 +34,7 @@ def server(tmp_path_factory):
     with ExitStack() as stack:
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("RAG_DOCUMENTS", str(documents))
-            client = stack.enter_context(serving(repository, NO_AUTO_COMPLETE, forked=True))
+            client = stack.enter_context(serving(repository, forked=True))
         yield client
 
 

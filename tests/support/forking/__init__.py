@@ -25,7 +25,7 @@ _FOLDER = Path(__file__).parent
 def caching_imports():
     """For the processes that start inside, and for all that they start later."""
     path = filter(None, [str(_FOLDER / "site"), os.environ.get("PYTHONPATH")])
-    variables = {"IMPORT_CACHE": _import_cache(), "PYTHONPATH": os.pathsep.join(path)}
+    variables = {"IMPORT_CACHE": import_cache(), "PYTHONPATH": os.pathsep.join(path)}
     with mock.patch.dict(os.environ, variables):
         yield
 
@@ -44,7 +44,11 @@ def _private_folder():
     return folder.name
 
 
-_import_cache = functools.cache(_private_folder)
+def import_cache():
+    """One for a process and all that it starts, such as pytest's workers."""
+    if "IMPORT_CACHE" not in os.environ:
+        os.environ["IMPORT_CACHE"] = _private_folder()
+    return os.environ["IMPORT_CACHE"]
 
 
 @functools.cache
