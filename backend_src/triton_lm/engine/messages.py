@@ -8,11 +8,12 @@ RequestError is the last message of an engine that could not load, or cannot go 
 A pooling model's call sends its EngineRequests or Aborts as one list, which is much quicker.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from msgspec import msgpack
 
+from ..api.loras import LoraUse
 from ..api.settings import Settings
 from .request import EngineOutput, SequenceOutput
 
@@ -25,6 +26,7 @@ class Load(NamedTuple):
     settings: Settings
     model_dir: str
     model_name: str
+    in_triton: bool = True  # if so, the engine ends when the stub's parent does
 
 
 class Abort(NamedTuple):
@@ -47,11 +49,13 @@ class Report:
     time: float  # on the monotonic clock, which processes share
     context: int
     stats: dict[str, float]  # by the names of the metrics
+    loras: LoraUse = field(default_factory=LoraUse)
 
     def __getstate__(self) -> dict[str, Any]:
         """msgspec writes and reads a step's hundreds of tokens ten times faster than pickle."""
-        return vars(self) | {"output": (msgpack.encode(self.output.sequences), self.output.errors)}
+        sequences = msgpack.encode(self.output.sequences)
+        return vars(self) | {"output": (sequences, self.output.errors, self.output.phases)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        sequences, errors = state["output"]
-        vars(self).update(state, output=EngineOutput(_decode_sequences(sequences), errors))
+        sequences, *rest = state["output"]
+        vars(self).update(state, output=EngineOutput(_decode_sequences(sequences), *rest))

@@ -1,11 +1,12 @@
 """What the engine takes and gives: token ids, and nothing left to look up."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
 from ..api.errors import RequestError
+from ..api.loras import FolderLora
 from ..api.output import Token
 from ..api.request import Ids, Sampling
 from ..api.settings import MAX_SCORED
@@ -16,6 +17,8 @@ from ..images.processed import PromptImage
 from ..text.completion import Completion, TextOptions
 from ..text.guides import Grammar, Guide
 from .token_rules import TokenRules
+
+Phase = Literal["prefill", "decode", "end"]
 
 
 class PenaltyParams(NamedTuple):
@@ -49,6 +52,8 @@ class EngineRequest:
     pooled: Pooled | None = None  # then `max_tokens` is 0, and its one output has a `vector`
     has_prompt_ids: bool = True  # if not, it is all `embedded`, and `prompt` has only stand-ins
     lora: int = 0  # its number among the settings' LoRAs, from 1; 0 is the base model
+    lora_name: str = ""
+    folder_lora: FolderLora | None = None  # then `lora` is set once that has a slot
     cache_salt: str = ""
     prompt_field: str = "input_ids"  # for errors
 
@@ -140,3 +145,5 @@ class SequenceOutput(Struct, array_like=True, gc=False):
 class EngineOutput:
     sequences: list[SequenceOutput] = field(default_factory=list)
     errors: dict[int, RequestError] = field(default_factory=dict)  # by the request that it ended
+    # (request id, the phase that one of its sequences began, when on the monotonic clock)
+    phases: list[tuple[int, Phase, float]] = field(default_factory=list, compare=False)

@@ -14,6 +14,7 @@ from ..checkpoint.recipe import read_recipe
 from ..checkpoint.tokenizer import open_tokenizer
 from ..concurrency import off_loop
 from ..engine.messages import Abort, Load, Report
+from ..processes import Child
 from .admission import Admission
 from .engine_client import EngineClient
 from .pooling_inputs import PoolingInputs, inputs_for
@@ -54,8 +55,9 @@ class AsyncPooler(Admission):
         self.stats.values["prompt_tokens"] += sum(len(text.prompt) for text in gathering.texts)
         self._outputs.add(gathering)
         try:
-            self._client.send(gathering.texts)
-            await ended.wait()
+            with self._phases.following(gathering.texts):
+                self._client.send(gathering.texts)
+                await ended.wait()
         finally:
             if unfinished := self._outputs.remove(gathering):
                 self._client.send([Abort(request_id, None) for request_id in unfinished])
@@ -68,16 +70,16 @@ class AsyncPooler(Admission):
 
 
 @asynccontextmanager
-async def open_async_pooler(load: Load) -> AsyncIterator[AsyncPooler]:
+async def open_async_pooler(load: Load, child: Child | None = None) -> AsyncIterator[AsyncPooler]:
     """The tokenizer loads here, while the weights load elsewhere."""
     settings = load.settings
     async with AsyncExitStack() as resources:
-        client = EngineClient(load)
+        client = EngineClient(load, child)
         resources.push_async_callback(client.close)
         tokenizer = resources.enter_context(open_tokenizer(settings, load.model_dir))
         recipe = read_recipe(tokenizer.folder, settings.task)
         info = await client.loaded()
         inputs = inputs_for(tokenizer, recipe, info, settings)
         pooler = AsyncPooler(inputs, PoolingOutputs(recipe), client, settings)
-        pooler.stats.values["fallbacks"] = len(info.fallbacks)
+        pooler.stats.note_load(info)
         yield pooler

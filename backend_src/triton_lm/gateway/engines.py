@@ -5,7 +5,7 @@ import itertools
 import json
 import secrets
 from collections.abc import AsyncGenerator, Coroutine
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from functools import partial
 
 from tritonclient.grpc import service_pb2
@@ -15,7 +15,9 @@ from ..api.output import Update
 from ..api.request import Request
 from ..concurrency import Turns, off_loop
 from ..contracts import relay
+from ..contracts.status import OUTPUT, EngineStatus, unpack_status
 from .mailbox import KEEP_ALIVE_SECONDS, Mailbox
+from .stub_watch import StubWatch
 from .triton import CALL_SECONDS, Triton
 
 _STOP_AGAIN_SECONDS = 0.5
@@ -28,6 +30,7 @@ def _of_another_release(model: str) -> RequestError:
 
 class Engines:
     def __init__(self, triton: Triton) -> None:
+        self.stubs = StubWatch(partial(self._ask, verb=relay.HEALTH))
         self._triton = triton
         self._session = secrets.token_hex(16)
         self._tickets = map(str, itertools.count())
@@ -38,6 +41,10 @@ class Engines:
     async def loras(self, model: str) -> list[str]:
         (answer,) = await self._ask(model, relay.DESCRIBE)
         return list(json.loads(answer))
+
+    async def status(self, model: str) -> EngineStatus:
+        (answer,) = await self._ask(model, relay.STATUS)
+        return unpack_status(answer)
 
     async def check(self, model: str, generates: bool) -> None:
         if generates:
@@ -57,13 +64,20 @@ class Engines:
         mailbox = self._mailboxes[call.ticket] = Mailbox()
         receiving = self._start(self._receive(model, payload, mailbox))
         waking = requests[0].stream and self._start(mailbox.keep_waking(KEEP_ALIVE_SECONDS))
+
+        def on_death(error: RequestError) -> None:
+            if mailbox.has_stalled():  # or else it is in an instance that lives
+                mailbox.give_up(error)
+                receiving.cancel()
+
         try:
-            while True:
-                update = await mailbox.take()
-                yield update
-                if update and update.final:
-                    return
-                await self._turns.wait()
+            with self.stubs.watching(model, on_death):
+                while True:
+                    update = await mailbox.take()
+                    yield update
+                    if update and update.final:
+                        return
+                    await self._turns.wait()
         except RequestError as error:
             if error.field == relay.PARAMETER and any(request.images for request in requests):
                 raise _of_another_release(model) from None  # it cannot read files after the JSON
@@ -97,11 +111,17 @@ class Engines:
         """Cancelling a stream through gRPC would lose the replies that it carries for others.
 
         A stop can overtake the call that it is for, so it is repeated until that has ended.
+        Triton takes none while it drains, so the stream is cancelled then, once no client is left.
         """
         while not receiving.done():
-            with suppress(RequestError):
+            is_refused = False
+            try:
                 await self._ask(model, relay.STOP, relay.pack_call(name))
+            except RequestError:
+                is_refused = True
             await asyncio.wait([receiving], timeout=_STOP_AGAIN_SECONDS)
+            if is_refused and not self._mailboxes:
+                receiving.cancel()
 
     def _start(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
@@ -119,14 +139,16 @@ class Engines:
         request.parameters[relay.PARAMETER].string_param = verb
         request.inputs.add(name="text_input", datatype="BYTES", shape=[1, 1])
         request.raw_input_contents.append(len(payload).to_bytes(4, "little") + payload)
-        if verb != relay.HEALTH:  # which also goes to models without this output
+        if verb == relay.STATUS:
+            request.outputs.add(name=OUTPUT)
+        elif verb != relay.HEALTH:  # which also goes to models without this output
             request.outputs.add(name="text_output")
         failure = ""
         async with aclosing(self._triton.stream(request, timeout)) as responses:
             async for response in responses:
                 failure = failure or response.error_message
                 for data in response.infer_response.raw_output_contents:
-                    yield data[4:]
+                    yield data if verb == relay.STATUS else data[4:]  # a string's length is first
         if failure.startswith(f"{relay.PARAMETER}: "):  # it does not know the verb
             raise _of_another_release(model)
         if failure:

@@ -14,6 +14,8 @@ from ..kernels.table import Kernels
 from ..layers.stages import Stages
 from ..logs import log
 from ..quantization.precision import Precision
+from .findings import Findings
+from .loras.slots import FolderSlots
 from .towers import Towers
 
 
@@ -39,11 +41,13 @@ class LoadedModel:
     is_shard: bool = False  # whether it is one rank's part of the model
     stages: Stages | None = None  # of a split model, unless it has kept accelerate's hooks
     checked_lora: int = 0  # for the self-check: the LoRA that changes the most layers
+    lora_slots: FolderSlots | None = None
     folder: str = ""  # of the checkpoint
     vision: Vision | None = None
     no_images: str = "this model reads only text"  # why `vision` is None
     kernels: Kernels = field(default_factory=Kernels)
     fallbacks: list[str] = field(default_factory=list)
+    findings: Findings = field(default_factory=Findings)
 
     @cached_property
     def platform(self) -> Platform:
@@ -55,6 +59,7 @@ class LoadedModel:
         if sys.exc_info()[0]:
             log.debug("that was caused by:", exc_info=True)
         self.fallbacks.append(message)
+        self.findings.discard()
 
     def drop_images(self, reason: str) -> None:
         self.vision = None

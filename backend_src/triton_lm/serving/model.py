@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,8 @@ from ..api.versions import edits_of, stamp_of
 from ..checkpoint.files import native_path
 from ..contracts import CONTRACTS, GENERATING, POOLING
 from ..logs import log
-from ..processes import calm_the_collector
+from ..processes import calm_the_collector, start_engine_process
+from ..tracing import exporting_spans
 from .forwarding import ForwardedCalls, Forwarder
 from .generation import GenerationHandler
 from .handler import Handler
@@ -30,6 +32,7 @@ from .metrics import exporting
 from .peers import Peer, Peers
 from .pooling import PoolingHandler
 from .rollout import wait_for_engine
+from .status import engine_status
 from .stopping import Stopper
 from .tensors import empty_tensor
 
@@ -45,6 +48,7 @@ async def open_model(args: dict[str, str]) -> AsyncIterator[Handler]:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # a forwarded call has a socket
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     async with AsyncExitStack() as resources:
+        resources.enter_context(exporting_spans(f"triton-lm/{args['model_name']}"))
         if isinstance(stamp.source, Settings):
             opened = _with_engine(stamp.contract, stamp.source, args, config)
         else:
@@ -59,6 +63,7 @@ async def open_model(args: dict[str, str]) -> AsyncIterator[Handler]:
 async def _with_engine(
     contract: str, settings: Settings, args: dict[str, str], config: dict[str, Any]
 ) -> AsyncIterator[Handler]:
+    child = start_engine_process()  # first, so that its imports run beside ours
     _import_transformers_without_torch()
     from ..engine.messages import Load
     from ..frontend.async_engine import open_async_engine
@@ -69,18 +74,20 @@ async def _with_engine(
     elif settings.device_map == "auto" and args["model_instance_kind"] == "CPU":
         settings = replace(settings, device_map="cpu")
     load = Load(settings, args["model_repository"], args["model_name"])
-    opened = open_async_pooler(load) if contract in POOLING else open_async_engine(load)
-    async with opened as engine:
+    open_engine = open_async_pooler if contract in POOLING else open_async_engine
+    async with open_engine(load, child) as engine:
+        stats = engine.stats
 
         def status() -> Status:
-            return {"failure": str(engine.failure or ""), **engine.stats.values}
+            return {"failure": str(engine.failure or ""), "loras": stats.loras, **stats.values}
 
         peers = Peers(_identity(args, config))
         instances = Instances(peers, config, status)
         forwarded = ForwardedCalls(engine, instances, engine.stats, peers)
+        get_status = partial(engine_status, settings, stats, instances)
         handler: Handler
         if isinstance(engine, AsyncPooler):
-            handler = PoolingHandler(POOLING[contract], engine, instances.check)
+            handler = PoolingHandler(POOLING[contract], engine, instances.check, get_status)
         else:
             handler = GenerationHandler(
                 GENERATING[contract],
@@ -89,7 +96,8 @@ async def _with_engine(
                 instances.check,
                 is_decoupled=pb_utils.using_decoupled_model_transaction_policy(config),
                 stats=engine.stats,
-                loras=[lora.name for lora in settings.lora],
+                get_status=get_status,
+                lora_names=engine.lora_names,
             )
         labels = {"model": args["model_name"], "version": args["model_version"]}
         async with peers.joined(), exporting(engine.stats, instances, labels):
