@@ -30,6 +30,7 @@ def main():
     parser.add_argument("--reloads", type=int, default=3, help="beside that of the killed engine")
     options = parser.parse_args()
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # or the engines spin on each other
+    os.environ.setdefault("TRITON_LM_START_CACHE", "off")  # these checkpoints never come again
     folder = Path(mkdtemp(prefix="soak-"))
     print(f"The models and the logs are in {folder}, which stays if the soak fails.", flush=True)
     repository = folder / "repository"

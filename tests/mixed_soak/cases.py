@@ -80,8 +80,8 @@ class Cases(list):
         self._gateway_url = gateway_url
         self._rng = random.Random(0)
         for variant in range(_VARIANTS):
-            for model in ("plain", "drafted", "hybrid", "seq2seq"):
-                self._generate(model)
+            for model, weight in {"plain": 30, "drafted": 8, "hybrid": 12, "seq2seq": 3}.items():
+                self._generate(model, weight)
                 self._refuse(model)
             for model in ("plain", "drafted", "hybrid"):
                 self._chat(model)
@@ -97,7 +97,8 @@ class Cases(list):
         return " ".join(self._rng.choices(_WORDS, k=self._rng.randint(2, 8)))
 
     def _prompt(self):
-        ids = self._rng.choices(range(6, 500), k=self._rng.randint(1, 40))
+        length = self._rng.choice((1, 3, 7, 12, 40))  # the last has a prefix that can be cached
+        ids = self._rng.choices(range(6, 500), k=length)
         return {"input_ids": ids, "max_tokens": self._rng.randint(1, 4), "ignore_eos": True}
 
     def _add(self, kind, model, *rest, **options):
@@ -123,9 +124,9 @@ class Cases(list):
         route = "gRPC" if send is Client.infer else "gRPC stream"
         self._add(kind, model, route, weight, send, (request,), ending=ending)
 
-    def _generate(self, model):
-        self._http(model, model, "generate", self._prompt(), 8)
-        self._http(model, model, "generate_stream", self._prompt(), 3, stream=True)
+    def _generate(self, model, weight):
+        self._http(model, model, "generate", self._prompt(), weight)
+        self._http(model, model, "generate_stream", self._prompt(), 2, stream=True)
         self._grpc(model, f"{model}-unary", Client.infer, self._prompt(), "output_ids", 1)
         streaming = self._prompt() | {"stream": True}
         self._grpc(model, model, Client.stream_infer, streaming, "output_ids", 1)
@@ -162,7 +163,8 @@ class Cases(list):
 
     def _loras(self):
         """One prompt under each, so that a prefix cached under another LoRA would show."""
-        prompt = self._prompt() | {"max_tokens": 4}
+        ids = self._rng.choices(range(6, 500), k=36)
+        prompt = {"input_ids": ids, "max_tokens": 3, "ignore_eos": True}
         for name in ("", *STAMPED_LORAS):
             self._http("stamped LoRAs", "plain", "generate", prompt | {"lora_name": name}, 1.5)
         for name in FOLDER_LORAS:
@@ -188,10 +190,10 @@ class Cases(list):
             "classifier": ("scores", "classify"),
         }
         for model, (output, route) in tasks.items():
-            self._grpc(model, model, Client.infer, {"text_input": text()}, output, 6)
+            self._grpc(model, model, Client.infer, {"text_input": text()}, output, 16)
             self._http(model, model, route, {"input": [text(), text()]}, 1)
         pairs = {"query": text(), "documents": [text(), text()]}
-        self._grpc("reranker", "reranker", Client.infer, pairs, "scores", 5)
+        self._grpc("reranker", "reranker", Client.infer, pairs, "scores", 12)
         self._http("reranker", "reranker", "v1/rerank", pairs, 1)
 
     def _graph(self):

@@ -111,7 +111,7 @@ class Client:
 
 
 def _error_in(event):
-    return event.get("error") or (event.get("type") in ("error", "response.failed") and event)
+    return event if event.get("type") in ("error", "response.failed") else event.get("error")
 
 
 def _require_one_ending(are_endings):
