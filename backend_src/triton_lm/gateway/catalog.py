@@ -53,14 +53,22 @@ class Catalog:
         """Each is followed by its LoRAs."""
         is_old = time.monotonic() - self._listed > _LIST_SECONDS
         if fresh or is_old or not self._models or self._num_failures != self._triton.num_failures:
-            configs = await self._triton.configs()
-            models = [model for name in configs if (model := _served(name, configs[name]))]
-            loras = {m.name: await self._loras(m, configs[m.name]) for m in models}
-            self._models = _with_loras(models, loras)
-            self.engine_names = [name for name in configs if holds_engine(configs[name].parameters)]
+            # Other requests use the old list meanwhile. Or each would ask for every model's config.
             self._listed = time.monotonic()
             self._num_failures = self._triton.num_failures
+            try:
+                await self._list()
+            except BaseException:
+                self._listed = -float(_LIST_SECONDS)
+                raise
         return self._models
+
+    async def _list(self) -> None:
+        configs = await self._triton.configs()
+        models = [model for name in configs if (model := _served(name, configs[name]))]
+        loras = {m.name: await self._loras(m, configs[m.name]) for m in models}
+        self._models = _with_loras(models, loras)
+        self.engine_names = [name for name in configs if holds_engine(configs[name].parameters)]
 
     async def check(self) -> None:
         """Raise unless every engine can serve. A graph has no health but that of its steps."""
