@@ -150,7 +150,7 @@ class Cases(list):
         values = self._prompt() | bad
         self._grpc("invalid", f"{model}-unary", Client.infer, values, "output_ids", 0.2, **invalid)
         body = {"prompt": self._text()}
-        self._http("invalid", model, "v1/completions", body | bad, 0.3, **invalid)
+        self._http("invalid", model, "v1/completions", body | bad, 0.1, **invalid)
         self._http("invalid", model, "v1/completions", body, 0.2, key="wrong", **invalid)
 
     def _cancel(self, model):
