@@ -42,7 +42,7 @@ def running_gateway(server, folder):
 def by_name(server, gateway):
     triton = psutil.Process(server.pid)
     processes = {TRITON: triton, "gateway": gateway}
-    for stub in triton.children():
+    for stub in sorted(triton.children(), key=psutil.Process.create_time):  # the newest wins
         if model := re.search(r"/([^/]+)/1/model\.py", " ".join(stub.cmdline())):
             processes[f"{model[1]}: stub"] = stub
             for child in stub.children():

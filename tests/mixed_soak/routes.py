@@ -107,6 +107,9 @@ class Client:
     async def cancelled(self, request):
         async with aclosing(self._responses(request)) as responses:
             if message := (await anext(responses)).error_message:
+                # Triton 2.51 never unloads a model whose stream was cancelled just as it ended.
+                async for _ in responses:
+                    pass
                 raise Failed(message)
 
 
