@@ -20,7 +20,10 @@ class Child(NamedTuple):
 
 def start_engine_process() -> Child:
     """It waits for a `Load`, and ends if its socket closes or the calling thread ends."""
-    first = f"import gc; gc.disable(); importlib.import_module('{__package__}.import_cache').install(); "
+    first = (
+        "import gc; gc.disable(); "  # until the imports are over
+        f"importlib.import_module('{__package__}.import_cache').install(); "
+    )
     command = command_for(f"{__package__}.engine.process", first=first)
     ours, theirs = socket.socketpair()
     with theirs:
