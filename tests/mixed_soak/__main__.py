@@ -13,7 +13,7 @@ from tempfile import mkdtemp
 import uvloop
 
 from tests.support.reloading import MODES
-from tests.support.server import NO_AUTO_COMPLETE, serving
+from tests.support.server import serving
 from triton_lm.processes import calm_the_collector
 
 from .cases import Cases
@@ -30,12 +30,13 @@ def main():
     parser.add_argument("--reloads", type=int, default=3, help="beside that of the killed engine")
     options = parser.parse_args()
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # or the engines spin on each other
+    os.environ.setdefault("TRITON_LM_START_CACHE", "off")  # these checkpoints never come again
     folder = Path(mkdtemp(prefix="soak-"))
     print(f"The models and the logs are in {folder}, which stays if the soak fails.", flush=True)
     repository = folder / "repository"
     stamps = stamp_all(repository)
     with (
-        serving(repository, *MODES["explicit"], NO_AUTO_COMPLETE) as server,
+        serving(repository, *MODES["explicit"]) as server,
         running_gateway(server, folder) as (url, gateway),
     ):
         soak = Soak(server, gateway, stamps, Cases(server, url), options)
