@@ -40,7 +40,7 @@ class LLM:
         weakref.finalize(self, self._background.stop).atexit = False
 
     @overload
-    def generate(self, prompts: Prompt, **parameters: Any) -> Result: ...  # type: ignore[overload-overlap]
+    def generate(self, prompts: Prompt, **parameters: Any) -> Result: ...
     @overload
     def generate(self, prompts: Iterable[Prompt], **parameters: Any) -> list[Result]: ...
     def generate(self, prompts: Any, *, raise_errors: bool = True, **parameters: Any) -> Any:
