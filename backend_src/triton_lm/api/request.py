@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple, TypeVar, get_args
+from typing import Any, NamedTuple, TypeVar, cast, get_args
 
 from . import chat, rules
 from .chat import Effort, Json
@@ -195,7 +195,8 @@ class Request:
 
     def changed(self) -> dict[str, Any]:
         """The fields that differ from their defaults: what `of` needs to rebuild this request."""
-        return {name: value for name, value in vars(self).items() if value != _DEFAULTS[name]}
+        values = vars(self)
+        return {name: values[name] for name, usual in _DEFAULTS.items() if values[name] != usual}
 
     def size(self) -> int:
         """About how many bytes it holds, which tells the cost of tokenizing or sending it."""
@@ -248,6 +249,7 @@ class Request:
         return tools if strict or limited or self.guided_decoding_guide_type else ()
 
     holds_calls = False  # no input: the input processor sets it, as text/held_calls.py explains
+    dialect = cast(Any, None)  # no input either: frontend/dialects.py sets it for lora_folder
 
     @property
     def is_guided(self) -> bool:

@@ -16,6 +16,7 @@ from ..images.cache import cache_for
 from ..images.intake import ImageIntake, Room
 from ..images.processor import has_processor
 from ..images.worker import ImageWorker
+from ..processes import Child
 from .admission import Admission
 from .answers import Answers
 from .engine_client import EngineClient
@@ -44,8 +45,13 @@ class AsyncEngine(Admission):
         with self._embeddings.holding(requests):
             return await self._admit(partial(self._run, requests, send), size, timeouts)
 
+    async def lora_names(self) -> list[str]:
+        return await asyncio.to_thread(self._inputs.dialects.names)
+
     async def _run(self, requests: list[Request], send: Send) -> Update:
         arrival = time.monotonic()
+        if any(map(self._inputs.dialects.is_in_folder, requests)):
+            await asyncio.to_thread(self._inputs.dialects.find_loras, requests)
         is_guided = any(map(self._inputs.is_guided, requests))
         with self._images.room() as room:
             images = await self._images.process(requests, self._inputs.context, room)
@@ -57,7 +63,8 @@ class AsyncEngine(Admission):
             kind: Kind = "sandbox" if is_guided else "tokenizer"
             rows = await off_loop(partial(self._inputs.process_call, requests, images), size, kind)
             del images  # it would keep the pixels until the last token
-            return await self._follow(rows, arrival, is_guided, room, send)
+            with self._phases.following([row.engine for row in rows]):
+                return await self._follow(rows, arrival, is_guided, room, send)
 
     async def _follow(
         self, rows: list[ProcessedRequest], arrival: float, is_guided: bool, room: Room, send: Send
@@ -111,11 +118,11 @@ def _prompt_size(request: Request, images: Images) -> int:
 
 
 @asynccontextmanager
-async def open_async_engine(load: Load) -> AsyncIterator[AsyncEngine]:
+async def open_async_engine(load: Load, child: Child | None = None) -> AsyncIterator[AsyncEngine]:
     """The tokenizer loads here, while the weights and the image processor load elsewhere."""
     settings = load.settings
     async with AsyncExitStack() as resources:
-        client = EngineClient(load)
+        client = EngineClient(load, child)
         resources.push_async_callback(client.close)
         tokenizer = resources.enter_context(open_tokenizer(settings, load.model_dir))
         worker = ImageWorker(tokenizer.folder, settings.trust_remote_code)

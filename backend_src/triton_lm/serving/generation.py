@@ -1,7 +1,7 @@
 """Answers the requests to a model that generates: its clients' tensors, and relayed calls."""
 
 import json
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Protocol
 
@@ -42,7 +42,7 @@ class GenerationHandler(Handler):
         is_decoupled: bool,
         stats: Stats | None = None,
         get_status: Callable[[], Awaitable[Arrays]] | None = None,
-        loras: Sequence[str] = (),
+        lora_names: Callable[[], Awaitable[list[str]]] | None = None,
     ) -> None:
         super().__init__(contract, source.is_ready, stopper.open_calls, stats)
         self._contract = contract
@@ -51,7 +51,7 @@ class GenerationHandler(Handler):
         self._check_health = check_health
         self._get_status = get_status
         self._is_decoupled = is_decoupled
-        self._loras = loras
+        self._lora_names = lora_names
         self._turns = Turns()
 
     async def _respond(self, call: Call, message: Message) -> None:
@@ -102,7 +102,8 @@ class GenerationHandler(Handler):
             await self._check_health()
             call.finish(text_tensor(b"ok"))
         elif verb == relay.DESCRIBE:
-            call.finish(text_tensor(json.dumps(self._loras).encode()))
+            names = await self._lora_names() if self._lora_names else []
+            call.finish(text_tensor(json.dumps(names).encode()))
         elif verb == relay.STATUS:
             if not self._get_status:
                 raise RequestError(relay.PARAMETER, "only a model with an engine has a status")

@@ -22,7 +22,8 @@ from ..api.versions import edits_of, stamp_of
 from ..checkpoint.files import native_path
 from ..contracts import CONTRACTS, GENERATING, POOLING
 from ..logs import log
-from ..processes import calm_the_collector
+from ..processes import calm_the_collector, start_engine_process
+from ..tracing import exporting_spans
 from .forwarding import ForwardedCalls, Forwarder
 from .generation import GenerationHandler
 from .handler import Handler
@@ -47,6 +48,7 @@ async def open_model(args: dict[str, str]) -> AsyncIterator[Handler]:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # a forwarded call has a socket
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     async with AsyncExitStack() as resources:
+        resources.enter_context(exporting_spans(f"triton-lm/{args['model_name']}"))
         if isinstance(stamp.source, Settings):
             opened = _with_engine(stamp.contract, stamp.source, args, config)
         else:
@@ -61,6 +63,7 @@ async def open_model(args: dict[str, str]) -> AsyncIterator[Handler]:
 async def _with_engine(
     contract: str, settings: Settings, args: dict[str, str], config: dict[str, Any]
 ) -> AsyncIterator[Handler]:
+    child = start_engine_process()  # first, so that its imports run beside ours
     _import_transformers_without_torch()
     from ..engine.messages import Load
     from ..frontend.async_engine import open_async_engine
@@ -71,8 +74,8 @@ async def _with_engine(
     elif settings.device_map == "auto" and args["model_instance_kind"] == "CPU":
         settings = replace(settings, device_map="cpu")
     load = Load(settings, args["model_repository"], args["model_name"])
-    opened = open_async_pooler(load) if contract in POOLING else open_async_engine(load)
-    async with opened as engine:
+    open_engine = open_async_pooler if contract in POOLING else open_async_engine
+    async with open_engine(load, child) as engine:
         stats = engine.stats
 
         def status() -> Status:
@@ -94,7 +97,7 @@ async def _with_engine(
                 is_decoupled=pb_utils.using_decoupled_model_transaction_policy(config),
                 stats=engine.stats,
                 get_status=get_status,
-                loras=[lora.name for lora in settings.lora],
+                lora_names=engine.lora_names,
             )
         labels = {"model": args["model_name"], "version": args["model_version"]}
         async with peers.joined(), exporting(engine.stats, instances, labels):
