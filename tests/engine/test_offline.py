@@ -14,6 +14,7 @@ from tests.support.reference import Reference
 from tests.support.tiny import save_tiny
 from triton_lm import LLM, RequestError, SetupError
 from triton_lm.cli.main import main
+from triton_lm.cli.signals import stopping_on_signals
 
 PROMPTS = [f"prompt {number}" for number in range(7)]  # more than are let in at once
 SETTINGS = {"kv_cache_memory": "8MiB", "max_sequences": 2, "eager": True}
@@ -54,7 +55,7 @@ def test_an_llm_answers_as_transformers_does_until_it_is_closed(tiny, reference)
         good, bad = llm.generate(mixed, max_tokens=4, raise_errors=False)
         assert (good.answers[0].token_ids, bad.error.field) == (expected[0], "top_p")
 
-        with pytest.raises(KeyboardInterrupt):
+        with stopping_on_signals(), pytest.raises(KeyboardInterrupt):  # a job may ignore SIGINT
             threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
             llm.generate(PROMPTS * 1000, max_tokens=50, ignore_eos=True)
         assert ids(PROMPTS) == expected

@@ -66,7 +66,7 @@ class Routes:
     async def _generate(self, engine: AsyncEngine, body: Body) -> Json:
         body.recall(self._store, "")
         ask = body.ask()
-        # Any other name must be a LoRA's. Only the engine knows which there are.
+        ask.names["lora_name"] = "model"
         lora = "" if body.model in self._names else body.model.removeprefix(f"{self._name}:")
         for request in ask.requests:
             request.lora_name = lora
@@ -74,8 +74,8 @@ class Routes:
         try:
             return reply.whole(await engine.generate(ask.requests, no_stream))
         except RequestError as error:
-            if error.field == "lora_name":
-                raise self._unknown(body.model, f"As a LoRA: {error.problem}") from None
+            if error.field == "lora_name" and lora not in await engine.lora_names():
+                raise self._unknown(body.model) from None
             raise error.renamed(ask.names) from None
 
     async def _embed(self, pooler: AsyncPooler, body: EmbeddingBody, size: int) -> Json:
@@ -86,9 +86,9 @@ class Routes:
         listing = body.reply(results, self._name)
         return listing.rest | {listing.key: list(listing.items)}
 
-    def _unknown(self, name: str, detail: str = "") -> Refusal:
-        problem = f"{brief(name)} is not this batch's model, {self._name}, which --name can rename"
-        return Refusal(404, f"model: {problem}. {detail}".strip(), "model", "model_not_found")
+    def _unknown(self, name: str) -> Refusal:
+        problem = f"{brief(name)} is neither {self._name} nor a LoRA of it; --name renames it"
+        return Refusal(404, f"model: {problem}", "model", "model_not_found")
 
 
 def _wrong_url(task: Task, urls: Iterable[str]) -> RequestError:
