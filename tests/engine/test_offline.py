@@ -23,7 +23,9 @@ SETTINGS = {"kv_cache_memory": "8MiB", "max_sequences": 2, "eager": True}
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     folder = Path(save_tiny(tmp_path_factory.mktemp("offline") / "tiny"))
-    (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}!{% endfor %}")
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.content }}!{% endfor %}"
+    )
     return str(folder)
 
 
