@@ -107,11 +107,14 @@ class Client:
     async def cancelled(self, request):
         async with aclosing(self._responses(request)) as responses:
             if message := (await anext(responses)).error_message:
+                # Triton 2.51 never unloads a model whose stream was cancelled just as it ended.
+                async for _ in responses:
+                    pass
                 raise Failed(message)
 
 
 def _error_in(event):
-    return event.get("error") or event.get("type") in ("error", "response.failed") and event
+    return event if event.get("type") in ("error", "response.failed") else event.get("error")
 
 
 def _require_one_ending(are_endings):
