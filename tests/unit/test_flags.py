@@ -12,6 +12,7 @@ from triton_lm.cli.triton_flags import check_triton_flags
 
 REQUIRED = {"build": ["m"], "verify": ["m"], "remove": ["m"], "join": ["m", "--ranks=1"]}
 REQUIRED["batch"] = ["m", "--input=1", "--output=1"]
+REQUIRED["fit"] = ["m"]
 REPLACEABLE = {("serve", "--host"), ("serve", "--openai-port")}
 REPEATABLE = {(command, "--lora") for command in ("build", "serve", "batch")}  # once for a name
 
