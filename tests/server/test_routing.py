@@ -61,7 +61,7 @@ def test_the_picker_finds_the_metrics_that_its_config_names(server, monkeypatch)
         with TestClient(create_app(server.target, Keys("open-sesame"))) as gateway:
             return gateway.get(plugins["metrics-data-source"]["path"])
 
-    assert scrape().status_code == 401
+    assert scrape().status_code == 403
     monkeypatch.setenv(routing.OPEN_VARIABLE, "true")
     found = samples(scrape().text)
     assert found.keys() == {name for key, name in engine.items() if key.endswith("Spec")}

@@ -2,12 +2,14 @@
 
 import pytest
 from cryptography.hazmat.primitives import serialization as pem
+from starlette.testclient import TestClient
 
 from tests.support.certificates import issue
 from triton_lm.api.errors import SetupError
 from triton_lm.cli.exposure import place_triton
 from triton_lm.cli.main import main
 from triton_lm.cli.process import Address
+from triton_lm.gateway.app import create_app
 from triton_lm.gateway.key import KEY_VARIABLE, read_keys
 
 A, B = "sk-aaaaaaaaaaaaaaaaaaaa", "bbbbbbbb/bbbbbbbb+bbbb=="
@@ -42,7 +44,11 @@ def test_a_file_is_read_as_people_save_it(file, data):
 
 
 @pytest.mark.parametrize(
-    "line", [B, "name key", f"{B} bob", f"{A} bob@example.com.au", f"bob {B} {B}", f"bob {A}"]
+    "line",
+    [
+        *(B, "name key", f"bob {B} {B}", f"bob {A}"),
+        *(f"{B} bob", f"{A} bob@example.com.au", f"{A} alexander.hamilton"),  # swapped columns
+    ],
 )
 def test_a_bad_line_is_named_and_never_quoted(file, line):
     file.write_text(f"ann {A}\n\n{line}\n")
@@ -86,6 +92,12 @@ def test_a_secret_is_followed_through_kubernetes_swap_of_links(tmp_path):
     (tmp_path / "..data_tmp").symlink_to("new")
     (tmp_path / "..data_tmp").replace(tmp_path / "..data")
     assert names(keys) == [None, "ann"]
+
+
+@pytest.mark.parametrize("path", ["/metrics", "/metrics/routing"])
+def test_a_users_key_opens_no_metrics(file, path):
+    gateway = TestClient(create_app("never dialled", read_keys(file)))
+    assert gateway.get(path, headers={"x-api-key": A}).status_code == 403
 
 
 def test_a_file_keeps_triton_on_loopback_and_excludes_the_variable(file, monkeypatch):

@@ -104,9 +104,9 @@ def create_app(
     app.add_middleware(Observer, metrics=metrics, refuse=refuse)
     app.include_router(_routes(), dependencies=[Depends(authorize)])
     app.get("/health")(_health)
-    app.get("/metrics", dependencies=[Depends(metrics_guard(keys))])(metrics.page)
-    guards = [] if routing.is_open() else [Depends(authorize)]
-    app.get(routing.PATH, dependencies=guards)(routing.routing_metrics)
+    guards = [Depends(metrics_guard(keys))]
+    app.get("/metrics", dependencies=guards)(metrics.page)
+    app.get(routing.PATH, dependencies=[] if routing.is_open() else guards)(routing.routing_metrics)
     return app
 
 

@@ -77,4 +77,7 @@ def _name_and_key(line: str) -> tuple[str, str]:
             f"must end with a key of at least {MIN_KEY_LENGTH} ASCII letters, digits and ._~+/=- "
             "(`openssl rand -hex 24` makes one), or begin with #"
         )
+    # With the columns swapped, a long name would be taken for the key, and the key be logged.
+    if len(match["name"]) >= len(match["key"]) and _KEY.fullmatch(match["name"]):
+        raise ValueError("must have the name first, and a key that is longer than the name")
     return match["name"], match["key"]
