@@ -6,6 +6,7 @@ import pytest
 
 from triton_lm.api.errors import RequestError, unavailable
 from triton_lm.gateway import stub_watch
+from triton_lm.gateway.observing.record import Record, current_record
 
 DEAD = "Stub process 'tiny_0_0' is not healthy."
 DRAINING = "Server not ready"
@@ -18,8 +19,11 @@ def run(monkeypatch, failures):
 
     async def main():
         ended = asyncio.Event()
+        current_record.set(Record.of({}))
 
         async def check(model):
+            if current_record.get(None):
+                raise unavailable(f"{DEAD} The probe is in a client's trace")
             if not left:
                 ended.set()
             elif failure := left.pop(0):

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from contextvars import Context
 from typing import TypeVar
 
 from ..api.errors import RequestError
@@ -30,7 +31,8 @@ class StubWatch:
         calls = self._calls.setdefault(model, set())
         calls.add(on_death)
         if model not in self._probes:
-            self._probes[model] = asyncio.create_task(self._probe(model))
+            # In an empty context, or every probe would carry this call's id and trace.
+            self._probes[model] = Context().run(asyncio.create_task, self._probe(model))
         try:
             yield
         finally:
