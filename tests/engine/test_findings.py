@@ -80,7 +80,7 @@ def test_a_load_that_loses_a_fast_path_keeps_nothing(tiny, cache, monkeypatch):
     assert not list(cache.glob("findings/*"))
 
 
-@pytest.mark.parametrize("fault", ["cut", "foreign", "shared", "unwritable"])
+@pytest.mark.parametrize("fault", ["cut", "foreign", "shared", "link", "pipe", "unwritable"])
 def test_a_bad_entry_is_a_miss(cache, monkeypatch, fault):
     entry = start_cache.Entry("kind", b"key")
     assert entry.write(b"value")
@@ -92,8 +92,25 @@ def test_a_bad_entry_is_a_miss(cache, monkeypatch, fault):
             monkeypatch.setattr(os, "geteuid", lambda: entry.path.stat().st_uid + 1)
         case "shared":
             entry.path.chmod(0o666)
+        case "link":
+            entry.path.symlink_to(entry.path.rename(cache / "elsewhere"))
+        case "pipe":
+            entry.path.unlink()
+            os.mkfifo(entry.path, 0o600)
         case "unwritable":
             shutil.rmtree(cache)
             cache.touch()
             assert not entry.write(b"value")
     assert entry.read() is None
+
+
+def test_a_write_deletes_the_entries_that_have_long_been_idle(cache):
+    (cache / "kind").mkdir(parents=True)
+    idle, recent = (start_cache.Entry("kind", key).path for key in (b"idle", b"recent"))
+    other = cache / "kind/notes.txt"
+    recent.touch()
+    for path in (idle, other):
+        path.touch()
+        os.utime(path, (0, 0))
+    assert start_cache.Entry("kind", b"new").write(b"value")
+    assert [path.exists() for path in (idle, recent, other)] == [False, True, True]

@@ -131,7 +131,7 @@ def test_a_token_attends_alike_in_a_prefill_and_in_a_decode(vectors, dtype, size
 
 
 @needs_kernels
-def test_a_cached_library_that_was_cut_short_is_built_again(tmp_path, monkeypatch):
+def test_a_cached_library_that_is_cut_short_or_not_private_is_built_again(tmp_path, monkeypatch):
     source = tmp_path / "kernels.c"  # the real one takes seconds to compile
     source.write_text("long play(void) { return 3; }")
     monkeypatch.setattr(library, "_SOURCE", source)
@@ -146,6 +146,9 @@ def test_a_cached_library_that_was_cut_short_is_built_again(tmp_path, monkeypatc
     cached.write_bytes(built.read_bytes()[:5000])
     assert load(tmp_path / "cut").play(b"", 0, 0) == 3
     assert cached.stat().st_size == built.stat().st_size
+    cached.chmod(0o777)
+    load(tmp_path / "cut")
+    assert cached.stat().st_mode & 0o777 == 0o755
 
 
 @pytest.mark.parametrize("int8", [formats.INT8_GROUPS, formats.INT8_ROWS])

@@ -8,6 +8,7 @@ import shlex
 import struct
 import subprocess
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from enum import IntEnum
 from pathlib import Path
@@ -19,7 +20,7 @@ from torch import Tensor
 
 from ...api.errors import first_line
 from ...logs import log
-from ...start_cache import cache_folder
+from ...start_cache import cache_folder, read_own
 from .instruction_sets import InstructionSet, usable
 from .threads import adjust_threads_if_due
 
@@ -127,11 +128,12 @@ def _open(flags: list[str]) -> ctypes.CDLL:
     recipe = _digest(b"".join(map(Path.read_bytes, sources)) + str(flags).encode())
     cache = cache_folder()
 
-    def cache_path(library: Path) -> Path:
-        return cache / f"kernels-{recipe}-{_digest(library.read_bytes())}.so"
+    def cache_path(library: bytes) -> Path:
+        return cache / f"kernels-{recipe}-{_digest(library)}.so"
 
     for cached in cache.glob(f"kernels-{recipe}-*.so"):
-        if cached == cache_path(cached):
+        content = read_own(cached)
+        if content and cached == cache_path(content):
             return ctypes.CDLL(str(cached))
     try:
         cache.mkdir(parents=True, exist_ok=True)
@@ -145,4 +147,8 @@ def _open(flags: list[str]) -> ctypes.CDLL:
         result = subprocess.run([*compiler, _SOURCE, *flags, "-o", built], capture_output=True)
         if result.returncode:
             raise OSError(f"{compiler[0]} failed: {result.stderr.decode(errors='replace')}")
-        return ctypes.CDLL(str(built.replace(cache_path(built)) if keep else built))
+        built.chmod(0o755)  # whatever the umask, or `read_own` might refuse it
+        if keep:
+            with suppress(PermissionError):  # another user's file has that name
+                built = built.replace(cache_path(built.read_bytes()))
+        return ctypes.CDLL(str(built))
