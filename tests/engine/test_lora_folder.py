@@ -4,6 +4,8 @@ import json
 import os
 import random
 import shutil
+import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from triton_lm.api.errors import RequestError
 from triton_lm.api.loras import Lora
 from triton_lm.api.request import Request
 from triton_lm.api.settings import Settings
+from triton_lm.checkpoint import lora_folder
 from triton_lm.frontend.engine import complete, open_engine
 
 PROMPT = tuple(range(30, 70))
@@ -54,6 +57,11 @@ def engine(tiny, kinds, root):
     with open_engine(settings) as engine:
         assert engine.core.executor.info.fallbacks == []
         yield engine
+
+
+@pytest.fixture(autouse=True)
+def no_settling(monkeypatch):
+    monkeypatch.setattr(lora_folder, "_SETTLE_SECONDS", 0)
 
 
 def put(source, folder):
@@ -127,6 +135,22 @@ def test_a_waiting_request_gets_the_new_files_unless_its_prompt_is_outdated(kind
     require_equal(generations[0].take().grid[0][0], kinds[1][1])
     with pytest.raises(RequestError, match="changed before the request could start; retry"):
         generations[1].take()
+
+
+def test_new_weights_are_not_read_with_the_config_that_is_about_to_go(
+    kinds, root, engine, monkeypatch
+):
+    put(kinds[2][0], root / "saving")
+    edit_config(root / "saving", lora_alpha=80)
+    monkeypatch.setattr(lora_folder, "_SETTLE_SECONDS", 3600)
+    unsaved = [f"{kinds[2][0]}/adapter_config.json"]
+
+    def sleep(seconds):
+        if unsaved:
+            shutil.copy(unsaved.pop(), root / "saving")
+
+    monkeypatch.setattr(lora_folder, "time", SimpleNamespace(time=time.time, sleep=sleep))
+    require_equal(complete(engine, [ask("saving")])[0][0], kinds[2][1])
 
 
 def test_busy_slots_neither_starve_a_lora_nor_wait_for_it(kinds, root, engine):

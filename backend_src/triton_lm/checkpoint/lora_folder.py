@@ -3,6 +3,7 @@
 import hashlib
 import os
 import stat
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +21,7 @@ WEIGHTS = "adapter_model.safetensors"
 _SMALL_FILES = (*CONFIG_FILES, TEMPLATE_FILE)
 _MORE_TEMPLATES = "additional_chat_templates"
 _MOST_SMALL_BYTES = 16 << 20
+_SETTLE_SECONDS = 0.5  # longer than a program takes between two files of a LoRA
 
 
 class Subfolder(NamedTuple):
@@ -27,6 +29,15 @@ class Subfolder(NamedTuple):
 
     path: Path
     version: str  # it changes whenever a file is written, replaced, added or removed
+    last_change: float  # of any of the files, as time.time() gives it
+
+
+class _Stamp(NamedTuple):
+    name: str
+    inode: int
+    size: int
+    mtime_ns: int
+    ctime_ns: int  # unlike the other, a copy cannot keep it
 
 
 class LoraFolder:
@@ -76,8 +87,23 @@ class LoraFolder:
         files = [path / file for file in (WEIGHTS, *_SMALL_FILES) if file in present]
         if _MORE_TEMPLATES in present:
             files += sorted(path.glob(f"{_MORE_TEMPLATES}/*.jinja"))
-        stamps = repr([name, *(_stamp(file, root) for file in files)])
-        return Subfolder(path, hashlib.sha256(stamps.encode()).hexdigest()[:32])
+        stamps = [_stamp(file, root) for file in files]
+        version = hashlib.sha256(repr([name, *stamps]).encode()).hexdigest()[:32]
+        return Subfolder(path, version, max(stamp.ctime_ns for stamp in stamps) / 1e9)
+
+    def look_when_settled(self, name: str) -> Subfolder:
+        """A file that has just changed may be the first of several, so it waits for the others."""
+        subfolder = self.look(name)
+        for _ in range(2):  # other LoRAs wait meanwhile
+            age = max(0, time.time() - subfolder.last_change)  # a file server's clock may be ahead
+            if age >= _SETTLE_SECONDS:
+                return subfolder
+            time.sleep(_SETTLE_SECONDS - age)
+            earlier = subfolder
+            subfolder = self.look(name)
+            if subfolder == earlier:
+                return subfolder
+        raise changed(name)
 
     def describe(self, name: str, subfolder: Subfolder) -> FolderLora:
         """Call it after any other reading, since it also checks that no file has changed."""
@@ -109,7 +135,7 @@ def changed(name: str) -> RequestError:
     return RequestError("lora_name", problem, "UNAVAILABLE")
 
 
-def _stamp(file: Path, root: Path) -> tuple[str | int, ...]:
+def _stamp(file: Path, root: Path) -> _Stamp:
     """Links may lead anywhere inside `root`, which covers those of a Kubernetes volume."""
     target = Path(os.path.realpath(file))
     # A snapshot in the hub's cache is all links, to the blobs of its own repository.
@@ -121,4 +147,4 @@ def _stamp(file: Path, root: Path) -> tuple[str | int, ...]:
         raise SetupError(f"{file.name} is not a regular file")
     if file.name != WEIGHTS and status.st_size > _MOST_SMALL_BYTES:
         raise SetupError(f"{file.name} is over {format_size(_MOST_SMALL_BYTES)}")
-    return file.name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return _Stamp(file.name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)

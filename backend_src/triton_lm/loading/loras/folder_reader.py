@@ -66,8 +66,9 @@ class FolderReader:
 
     def read(self, name: str) -> ReadLora:
         """The version that is there now. Raises RequestError."""
+        with self._folder.explained(name):
+            subfolder = self._folder.look_when_settled(name)
         with switching_often(), self._folder.explained(name):
-            subfolder = self._folder.look(name)
             config = read_configs(subfolder.path)[ADAPTER_CONFIG]
             require_plain(config)
             trained_on = config.get("base_model_name_or_path") or ""
