@@ -69,6 +69,12 @@ def test_build_stamps_only_what_fits(large, tmp_path, capsys):
     assert main([*build, "8GiB"]) == 0
 
 
+@pytest.mark.parametrize("gpus", ["4GiB", "4GiB,4GiB"])
+def test_a_model_that_embeds_must_fit_one_gpu(large, gpus, capsys):
+    assert main(["fit", large, "--task=embed", "--precision=bf16", f"--gpu-memory={gpus}"]) == 0
+    assert "the weights must be on one device" in capsys.readouterr().out
+
+
 def test_serve_has_the_loads_reason_to_refuse_a_download(large, tmp_path, monkeypatch):
     pretend("triton_lm", tmp_path, 6 << 30, monkeypatch.setattr)
     assert "the weights need 7.16 GiB in fp32" in preflight._refusal(Settings(checkpoint=large))

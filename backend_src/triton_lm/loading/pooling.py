@@ -27,10 +27,7 @@ class PoolingLoader(CheckpointLoader):
     def load(self, lease: Lease) -> LoadedModel:
         loaded = super().load(lease)
         if loaded.is_split:
-            raise SetupError(
-                f"with --task {self._settings.task} the weights must be on one device; "
-                "free its memory, or choose a narrower --precision or --device-map cpu"
-            )
+            raise SetupError(needs_one_device(self._settings.task))
         return loaded
 
     def _auto_class(self) -> Any:
@@ -56,6 +53,13 @@ class PoolingLoader(CheckpointLoader):
         """BERT's pooler serves only a head, so an embedder's checkpoint may lack it."""
         is_optional = "add_pooling_layer" in inspect.signature(type(model).__init__).parameters
         return is_optional and bool(self.recipe.pooling)
+
+
+def needs_one_device(task: str) -> str:
+    return (
+        f"with --task {task} the weights must be on one device; "
+        "free its memory, or choose a narrower --precision or --device-map cpu"
+    )
 
 
 def _drop_pooler(model: Any) -> None:

@@ -14,6 +14,7 @@ from ...kernels.cpu import library
 from ...loading.architectures import quantization_of
 from ...loading.loras.slots import slot_bytes
 from ...loading.placement import Placement, place, working_bytes
+from ...loading.pooling import needs_one_device
 from ...quantization.precision import Precision, choose_precision
 from ...quantization.quantizer import AdapterUse, Quantizer
 from ..cache_spec import CacheConfig, CacheSpec
@@ -66,7 +67,10 @@ class Estimator:
             devices = [device for device in placed if device != "cpu" or not self.hardware.gpus]
             resident = sum(placed[device] for device in devices)
             result.is_offloaded = resident < self._bytes_as_read(precision)
-            if self.settings.task != "generate" or result.is_offloaded:
+            task = self.settings.task
+            if task != "generate" and sum(size > 0 for size in placed.values()) > 1:
+                return replace(result, refusal=needs_one_device(task))
+            if task != "generate" or result.is_offloaded:
                 return result
             try:
                 specs = self._specs_in(precision)
