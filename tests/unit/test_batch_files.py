@@ -3,6 +3,8 @@ import json
 import pytest
 
 from triton_lm.api.errors import SetupError
+from triton_lm.api.settings import Settings
+from triton_lm.batch.identity import model_digest
 from triton_lm.batch.input_file import open_input
 from triton_lm.batch.output_file import open_output
 
@@ -96,3 +98,9 @@ def test_a_second_run_at_once_is_refused(source, tmp_path):
         pytest.raises(SetupError, match="another run"),
     ):
         answer_all(source, target)
+
+
+def test_a_run_can_go_on_with_larger_lora_slots():
+    given = {"checkpoint": "org/model", "lora_folder": "/loras"}
+    larger = Settings(**given, lora_slots=9, max_lora_rank=64, lora_targets="q_proj")
+    assert model_digest(larger, "model") == model_digest(Settings(**given), "model")

@@ -13,7 +13,7 @@ _RESOURCES = {
     *("tensor_parallel", "local_ranks", "rank_address", "join_timeout", "overlap", "eager"),
     *("max_model_len", "max_batch_tokens", "max_sequences", "request_timeout", "step_timeout"),
     *("speculative_tokens", "draft_model", "draft_revision", "draft_precision", "image_hosts"),
-    "lora_slots",
+    *("lora_slots", "max_lora_rank", "lora_targets"),
 }
 _MODEL_FILES = ("*.safetensors", "*.bin", "*config.json", "tokenizer.*", "*.jinja")
 

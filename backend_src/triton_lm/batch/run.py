@@ -51,7 +51,7 @@ async def _answer(engine: Admission, routes: Routes, output: OutputFile, line: L
         body = await routes.answer(line)
     except Exception as failure:
         if engine.failure:  # which is not the line's fault, so the next run must take it
-            raise SetupError(f"{engine.failure}. Run the same command to go on") from None
+            raise SetupError("the engine has failed; run the same command to go on") from None
         refusal = failure if isinstance(failure, Refusal) else Refusal.of(as_request_error(failure))
         told = refusal.error
         error = _error(line, told["code"] or told["type"], told["message"], told["param"])
