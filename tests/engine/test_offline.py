@@ -93,7 +93,8 @@ def test_a_batch_answers_each_line_once_and_a_bad_one_harms_no_other(tiny, refer
     assert len(records) == written.count("\n") == len(lines)
     for prompt in PROMPTS:
         (choice,) = records[prompt]["response"]["body"]["choices"]
-        assert choice["text"] == reference.decode(reference.greedy(prompt, 4))
+        text = reference.decode(reference.greedy(prompt, 4))
+        assert choice["text"] == text.rstrip("\ufffd")  # a character that the limit cuts is dropped
     assert records["responses"]["response"]["body"]["object"] == "response"
     assert {name: r["error"]["code"] for name, r in records.items() if r["error"]} == {
         "url": "invalid_url",

@@ -1,6 +1,7 @@
 """What the gateway tells clients and endpoint pickers about the models."""
 
 import re
+from pathlib import Path
 
 import pytest
 import yaml
@@ -37,8 +38,9 @@ def test_a_card_says_what_was_loaded_and_has_no_path(client, pieces):
     assert re.fullmatch("[0-9a-f]{40}", gpt2["revision"])
     assert (gpt2["precision"], gpt2["context"]) == ("fp32", config.n_positions)
     assert 0 < cards["pythia-70m"]["context"] <= 13 * 16  # its cache, and not its 2,048 positions
-    assert (cards["pieces"]["checkpoint"], cards["pieces"]["revision"]) == (pieces.name, None)
-    assert str(pieces.parent) not in str(cards)
+    folder = Path(pieces)
+    assert (cards["pieces"]["checkpoint"], cards["pieces"]["revision"]) == (folder.name, None)
+    assert str(folder.parent) not in str(cards)
     assert client.models.retrieve("gpt2").model_extra == gpt2
 
 

@@ -96,7 +96,7 @@ OTHER_NAMES = {name: m[1] for name, m in stated(r"^Another name for `(\w+)`").it
 def as_array(name, value):
     """One row, in the documented type and shape."""
     dtype, dims, _ = INPUTS[name]
-    items = value if dims == [-1] else [value]
+    items = [value] if dims == [1] else value
     if dtype != "STRING":
         return np.array([items], triton_to_np_dtype(dtype))
     texts = [item if isinstance(item, str) else json.dumps(item) for item in items]
@@ -137,7 +137,15 @@ def test_a_stamp_declares_the_documented_tensors(tmp_path, tiny):
 
 
 def test_no_documented_input_escapes_these_tests():
-    tested = {*SAMPLES, *FLAGS, *RANGES, *OTHER_NAMES, "input_lengths", "pad_id"}
+    tested = {
+        *SAMPLES,
+        *FLAGS,
+        *RANGES,
+        *OTHER_NAMES,
+        "input_embeddings",
+        "input_lengths",
+        "pad_id",
+    }
     assert tested == set(INPUTS)
 
 
@@ -145,6 +153,12 @@ def test_no_documented_input_escapes_these_tests():
 def test_a_value_reaches_the_request(name, value):
     assert getattr(decode({}), name) != value
     assert getattr(send(name, value), name) == value
+
+
+def test_input_embeddings_reach_the_request():
+    vectors = [[0.5, 1.0], [2.0, -3.0]]
+    request = decode({"text_input": None, "input_embeddings": vectors})
+    assert request.input_embeddings.array.tolist() == vectors
 
 
 def test_input_lengths_cuts_the_padding():

@@ -205,7 +205,8 @@ def test_the_sampler_reads_nothing_on_the_host_and_keeps_to_its_device():
         torch.zeros(2, dtype=torch.int64, device=meta),
     )
     results = Sampler(VOCAB, 4, meta, Kernels()).sample(logits, step, sampled)
-    assert results.keys() == {field.name for field in fields(StepOutput)}
+    from_the_runner = {"hidden_states", "pooled"}
+    assert results.keys() == {field.name for field in fields(StepOutput)} - from_the_runner
     assert all(result.is_meta and len(result) == 4 for result in results.values())
 
 

@@ -167,9 +167,20 @@ _port = partial(_from_1_to, 65535)
 _version = partial(_from_1_to, 2**63 - 1)  # Triton reads it into an int64
 
 
+class _Sizes(list[int]):
+    """In bytes. An error shows them as they were typed."""
+
+    def __init__(self, typed: str) -> None:
+        super().__init__(map(parse_size, typed.split(",")))
+        self._typed = typed
+
+    def __str__(self) -> str:
+        return self._typed
+
+
 def _sizes(value: str) -> list[int]:
     try:
-        return [parse_size(size) for size in value.split(",")]
+        return _Sizes(value)
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"each must be {error}, got {value!r}") from None
 
