@@ -97,9 +97,10 @@ class Buildah:
         base = output(*self._buildah, "from", "scratch")
         output(*self._buildah, "add", "--quiet", base, tree, "/")
         output(*self._buildah, "config", "--env=PATH=/usr/sbin:/usr/bin", base)
-        output(*self._buildah, "commit", "--quiet", "--rm", "--format=docker", base, "debian")
+        name = "localhost/debian"  # buildah would take a bare "debian" for the registry's
+        output(*self._buildah, "commit", "--quiet", "--rm", "--format=docker", base, name)
         bud = [*self._buildah, "bud", "--isolation=chroot", "--pull-never", "--format=docker"]
-        debian = "--build-arg=BASE=localhost/debian"
+        debian = f"--build-arg=BASE={name}"
         subprocess.run([*bud, debian, "--tag", BASE, BASE_SOURCE], check=True)
         flags = pip_flags()
         flags += [f"--volume={each}:{each}:ro" for each in wheel_folders()]
