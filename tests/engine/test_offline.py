@@ -1,5 +1,6 @@
 """`LLM` and `triton-lm batch` on a real engine. tests/unit/test_batch_files.py has the files."""
 
+import codecs
 import json
 import os
 import signal
@@ -8,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tests.support.forking import forking
 from tests.support.reference import Reference
@@ -70,6 +72,14 @@ def test_an_llm_names_a_wrong_setting(tiny):
         LLM(tiny, precison="int8")
 
 
+def whole_characters(reference, ids):
+    """The text of these ids, without a last character that their end cuts in two."""
+    byte_of = {char: byte for byte, char in bytes_to_unicode().items()}
+    tokens = reference.tokenizer.convert_ids_to_tokens(ids, skip_special_tokens=True)
+    data = bytes(byte_of[char] for char in "".join(tokens))
+    return codecs.getincrementaldecoder("utf-8")("replace").decode(data)
+
+
 def test_a_batch_answers_each_line_once_and_a_bad_one_harms_no_other(tiny, reference, tmp_path):
     def line(custom_id, url="/v1/completions", **body):
         return json.dumps({"custom_id": custom_id, "url": url, "body": body}) + "\n"
@@ -93,8 +103,7 @@ def test_a_batch_answers_each_line_once_and_a_bad_one_harms_no_other(tiny, refer
     assert len(records) == written.count("\n") == len(lines)
     for prompt in PROMPTS:
         (choice,) = records[prompt]["response"]["body"]["choices"]
-        text = reference.decode(reference.greedy(prompt, 4))
-        assert choice["text"] == text.rstrip("\ufffd")  # a character that the limit cuts is dropped
+        assert choice["text"] == whole_characters(reference, reference.greedy(prompt, 4))
     assert records["responses"]["response"]["body"]["object"] == "response"
     assert {name: r["error"]["code"] for name, r in records.items() if r["error"]} == {
         "url": "invalid_url",
