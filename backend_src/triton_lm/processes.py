@@ -1,6 +1,8 @@
 """Starts and tunes the Python processes that run this copy of the package."""
 
+import ctypes
 import gc
+import signal
 import socket
 import subprocess
 import sys
@@ -30,6 +32,10 @@ def start_engine_process() -> Child:
         return Child(subprocess.Popen(command, stdin=theirs.fileno()), ours)
 
 
+_PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
+
+
 def command_for(
     module: str, *python_flags: str, root: Path = IMPORT_ROOT, first: str = ""
 ) -> list[str]:
@@ -53,6 +59,15 @@ def _python_executable() -> str:
         return sys.executable
     folder = sysconfig.get_config_var("BINDIR")
     return str(Path(folder, f"python{sysconfig.get_python_version()}"))
+
+
+def live_with_parent(name: str) -> None:
+    """Call it first in a child of the stub. `name` is what `top` shows."""
+    libc = ctypes.CDLL(None)
+    libc.prctl(_PR_SET_NAME, name.encode())
+    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    for number in (signal.SIGINT, signal.SIGTERM):  # Triton drains first, and the stub then ends us
+        signal.signal(number, signal.SIG_IGN)
 
 
 def calm_the_collector() -> None:

@@ -4,7 +4,6 @@ One thread loads and steps. The main thread reads the socket, and one more watch
 end, so that neither depends on a step's return.
 """
 
-import ctypes
 import gc
 import os
 import pickle
@@ -22,7 +21,7 @@ import psutil
 from ..api.errors import RequestError, SetupError, as_request_error, describe_crash, unavailable
 from ..frames import frame, read_frame
 from ..logs import log, log_to
-from ..processes import ENGINE_PROCESS, calm_the_collector
+from ..processes import ENGINE_PROCESS, calm_the_collector, live_with_parent
 from ..text.sandbox import STACK_BYTES
 from .core import EngineCore
 from .messages import HEARTBEAT_SECONDS, Abort, Load, Log, Report, Resizing
@@ -30,18 +29,12 @@ from .request import EngineOutput, EngineRequest
 from .resizing import CacheResizer
 from .text_tools import TextTools
 
-_PR_SET_PDEATHSIG = 1
-_PR_SET_NAME = 15
 _CLOSE_SECONDS = 5  # for the step that runs, and then for the cleanup
 _COMPILING_THREADS = 4
 
 
 def main() -> NoReturn:
-    libc = ctypes.CDLL(None)
-    libc.prctl(_PR_SET_NAME, ENGINE_PROCESS.encode())
-    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    for number in (signal.SIGINT, signal.SIGTERM):  # Triton drains first, and the stub then ends us
-        signal.signal(number, signal.SIG_IGN)
+    live_with_parent(ENGINE_PROCESS)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     threading.stack_size(STACK_BYTES)  # for llguidance
     # The imports make many objects that live for good. A collector that walked through them would

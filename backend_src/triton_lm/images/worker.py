@@ -5,10 +5,8 @@ then ends only that file's request.
 """
 
 import asyncio
-import ctypes
 import os
 import pickle
-import signal
 import socket
 import subprocess
 import sys
@@ -19,7 +17,7 @@ from typing import Any
 
 from ..api.errors import RequestError, SetupError, unavailable
 from ..logs import log
-from ..processes import command_for
+from ..processes import command_for, live_with_parent
 from ..text.images import ImageMarkup
 from .checks import File
 from .processed import ProcessedImage
@@ -27,8 +25,6 @@ from .processor import open_processor
 
 MAX_SECONDS = 60  # for one image
 _LOAD_SECONDS = 600
-_PR_SET_PDEATHSIG = 1
-_PR_SET_NAME = 15
 _LOST = (OSError, EOFError, pickle.UnpicklingError)
 
 
@@ -125,11 +121,7 @@ class ImageWorker:
 
 
 def main() -> None:
-    libc = ctypes.CDLL(None)
-    libc.prctl(_PR_SET_NAME, b"triton-lm-image")
-    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    for number in (signal.SIGINT, signal.SIGTERM):  # Triton drains first, and the stub then ends us
-        signal.signal(number, signal.SIG_IGN)
+    live_with_parent("triton-lm-image")
     with suppress(ConnectionError, EOFError):
         _serve(socket.socket(fileno=0), Path(sys.argv[1]), bool(int(sys.argv[2])))
 
