@@ -12,8 +12,8 @@ import pytest
 import tritonclient.grpc as grpc
 from tritonclient.utils import InferenceServerException
 
-from benchmarks.common import free_ports
 from tests.support.fragile import ENDLESS, SHORT, health
+from tests.support.gateway import gateway_to
 from tests.support.reference import Reference
 from tests.support.server import build, eventually, post, serving
 from tests.support.tiny import save_tiny
@@ -22,7 +22,6 @@ from triton_lm.api.request import Request
 from triton_lm.cli.stubs import StubWatch
 from triton_lm.contracts import relay
 from triton_lm.frames import frame
-from triton_lm.gateway.server import in_background
 from triton_lm.serving.peers import _address
 
 # Its arguments are a user id, an abstract socket's name, and a message in hex.
@@ -57,9 +56,8 @@ def triton(checkpoint):
 
 @pytest.fixture(scope="module")
 def gateway(triton):
-    (port,) = free_ports(1)
-    with in_background(triton.target, "127.0.0.1", port):
-        yield f"http://127.0.0.1:{port}"
+    with gateway_to(triton) as address:
+        yield address
 
 
 def has_ended(process):

@@ -16,10 +16,9 @@ import pytest
 from PIL import Image
 from tritonclient.utils import InferenceServerException
 
-from benchmarks.common import free_ports
+from tests.support.gateway import gateway_to
 from tests.support.server import build, post, serving
 from tests.support.vision import picture, question, save_vision, vision_reference
-from triton_lm.gateway.server import in_background
 
 FIRST = picture(1)
 SECOND = picture(2, (32, 48))
@@ -110,9 +109,8 @@ def triton(tmp_path_factory, checkpoint, host):
 
 @pytest.fixture(scope="module")
 def gateway(triton):
-    (port,) = free_ports(1)
-    with in_background(triton.target, "127.0.0.1", port):
-        yield f"http://127.0.0.1:{port}"
+    with gateway_to(triton) as address:
+        yield address
 
 
 @pytest.fixture(scope="module")

@@ -5,11 +5,10 @@ from contextlib import ExitStack
 
 import pytest
 
-from benchmarks.common import free_ports
+from tests.support.gateway import gateway_to
 from tests.support.reference import SMOL
 from tests.support.server import build, serving
 from tests.support.tiny import ROOT
-from triton_lm.gateway.server import in_background
 
 POOLING_MODELS = (
     "sentence-transformers/all-MiniLM-L6-v2",
@@ -41,6 +40,5 @@ def server(tmp_path_factory):
 @pytest.fixture(scope="session")
 def url(server):
     """The gateway in front of `server`. It needs no key."""
-    (port,) = free_ports(1)
-    with in_background(server.target, "127.0.0.1", port):
-        yield f"http://127.0.0.1:{port}"
+    with gateway_to(server) as address:
+        yield address
